@@ -1,0 +1,1 @@
+"""The data that the compiler works on: declared graphs, primitive programs and plans."""

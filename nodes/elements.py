@@ -1,0 +1,167 @@
+"""Element expressions: one element of a tensor as a function of named loop axes.
+
+Fusion rewrites primitives in this form. Views become index arithmetic, and a broadcast is simply
+an axis that an expression does not mention.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
+from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.tensor import Shape, row_major, span
+from sdpa_graph.nodes.values import TRUE, ZERO, Constant, Parameter, Value, constant
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Value):
+    """A loop index. `name` is the hook parameter that carries it."""
+
+    name: str
+    extent: Constant | Parameter
+
+    @cached_property
+    def dtype(self) -> DataType:
+        return INT32
+
+    @cached_property
+    def axes(self) -> frozenset[Value]:
+        return frozenset({self})
+
+    @property
+    def size(self) -> int:
+        return int(self.extent.number)
+
+    @property
+    def in_range(self) -> Value:
+        return self < self.extent
+
+
+def runtime_axis(name: str, size: int) -> Axis:
+    """An axis whose size can change without a new kernel."""
+    return Axis(name, Parameter(f"{name}_size", size, INT32))
+
+
+def feature_axis(size: int) -> Axis:
+    return Axis("d", constant(size))
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that kernels address: the graph's tensor at `position`, or else workspace."""
+
+    name: str
+    dtype: DataType
+    shape: Shape
+    strides: Shape
+    position: int | None = None
+    alignment: int = 16
+    on_host: bool = False
+
+    @property
+    def span_bytes(self) -> int:
+        return span(self.shape, self.strides) * self.dtype.itemsize
+
+
+def scratch(name: str, dtype: DataType, shape: Shape) -> Buffer:
+    return Buffer(name, dtype, shape, row_major(shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    """One element of a buffer, or zero where `mask` is false."""
+
+    buffer: Buffer
+    indices: tuple[Value, ...]
+    mask: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.indices, self.mask)
+
+    def with_operands(self, operands: Sequence[Value]) -> Value:
+        return Load(self.buffer, tuple(operands[:-1]), operands[-1])
+
+    @cached_property
+    def dtype(self) -> DataType:
+        return self.buffer.dtype
+
+
+def load(buffer: Buffer, indices: Sequence[Value]) -> Load:
+    """An axis of size 1 is read at 0, so the element is seen not to vary along it."""
+    sized = zip(indices, buffer.shape, strict=True)
+    return Load(buffer, tuple(ZERO if size == 1 else index for index, size in sized), TRUE)
+
+
+@dataclass(frozen=True, eq=False)
+class Slot(Value):
+    """A value that the skeleton passes to a hook, such as a tile of a product."""
+
+    name: str
+    type: DataType
+    varies_along: tuple[Axis, ...]
+
+    @cached_property
+    def dtype(self) -> DataType:
+        return self.type
+
+    @cached_property
+    def axes(self) -> frozenset[Value]:
+        return frozenset(self.varies_along)
+
+
+def slot(name: str, *axes: Axis) -> Slot:
+    return Slot(name, FLOAT, axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Value):
+    """For each `row`, reduces `term` along an axis that fits in one tile."""
+
+    kind: ReduceKind
+    term: Value
+    over: Axis
+    row: Axis
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.term,)
+
+    def with_operands(self, operands: Sequence[Value]) -> Value:
+        return Fold(self.kind, operands[0], self.over, self.row)
+
+    @cached_property
+    def axes(self) -> frozenset[Value]:
+        return self.term.axes - {self.over} | {self.row}
+
+
+class Update(Enum):
+    SET = auto()
+    ADD = auto()
+    AMAX = auto()  # of a whole tile, into one element that starts at zero
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Value):
+    """Writes `value` where `mask` is true."""
+
+    buffer: Buffer
+    indices: tuple[Value, ...]
+    value: Value
+    update: Update
+    mask: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value, *self.indices, self.mask)
+
+    def with_operands(self, operands: Sequence[Value]) -> Value:
+        return Store(self.buffer, tuple(operands[1:-1]), operands[0], self.update, operands[-1])
+
+
+def store(
+    buffer: Buffer, indices: Sequence[Value], value: Value, update: Update = Update.SET
+) -> Store:
+    return Store(buffer, tuple(indices), value, update, TRUE)

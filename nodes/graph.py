@@ -1,0 +1,58 @@
+"""The declared graph: what a user builds, validates and saves."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.operations import Node
+from sdpa_graph.nodes.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    io_data_type: DataType
+    intermediate_data_type: DataType
+    compute_data_type: DataType
+    tensors: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def producers(self) -> dict[int, Node]:
+        return {position: node for node in self.nodes for position in node.outputs.values()}
+
+    @cached_property
+    def dependencies(self) -> "nx.DiGraph[Node]":
+        """An edge runs from each node to the nodes that read its results."""
+        edges: nx.DiGraph[Node] = nx.DiGraph()
+        edges.add_nodes_from(self.nodes)
+        edges.add_edges_from(
+            (self.producers[position], node)
+            for node in self.nodes
+            for position in node.inputs.values()
+            if position in self.producers
+        )
+        return edges
+
+    @cached_property
+    def ordered_nodes(self) -> tuple[Node, ...]:
+        """Producers before consumers, and otherwise as declared."""
+        declared = {node: position for position, node in enumerate(self.nodes)}
+        return tuple(nx.lexicographical_topological_sort(self.dependencies, declared.__getitem__))
+
+    @cached_property
+    def inputs(self) -> tuple[int, ...]:
+        """Tensors that a node reads and the caller supplies."""
+        read = {position for node in self.nodes for position in node.inputs.values()}
+        supplied = read - self.producers.keys()
+        return tuple(sorted(p for p in supplied if self.tensors[p].needs_buffer))
+
+    @cached_property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(sorted(p for p in self.producers if not self.tensors[p].is_virtual))
+
+    def label(self, position: int) -> str:
+        name = self.tensors[position].name
+        return f"tensor {name!r}" if name else f"unnamed tensor #{position}"

@@ -1,0 +1,88 @@
+"""The op table: one row gives a pointwise primitive's type rule, evaluation and Triton text."""
+
+import operator
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+
+class TypeRule(Enum):
+    """How operands are converted. Floats are always computed in fp32."""
+
+    NUMERIC = auto()  # integers stay integers
+    FLOATING = auto()
+    COMPARISON = auto()  # as NUMERIC, with a boolean result
+    LOGICAL = auto()
+    SELECTION = auto()  # a condition, then two values of one type
+    CONVERSION = auto()
+
+
+_NUMERIC, _FLOATING = TypeRule.NUMERIC, TypeRule.FLOATING
+_COMPARISON, _LOGICAL = TypeRule.COMPARISON, TypeRule.LOGICAL
+
+
+class Op(Enum):
+    """(type rule, torch function, Triton text, Python function for folding constants).
+
+    Operands are variable names or bracketed literals, so precedence never matters.
+    """
+
+    ADD = _NUMERIC, "add", "{0} + {1}", operator.add
+    SUB = _NUMERIC, "sub", "{0} - {1}", operator.sub
+    MUL = _NUMERIC, "mul", "{0} * {1}", operator.mul
+    NEG = _NUMERIC, "neg", "-{0}", operator.neg
+    ABS = _NUMERIC, "abs", "tl.abs({0})", abs
+    MAX = _NUMERIC, "maximum", "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", max
+    MIN = _NUMERIC, "minimum", "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", min
+    # The remainder has the dividend's sign, as in C.
+    MOD = _NUMERIC, "fmod", "lib.remainder({0}, {1})"
+    # For indices only: Triton truncates, which floors when nothing is negative.
+    FLOORDIV = _NUMERIC, "floor_divide", "{0} // {1}", operator.floordiv
+    FLOORMOD = _NUMERIC, "remainder", "{0} % {1}", operator.mod
+    DIV = _FLOATING, "div", "{0} / {1}", operator.truediv
+    FMA = _FLOATING, "addcmul", "tl.fma({1}, {2}, {0})"
+    POW = _FLOATING, "pow", "lib.power({0}, {1})"
+    EXP = _FLOATING, "exp", "tl.exp2({0} * 1.4426950408889634)"
+    EXP2 = _FLOATING, "exp2", "tl.exp2({0})"
+    LOG = _FLOATING, "log", "tl.log({0})"
+    LOG2 = _FLOATING, "log2", "tl.log2({0})"
+    SQRT = _FLOATING, "sqrt", "tl.sqrt({0})"
+    RSQRT = _FLOATING, "rsqrt", "tl.rsqrt({0})"
+    CEIL = _FLOATING, "ceil", "tl.ceil({0})"
+    FLOOR = _FLOATING, "floor", "tl.floor({0})"
+    SIN = _FLOATING, "sin", "tl.sin({0})"
+    COS = _FLOATING, "cos", "tl.cos({0})"
+    ERF = _FLOATING, "erf", "tl.erf({0})"
+    TANH = _FLOATING, "tanh", "lib.tanh({0})"
+    EQ = _COMPARISON, "eq", "{0} == {1}", operator.eq
+    NE = _COMPARISON, "ne", "{0} != {1}", operator.ne
+    LT = _COMPARISON, "lt", "{0} < {1}", operator.lt
+    LE = _COMPARISON, "le", "{0} <= {1}", operator.le
+    AND = _LOGICAL, "logical_and", "{0} & {1}", operator.and_
+    OR = _LOGICAL, "logical_or", "{0} | {1}", operator.or_
+    NOT = _LOGICAL, "logical_not", "{0} == 0", operator.not_
+    SELECT = TypeRule.SELECTION, "where", "tl.where({0}, {1}, {2})"
+    CAST = TypeRule.CONVERSION, "", "tl.cast({0}, {dtype})"
+
+    def __init__(
+        self, rule: TypeRule, torch_name: str, source: str, fold: Callable[..., Any] | None = None
+    ) -> None:
+        self.rule = rule
+        self.torch_name = torch_name
+        self.source = source
+        self.fold = fold
+
+
+class ReduceKind(Enum):
+    """(combining op, its identity, torch function, Triton text that reduces a tile's rows)."""
+
+    SUM = Op.ADD, 0.0, "sum", "tl.sum({0}, 1)[:, None]"
+    PRODUCT = Op.MUL, 1.0, "prod", "lib.row_product({0})[:, None]"
+    MAX = Op.MAX, float("-inf"), "amax", "lib.row_max({0})[:, None]"
+    MIN = Op.MIN, float("inf"), "amin", "-lib.row_max(-{0})[:, None]"
+
+    def __init__(self, op: Op, identity: float, torch_name: str, source: str) -> None:
+        self.op = op
+        self.identity = identity
+        self.torch_name = torch_name
+        self.source = source

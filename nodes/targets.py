@@ -1,0 +1,39 @@
+"""The GPU architectures that a graph can be validated and compiled for."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+
+# The widest head that a kernel holds in one tile.
+MAX_FEATURES = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    shared_memory: int  # bytes that one program may use
+    processors: int  # of a typical card; replaced by the real count where one is present
+    has_fp8: bool
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.name.startswith("sm_")
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == "sm_90"
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 163 * KIB, 108, has_fp8=False),
+        Target("sm_86", 99 * KIB, 84, has_fp8=False),
+        Target("sm_89", 99 * KIB, 128, has_fp8=True),
+        Target("sm_90", 227 * KIB, 132, has_fp8=True),
+        Target("sm_100", 227 * KIB, 148, has_fp8=True),
+        Target("sm_120", 99 * KIB, 170, has_fp8=True),
+        Target("gfx942", 64 * KIB, 304, has_fp8=True),
+        Target("gfx950", 160 * KIB, 256, has_fp8=True),
+    )
+}

@@ -1,0 +1,75 @@
+"""Tensors as a graph declares them, and facts about strided layouts."""
+
+import math
+from dataclasses import dataclass
+
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.enums import ScalarType
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Empty `dim` and `stride`, and NOT_SET, are left for `infer` to fill in."""
+
+    name: str = ""
+    dim: Shape = ()
+    stride: Shape = ()
+    data_type: DataType = DataType.NOT_SET
+    uid: int | None = None
+    is_virtual: bool = False
+    is_pass_by_value: bool = False
+    alignment: int = 16
+    # An embedded scalar, which needs no buffer.
+    value: int | float | None = None
+    scalar_type: ScalarType = ScalarType.COMPILE_TIME_CONST
+    source: str = ""
+
+    @property
+    def needs_buffer(self) -> bool:
+        return not self.is_virtual and self.value is None
+
+    @property
+    def span_bytes(self) -> int:
+        return span(self.dim, self.stride) * self.data_type.itemsize
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """Elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def memory_order(strides: Shape) -> tuple[int, ...]:
+    """Axes from the outermost in memory to the innermost."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def memory_walk(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """(size, stride) from the outermost axis in, with neighbours merged where no gap parts them.
+
+    Two layouts with equal walks cover the same addresses.
+    """
+    walk: list[tuple[int, int]] = []
+    for axis in memory_order(strides):
+        size, stride = shape[axis], strides[axis]
+        if size == 1:
+            continue
+        if walk and walk[-1][1] == size * stride:
+            size *= walk.pop()[0]
+        walk.append((size, stride))
+    return walk
+
+
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """False if each axis steps over everything inside it, so no two elements share an address."""
+    reach = 0
+    for size, stride in reversed(memory_walk(shape, strides)):
+        if stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False

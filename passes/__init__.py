@@ -1,0 +1,1 @@
+"""The compiler's passes: pure functions, called in the order that `pipeline` fixes."""

@@ -1,0 +1,112 @@
+"""Pointwise, reduction, matmul and view nodes in primitives."""
+
+import math
+from collections.abc import Mapping
+
+from sdpa_graph.nodes.dtypes import FLOAT, INTEGERS
+from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.operations import (
+    IndexNode,
+    MatmulNode,
+    Node,
+    PointwiseNode,
+    ReductionNode,
+    ReshapeNode,
+    SliceNode,
+    TransposeNode,
+)
+from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.primitives import (
+    Index,
+    Reshape,
+    Slice,
+    Transpose,
+    amax,
+    matmul,
+    reduce_axis,
+)
+from sdpa_graph.nodes.tensor import Shape, Tensor, memory_order
+from sdpa_graph.nodes.values import Value, apply, cast, equal, where
+from sdpa_graph.passes.expand.pointwise import FORMULAS
+
+
+def expand_operation(graph: Graph, node: Node, inputs: Mapping[str, Value]) -> Value:
+    if isinstance(node, MatmulNode):
+        return matmul(inputs["A"], inputs["B"])
+    if isinstance(node, PointwiseNode):
+        return _pointwise(graph, node, inputs)
+
+    x, result = inputs["input"], graph.tensors[node.outputs["output"]]
+    match node:
+        case IndexNode(axis=axis):
+            return Index(len(x.shape), axis % len(x.shape), x.shape[axis])
+        case ReductionNode(mode=mode):
+            return _reduction(mode, cast(x, FLOAT), result.dim)
+        case TransposeNode(permutation=permutation):
+            return _permuted(x, permutation)
+        case SliceNode():
+            return Slice(x, tuple(node.ranges(x.shape)))
+        case ReshapeNode(mode=ReshapeMode.LOGICAL):
+            return _reshaped(x, result.dim)
+        case ReshapeNode():
+            return _viewed(x, graph.tensors[node.inputs["input"]], result)
+    raise TypeError(f"{node.label} has no expansion")
+
+
+def _pointwise(graph: Graph, node: PointwiseNode, inputs: Mapping[str, Value]) -> Value:
+    operands = [inputs[port] for port in node.mode.ports]
+    if node.compute_data_type in INTEGERS:
+        operands[:2] = [cast(operand, node.compute_data_type) for operand in operands[:2]]
+    elif graph.tensors[node.outputs["output"]].data_type.is_float:
+        # A float result must not wrap around as an integer on its way.
+        operands[:2] = [cast(operand, FLOAT) for operand in operands[:2]]
+    return FORMULAS[node.mode](*operands, **node.parameters)
+
+
+def _reduction(mode: ReductionMode, x: Value, shape: Shape) -> Value:
+    def reduced(kind: ReduceKind, term: Value) -> Value:
+        axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+        # With one key, a softmax still reduces along the keys.
+        for axis in reversed(axes or [len(shape) - 1]):
+            term = reduce_axis(kind, term, axis, shape[axis])
+        return term
+
+    match mode:
+        case ReductionMode.ADD:
+            return reduced(ReduceKind.SUM, x)
+        case ReductionMode.MUL:
+            return reduced(ReduceKind.PRODUCT, x)
+        case ReductionMode.MIN:
+            return reduced(ReduceKind.MIN, x)
+        case ReductionMode.MAX:
+            return reduced(ReduceKind.MAX, x)
+        case ReductionMode.AMAX:
+            return amax(x) if math.prod(shape) == 1 else reduced(ReduceKind.MAX, abs(x))
+        case ReductionMode.AVG:
+            return reduced(ReduceKind.SUM, x) / (math.prod(x.shape) / math.prod(shape))
+        case ReductionMode.NORM1:
+            return reduced(ReduceKind.SUM, abs(x))
+        case ReductionMode.NORM2:
+            return apply(Op.SQRT, reduced(ReduceKind.SUM, x * x))
+        case ReductionMode.MUL_NO_ZEROS:
+            return reduced(ReduceKind.PRODUCT, where(equal(x, 0.0), 1.0, x))
+    raise ValueError(f"{mode} has no expansion")
+
+
+def _permuted(x: Value, permutation: tuple[int, ...]) -> Value:
+    if isinstance(x, Transpose):
+        return _permuted(x.x, tuple(x.permutation[axis] for axis in permutation))
+    return x if list(permutation) == sorted(permutation) else Transpose(x, permutation)
+
+
+def _reshaped(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else Reshape(x, shape)
+
+
+def _viewed(x: Value, source: Tensor, result: Tensor) -> Value:
+    """The same memory under other sizes and strides, which is also how cuDNN transposes."""
+    order = memory_order(result.stride)
+    as_stored = _permuted(x, memory_order(source.stride))
+    regrouped = _reshaped(as_stored, tuple(result.dim[axis] for axis in order))
+    return _permuted(regrouped, tuple(order.index(axis) for axis in range(len(order))))

@@ -1,0 +1,94 @@
+"""Every pointwise mode, in terms of the op table."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from sdpa_graph.nodes.operations import PointwiseMode as Mode
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.values import Value, apply, exp, log, maximum, minimum, where
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _tanh(x: Value) -> Value:
+    return apply(Op.TANH, x)
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def _normal_cdf(x: Value) -> Value:
+    return 0.5 * (1.0 + apply(Op.ERF, x * math.sqrt(0.5)))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return _tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
+
+
+def _gelu_tanh_slope(x: Value) -> Value:
+    t = _gelu_tanh(x)
+    inner_slope = _GELU_SCALE * (1.0 + 3 * _GELU_CUBIC * x * x)
+    return 0.5 * (1.0 + t + x * (1.0 - t * t) * inner_slope)
+
+
+def _relu(
+    x: Value, negative_slope: float = 0.0, lower_clip: float = 0.0, upper_clip: float = math.inf
+) -> Value:
+    below = lower_clip + negative_slope * (x - lower_clip) if negative_slope else lower_clip
+    return where(x <= lower_clip, below, x if upper_clip == math.inf else minimum(x, upper_clip))
+
+
+def _relu_backward(
+    loss: Value,
+    x: Value,
+    negative_slope: float = 0.0,
+    lower_clip: float = 0.0,
+    upper_clip: float = math.inf,
+) -> Value:
+    below = loss * negative_slope if negative_slope else 0.0
+    return where(x <= lower_clip, below, where(x >= upper_clip, 0.0, loss))
+
+
+def _swish_backward(loss: Value, x: Value, swish_beta: float = 1.0) -> Value:
+    gate = _sigmoid(x * swish_beta)
+    return loss * gate * (1.0 + swish_beta * x * (1.0 - gate))
+
+
+_SAME_NAME = "ADD SUB MUL DIV MAX MIN MOD POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
+
+FORMULAS: dict[Mode, Callable[..., Value]] = {
+    **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},
+    Mode.ADD_SQUARE: lambda a, b: a + b * b,
+    Mode.CMP_EQ: partial(apply, Op.EQ),
+    Mode.CMP_NEQ: partial(apply, Op.NE),
+    Mode.CMP_GT: lambda a, b: a > b,
+    Mode.CMP_GE: lambda a, b: a >= b,
+    Mode.CMP_LT: lambda a, b: a < b,
+    Mode.CMP_LE: lambda a, b: a <= b,
+    Mode.LOGICAL_AND: lambda a, b: a & b,
+    Mode.LOGICAL_OR: lambda a, b: a | b,
+    Mode.LOGICAL_NOT: lambda x: ~x,
+    Mode.BINARY_SELECT: lambda a, b, mask: where(mask, a, b),
+    Mode.IDENTITY: lambda x: x,
+    Mode.RECIPROCAL: lambda x: 1.0 / x,
+    Mode.TAN: lambda x: apply(Op.SIN, x) / apply(Op.COS, x),
+    Mode.SIGMOID: _sigmoid,
+    Mode.ELU: lambda x: where(x > 0.0, x, exp(x) - 1.0),
+    Mode.GELU: lambda x: x * _normal_cdf(x),
+    Mode.GELU_APPROX_TANH: lambda x: 0.5 * x * (1.0 + _gelu_tanh(x)),
+    Mode.SOFTPLUS: lambda x: maximum(x, 0.0) + log(1.0 + exp(-abs(x))),
+    Mode.RELU: _relu,
+    Mode.SWISH: lambda x, swish_beta=1.0: x * _sigmoid(x * swish_beta),
+    Mode.TANH_BACKWARD: lambda loss, x: loss * (1.0 - _tanh(x) * _tanh(x)),
+    Mode.SIGMOID_BACKWARD: lambda loss, x: loss * _sigmoid(x) * (1.0 - _sigmoid(x)),
+    Mode.ELU_BACKWARD: lambda loss, x: where(x > 0.0, loss, loss * exp(x)),
+    Mode.GELU_BACKWARD: lambda loss, x: (
+        loss * (_normal_cdf(x) + x * exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+    ),
+    Mode.GELU_APPROX_TANH_BACKWARD: lambda loss, x: loss * _gelu_tanh_slope(x),
+    Mode.SOFTPLUS_BACKWARD: lambda loss, x: loss * _sigmoid(x),
+    Mode.RELU_BACKWARD: _relu_backward,
+    Mode.SWISH_BACKWARD: _swish_backward,
+}

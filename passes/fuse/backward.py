@@ -1,0 +1,111 @@
+"""Regions with up to two products, drained along both axes."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+
+from sdpa_graph.nodes.elements import Axis, Fold, feature_axis
+from sdpa_graph.nodes.primitives import Amax, Reduce
+from sdpa_graph.nodes.regions import BackwardRegion, Drain, Product
+from sdpa_graph.nodes.values import ZERO, Value, substitute, walk
+from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
+from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
+from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """`foldable` reductions are recomputed row by row, and `group_sums` follow the drains along i."""
+
+    outlets: tuple[Outlet, ...]
+    foldable: Container[Value]
+    amax: tuple[Amax, Sources] | None = None
+    group_sums: Mapping[Value, Reduce] = field(default_factory=dict)
+
+    @property
+    def members(self) -> tuple[Value, ...]:
+        amax = (self.amax[0],) if self.amax else ()
+        return (*(outlet.matmul for outlet in self.outlets), *amax, *self.group_sums.values())
+
+    @property
+    def sources(self) -> Sources:
+        """The products, turned so that most drains run along i, and with the score first."""
+        uses = sorted((outlet.sources for outlet in self.outlets), key=len)
+        merged = dict(uses[0])
+        for sources in (*uses[1:], *(self.amax[1:] if self.amax else ())):
+            flips = {merged[product] != sources[product] for product in sources if product in merged}
+            if len(flips) != 1:
+                raise UnfusableError("it does not read the region's products as the others do")
+            merged.update(flipped(sources, flips.pop()))
+        if len(merged) > 2:
+            raise UnfusableError(f"it needs {len(merged)} products, and a region holds 2")
+        along_j = sum(sources.items() <= merged.items() for sources in uses)
+        along_i = len(uses) - along_j
+        if along_i == along_j:
+            return flipped(merged, next(iter(merged.values())))
+        return flipped(merged, along_j > along_i and along_j > 1)
+
+    def draft(self, indexer: Indexer) -> Draft:
+        frame = Frame(self.sources, indexer)
+
+        def fold(value: Value, at: Coordinates) -> Value | None:
+            if not isinstance(value, Reduce) or value not in self.foldable:
+                return None
+            if value.shape[-2] > 1 and at[-2] is not frame.domain.i:
+                return None
+            sized = zip(at[:-1], value.shape[:-1], strict=True)
+            row = tuple(ZERO if size == 1 else index for index, size in sized)
+            if any(frame.domain.j in index.axes for index in row):
+                return None
+            d = feature_axis(value.group)
+            indexer.visited.add(value)
+            return Fold(value.kind, indexer.read(value.x, (*row, d)), d, frame.domain.i)
+
+        inner = indexer.inside(frame.lookup).inside(fold)
+        drains: dict[str, Drain] = {}
+        results: dict[Value, Result] = {}
+        for name, outlet in self._parts(frame).items():
+            drains[name], result = frame.drain(outlet, name, inner)
+            results[self.group_sums.get(outlet.matmul, outlet.matmul)] = result
+        if self.amax:
+            amax, sources = self.amax
+            tile = inner.read(amax.x, frame.at(frame.is_transposed(sources)))
+            results[amax] = Result(tile, None, "amax")
+
+        products = frame.products()
+        group = max((total.group for total in self.group_sums.values()), default=1)
+        if group > 1:
+            _check_columns_are_shared(products, drains.get("dq"), frame.domain.h, group)
+
+        def finish(stores: Epilogues) -> BackwardRegion:
+            dv, dk, dq = (
+                replace(drains[name], stores=stores[name]) if name in stores else None
+                for name in ("dv", "dk", "dq")
+            )
+            amax_store = stores["amax"][0] if "amax" in stores else None
+            return BackwardRegion(frame.domain, products, dv, dk, dq, group, amax_store)
+
+        return Draft(results, finish)
+
+    def _parts(self, frame: Frame) -> dict[str, Outlet]:
+        parts: dict[str, Outlet] = {}
+        first_product = next(iter(frame.slots))
+        for outlet in sorted(self.outlets, key=lambda outlet: len(outlet.sources)):
+            if not frame.is_transposed(outlet.sources):
+                name = "dq"
+            elif list(outlet.sources) == [first_product] and "dv" not in parts:
+                name = "dv"
+            else:
+                name = "dk"
+            if name in parts:
+                raise UnfusableError("its region has no room for another drain along that axis")
+            parts[name] = outlet
+        return parts
+
+
+def _check_columns_are_shared(
+    products: tuple[Product, ...], dq: Drain | None, h: Axis, group: int
+) -> None:
+    """A program that sums over a head group loads its keys and values only once."""
+    columns = [product.columns for product in products] + ([dq.operand] if dq else [])
+    if h in walk(substitute(column, {h // group: ZERO}) for column in columns):
+        raise UnfusableError("the heads that it sums do not share their keys and values")

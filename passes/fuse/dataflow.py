@@ -1,0 +1,71 @@
+"""Which values must be finished by one kernel before another can start."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import networkx as nx
+
+from sdpa_graph.nodes.elements import load, scratch
+from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
+from sdpa_graph.nodes.values import Value
+from sdpa_graph.passes.fuse.cluster import Cluster
+from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
+
+# A longer chain of pointwise ops and views is cut, and goes through memory.
+MAX_INLINE_DEPTH = 96
+
+
+class Dataflow:
+    """Anchors are the values that cannot be recomputed element by element where they are read."""
+
+    def __init__(self, program: Program) -> None:
+        self.values = program.values
+        self.cuts: set[Value] = set()
+        self._outputs = set(program.outputs.values())
+        self._users: dict[Value, list[Value]] = defaultdict(list)
+        # For each anchor, the nearest anchors that it reads.
+        self.anchors: dict[Value, frozenset[Value]] = {}
+
+        nearest: dict[Value, frozenset[Value]] = {}
+        depths: dict[Value, int] = {}
+        for value in self.values:
+            for operand in value.operands:
+                self._users[operand].append(value)
+            nearest[value] = frozenset().union(*(nearest[operand] for operand in value.operands))
+            depths[value] = 1 + max((depths[operand] for operand in value.operands), default=0)
+            is_anchor = isinstance(value, Matmul | Reduce | Amax)
+            if not is_anchor and depths[value] > MAX_INLINE_DEPTH and value.shape:
+                self.cuts.add(value)
+            if is_anchor or value in self.cuts:
+                self.anchors[value] = nearest[value]
+                nearest[value], depths[value] = frozenset({value}), 0
+
+    def users(self, value: Value) -> list[Value | None]:
+        """None stands for the caller, who reads the outputs."""
+        return [*self._users[value], *([None] if value in self._outputs else [])]
+
+    def contracted(self, clusters: Iterable[Cluster]) -> "nx.DiGraph[Value]":
+        """Dependencies between anchors, with each cluster's last member standing for them all."""
+        leaders = {member: each.members[-1] for each in clusters for member in each.members}
+        graph: nx.DiGraph[Value] = nx.DiGraph()
+        for anchor, needs in self.anchors.items():
+            leader = leaders.get(anchor, anchor)
+            graph.add_node(leader)
+            others = {leaders.get(need, need) for need in needs} - {leader}
+            graph.add_edges_from((other, leader) for other in others)
+        return graph
+
+    def trial_indexer(self) -> tuple[Indexer, set[Value]]:
+        """An indexer for which every anchor is in memory, and the set of those that it loads."""
+        buffers = {}
+        loaded: set[Value] = set()
+
+        def lookup(value: Value, at: Coordinates) -> Value | None:
+            if value not in self.anchors and not isinstance(value, Input):
+                return None
+            if value not in loaded:
+                loaded.add(value)
+                buffers[value] = scratch("trial", value.dtype, value.shape)
+            return load(buffers[value], at)
+
+        return Indexer(lookup), loaded

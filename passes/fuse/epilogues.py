@@ -1,0 +1,96 @@
+"""Gives each pointwise value to the kernel that finishes the last thing it needs."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from sdpa_graph.nodes.primitives import Amax, Transpose
+from sdpa_graph.nodes.values import ZERO, Pointwise, Value
+from sdpa_graph.passes.fuse.cluster import Cluster
+from sdpa_graph.passes.fuse.dataflow import Dataflow
+from sdpa_graph.passes.fuse.indexing import Coordinates
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a value is computed. An amax has no coordinates, and nothing can follow it."""
+
+    cluster: Cluster
+    part: str
+    at: Coordinates | None
+
+
+def place(
+    flow: Dataflow, clusters: Sequence[Cluster], interior: Container[Value]
+) -> dict[Value, Placement]:
+    """`clusters` are in launch order. Values in `interior` are left for their readers to compute."""
+    placements: dict[Value, Placement] = {}
+    ready_after: dict[Value, int] = {}
+    for position, cluster in enumerate(clusters):
+        ready_after |= dict.fromkeys(cluster.members, position)
+        for value, result in cluster.draft(flow.trial_indexer()[0]).results.items():
+            placements[value] = Placement(cluster, result.part, result.at)
+
+    for value in flow.values:
+        if value not in flow.anchors:
+            ready_after[value] = max(map(ready_after.__getitem__, value.operands), default=-1)
+            latest = [x for x in value.operands if ready_after[x] == ready_after[value]]
+            if value not in interior and (placement := _follow(value, latest, placements, interior)):
+                placements[value] = placement
+        elif isinstance(value, Amax) and len(placements[value].cluster.members) == 1:
+            source = placements.get(value.x)
+            if source and source.at is not None and value.x not in interior:
+                placements[value] = Placement(source.cluster, source.part, None)
+    return _pruned(flow, placements)
+
+
+def _follow(
+    value: Value,
+    operands: list[Value],
+    placements: dict[Value, Placement],
+    interior: Container[Value],
+) -> Placement | None:
+    """The placement of `operands`, if they agree on one and it reaches every element of `value`."""
+    rank = len(value.shape)
+    at: list[Value] = [ZERO] * rank
+    owners = set()
+    for operand in operands:
+        placement = placements.get(operand)
+        if placement is None or placement.at is None or operand in interior:
+            return None
+        owners.add((placement.cluster, placement.part))
+        if isinstance(value, Transpose):
+            at = [placement.at[axis] for axis in value.permutation]
+            continue
+        for axis, (size, index) in enumerate(
+            zip(operand.shape, placement.at, strict=True), rank - len(operand.shape)
+        ):
+            if size == value.shape[axis] and index is not ZERO:
+                if size > 1 and at[axis] not in (ZERO, index):
+                    return None
+                at[axis] = index
+
+    is_covered = all(size == 1 or n is not ZERO for size, n in zip(value.shape, at, strict=True))
+    if len(owners) == 1 and is_covered and isinstance(value, Pointwise | Transpose):
+        return Placement(*owners.pop(), tuple(at))
+    return None
+
+
+def _pruned(flow: Dataflow, placements: dict[Value, Placement]) -> dict[Value, Placement]:
+    """Past an output, which is stored anyway, an epilogue goes on only to reach another result."""
+
+    def neighbours(value: Value, candidates: Sequence[Value | None]) -> list[Value]:
+        cluster = placements[value].cluster
+        return [x for x in candidates if x in placements and placements[x].cluster is cluster]
+
+    placed = [value for value in flow.values if value in placements]
+    past_output: set[Value] = set()
+    for value in placed:
+        sources = [] if value in flow.anchors else neighbours(value, value.operands)
+        if sources and all(x in past_output or None in flow.users(x) for x in sources):
+            past_output.add(value)
+    kept: set[Value] = set()
+    for value in reversed(placed):
+        users = flow.users(value)
+        if value not in past_output or None in users or kept.intersection(neighbours(value, users)):
+            kept.add(value)
+    return {value: placement for value, placement in placements.items() if value in kept}

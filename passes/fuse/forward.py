@@ -1,0 +1,77 @@
+"""Regions with one product and one drain, and usually a softmax between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from sdpa_graph.nodes.dtypes import FP8
+from sdpa_graph.nodes.elements import slot
+from sdpa_graph.nodes.primitives import Amax, Reduce
+from sdpa_graph.nodes.regions import ForwardRegion, Softmax
+from sdpa_graph.nodes.values import ZERO, Value
+from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
+from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
+from sdpa_graph.passes.fuse.softmax import factorise, find_softmax, row_amax, row_reduction
+from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, same_element
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """`reductions` are taken online, operands first. Without any, there is no softmax."""
+
+    outlet: Outlet
+    reductions: Mapping[Reduce | Amax, Sources]
+
+    @property
+    def members(self) -> tuple[Value, ...]:
+        return (*self.reductions, self.outlet.matmul)
+
+    def draft(self, indexer: Indexer) -> Draft:
+        frame = Frame(self.outlet.sources, indexer)
+        softmax = self._softmax(frame, indexer) if self.reductions else None
+        results: dict[Value, Result] = {}
+
+        def finished_rows(value: Value, at: Coordinates) -> Value | None:
+            row = results.get(value)
+            is_own_row = row and row.at and same_element(value.shape, at, row.at)
+            return row.element if row and is_own_row else None
+
+        inner = indexer.inside(frame.lookup).inside(finished_rows)
+        if softmax:
+            for reduction, sources in self.reductions.items():
+                results[reduction] = _online(reduction, frame, sources, inner, softmax)
+
+        drain, result = frame.drain(self.outlet, "result", inner)
+        if softmax:
+            core, factor = factorise(drain.weight, softmax)
+            if drain.dtype in FP8 and core is not softmax.e:
+                raise UnfusableError("its FP8 weights have no known bound before they are summed")
+            drain, result = replace(drain, weight=core), replace(result, element=drain.result * factor)
+        results[self.outlet.matmul] = result
+        (product,) = frame.products()
+
+        def finish(stores: Epilogues) -> ForwardRegion:
+            stored = replace(drain, stores=stores["result"])
+            return ForwardRegion(frame.domain, product, softmax, stored)
+
+        return Draft(results, finish)
+
+    def _softmax(self, frame: Frame, indexer: Indexer) -> Softmax:
+        def any_row(value: Value, _: Coordinates) -> Value | None:
+            is_row = isinstance(value, Reduce) and value in self.reductions
+            return slot("row", frame.domain.i) if is_row else None
+
+        drain, _ = frame.drain(self.outlet, "result", indexer.inside(frame.lookup).inside(any_row))
+        (product,) = frame.slots.values()
+        return find_softmax(drain.weight, frame.domain, product)
+
+
+def _online(
+    reduction: Reduce | Amax, frame: Frame, sources: Sources, inner: Indexer, softmax: Softmax
+) -> Result:
+    at = frame.at(frame.is_transposed(sources))
+    term = inner.read(reduction.x, at)
+    if isinstance(reduction, Amax):
+        return Result(row_amax(term, softmax), None)
+    if at[reduction.axis] is not frame.domain.j or reduction.size > 1:
+        raise UnfusableError("it does not reduce along the keys")
+    return Result(row_reduction(reduction.kind, term, softmax), replaced(at, reduction.axis, ZERO))

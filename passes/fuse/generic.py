@@ -1,0 +1,104 @@
+"""Clusters of one, for whatever lies outside a region."""
+
+from dataclasses import dataclass
+
+from sdpa_graph.nodes.elements import feature_axis, runtime_axis, slot
+from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce
+from sdpa_graph.nodes.regions import Contraction, Domain, Map, Product, Reduction
+from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.values import ZERO, Value
+from sdpa_graph.passes.fuse.cluster import Draft, Result
+from sdpa_graph.passes.fuse.indexing import (
+    Coordinates,
+    Indexer,
+    broadcast_from,
+    leading_axes,
+    replaced,
+)
+
+# A last axis up to this size is compiled in, which lets its loads be vectors.
+_MAX_FIXED_COLUMNS = 1024
+
+
+def _domain(shape: Shape) -> tuple[Domain, Coordinates]:
+    *batch, rows, columns = (1, 1, *shape) if len(shape) < 2 else shape
+    b, h, leading = leading_axes(tuple(batch))
+    i = runtime_axis("i", rows)
+    j = feature_axis(columns) if columns <= _MAX_FIXED_COLUMNS else runtime_axis("d", columns)
+    return Domain(b, h, i, j), (*leading, i, j)[-len(shape) :]
+
+
+@dataclass(frozen=True, eq=False)
+class Single:
+    value: Value
+    reduction_name: str = "reduce"
+
+    @property
+    def members(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    def draft(self, indexer: Indexer) -> Draft:
+        value = self.value
+        if isinstance(value, Matmul):
+            return _contraction(value, indexer)
+        if isinstance(value, Reduce):
+            return _reduction(self.reduction_name, value, indexer)
+        if isinstance(value, Amax):
+            domain, at = _domain(value.x.shape)
+            result = Result(indexer.read(value.x, at), None)
+        else:
+            domain, at = _domain(value.shape)
+            result = Result(indexer.compute(value, at), at)
+        return Draft({value: result}, lambda stores: Map(domain, stores["result"]))
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Writes out a value that no epilogue stores in that place."""
+
+    value: Value
+
+    @property
+    def members(self) -> tuple[Value, ...]:
+        return ()
+
+    def draft(self, indexer: Indexer) -> Draft:
+        domain, at = _domain(self.value.shape)
+        result = Result(indexer.read(self.value, at), at)
+        return Draft({self.value: result}, lambda stores: Map(domain, stores["result"]))
+
+
+def read_operand(indexer: Indexer, product: Matmul, operand: Value, at: Coordinates) -> Value:
+    """Reads one of a matmul's operands, whose batch axes may be broadcast."""
+    batch = broadcast_from(operand.shape[:-2], product.shape[:-2], at[:-2])
+    return indexer.read(operand, (*batch, *at[-2:]))
+
+
+def _contraction(value: Matmul, indexer: Indexer) -> Draft:
+    domain, at = _domain(value.shape)
+    k = runtime_axis("k", value.depth)
+    product = Product(
+        slot("acc", domain.i, domain.j),
+        read_operand(indexer, value, value.left, (*at[:-1], k)),
+        read_operand(indexer, value, value.right, (*at[:-2], k, domain.j)),
+        k,
+    )
+    return Draft(
+        {value: Result(product.result, at)},
+        lambda stores: Contraction(domain, product, stores["result"]),
+    )
+
+
+def _reduction(name: str, value: Reduce, indexer: Indexer) -> Draft:
+    if value.axis == len(value.shape) - 1 and value.size == 1:
+        domain, term_at = _domain(value.x.shape)
+        over, at, total = domain.j, (*term_at[:-1], ZERO), slot("acc", domain.i)
+    else:
+        domain, at = _domain(value.shape)
+        over, total = runtime_axis("r", value.group), slot("acc", domain.i, domain.j)
+        term_at = replaced(at, value.axis, at[value.axis] * over.extent + over)
+    term = indexer.read(value.x, term_at)
+    return Draft(
+        {value: Result(total, at)},
+        lambda stores: Reduction(name, domain, value.kind, term, over, total, stores["result"]),
+    )

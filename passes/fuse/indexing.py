@@ -1,0 +1,115 @@
+"""Turns tensor primitives into element expressions, by pushing coordinates through them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from sdpa_graph.nodes.dtypes import INT32, INT64
+from sdpa_graph.nodes.elements import Axis, runtime_axis
+from sdpa_graph.nodes.primitives import Broadcast, Index, Repeat, Reshape, Slice, Transpose
+from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.values import ZERO, Constant, Parameter, Pointwise, Value, cast
+
+Coordinates = tuple[Value, ...]
+
+# Gives the expression for a value that is not to be computed from its operands, or None.
+Lookup = Callable[[Value, Coordinates], Value | None]
+
+
+class Indexer:
+    """Reads the elements of values. `visited` collects the values that it computed inline."""
+
+    def __init__(self, *lookups: Lookup, visited: set[Value] | None = None) -> None:
+        self._lookups = lookups
+        self._elements: dict[tuple[Value, Coordinates], Value] = {}
+        self.visited = set() if visited is None else visited
+
+    def inside(self, lookup: Lookup) -> "Indexer":
+        """An indexer that asks `lookup` before this one's own."""
+        return Indexer(lookup, *self._lookups, visited=self.visited)
+
+    def read(self, value: Value, at: Coordinates) -> Value:
+        key = value, at
+        if key not in self._elements:
+            for lookup in self._lookups:
+                element = lookup(value, at)
+                if element is not None:
+                    break
+            else:
+                element = self.compute(value, at)
+            self._elements[key] = element
+        return self._elements[key]
+
+    def compute(self, value: Value, at: Coordinates) -> Value:
+        """One step of `read`, even for a value that a lookup would find."""
+        self.visited.add(value)
+        match value:
+            case Constant() | Parameter():
+                return value
+            case Index(axis=axis, size=size):
+                return at[axis] if size > 1 else ZERO
+            case Pointwise(args=args):
+                return value.with_operands(
+                    [self.read(arg, broadcast_from(arg.shape, value.shape, at)) for arg in args]
+                )
+            case Broadcast(x=x):
+                return self.read(x, broadcast_from(x.shape, value.shape, at))
+            case Transpose(x=x, permutation=permutation):
+                return self.read(x, tuple(at[permutation.index(n)] for n in range(len(at))))
+            case Slice(x=x, ranges=ranges):
+                spans = zip(at, ranges, strict=True)
+                return self.read(x, tuple(n * span.step + span.start for n, span in spans))
+            case Repeat(x=x, axis=axis, times=times):
+                return self.read(x, replaced(at, axis, at[axis] // times))
+            case Reshape(x=x):
+                return self.read(x, _reshaped_from(x.shape, value.shape, at))
+        raise TypeError(f"{type(value).__name__} must be read from memory")
+
+
+def replaced(at: Coordinates, axis: int, index: Value) -> Coordinates:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+def broadcast_from(source: Shape, result: Shape, at: Coordinates) -> Coordinates:
+    skipped = len(result) - len(source)
+    aligned = zip(source, result[skipped:], at[skipped:], strict=True)
+    return tuple(index if size == result_size else ZERO for size, result_size, index in aligned)
+
+
+def unflatten(flat: Value, shape: Sequence[int]) -> Coordinates:
+    """Row-major coordinates of a flat index."""
+    inner: list[Value] = []
+    for size in reversed(shape[1:]):
+        inner.append(flat % size)
+        flat = flat // size
+    return tuple(cast(index, INT32) for index in (flat, *reversed(inner)))
+
+
+def _reshaped_from(source: Shape, result: Shape, at: Coordinates) -> Coordinates:
+    """Regroups only the axes that change, so the others stay plain indices."""
+    coordinates: list[Value] = []
+    pending = [(size, index) for size, index in zip(result, at, strict=True) if size > 1]
+    sizes = list(source)
+    while sizes:
+        if sizes[0] == 1:
+            coordinates.append(ZERO)
+            del sizes[0]
+            continue
+        group, parts = [sizes.pop(0)], [pending.pop(0)]
+        while (count := math.prod(group)) != (covered := math.prod(size for size, _ in parts)):
+            if count < covered:
+                group.append(sizes.pop(0))
+            else:
+                parts.append(pending.pop(0))
+        flat = cast(parts[0][1], INT64 if count >= 2**31 else INT32)
+        for size, index in parts[1:]:
+            flat = flat * size + index
+        coordinates += unflatten(flat, group)
+    return tuple(coordinates)
+
+
+def leading_axes(batch: Shape) -> tuple[Axis, Axis, Coordinates]:
+    """Batch and head axes for any number of leading sizes, and the coordinates that they give."""
+    b = runtime_axis("b", math.prod(batch[:-1]))
+    h = runtime_axis("h", math.prod(batch[-1:]))
+    outer = unflatten(b, batch[:-1]) if len(batch) > 1 else ()
+    return b, h, (*outer, h) if batch else ()

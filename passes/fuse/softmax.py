@@ -1,0 +1,93 @@
+"""The online-softmax rewrite: exp(score - anything) is a running exponential times a row factor."""
+
+from sdpa_graph.nodes.dtypes import FLOAT, SIXTEEN_BIT
+from sdpa_graph.nodes.elements import Slot
+from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.regions import Domain, Softmax
+from sdpa_graph.nodes.values import INFINITY, ONE, Pointwise, Value, equal, exp, rewrite, walk, where
+from sdpa_graph.passes.fuse.cluster import UnfusableError
+from sdpa_graph.passes.simplify.factors import split_factor
+from sdpa_graph.passes.simplify.identities import simplify
+
+
+def find_softmax(weight: Value, domain: Domain, product: Slot) -> Softmax:
+    """The softmax whose exponential is a factor of `weight`."""
+    for value in reversed(walk([weight])):
+        if isinstance(value, Pointwise) and value.op is Op.EXP:
+            score, _ = _score_and_shift(value, domain)
+            if {slot for slot in walk([score]) if isinstance(slot, Slot)} == {product}:
+                return Softmax(score, domain)
+    raise UnfusableError("its weights hold no exponential of the scores")
+
+
+def factorise(value: Value, softmax: Softmax) -> tuple[Value, Value]:
+    """(core, factor): the loop can compute the core from `e`, and the factor waits for its end."""
+
+    def online(x: Value) -> Value:
+        if isinstance(x, Pointwise) and x.op is Op.EXP:
+            score, shift = _score_and_shift(x, softmax.domain)
+            if score is softmax.score:
+                return softmax.e * (softmax.unit * _correction(shift, softmax))
+        unrounded = _unrounded(x)
+        return unrounded if unrounded is not x and softmax.e in walk([x]) else x
+
+    core, factor = split_factor(rewrite(simplify(value), online), softmax.domain.j)
+    others = _factors(core)
+    if softmax.e in others:
+        others.remove(softmax.e)
+        if {softmax.e, softmax.peak, softmax.total, softmax.unit}.isdisjoint(walk(others)):
+            return core, factor
+    raise UnfusableError("its weights are not proportional to the softmax's exponential")
+
+
+def row_reduction(kind: ReduceKind, term: Value, softmax: Softmax) -> Value:
+    """A reduction of `term` along j, from what the online softmax leaves."""
+    if kind is ReduceKind.MAX and simplify(term) is softmax.score:
+        return softmax.peak
+    if kind is ReduceKind.SUM:
+        return softmax.total * _factor_of_e(term, softmax)
+    raise UnfusableError("it is neither the softmax's maximum nor its sum")
+
+
+def row_amax(term: Value, softmax: Softmax) -> Value:
+    """A row's largest weight is the one at its peak, where `unit * e` is 1."""
+    is_empty = equal(softmax.peak, -INFINITY)
+    return where(is_empty, 0.0, 1.0) * _factor_of_e(term, softmax) / softmax.unit
+
+
+def _factor_of_e(term: Value, softmax: Softmax) -> Value:
+    core, factor = factorise(term, softmax)
+    if core is not softmax.e:
+        raise UnfusableError("it reduces more than the softmax's exponential")
+    return factor
+
+
+def _correction(shift: Value | None, softmax: Softmax) -> Value:
+    """exp(peak - shift), where an empty row's peak counts as 0, as it does in the loop."""
+    peak = where(equal(softmax.peak, -INFINITY), 0.0, softmax.peak)
+    if shift is None:
+        return exp(peak)
+    return ONE if shift is peak else exp(peak - shift)
+
+
+def _score_and_shift(exponential: Pointwise, domain: Domain) -> tuple[Value, Value | None]:
+    argument = _unrounded(exponential.args[0])
+    match argument:
+        case Pointwise(op=Op.SUB, args=(score, shift)) if domain.j not in shift.axes:
+            return score, shift
+    return argument, None
+
+
+def _unrounded(value: Value) -> Value:
+    """Looks through a round trip to 16 bits, which a row factor may move past."""
+    match value:
+        case Pointwise(op=Op.CAST, args=(Pointwise(op=Op.CAST, args=(exact,)) as narrow,)):
+            if narrow.dtype in SIXTEEN_BIT and value.dtype is exact.dtype is FLOAT:
+                return exact
+    return value
+
+
+def _factors(value: Value) -> list[Value]:
+    if isinstance(value, Pointwise) and value.op is Op.MUL:
+        return [factor for arg in value.args for factor in _factors(arg)]
+    return [value]

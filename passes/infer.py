@@ -1,0 +1,109 @@
+"""Fills in the sizes, strides, types and uids that a graph leaves unset.
+
+Declared properties are never changed, and whatever cannot be derived stays unset for `validate`.
+"""
+
+from dataclasses import replace
+from itertools import count
+
+from sdpa_graph.nodes.attention import AttentionNode, Sdpa, is_scalar_port
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.operations import (
+    IndexNode,
+    MatmulNode,
+    Node,
+    PointwiseNode,
+    ReshapeNode,
+    SliceNode,
+    TransposeNode,
+)
+from sdpa_graph.nodes.tensor import Shape, Tensor, row_major
+from sdpa_graph.nodes.values import broadcast_shapes
+
+Ports = dict[str, Tensor]
+
+_KEEP_INTEGERS = {"add", "sub", "mul", "add_square", "max", "min", "mod", "neg", "abs", "identity"}
+
+
+def infer(graph: Graph) -> Graph:
+    tensors = list(graph.tensors)
+    for position, tensor in enumerate(tensors):
+        if position not in graph.producers:
+            tensors[position] = _completed(graph, tensor, (), None)
+    for node in graph.ordered_nodes:
+        inputs = {port: tensors[position] for port, position in node.inputs.items()}
+        shapes = result_shapes(node, inputs)
+        for port, position in node.outputs.items():
+            tensor = tensors[position]
+            dtype = _natural_type(node, port, inputs, tensor.is_virtual)
+            tensors[position] = _completed(graph, tensor, shapes.get(port, ()), dtype)
+
+    taken = {tensor.uid for tensor in tensors}
+    free_uids = (uid for uid in count(1) if uid not in taken)
+    tensors = [replace(t, uid=next(free_uids)) if t.uid is None else t for t in tensors]
+    return replace(graph, tensors=tuple(tensors))
+
+
+def _completed(graph: Graph, tensor: Tensor, shape: Shape, natural: DataType | None) -> Tensor:
+    dim = tensor.dim or shape
+    dtype = tensor.data_type
+    if dtype is DataType.NOT_SET:
+        default = graph.intermediate_data_type if tensor.is_virtual else graph.io_data_type
+        dtype = natural or default
+    return replace(tensor, dim=dim, stride=tensor.stride or row_major(dim), data_type=dtype)
+
+
+def _natural_type(node: Node, port: str, inputs: Ports, is_virtual: bool) -> DataType | None:
+    """The type of a result that the graph's default types would spoil, such as an index."""
+    if isinstance(node, AttentionNode):
+        return FLOAT if port == "Stats" or is_scalar_port(port) else None
+    if not is_virtual:
+        return None
+    dtypes = [tensor.data_type for tensor in inputs.values()]
+    match node:
+        case IndexNode():
+            return INT32
+        case ReshapeNode() | TransposeNode() | SliceNode():
+            return dtypes[0]
+        case PointwiseNode(mode=mode) if mode.method.startswith(("cmp_", "logical_")):
+            return BOOLEAN
+        case PointwiseNode(mode=mode) if mode.method in _KEEP_INTEGERS | {"binary_select"}:
+            numbers = [inputs[operand].data_type for operand in mode.ports[:2]]
+            if all(dtype in INTEGERS for dtype in numbers):
+                return INT64 if INT64 in numbers else INT32
+    return None
+
+
+def result_shapes(node: Node, inputs: Ports) -> dict[str, Shape]:
+    """The shape that its inputs imply for each result. Results with none are left out."""
+    dims = {port: tensor.dim for port, tensor in inputs.items()}
+    if isinstance(node, AttentionNode):
+        return _attention_shapes(node, dims)
+    shape = _result_shape(node, dims) if all(dims.values()) else ()
+    return {"output": shape} if shape else {}
+
+
+def _attention_shapes(node: AttentionNode, dims: dict[str, Shape]) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {port: (1, 1, 1, 1) for port in node.outputs if is_scalar_port(port)}
+    q, k, v = dims["q"], dims["k"], dims["v"]
+    if not len(q) == len(k) == len(v) == 4:
+        return shapes
+    if isinstance(node, Sdpa):
+        return shapes | {"O": (*q[:3], v[3]), "Stats": (*q[:3], 1)}
+    return shapes | {"dQ": q, "dK": k, "dV": v}
+
+
+def _result_shape(node: Node, dims: dict[str, Shape]) -> Shape:
+    match node:
+        case PointwiseNode() | IndexNode():
+            return broadcast_shapes(*dims.values())
+        case MatmulNode() if min(map(len, dims.values())) >= 2:
+            left, right = dims["A"], dims["B"]
+            return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+        case TransposeNode() if sorted(node.permutation) == list(range(len(dims["input"]))):
+            return tuple(dims["input"][axis] for axis in node.permutation)
+        case SliceNode() if len(node.slices) <= len(dims["input"]):
+            if all(step != 0 for _, _, step in node.slices):
+                return tuple(map(len, node.ranges(dims["input"])))
+    return ()

@@ -1,0 +1,20 @@
+"""The passes, in their one order."""
+
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.plan import Plan
+from sdpa_graph.nodes.primitives import Program
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.passes.expand import expand
+from sdpa_graph.passes.fuse import fuse
+from sdpa_graph.passes.infer import infer
+from sdpa_graph.passes.schedule import schedule
+
+
+def lower(graph: Graph) -> Program:
+    """`graph` must have passed `validate`."""
+    return expand(infer(graph))
+
+
+def make_plan(program: Program, target: Target, *, portable: bool = False) -> Plan:
+    """Uses the Hopper kernels wherever they apply, unless `portable` is set."""
+    return schedule(fuse(program, target), target, portable)

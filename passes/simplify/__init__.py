@@ -1,0 +1,1 @@
+"""Algebra on element expressions: where generated code catches up with hand-written code."""

@@ -1,0 +1,146 @@
+"""Moves factors that do not vary inside a loop to where they cost nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sdpa_graph.nodes.dtypes import FLOAT
+from sdpa_graph.nodes.elements import Axis, Slot
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.values import ONE, Pointwise, Value, apply, rewrite, substitute, walk
+from sdpa_graph.passes.simplify.identities import simplify
+
+LOG2_E = math.log2(math.e)
+
+# A factor between these bounds can be multiplied in and divided out again with no harm.
+_TAME_FACTOR = 2.0**-60, 2.0**60
+
+
+def split_factor(value: Value, *inner: Axis) -> tuple[Value, Value]:
+    """(core, factor), whose product is `value`, and where the factor varies along no inner axis."""
+    splits: dict[Value, tuple[Value, Value]] = {}
+
+    def split(x: Value) -> tuple[Value, Value]:
+        if x not in splits:
+            splits[x] = split_once(x)
+        return splits[x]
+
+    def split_once(x: Value) -> tuple[Value, Value]:
+        if x.dtype is not FLOAT:
+            return x, ONE
+        if x.axes.isdisjoint(inner):
+            return ONE, x
+        match x:
+            case Pointwise(op=Op.MUL, args=(left, right)):
+                (left_core, left_factor), (right_core, right_factor) = split(left), split(right)
+                return left_core * right_core, left_factor * right_factor
+            case Pointwise(op=Op.DIV, args=(top, bottom)) if bottom.axes.isdisjoint(inner):
+                core, factor = split(top)
+                return core, factor / bottom
+            case Pointwise(op=Op.NEG, args=(negated,)):
+                core, factor = split(negated)
+                return core, -factor
+        return x, ONE
+
+    core, factor = split(value)
+    return simplify(core), simplify(factor)
+
+
+def fold_factors(root: Value, *inner: Axis) -> Value:
+    """Turns each chain of multiplications by outer factors into one multiplication."""
+
+    def folded(value: Value) -> Value:
+        if isinstance(value, Pointwise) and value.op in (Op.MUL, Op.DIV, Op.NEG):
+            core, factor = split_factor(value, *inner)
+            if core is not ONE and factor is not ONE:
+                return core * factor
+        return value
+
+    return simplify(rewrite(root, folded))
+
+
+def fuse_multiply_adds(root: Value) -> Value:
+    """Kernels are compiled without contraction, so every FMA is one that was asked for."""
+
+    def fused(value: Value) -> Value:
+        match value:
+            case Pointwise(op=Op.ADD, args=(Pointwise(op=Op.MUL, args=(x, y)), addend)):
+                if value.dtype is FLOAT:
+                    return apply(Op.FMA, addend, x, y)
+        return value
+
+    return rewrite(root, fused)
+
+
+@dataclass
+class Reassociation:
+    """Rewrites tile expressions so that their factors ride on FMAs that are needed anyway.
+
+    `exp(s * c - m) * k` becomes `exp2(fma(s, c', m'))`, with c' and m' computed outside the loop.
+    That is sound only while `conditions` hold and the `offsets` are of moderate size: an FMA does
+    not round its product, so it leaves a residue where a huge score should cancel.
+    """
+
+    i: Axis
+    j: Axis
+    conditions: list[Value] = field(default_factory=list)
+    offsets: list[Value] = field(default_factory=list)
+
+    def rewritten(self, weights: Sequence[Value], others: Sequence[Value]) -> dict[Value, Value]:
+        """Absorbs the factor of each weight in turn. `others` follow, and share the work."""
+        forms = {
+            root: rewrite(fold_factors(root, self.i, self.j), self._base_two)
+            for root in (*weights, *others)
+        }
+        settled: set[Value] = set()
+        for weight in dict.fromkeys(weights):
+            core, factor = split_factor(forms[weight], self.i, self.j)
+            scaled = None if factor is ONE else self._absorb(core, factor, settled)
+            if scaled is not None:
+                low, high = _TAME_FACTOR
+                self.conditions += [abs(factor) > low, abs(factor) < high]
+                for root, form in forms.items():
+                    rescaled = substitute(form, {forms[weight]: scaled, core: scaled / factor})
+                    if root is not weight:
+                        forms[root] = fold_factors(rescaled, self.i, self.j)
+                forms[weight] = scaled
+            settled.update(walk([forms[weight]]))
+        return forms
+
+    def _affine(self, value: Value) -> tuple[Value, Value, Value] | None:
+        """(core, factor, offset) of `core * factor + offset`, where the offset is free of j."""
+        match value:
+            case Pointwise(op=Op.ADD | Op.SUB, args=(left, right)) if value.dtype is FLOAT:
+                if value.op is Op.SUB:
+                    right = -right
+                for term, offset in ((left, right), (right, left)):
+                    if self.j in term.axes and self.j not in offset.axes:
+                        return *split_factor(term, self.i, self.j), offset
+        return None
+
+    def _base_two(self, value: Value) -> Value:
+        if isinstance(value, Pointwise) and value.op is Op.EXP:
+            match self._affine(value.args[0]):
+                # After a bias, which may be the most negative float, the subtraction comes first.
+                case (Slot() as product, factor, offset):
+                    self.offsets.append(offset)
+                    return apply(Op.EXP2, product * (factor * LOG2_E) + offset * LOG2_E)
+        return value
+
+    def _absorb(self, core: Value, factor: Value, settled: set[Value]) -> Value | None:
+        """`core * factor` for no more work than `core`, or None."""
+        if core in settled or not isinstance(core, Pointwise):
+            return None
+        if affine := self._affine(core):
+            term, own_factor, offset = affine
+            return simplify(term * (own_factor * factor) + offset * factor)
+        if core.op is Op.EXP2 and (affine := self._affine(core.args[0])):
+            term, own_factor, offset = affine
+            self.conditions.append(factor > 0.0)
+            return apply(Op.EXP2, term * own_factor + (offset + apply(Op.LOG2, factor)))
+        if core.op is Op.MUL:
+            for other, absorber in (core.args, core.args[::-1]):
+                scaled = self._absorb(absorber, factor, settled)
+                if scaled is not None:
+                    return other * scaled
+        return None

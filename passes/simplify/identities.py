@@ -1,0 +1,128 @@
+"""Local rewrites: constants are folded, and identities and redundant casts dropped."""
+
+import math
+from collections.abc import Mapping
+
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS
+from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.values import (
+    FALSE,
+    ONE,
+    TRUE,
+    Constant,
+    Pointwise,
+    Value,
+    apply,
+    cast,
+    constant,
+    is_constant,
+    rewrite,
+)
+
+
+def simplify(root: Value, replacements: Mapping[Value, Value] | None = None) -> Value:
+    return rewrite(root, _simplified, replacements)
+
+
+def _simplified(value: Value) -> Value:
+    if not isinstance(value, Pointwise):
+        return value
+    numbers = [arg.number for arg in value.args if isinstance(arg, Constant)]
+    if value.op.fold and len(numbers) == len(value.args) and not any(map(math.isnan, numbers)):
+        try:
+            return constant(value.op.fold(*numbers), value.dtype)
+        except ZeroDivisionError:
+            return value
+    if value.op.rule is TypeRule.COMPARISON:
+        return _comparison(value)
+    if value.op.rule is TypeRule.CONVERSION:
+        return _conversion(value)
+    if value.op.rule in (TypeRule.LOGICAL, TypeRule.SELECTION):
+        return _logic(value)
+    return _arithmetic(value)
+
+
+def _arithmetic(value: Pointwise) -> Value:
+    match value.op, value.args:
+        case Op.ADD | Op.SUB, (x, zero) if is_constant(zero, 0):
+            return x
+        case Op.ADD, (zero, x) if is_constant(zero, 0):
+            return x
+        case Op.MUL | Op.DIV | Op.FLOORDIV, (x, one) if is_constant(one, 1):
+            return x
+        case Op.MUL, (one, x) if is_constant(one, 1):
+            return x
+        case Op.MUL, args if value.dtype in INTEGERS and any(is_constant(a, 0) for a in args):
+            return constant(0, value.dtype)
+        case Op.FLOORMOD, (_, one) if is_constant(one, 1):
+            return constant(0, value.dtype)
+        case Op.MAX | Op.MIN, (x, y) if x is y:
+            return x
+        case Op.NEG, (Pointwise(op=Op.NEG, args=(x,)),):
+            return x
+        case Op.EXP, (zero,) if is_constant(zero, 0):
+            return ONE
+    return value
+
+
+def _logic(value: Pointwise) -> Value:
+    match value.op, value.args:
+        case Op.AND | Op.OR, (left, right):
+            neutral, absorbing = (TRUE, FALSE) if value.op is Op.AND else (FALSE, TRUE)
+            if absorbing in (left, right):
+                return absorbing
+            if left is neutral or left is right:
+                return right
+            if right is neutral:
+                return left
+        case Op.NOT, (Pointwise(op=Op.NOT, args=(x,)),):
+            return x
+        case Op.SELECT, (condition, if_true, if_false):
+            if condition is TRUE or if_true is if_false:
+                return if_true
+            if condition is FALSE:
+                return if_false
+    return value
+
+
+def _conversion(value: Pointwise) -> Value:
+    (x,) = value.args
+    if isinstance(x, Constant):
+        return cast(x, value.dtype) if value.dtype is not INT64 else constant(x.number, INT64)
+    match x:
+        case Pointwise(op=Op.CAST, args=(narrow,)) if narrow.dtype is value.dtype:
+            is_lossless = (narrow.dtype.is_float and x.dtype is FLOAT) or x.dtype is INT64
+            if is_lossless and x.dtype.is_float == narrow.dtype.is_float:
+                return narrow
+    return value
+
+
+def _comparison(value: Pointwise) -> Value:
+    left, right = value.args
+    if value.op is Op.NE and is_constant(right, 0):
+        inner = left
+        while isinstance(inner, Pointwise) and inner.op is Op.CAST:
+            inner = inner.args[0]
+        if inner.dtype is BOOLEAN:
+            return inner
+    if left.dtype is FLOAT:
+        # Index maths is often declared in floats. As integers, the mask analysis can read it.
+        as_integers = _as_integer(left), _as_integer(right)
+        if as_integers[0] is not None and as_integers[1] is not None:
+            return apply(value.op, as_integers[0], as_integers[1])
+    return value
+
+
+def _as_integer(value: Value) -> Value | None:
+    """The integer sum that a float expression spells, if it spells one."""
+    match value:
+        case Constant(number=number) if abs(number) < 2**24 and number == int(number):
+            return constant(number, INT32)
+        case Pointwise(op=Op.CAST, args=(x,)) if x.dtype in INTEGERS:
+            return x
+        case Pointwise(op=Op.ADD | Op.SUB, args=(x, y)):
+            left = _as_integer(x)
+            right = left if x is y else _as_integer(y)
+            if left is not None and right is not None:
+                return apply(value.op, left, right)
+    return None

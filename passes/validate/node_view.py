@@ -1,0 +1,30 @@
+"""A node together with its tensors, as the rules look at it."""
+
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.operations import Node
+
+
+class NodeView:
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.graph = graph
+        self.node = node
+        self.inputs = {port: graph.tensors[at] for port, at in node.inputs.items()}
+        self.outputs = {port: graph.tensors[at] for port, at in node.outputs.items()}
+        self.ports = self.inputs | self.outputs
+
+    @property
+    def inputs_have_shapes(self) -> bool:
+        return all(tensor.dim and min(tensor.dim) > 0 for tensor in self.inputs.values())
+
+    def is_used(self, port: str) -> bool:
+        """Whether a result is an output of the graph, or is read by another node."""
+        readers = self.graph.dependencies.successors(self.node)
+        is_read = any(self.node.outputs[port] in reader.inputs.values() for reader in readers)
+        return is_read or not self.outputs[port].is_virtual
+
+    def invalid(self, message: str, fix: str) -> Problem:
+        return Problem(self.node.label, message, fix, self.node.source)
+
+    def unsupported(self, message: str, fix: str) -> Problem:
+        return Problem(self.node.label, message, fix, self.node.source, unsupported=True)

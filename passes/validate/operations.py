@@ -1,0 +1,154 @@
+"""Rules on pointwise, reduction, matmul and view nodes, and those that all nodes share."""
+
+import math
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
+from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.operations import (
+    IndexNode,
+    MatmulNode,
+    PointwiseNode,
+    ReductionNode,
+    ReshapeNode,
+    SliceNode,
+    TransposeNode,
+)
+from sdpa_graph.nodes.tensor import memory_walk
+from sdpa_graph.passes.infer import result_shapes
+from sdpa_graph.passes.validate.node_view import NodeView
+
+
+def common_problems(view: NodeView) -> Iterator[Problem]:
+    implied = result_shapes(view.node, view.inputs)
+    for port, tensor in view.outputs.items():
+        if port in implied and tensor.dim != implied[port]:
+            yield view.invalid(
+                f"{port} is declared with dim {tensor.dim}, but the inputs give {implied[port]}",
+                f"call set_dim({list(implied[port])}), or leave it unset",
+            )
+
+    compute_type = view.node.compute_data_type
+    if compute_type is DataType.NOT_SET:
+        compute_type = view.graph.compute_data_type
+    exact_types = (*INTEGERS, BOOLEAN) if isinstance(view.node, PointwiseNode | IndexNode) else ()
+    if compute_type not in (DataType.NOT_SET, FLOAT, *exact_types):
+        yield view.unsupported(
+            f"compute_data_type is {compute_type.name}, but it computes in FLOAT",
+            "use compute_data_type=data_type.FLOAT; a result's own type sets its rounding",
+        )
+
+
+def operation_problems(view: NodeView) -> Iterator[Problem]:
+    match node := view.node:
+        case PointwiseNode():
+            yield from _pointwise(view, node)
+        case MatmulNode():
+            yield from _matmul(view)
+        case ReductionNode():
+            yield from _reduction(view, node)
+        case ReshapeNode():
+            yield from _reshape(view, node)
+        case IndexNode(axis=axis):
+            rank = len(view.inputs["input"].dim)
+            if not -rank <= axis < rank:
+                yield view.invalid(
+                    f"axis is {axis}, but the input has {rank} axes", f"use 0 to {rank - 1}"
+                )
+        case TransposeNode(permutation=permutation):
+            axes = list(range(len(view.inputs["input"].dim)))
+            if sorted(permutation) != axes:
+                yield view.invalid(
+                    f"{permutation} is not a permutation of the input's axes",
+                    f"name each of {axes} once",
+                )
+        case SliceNode(slices=slices):
+            dim = view.inputs["input"].dim
+            if len(slices) > len(dim):
+                yield view.invalid(
+                    f"there are {len(slices)} slices for dim {dim}", "give at most one per axis"
+                )
+            if any(step == 0 for _, _, step in slices):
+                yield view.invalid("a slice has step 0", "use a nonzero step")
+
+
+def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
+    dims = [tensor.dim for tensor in view.inputs.values()]
+    aligned_axes = zip_longest(*(dim[::-1] for dim in dims), fillvalue=1)
+    if any(len(set(sizes) - {1}) > 1 for sizes in aligned_axes):
+        yield view.invalid(
+            f"dims {' and '.join(map(str, dims))} do not broadcast",
+            "on each axis the sizes must be equal or 1",
+        )
+    for parameter in node.parameters:
+        if parameter not in node.mode.parameters:
+            yield view.invalid(f"{node.mode.method} takes no {parameter!r}", "remove it")
+
+    compute_type = node.compute_data_type
+    is_predicate = node.mode.method.startswith(("cmp_", "logical_"))
+    selects = node.mode.method == "binary_select"
+    if compute_type is BOOLEAN and not is_predicate and not selects:
+        yield view.unsupported(
+            f"{node.mode.method} cannot compute in BOOLEAN", "use FLOAT or INT32"
+        )
+
+
+def _matmul(view: NodeView) -> Iterator[Problem]:
+    left, right = view.inputs["A"].dim, view.inputs["B"].dim
+    if min(len(left), len(right)) < 2:
+        yield view.invalid(f"A has dim {left} and B has dim {right}", "each needs 2 axes or more")
+        return
+    if left[-1] != right[-2]:
+        yield view.invalid(
+            f"A {left} has {left[-1]} columns, but B {right} has {right[-2]} rows",
+            "transpose an operand so that they agree",
+        )
+    batch_axes = zip(left[-3::-1], right[-3::-1], strict=False)
+    if any(max(sizes) % min(sizes) for sizes in batch_axes):
+        yield view.invalid(
+            f"the batch axes of A {left} and B {right} do not match",
+            "on each batch axis the smaller size must divide the larger",
+        )
+    for port, tensor in view.inputs.items():
+        if tensor.data_type in (*INTEGERS, BOOLEAN):
+            yield view.unsupported(
+                f"{port} is {tensor.data_type.name}, but matmul multiplies floats",
+                "convert it with identity and set_data_type",
+            )
+
+
+def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
+    source, result = view.inputs["input"].dim, view.outputs["output"].dim
+    fix = "call set_dim on the result, with 1 on each axis to reduce"
+    if node.mode is ReductionMode.NOT_SET:
+        yield view.invalid("its mode is NOT_SET", "pass a reduction_mode such as ADD or MAX")
+    if not result:
+        yield view.invalid("its result has no dim", fix)
+    elif len(result) != len(source) or any(
+        size < 1 or whole % size for whole, size in zip(source, result, strict=True)
+    ):
+        yield view.invalid(f"dim {source} cannot be reduced to {result}", fix)
+
+
+def _reshape(view: NodeView, node: ReshapeNode) -> Iterator[Problem]:
+    source, result = view.inputs["input"], view.outputs["output"]
+    if not result.dim:
+        yield view.invalid("its result has no dim", "call set_dim on the result")
+    elif math.prod(source.dim) != math.prod(result.dim):
+        yield view.invalid(
+            f"dim {source.dim} has {math.prod(source.dim)} elements, "
+            f"but {result.dim} has {math.prod(result.dim)}",
+            "keep the number of elements",
+        )
+    elif (
+        node.mode is ReshapeMode.VIEW_ONLY
+        and all(len(tensor.dim) == len(tensor.stride) for tensor in (source, result))
+        and memory_walk(source.dim, source.stride) != memory_walk(result.dim, result.stride)
+    ):
+        yield view.invalid(
+            f"dim {result.dim} with stride {result.stride} is not a view of "
+            f"dim {source.dim} with stride {source.stride}",
+            "give strides that cover the same memory, or use reshape_mode.LOGICAL",
+        )

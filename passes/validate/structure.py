@@ -1,0 +1,46 @@
+"""Rules on how nodes are wired together."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import networkx as nx
+
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.operations import Node
+
+
+def structure_problems(graph: Graph) -> Iterator[Problem]:
+    for node in graph.nodes:
+        yield from _port_problems(node)
+
+    writers = Counter(position for node in graph.nodes for position in node.outputs.values())
+    for position, count in writers.items():
+        if count > 1:
+            yield Problem(
+                graph.label(position),
+                f"it is the result of {count} nodes",
+                "give each node a result tensor of its own",
+                graph.tensors[position].source,
+            )
+
+    if not nx.is_directed_acyclic_graph(graph.dependencies):
+        cycle = [edge[0] for edge in nx.find_cycle(graph.dependencies)]
+        path = " -> ".join(repr(node.name) for node in [*cycle, cycle[0]])
+        yield Problem(
+            cycle[0].label,
+            f"it depends on its own result: {path}",
+            "break the cycle",
+            cycle[0].source,
+        )
+
+
+def _port_problems(node: Node) -> Iterator[Problem]:
+    for given, known in ((node.inputs, node.input_ports), (node.outputs, node.OUTPUTS)):
+        fix = f"its ports are {', '.join(known)}"
+        for port in known:
+            if port not in given and port not in node.OPTIONAL_PORTS:
+                yield Problem(node.label, f"port {port} has no tensor", fix, node.source)
+        for port in given:
+            if port not in known:
+                yield Problem(node.label, f"there is no port {port!r}", fix, node.source)

@@ -1,0 +1,149 @@
+"""The few CUDA and HIP driver calls that find a GPU, load a kernel and launch it."""
+
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_int, c_uint, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+
+TENSOR_MAP_BYTES = 128
+
+_PROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_L2_PROMOTION_128_BYTES = 2
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+# Copies only move bytes, but the floats' types matter where the copy engine adds.
+_TENSOR_MAP_TYPES = {"fp8e4nv": 0, "fp8e5": 0, "fp16": 6, "fp32": 7, "bf16": 9}
+
+
+@dataclass(frozen=True)
+class Device:
+    ordinal: int
+    architecture: str  # a target's name, such as "sm_90"
+    processors: int
+
+
+class Driver:
+    """HIP's module API mirrors CUDA's, so one class serves both."""
+
+    def __init__(self, library: ctypes.CDLL, is_cuda: bool) -> None:
+        self._library = library
+        self._is_cuda = is_cuda
+        self._prefix = "cu" if is_cuda else "hip"
+        self._launch = library.cuLaunchKernel if is_cuda else library.hipModuleLaunchKernel
+        self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p]
+        self._contexts: dict[int, int | None] = {}
+
+    def _call(self, name: str, *args: object) -> None:
+        self._check(name, getattr(self._library, self._prefix + name)(*args))
+
+    def _check(self, name: str, status: int) -> None:
+        if status:
+            text = ctypes.c_char_p()
+            if self._is_cuda:
+                self._library.cuGetErrorString(status, byref(text))
+            cause = text.value.decode() if text.value else f"error {status}"
+            raise RuntimeError(f"the GPU driver's {self._prefix}{name} failed: {cause}")
+
+    def attribute(self, ordinal: int, attribute: int) -> int:
+        value = c_int()
+        self._call("DeviceGetAttribute", byref(value), attribute, ordinal)
+        return value.value
+
+    @contextmanager
+    def current(self, ordinal: int) -> Iterator[None]:
+        """Makes the device's primary context, which torch also uses, current on this thread."""
+        if ordinal not in self._contexts:
+            context = c_void_p()
+            self._call("DevicePrimaryCtxRetain", byref(context), ordinal)
+            self._contexts[ordinal] = context.value
+        suffix = "_v2" if self._is_cuda else ""
+        self._call(f"CtxPushCurrent{suffix}", c_void_p(self._contexts[ordinal]))
+        try:
+            yield
+        finally:
+            self._call(f"CtxPopCurrent{suffix}", byref(c_void_p()))
+
+    def load(self, image: bytes, name: str, shared_bytes: int) -> int:
+        module, function = c_void_p(), c_void_p()
+        self._call("ModuleLoadData", byref(module), image)
+        self._call("ModuleGetFunction", byref(function), module, name.encode())
+        if self._is_cuda:
+            self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return function.value or 0
+
+    def launch(
+        self,
+        function: int,
+        programs: int,
+        threads: int,
+        shared_bytes: int,
+        stream: int,
+        parameters: "ctypes.Array[c_void_p]",
+    ) -> None:
+        grid_and_block = programs, 1, 1, threads, 1, 1
+        status = self._launch(function, *grid_and_block, shared_bytes, stream, parameters, None)
+        self._check("LaunchKernel", status)
+
+    def encode_tensor_map(
+        self,
+        destination: int,
+        address: int,
+        element_type: str,
+        shape: Sequence[int],
+        byte_strides: Sequence[int],
+        box: Sequence[int],
+        swizzle_bytes: int,
+    ) -> None:
+        """Axes are given outermost first, and the last one is contiguous."""
+        rank = len(shape)
+        self._call(
+            "TensorMapEncodeTiled",
+            c_void_p(destination),
+            _TENSOR_MAP_TYPES[element_type],
+            rank,
+            c_void_p(address),
+            (c_uint64 * rank)(*shape[::-1]),
+            (c_uint64 * rank)(*byte_strides[-2::-1]),
+            (c_uint32 * rank)(*box[::-1]),
+            (c_uint32 * rank)(*[1] * rank),
+            0,  # no interleaving
+            _SWIZZLES[swizzle_bytes],
+            _L2_PROMOTION_128_BYTES,
+            0,  # zeros outside the bounds
+        )
+
+
+@cache
+def _cuda() -> Driver | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return None if library.cuInit(0) else Driver(library, is_cuda=True)
+
+
+@cache
+def driver() -> Driver:
+    # On AMD, torch has loaded its own HIP runtime, and kernels must share that one.
+    return _cuda() or Driver(ctypes.CDLL("libamdhip64.so"), is_cuda=False)
+
+
+def present_device() -> Device | None:
+    """The current GPU, found without importing torch. An AMD one is seen once torch is imported."""
+    torch = sys.modules.get("torch")
+    if torch and torch.version.hip and torch.cuda.is_available():
+        ordinal = torch.cuda.current_device()
+        card = torch.cuda.get_device_properties(ordinal)
+        return Device(ordinal, card.gcnArchName.partition(":")[0], card.multi_processor_count)
+    cuda = _cuda()
+    if cuda is None:
+        return None
+    ordinal = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    major, minor, processors = (
+        cuda.attribute(ordinal, attribute)
+        for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _PROCESSORS)
+    )
+    return Device(ordinal, f"sm_{major}{minor}", processors)
