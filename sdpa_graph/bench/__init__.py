@@ -1,0 +1,1 @@
+"""Races the generated kernels against cuDNN, and checks both against float64."""

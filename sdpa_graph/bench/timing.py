@@ -1,0 +1,77 @@
+"""Times launches on the GPU."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+# Each reading of a stopwatch runs the work and gives the milliseconds that one launch took.
+Stopwatch = Callable[[], float]
+
+_READING_MILLISECONDS = 15.0
+_MIN_REPLAYS, _MAX_REPLAYS = 3, 200
+_PROFILED_LAUNCHES = 7
+
+
+def cuda_graph_stopwatch(launch: Callable[[], None]) -> Stopwatch:
+    """Replays `launch` from a CUDA graph, which leaves the host's time out."""
+    launch()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch()
+
+    def replay(count: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # An untimed replay keeps the GPU busy while the timed ones are queued.
+        graph.replay()
+        start.record()
+        for _ in range(count):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / count
+
+    count = min(max(round(_READING_MILLISECONDS / replay(1)), _MIN_REPLAYS), _MAX_REPLAYS)
+    return lambda: replay(count)
+
+
+def interleaved_medians(stopwatches: Mapping[str, Stopwatch], rounds: int) -> dict[str, float]:
+    """Entrants take turns, in alternating order, because a card slows as it heats."""
+    order = list(stopwatches)
+    readings: dict[str, list[float]] = {name: [] for name in order}
+    for _ in range(rounds):
+        for name in order:
+            readings[name].append(stopwatches[name]())
+        order.reverse()
+    return {name: statistics.median(values) for name, values in readings.items()}
+
+
+def stage_microseconds(launch: Callable[[], None], stages: Sequence[str]) -> dict[str, float]:
+    """Each stage's median kernel time. Empty if the profiler sees no kernels."""
+    launch()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(_PROFILED_LAUNCHES):
+            launch()
+        torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() or () if event.device_type == DeviceType.CUDA]
+    kernels.sort(key=lambda event: event.time_range.start)
+    durations = [(event.name, float(event.time_range.elapsed_us())) for event in kernels]
+    return medians_by_stage(durations, stages, _PROFILED_LAUNCHES)
+
+
+def medians_by_stage(
+    kernels: Sequence[tuple[str, float]], stages: Sequence[str], launches: int
+) -> dict[str, float]:
+    """Stages can share a kernel's name, so they are told apart by their order in a launch.
+
+    A trace that has lost or gained a kernel is reported under the kernels' own names.
+    """
+    complete = len(kernels) == len(stages) * launches
+    durations = defaultdict(list)
+    for position, (name, duration) in enumerate(kernels):
+        durations[stages[position % len(stages)] if complete else name].append(duration)
+    return {name: statistics.median(values) for name, values in durations.items()}
