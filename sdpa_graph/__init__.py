@@ -1,0 +1,51 @@
+"""A compiler from attention graphs, in cuDNN frontend's API, to fused Triton kernels."""
+
+# ruff: noqa: N813 (cuDNN frontend spells its classes in lower case)
+
+from sdpa_graph.frontend.enums import AttentionImplementation as attention_implementation
+from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
+from sdpa_graph.frontend.enums import DiagonalAlignment as diagonal_alignment
+from sdpa_graph.frontend.enums import HeurMode as heur_mode
+from sdpa_graph.frontend.enums import TensorReordering as tensor_reordering
+from sdpa_graph.frontend.handles import create_handle, destroy_handle, get_stream, set_stream
+from sdpa_graph.frontend.pygraph import PyGraph as pygraph
+from sdpa_graph.frontend.pygraph import from_json
+from sdpa_graph.frontend.tensor import GraphTensor as tensor
+from sdpa_graph.nodes.dtypes import DataType as data_type
+from sdpa_graph.nodes.enums import ReductionMode as reduction_mode
+from sdpa_graph.nodes.enums import ReshapeMode as reshape_mode
+from sdpa_graph.nodes.enums import ScalarType as scalar_type
+from sdpa_graph.nodes.errors import (
+    GraphFormatError,
+    InvalidGraphError,
+    Problem,
+    Report,
+    cudnnGraphNotSupportedError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GraphFormatError",
+    "InvalidGraphError",
+    "Problem",
+    "Report",
+    "__version__",
+    "attention_implementation",
+    "build_plan_policy",
+    "create_handle",
+    "cudnnGraphNotSupportedError",
+    "data_type",
+    "destroy_handle",
+    "diagonal_alignment",
+    "from_json",
+    "get_stream",
+    "heur_mode",
+    "pygraph",
+    "reduction_mode",
+    "reshape_mode",
+    "scalar_type",
+    "set_stream",
+    "tensor",
+    "tensor_reordering",
+]

@@ -1,0 +1,85 @@
+"""Turns what callers pass into plain Python values, or says why it cannot."""
+
+import numbers
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from sdpa_graph.frontend.source import user_line
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.enums import PublicEnum
+from sdpa_graph.nodes.errors import Problem, cudnnGraphNotSupportedError
+
+Member = TypeVar("Member", bound=PublicEnum)
+
+_TORCH_TYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DataType if dtype.torch_name}
+
+
+def wrong_type(argument: str, expected: str, value: object) -> TypeError:
+    is_short = value is None or isinstance(value, str | numbers.Number | PublicEnum)
+    given = repr(value) if is_short else f"a {type(value).__module__}.{type(value).__qualname__}"
+    return TypeError(f"{argument} must be {expected}, not {given.replace('builtins.', '')}")
+
+
+def as_int(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise wrong_type(argument, "an integer", value)
+    return int(operator.index(value))
+
+
+def as_ints(values: Iterable[int], argument: str) -> tuple[int, ...]:
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise wrong_type(argument, "a sequence of integers", values)
+    return tuple(as_int(value, f"each entry of {argument}") for value in values)
+
+
+def as_float(value: object, argument: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(argument, "a number", value)
+    return float(value)
+
+
+def as_flag(value: object, argument: str) -> bool:
+    if value not in (None, False, True):
+        raise wrong_type(argument, "True or False", value)
+    return bool(value)
+
+
+def as_name(value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type("name", "a string", value)
+    return value
+
+
+def as_member(value: object, enum: type[Member], argument: str) -> Member:
+    if not isinstance(value, enum):
+        raise wrong_type(argument, f"one of {', '.join(map(str, enum))}", value)
+    return value
+
+
+def as_data_type(value: object, argument: str) -> DataType:
+    """Torch's dtypes are known by name, so that torch need not be imported."""
+    if isinstance(value, DataType):
+        return value
+    if value is None:
+        return DataType.NOT_SET
+    if type(value).__module__ != "torch":
+        raise wrong_type(argument, "a data_type or a torch dtype", value)
+    if str(value) not in _TORCH_TYPES:
+        raise cudnnGraphNotSupportedError(f"{argument} is {value}, which has no data_type")
+    return _TORCH_TYPES[str(value)]
+
+
+def refuse(method: str, is_given: Mapping[str, bool]) -> None:
+    """Raises one error that names every argument that is given."""
+    refused = [argument for argument, given in is_given.items() if given]
+    if not refused:
+        return
+    error = cudnnGraphNotSupportedError(
+        f"{method} does not support {', '.join(refused)} in this version of sdpa_graph"
+    )
+    error.problems = tuple(
+        Problem(method, f"{argument} is given", "leave it out", user_line(), unsupported=True)
+        for argument in refused
+    )
+    raise error

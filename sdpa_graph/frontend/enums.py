@@ -1,0 +1,37 @@
+"""Enumerations that only calls take, with cuDNN frontend's member names."""
+
+from enum import auto
+
+from sdpa_graph.nodes.enums import PublicEnum
+
+
+class DiagonalAlignment(PublicEnum):
+    TOP_LEFT = auto()
+    BOTTOM_RIGHT = auto()
+
+
+class AttentionImplementation(PublicEnum):
+    """cuDNN's engines for one formula. Here all three compile alike."""
+
+    AUTO = auto()
+    COMPOSITE = auto()
+    UNIFIED = auto()
+
+
+class HeurMode(PublicEnum):
+    A = auto()
+    B = auto()
+    FALLBACK = auto()
+    OPENSOURCE = auto()
+
+
+class BuildPlanPolicy(PublicEnum):
+    HEURISTICS_CHOICE = auto()
+    ALL = auto()
+
+
+class TensorReordering(PublicEnum):
+    NONE = auto()
+    INT8x32 = auto()
+    F16x16 = auto()
+    F8_128x4 = auto()

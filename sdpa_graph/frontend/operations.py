@@ -1,0 +1,102 @@
+"""The graph's methods for products, reductions, indices and views."""
+
+import builtins
+from collections.abc import Iterable
+from typing import Any
+
+from sdpa_graph.frontend.arguments import as_float, as_int, as_ints, as_member, refuse, wrong_type
+from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
+from sdpa_graph.nodes.operations import (
+    IndexNode,
+    Node,
+    ReductionNode,
+    ReshapeNode,
+    SliceNode,
+    TransposeNode,
+)
+
+
+class OperationMethods(Builder):
+    def matmul(
+        self,
+        A: GraphTensor,
+        B: GraphTensor,
+        compute_data_type: AnyDataType = NOT_SET,
+        padding: float = 0.0,
+        name: str = "",
+    ) -> GraphTensor:
+        """On a batch axis the smaller size must divide the larger, as K's heads divide Q's."""
+        refuse("matmul", {"padding": as_float(padding, "padding") != 0})
+        return self._matmul(A, B, compute_data_type, name)
+
+    def reduction(
+        self,
+        input: GraphTensor,
+        mode: ReductionMode,
+        compute_data_type: AnyDataType = NOT_SET,
+        name: str = "",
+    ) -> GraphTensor:
+        """Reduces each axis to the size, 1 or another divisor, that `set_dim` gives the result."""
+        mode = as_member(mode, ReductionMode, "mode")
+        return self._unary(ReductionNode, input, compute_data_type, name, mode=mode)
+
+    def gen_index(
+        self,
+        input: GraphTensor,
+        axis: int,
+        compute_data_type: AnyDataType = NOT_SET,
+        name: str = "",
+    ) -> GraphTensor:
+        """Each element's position along `axis`."""
+        return self._unary(IndexNode, input, compute_data_type, name, axis=as_int(axis, "axis"))
+
+    def reshape(
+        self, input: GraphTensor, name: str = "", reshape_mode: ReshapeMode = ReshapeMode.VIEW_ONLY
+    ) -> GraphTensor:
+        """Gives the result the dim, and for VIEW_ONLY the stride, that are then set on it."""
+        mode = as_member(reshape_mode, ReshapeMode, "reshape_mode")
+        return self._unary(ReshapeNode, input, NOT_SET, name, mode=mode)
+
+    def transpose(
+        self,
+        input: GraphTensor,
+        permutation: Iterable[int],
+        compute_data_type: AnyDataType = NOT_SET,
+        name: str = "",
+    ) -> GraphTensor:
+        """Axis n of the result is axis `permutation[n]` of the input."""
+        axes = as_ints(permutation, "permutation")
+        return self._unary(TransposeNode, input, compute_data_type, name, permutation=axes)
+
+    def slice(
+        self,
+        input: GraphTensor,
+        slices: Iterable[builtins.slice],
+        compute_data_type: AnyDataType = NOT_SET,
+        name: str = "",
+    ) -> GraphTensor:
+        """Applies one Python slice to each leading axis."""
+        if not isinstance(slices, Iterable):
+            raise wrong_type("slices", "a sequence of slices", slices)
+        bounds = tuple(map(_bounds, slices))
+        return self._unary(SliceNode, input, compute_data_type, name, slices=bounds)
+
+    def _unary(
+        self,
+        kind: type[Node],
+        input: GraphTensor,
+        compute_data_type: AnyDataType,
+        name: str,
+        **fields: Any,
+    ) -> GraphTensor:
+        inputs = {"input": input}
+        return self._add_node(kind, kind.KIND, inputs, compute_data_type, name, **fields)["output"]
+
+
+def _bounds(entry: object) -> tuple[int | None, ...]:
+    if not isinstance(entry, slice):
+        raise wrong_type("each entry of slices", "a slice", entry)
+    bounds = entry.start, entry.stop, entry.step
+    return tuple(None if bound is None else as_int(bound, "a slice's bound") for bound in bounds)

@@ -1,0 +1,92 @@
+"""The graph that users hold. Its methods come from one class for each job."""
+
+import hashlib
+
+from sdpa_graph.frontend.arguments import as_data_type, as_flag, as_name, refuse
+from sdpa_graph.frontend.attention import AttentionMethods
+from sdpa_graph.frontend.builder import NOT_SET, AnyDataType
+from sdpa_graph.frontend.execution import Execution
+from sdpa_graph.frontend.handles import get_stream
+from sdpa_graph.frontend.operations import OperationMethods
+from sdpa_graph.frontend.pointwise import PointwiseMethods
+from sdpa_graph.frontend.targeting import Targeting
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.serialization import read_graph, write_graph
+
+
+class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution):
+    """A graph of tensors and nodes, to validate, explain, save, compile and run.
+
+    A tensor with no type takes `intermediate_data_type` if it is virtual, else `io_data_type`.
+    `target` names an architecture, and defaults to the GPU that is present. `backend` is "triton",
+    "interpreter", "reference", or "auto" for the first with a GPU and the last without.
+    """
+
+    def __init__(
+        self,
+        name: str = "test_graph",
+        io_data_type: AnyDataType = NOT_SET,
+        intermediate_data_type: AnyDataType = NOT_SET,
+        compute_data_type: AnyDataType = NOT_SET,
+        handle: int | None = None,
+        sm_count: int | None = None,
+        sm_version: int | None = None,
+        kernel_cache: object = None,
+        device_property: object = None,
+        is_dynamic_shape_enabled: bool = False,
+        is_override_shape_enabled: bool = False,
+        *,
+        target: str | None = None,
+        backend: str = "auto",
+    ) -> None:
+        flags = {
+            "is_dynamic_shape_enabled": is_dynamic_shape_enabled,
+            "is_override_shape_enabled": is_override_shape_enabled,
+        }
+        refuse(
+            "pygraph",
+            {
+                "kernel_cache": kernel_cache is not None,
+                "device_property": device_property is not None,
+                **{flag: as_flag(value, flag) for flag, value in flags.items()},
+            },
+        )
+        if handle is not None:
+            get_stream(handle)
+        self._handle = handle
+        self._targeting = Targeting.from_arguments(target, sm_version, sm_count, backend)
+        empty = Graph(
+            name=as_name(name),
+            io_data_type=as_data_type(io_data_type, "io_data_type"),
+            intermediate_data_type=as_data_type(intermediate_data_type, "intermediate_data_type"),
+            compute_data_type=as_data_type(compute_data_type, "compute_data_type"),
+            tensors=(),
+            nodes=(),
+        )
+        self._start_from(empty)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self._nodes)} nodes, {len(self._tensors)} tensors"
+        return f"<pygraph {self._header.name!r}: {counts}>"
+
+    def to_json(self) -> str:
+        """The declarations, which need not be valid. Target, back end and handle are not saved."""
+        return write_graph(self._declared())
+
+    def key(self) -> int:
+        """A 64-bit hash of the declarations and the target options, alike in every process."""
+        text = f"{self.to_json()}{self._targeting}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def from_json(
+    text: str | bytes,
+    *,
+    target: str | None = None,
+    backend: str = "auto",
+    handle: int | None = None,
+) -> PyGraph:
+    """Loads what `to_json` saved, or raises GraphFormatError. It does not validate the graph."""
+    graph = PyGraph(handle=handle, target=target, backend=backend)
+    graph._start_from(read_graph(text))
+    return graph

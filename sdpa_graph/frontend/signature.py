@@ -1,0 +1,128 @@
+"""The buffers that a graph needs, and the checks on what a caller binds to them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sdpa_graph.frontend.dlpack import CPU
+from sdpa_graph.frontend.memory import locate
+from sdpa_graph.frontend.plans import device_name
+from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.attention import AttentionNode
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    position: int
+    tensor: Tensor
+    view: GraphTensor
+    name: str
+    label: str
+    is_output: bool
+    span_bytes: int
+    alignment: int
+
+
+class Signature:
+    """Works out once, from an inferred graph, all that each launch would otherwise repeat."""
+
+    def __init__(self, graph: Graph, views: Sequence[GraphTensor]) -> None:
+        names = _names(graph)
+        self.slots = tuple(
+            _slot(graph, position, views[position], names.get(position, ""))
+            for position in (*graph.inputs, *graph.outputs)
+        )
+        uses = Counter(slot.name for slot in self.slots)
+        # Slots that a name cannot single out.
+        self.nameless = tuple(s for s in self.slots if not s.name or uses[s.name] > 1)
+        self.by_name = {s.name: s for s in self.slots if s.name and uses[s.name] == 1}
+
+    def bind(self, pack: Mapping[Any, Any]) -> tuple[dict[int, int], int | None]:
+        """Each tensor's address by position, and their device if any buffer tells it."""
+        addresses: dict[int, int] = {}
+        device, device_witness = None, ""
+        for slot in self.slots:
+            buffer = self._lookup(pack, slot)
+            if buffer is None:
+                raise ValueError(self._missing(pack))
+            address, home, size = locate(buffer, slot.span_bytes, slot.label)
+            is_short = size is not None and size < slot.span_bytes
+            if is_short or address <= 0 or address % slot.alignment:
+                raise ValueError(_unfit(slot, address, size))
+            addresses[slot.position] = address
+            if slot.tensor.is_pass_by_value:
+                if home not in (None, CPU):
+                    raise ValueError(f"{slot.label} is passed by value, so it must be on the CPU")
+            elif device is None:
+                device, device_witness = home, slot.label
+            elif home is not None and home != device:
+                raise ValueError(
+                    f"{slot.label} is on {device_name(home)}, "
+                    f"but {device_witness} is on {device_name(device)}"
+                )
+        return addresses, device
+
+    def _lookup(self, pack: Mapping[Any, Any], slot: Slot) -> Any:
+        buffer = pack.get(slot.view)
+        if buffer is None:
+            buffer = pack.get(slot.tensor.uid)
+        if buffer is None and slot.name in self.by_name:
+            buffer = pack.get(slot.name)
+        return buffer
+
+    def _missing(self, pack: Mapping[Any, Any]) -> str:
+        missing = [slot for slot in self.slots if self._lookup(pack, slot) is None]
+        listed = ", ".join(f"{slot.label} (uid {slot.tensor.uid})" for slot in missing)
+        message = f"there is no buffer for {listed}"
+        if any(slot.name in pack for slot in missing if slot in self.nameless):
+            message += "; tensors that share a name must be bound by tensor or by uid"
+        return message
+
+
+def _names(graph: Graph) -> dict[int, str]:
+    """An unnamed input goes by the first attention port it feeds, a result by `node::port`."""
+    names = {at: tensor.name for at, tensor in enumerate(graph.tensors) if tensor.name}
+    for node in graph.nodes:
+        for port, position in node.outputs.items():
+            names.setdefault(position, f"{node.name}::{port}")
+    for node in graph.nodes:
+        if isinstance(node, AttentionNode):
+            for port in node.INPUTS:
+                if port in node.inputs:
+                    names.setdefault(node.inputs[port], port)
+    return names
+
+
+def _slot(graph: Graph, position: int, view: GraphTensor, name: str) -> Slot:
+    tensor = graph.tensors[position]
+    # One element is never part of a wider access, and scales are often slices of one tensor.
+    is_scalar = math.prod(tensor.dim) == 1
+    return Slot(
+        position=position,
+        tensor=tensor,
+        view=view,
+        name=name,
+        label=f"tensor {name!r}" if name else graph.label(position),
+        is_output=position in graph.producers,
+        span_bytes=tensor.span_bytes,
+        alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,
+    )
+
+
+def _unfit(slot: Slot, address: int, size: int | None) -> str:
+    tensor = slot.tensor
+    if size is not None and size < slot.span_bytes:
+        return (
+            f"the buffer of {slot.label} has {size} bytes, but dim {tensor.dim} with stride "
+            f"{tensor.stride} in {tensor.data_type.name} spans {slot.span_bytes}"
+        )
+    if address <= 0:
+        return f"{slot.label} is bound to {address}, which is no address"
+    return (
+        f"{slot.label} starts at {address:#x}, which is not aligned to {slot.alignment} bytes: "
+        f"copy it, or declare set_alignment({address & -address})"
+    )

@@ -1,0 +1,15 @@
+"""Finds the line of the user's program that is building the graph."""
+
+import inspect
+import linecache
+
+
+def user_line() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(path, number).strip()
+    return f"{path}:{number}: {text}" if text else f"{path}:{number}"

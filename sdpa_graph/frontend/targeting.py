@@ -1,0 +1,102 @@
+"""Chooses the target and the back end from a graph's options and the GPU that is present."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from sdpa_graph.backends import driver
+from sdpa_graph.frontend.arguments import as_int
+from sdpa_graph.nodes.errors import Problem, Report, cudnnGraphNotSupportedError
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.targets import TARGETS, Target
+from sdpa_graph.passes.validate import validate
+
+DEFAULT_TARGET = "sm_90"
+
+_KNOWN_TARGETS = ", ".join(TARGETS)
+
+
+class Backend(Enum):
+    TRITON = "triton"
+    INTERPRETER = "interpreter"
+    REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Targeting:
+    """What the caller asked for. None leaves the choice to the machine."""
+
+    requested_target: str | None
+    requested_backend: Backend | None
+    processors: int | None
+
+    @classmethod
+    def from_arguments(
+        cls, target: str | None, sm_version: int | None, sm_count: int | None, backend: str
+    ) -> "Targeting":
+        if target not in (None, *TARGETS):
+            raise ValueError(f"target must be one of {_KNOWN_TARGETS}, not {target!r}")
+        if sm_version is not None:
+            implied = f"sm_{as_int(sm_version, 'sm_version')}"
+            if target not in (None, implied):
+                raise ValueError(f"sm_version={sm_version} contradicts target={target!r}")
+            if implied not in TARGETS:
+                raise cudnnGraphNotSupportedError(
+                    f"sm_version={sm_version} is none of the targets {_KNOWN_TARGETS}"
+                )
+            target = implied
+        processors = None if sm_count is None else as_int(sm_count, "sm_count")
+        if processors is not None and processors < 1:
+            raise ValueError(f"sm_count must be 1 or more, not {sm_count}")
+        backends = ["auto", *(known.value for known in Backend)]
+        if backend not in backends:
+            raise ValueError(f"backend must be one of {', '.join(backends)}, not {backend!r}")
+        return cls(target, None if backend == "auto" else Backend(backend), processors)
+
+    def backend(self) -> Backend:
+        if self.requested_backend:
+            return self.requested_backend
+        return Backend.TRITON if driver.present_device() else Backend.REFERENCE
+
+    def target_name(self) -> str:
+        """May name a GPU that is no target, which `check` then reports."""
+        if self.requested_target:
+            return self.requested_target
+        device = driver.present_device()
+        if device and (device.architecture in TARGETS or self.backend() is Backend.TRITON):
+            return device.architecture
+        return DEFAULT_TARGET
+
+    def target(self) -> Target:
+        target, device = TARGETS[self.target_name()], driver.present_device()
+        if device and device.architecture == target.name:
+            target = replace(target, processors=device.processors)
+        return replace(target, processors=self.processors or target.processors)
+
+
+def check(graph: Graph, target_name: str) -> Report:
+    if target_name in TARGETS:
+        return validate(graph, TARGETS[target_name])
+    unknown = Problem(
+        f"graph {graph.name!r}",
+        f"there are no kernels for {target_name!r}",
+        f'use one of the targets {_KNOWN_TARGETS}, or backend="reference"',
+        unsupported=True,
+    )
+    return Report(target_name, (unknown, *validate(graph, TARGETS[DEFAULT_TARGET]).problems))
+
+
+def current_gpu(target: Target) -> int:
+    """The ordinal of the current GPU, which must be of the kind that was planned for."""
+    device = driver.present_device()
+    if device is None:
+        raise RuntimeError(
+            'backend="triton" found no GPU: use "interpreter" or "reference" to run on the CPU, '
+            "or compile() to compile without running"
+        )
+    if device.architecture != target.name:
+        raise cudnnGraphNotSupportedError(
+            f"the graph's target is {target.name}, but GPU {device.ordinal} is "
+            f"{device.architecture}: leave target and sm_version unset to run here, "
+            "or call compile() to compile without running"
+        )
+    return device.ordinal
