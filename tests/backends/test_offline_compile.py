@@ -1,0 +1,76 @@
+"""Kernels compile for each target with no GPU present."""
+
+import pytest
+
+from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.nodes.targets import TARGETS
+from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
+
+pytestmark = pytest.mark.offline
+
+LENGTHS = ((1, 1), (1, 1))
+directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
+
+
+def compiled(plan):
+    """Each stage's binary by name, once it is clear that all of them fit the target."""
+    binaries = dict(zip((stage.name for stage in plan.stages), compile_plan(plan), strict=True))
+    for name, binary in binaries.items():
+        assert binary.image.startswith(b"\x7fELF"), name
+        assert binary.shared_bytes <= plan.target.shared_memory, name
+    return binaries
+
+
+def attention_kernel(binaries):
+    return binaries.get("fwd") or binaries["bwd_dq_dk_dv"]
+
+
+@directions
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(FP16, d=64, lengths=LENGTHS),
+        Case(BF16, d=128, causal=True),
+        Case(E5M2, d=64, heads=(4, 2, 2), causal=True, lengths=LENGTHS, sm_count=1),
+        Case(E4M3, d=128, causal=True),
+    ],
+    ids=str,
+)
+def test_hopper_kernels_use_the_copy_engine_and_warpgroup_matmuls(case, add_nodes):
+    plan = rig_of(add_nodes, case).plan
+    assert plan.family == "hopper"
+    ptx = attention_kernel(compiled(plan)).assembly
+    assert "cp.async.bulk.tensor" in ptx
+    operand_type = {FP16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}[case.dtype]
+    matmuls = [line for line in ptx.splitlines() if "wgmma.mma_async" in line]
+    assert any(f".f32.{operand_type}.{operand_type}" in line for line in matmuls)
+
+
+# The widest heads go to the targets with the least shared memory.
+PORTABLE_SAMPLE = [
+    ("sm_80", add_backward, Case(BF16, d=128, causal=True)),
+    ("sm_86", add_backward, Case(FP16, d=256)),
+    ("sm_89", add_forward, Case(E4M3, d=256, lengths=LENGTHS)),
+    ("sm_90", add_backward, Case(E4M3, d=96, heads=(4, 2, 2))),
+    ("sm_100", add_forward, Case(E5M2, d=128, causal=True)),
+    ("sm_120", add_forward, Case(BF16, d=256)),
+    ("gfx942", add_backward, Case(BF16, d=128, causal=True)),
+    ("gfx942", add_forward, Case(E4M3, d=64)),
+    ("gfx950", add_forward, Case(FP16, d=40, d_v=72, layout="odd")),
+]
+
+
+def test_the_sample_covers_every_target():
+    assert {target for target, _, _ in PORTABLE_SAMPLE} == TARGETS.keys()
+
+
+@pytest.mark.parametrize(
+    ("target", "add_nodes", "case"),
+    PORTABLE_SAMPLE,
+    ids=[f"{target}-{add.__name__}-{case}" for target, add, case in PORTABLE_SAMPLE],
+)
+def test_portable_kernels_fit_their_target_and_use_its_matrix_units(target, add_nodes, case):
+    plan = rig_of(add_nodes, case).plan_for(target, portable=True)
+    assembly = attention_kernel(compiled(plan)).assembly
+    assert target in assembly
+    assert ("mma" if plan.target.is_nvidia else "v_mfma") in assembly

@@ -1,0 +1,112 @@
+"""A graph under test, with poisoned memory for its tensors and its workspace."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+import sdpa_graph
+from sdpa_graph.nodes.targets import TARGETS
+from sdpa_graph.passes.pipeline import lower, make_plan
+from tests.support.memory import DENSE, Guarded
+from tests.support.runners import REFERENCE
+
+
+@dataclass(frozen=True)
+class _Port:
+    tensor: object
+    dim: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_aligned: bool
+
+
+class Rig:
+    """Declare inputs and outputs by name, add nodes to `graph`, then `run` or look at `plan`."""
+
+    def __init__(self, runner=REFERENCE, sm_count=None, **options):
+        self.runner = runner
+        self._sm_count = sm_count
+        self.graph = sdpa_graph.pygraph(
+            intermediate_data_type=sdpa_graph.data_type.FLOAT,
+            compute_data_type=sdpa_graph.data_type.FLOAT,
+            backend=runner.backend,
+            sm_count=sm_count,
+            **options,
+        )
+        self._inputs = {}
+        self._outputs = {}
+
+    def input(self, name, dim=(1, 1, 1, 1), dtype=torch.float32, layout=DENSE):
+        """Declares an input, or returns the one that has this name already."""
+        if name not in self._inputs:
+            tensor = self.graph.tensor(dim, layout.strides(dim), dtype, name=name)
+            self._inputs[name] = self._port(tensor, dim, dtype, layout)
+        return self._inputs[name].tensor
+
+    def output(self, name, tensor, dim=(1, 1, 1, 1), dtype=torch.float32, layout=DENSE):
+        tensor.set_output(True).set_name(name).set_data_type(dtype)
+        tensor.set_dim(dim).set_stride(layout.strides(dim))
+        self._outputs[name] = self._port(tensor, dim, dtype, layout)
+        return tensor
+
+    @staticmethod
+    def _port(tensor, dim, dtype, layout):
+        if not layout.is_aligned:
+            tensor.set_alignment(dtype.itemsize)
+        return _Port(tensor, tuple(dim), layout.strides(dim), dtype, layout.is_aligned)
+
+    def plan_for(self, target="sm_90", *, portable=False):
+        """Needs no GPU, and compiles nothing."""
+        self.graph.check(target).raise_problems()
+        processors = self._sm_count or TARGETS[target].processors
+        card = replace(TARGETS[target], processors=processors)
+        return make_plan(lower(self.graph._declared()), card, portable=portable)
+
+    @cached_property
+    def plan(self):
+        return self.plan_for()
+
+    @property
+    def stage_names(self):
+        return [stage.name for stage in self.plan.stages]
+
+    @cached_property
+    def _memory(self):
+        device = self.runner.device
+        return {
+            name: Guarded(port.dim, port.strides, port.dtype, device, port.is_aligned)
+            for name, port in (self._inputs | self._outputs).items()
+        }
+
+    @cached_property
+    def _workspace(self):
+        self.runner.build(self.graph)
+        return Guarded((self.graph.get_workspace_size(),), (1,), torch.uint8, self.runner.device)
+
+    def load(self, values, *, poison=True):
+        """Builds the graph, fills the inputs from `values`, and poisons everything else."""
+        if poison:
+            for memory in (self._workspace, *self._memory.values()):
+                memory.poison()
+        for name in self._inputs:
+            self._memory[name].fill(values[name])
+
+    def buffer(self, name):
+        return self._memory[name].tensor
+
+    def launch(self, handle=None):
+        ports = self._inputs | self._outputs
+        pack = {port.tensor: self.buffer(name) for name, port in ports.items()}
+        self.graph.execute(pack, self._workspace.tensor, handle=handle)
+
+    def results(self):
+        """The outputs in float64, once it is clear that nothing around them was written."""
+        for name, memory in (self._memory | {"the workspace": self._workspace}).items():
+            assert memory.is_intact(), f"memory outside {name} was written"
+        return {name: self.buffer(name).double() for name in self._outputs}
+
+    def run(self, values):
+        self.load(values)
+        self.launch()
+        return self.results()

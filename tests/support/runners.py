@@ -1,0 +1,59 @@
+"""The four ways in which a test can run a graph."""
+
+import warnings
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import sdpa_graph
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    backend: str
+    device: str
+    plan_name: str
+
+    def build(self, graph):
+        """Fails unless the plan that was built is this runner's, so no fallback can pass for it."""
+        if self.plan_name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
+        modes = sdpa_graph.heur_mode
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message="(?s).*portable")
+            graph.build([modes.FALLBACK if self.name == "portable" else modes.A])
+        assert graph.get_plan_name_at_index(0) == self.plan_name
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu] if self.device == "cuda" else []
+
+
+REFERENCE = Runner("reference", "reference", "cpu", "reference")
+INTERPRETER = Runner("interpreter", "interpreter", "cpu", "portable")
+PORTABLE = Runner("portable", "triton", "cuda", "portable")
+HOPPER = Runner("hopper", "triton", "cuda", "hopper")
+
+CPU = (REFERENCE, INTERPRETER)
+GPU = (PORTABLE, HOPPER)
+ALL = (*CPU, *GPU)
+NOT_HOPPER = (*CPU, PORTABLE)
+
+
+def on(*runners):
+    """Runs a test once for each of `runners`, which it takes as `runner`."""
+    params = [pytest.param(runner, id=runner.name, marks=runner.marks) for runner in runners]
+    return pytest.mark.parametrize("runner", params)
+
+
+def cases_on(*groups):
+    """Gives a test `runner` and `case`, from groups of (runners, cases)."""
+    params = [
+        pytest.param(runner, case, id=f"{runner.name}-{case}", marks=runner.marks)
+        for runners, cases in groups
+        for case in cases
+        for runner in runners
+    ]
+    return pytest.mark.parametrize(("runner", "case"), params)
