@@ -1,0 +1,26 @@
+from sdpa_graph.bench.timing import interleaved_medians, medians_by_stage
+
+
+def test_entrants_take_turns_in_alternating_order():
+    turns = []
+
+    def stopwatch(name, readings):
+        def read():
+            turns.append(name)
+            return readings.pop()
+
+        return read
+
+    stopwatches = {"a": stopwatch("a", [1, 90, 2]), "b": stopwatch("b", [5, 4, 3])}
+    assert interleaved_medians(stopwatches, rounds=3) == {"a": 2, "b": 4}
+    assert "".join(turns) == "abbaab"
+
+
+def test_stages_that_share_a_kernel_are_told_apart_by_order():
+    kernels = [("map", 1.0), ("map", 10.0), ("map", 3.0), ("map", 30.0)]
+    assert medians_by_stage(kernels, ["clear", "convert"], 2) == {"clear": 2.0, "convert": 20.0}
+
+
+def test_an_incomplete_trace_is_not_pinned_on_the_wrong_stages():
+    kernels = [("forward", 10.0), ("map", 1.0), ("forward", 30.0)]
+    assert medians_by_stage(kernels, ["clear", "fwd"], 2) == {"forward": 20.0, "map": 1.0}
