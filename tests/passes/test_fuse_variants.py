@@ -255,7 +255,7 @@ def test_one_graph_of_both_directions_has_the_stages_of_each(case):
     both = rig_of(add_both_directions, case)
     apart = rig_of(add_forward, case).stage_names + rig_of(add_backward, case).stage_names
     assert both.plan.family == "hopper"
-    assert both.stage_names == list(dict.fromkeys(apart))
+    assert both.stage_names == ["clear", *(name for name in apart if name != "clear")]
 
 
 @on(*ALL)

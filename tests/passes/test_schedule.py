@@ -16,7 +16,7 @@ from tests.support.rig import Rig
 from tests.support.runners import GPU, INTERPRETER, on
 from tests.support.trial import Trial
 
-BACKWARD = ["bwd_dot_do_o", "bwd_dq_dk_dv", "bwd_convert_dq"]
+BACKWARD = ["clear", "bwd_dot_do_o", "bwd_dq_dk_dv", "bwd_convert_dq"]
 FP8_HOPPER_BACKWARD = ["clear", "bwd_dot_do_o", "bwd_transpose_k", "bwd_dq_dk_dv", "bwd_convert_dq"]
 
 
@@ -35,7 +35,7 @@ def explanation(rig):
         (PLAIN, add_forward, ["fwd"], ["fwd"]),
         (PLAIN, add_backward, BACKWARD, BACKWARD),
         (FP8_PLAIN, add_forward, ["clear", "fwd_transpose_v", "fwd"], ["clear", "fwd"]),
-        (FP8_PLAIN, add_backward, FP8_HOPPER_BACKWARD, ["clear", *BACKWARD]),
+        (FP8_PLAIN, add_backward, FP8_HOPPER_BACKWARD, BACKWARD),
     ],
     ids=["sdpa", "sdpa_backward", "sdpa_fp8", "sdpa_fp8_backward"],
 )

@@ -153,7 +153,7 @@ def add_backward_by_hand(rig, case):
     q, k, v, o, do = map(a.live, ("q", "k", "v", "o", "dO"))
     stats = a.live("stats", rig.input("stats", case.dim("stats"), torch.float32))
 
-    p = g.exp(a.masked(a.scores()) - a.unless_equal(stats, -math.inf, math.inf))
+    p = g.exp(a.masked(a.scores()) - g.binary_select(math.inf, stats, g.cmp_eq(stats, -math.inf)))
     delta = a.scaled(a.along_keys(do * o, reduction_mode.ADD), "descale_dO", "descale_o")
     dp = a.scaled(g.matmul(do, transposed(g, v)), "descale_dO", "descale_v")
     ds = (dp - delta) * p * case.scale
