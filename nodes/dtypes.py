@@ -37,3 +37,5 @@ INTEGERS = (INT32, INT64)
 SUPPORTED = (FLOAT, *SIXTEEN_BIT, *FP8, *INTEGERS, BOOLEAN)
 
 FP8_MAX = {DataType.FP8_E4M3: 448.0, DataType.FP8_E5M2: 57344.0}
+# A weight of at most 1 is rounded as 2**8 times itself, which uses the range and cannot saturate.
+FP8_HEADROOM_BITS = 8

@@ -35,7 +35,7 @@ class Op(Enum):
     MAX = _NUMERIC, "maximum", "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", max
     MIN = _NUMERIC, "minimum", "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", min
     # The remainder has the dividend's sign, as in C.
-    MOD = _NUMERIC, "fmod", "lib.remainder({0}, {1})"
+    MOD = _NUMERIC, "fmod", "{0} % {1}"
     # For indices only: Triton truncates, which floors when nothing is negative.
     FLOORDIV = _NUMERIC, "floor_divide", "{0} // {1}", operator.floordiv
     FLOORMOD = _NUMERIC, "remainder", "{0} % {1}", operator.mod

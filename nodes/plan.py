@@ -6,7 +6,6 @@ from enum import Enum
 from functools import cached_property
 from typing import TypeAlias
 
-from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Buffer, Load, Store
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.tensor import Shape
@@ -81,13 +80,12 @@ class Stage:
     skeleton: Skeleton
     programs: int
     hooks: tuple[Hook, ...]
-    settings: Mapping[str, int | DataType]
+    settings: Mapping[str, int]
     sizes: Mapping[str, int]
     tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
     warps: int = 4
     pipeline_depth: int = 1
     flop: int = 0
-    note: str = ""
     node_names: tuple[str, ...] = ()
 
     @cached_property
@@ -113,17 +111,29 @@ class Plan:
         return "hopper" if tuned else "portable"
 
     @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(buffer for stage in self.stages for buffer in stage.buffers))
+
+    @cached_property
     def workspace_offsets(self) -> dict[Buffer, int]:
         offsets: dict[Buffer, int] = {}
         end = 0
-        for stage in self.stages:
-            for buffer in stage.buffers:
-                if buffer.position is None and buffer not in offsets:
-                    offsets[buffer] = end + -end % WORKSPACE_ALIGNMENT
-                    end = offsets[buffer] + buffer.span_bytes
+        for buffer in self.buffers:
+            if buffer.position is None:
+                offsets[buffer] = end + -end % WORKSPACE_ALIGNMENT
+                end = offsets[buffer] + buffer.span_bytes
         return offsets
 
     @cached_property
     def workspace_bytes(self) -> int:
         ends = (offset + buffer.span_bytes for buffer, offset in self.workspace_offsets.items())
         return max(ends, default=0)
+
+    def locate(self, addresses: Mapping[int, int], workspace: int) -> dict[Buffer, int]:
+        """Each buffer's address, given those of the graph's tensors by position."""
+        return {
+            buffer: workspace + self.workspace_offsets[buffer]
+            if buffer.position is None
+            else addresses[buffer.position]
+            for buffer in self.buffers
+        }

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.dtypes import FLOAT
+from sdpa_graph.nodes.dtypes import FLOAT, FP8_HEADROOM_BITS
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.primitives import Index, amax, matmul, reduce_axis, transposed
 from sdpa_graph.nodes.values import (
@@ -72,20 +72,27 @@ class _Attention:
         return reduce_axis(ReduceKind.SUM, gradient, HEADS, heads)
 
 
-def _softmax(s: Value) -> tuple[Value, Value]:
-    """Weights and log-sum-exp. A row with no visible key gives 0 and -inf."""
+def forward(node: AttentionNode, ports: Ports) -> dict[str, Value]:
+    a = _Attention(node, ports)
+    s = a.scores()
+
+    # A row with no visible key gives O = 0 and Stats = -inf.
     peak = reduce_axis(ReduceKind.MAX, s, COLUMNS)
     shift = where(equal(peak, -INFINITY), 0.0, peak)
     e = exp(s - shift)
     total = reduce_axis(ReduceKind.SUM, e, COLUMNS)
-    return e / where(equal(total, 0.0), 1.0, total), shift + log(total)
+    divisor = where(equal(total, 0.0), 1.0, total)
 
-
-def forward(node: AttentionNode, ports: Ports) -> dict[str, Value]:
-    a = _Attention(node, ports)
-    p, stats = _softmax(a.scores())
-    o = a.scaled(matmul(a.rounded(p, "scale_s"), a.live("v")), "descale_s", "descale_v")
-    return {"O": a.scaled(o, "scale_o"), "Stats": stats, "amax_s": amax(p), "amax_o": amax(o)}
+    # Weights are rounded before they are normalised, or a long row's would all underflow in FP8.
+    headroom = 2.0**FP8_HEADROOM_BITS if node.IS_FP8 else 1.0
+    o = matmul(cast(e * headroom, ports["q"].dtype), a.live("v")) / (divisor * headroom)
+    o = a.scaled(o, "scale_s", "descale_s", "descale_v")
+    return {
+        "O": a.scaled(o, "scale_o"),
+        "Stats": shift + log(total),
+        "amax_s": amax(e / divisor),
+        "amax_o": amax(o),
+    }
 
 
 def backward(node: AttentionNode, ports: Ports) -> dict[str, Value]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Axis, Slot
+from sdpa_graph.nodes.elements import Axis, Slot, slot
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import ONE, Pointwise, Value, apply, rewrite, substitute, walk
+from sdpa_graph.nodes.values import ONE, Pointwise, Value, apply, rewrite, substitute
 from sdpa_graph.passes.simplify.identities import simplify
 
 LOG2_E = math.log2(math.e)
@@ -92,20 +92,21 @@ class Reassociation:
             root: rewrite(fold_factors(root, self.i, self.j), self._base_two)
             for root in (*weights, *others)
         }
-        settled: set[Value] = set()
+        # A finished weight hides behind a slot, so that later folding cannot take it apart.
+        finished: dict[Value, Value] = {}
         for weight in dict.fromkeys(weights):
-            core, factor = split_factor(forms[weight], self.i, self.j)
-            scaled = None if factor is ONE else self._absorb(core, factor, settled)
+            form, stand_in = forms[weight], slot(f"weight {len(finished)}", self.i, self.j)
+            core, factor = split_factor(form, self.i, self.j)
+            scaled = None if factor is ONE else self._absorb(core, factor)
+            finished[stand_in] = substitute(form if scaled is None else scaled, finished)
+            uses: dict[Value, Value] = {form: stand_in}
             if scaled is not None:
                 low, high = _TAME_FACTOR
                 self.conditions += [abs(factor) > low, abs(factor) < high]
-                for root, form in forms.items():
-                    rescaled = substitute(form, {forms[weight]: scaled, core: scaled / factor})
-                    if root is not weight:
-                        forms[root] = fold_factors(rescaled, self.i, self.j)
-                forms[weight] = scaled
-            settled.update(walk([forms[weight]]))
-        return forms
+                uses[core] = stand_in / factor
+            for root, other in forms.items():
+                forms[root] = fold_factors(substitute(other, uses), self.i, self.j)
+        return {root: substitute(form, finished) for root, form in forms.items()}
 
     def _affine(self, value: Value) -> tuple[Value, Value, Value] | None:
         """(core, factor, offset) of `core * factor + offset`, where the offset is free of j."""
@@ -127,9 +128,9 @@ class Reassociation:
                     return apply(Op.EXP2, product * (factor * LOG2_E) + offset * LOG2_E)
         return value
 
-    def _absorb(self, core: Value, factor: Value, settled: set[Value]) -> Value | None:
+    def _absorb(self, core: Value, factor: Value) -> Value | None:
         """`core * factor` for no more work than `core`, or None."""
-        if core in settled or not isinstance(core, Pointwise):
+        if not isinstance(core, Pointwise):
             return None
         if affine := self._affine(core):
             term, own_factor, offset = affine
@@ -140,7 +141,7 @@ class Reassociation:
             return apply(Op.EXP2, term * own_factor + (offset + apply(Op.LOG2, factor)))
         if core.op is Op.MUL:
             for other, absorber in (core.args, core.args[::-1]):
-                scaled = self._absorb(absorber, factor, settled)
+                scaled = self._absorb(absorber, factor)
                 if scaled is not None:
                     return other * scaled
         return None

@@ -1,0 +1,62 @@
+"""Turns fused work into stages: picks a skeleton and tile sizes, and writes the hooks."""
+
+from dataclasses import replace
+
+from sdpa_graph.nodes.elements import Store, Update
+from sdpa_graph.nodes.plan import Plan, Stage
+from sdpa_graph.nodes.regions import (
+    BackwardRegion,
+    Contraction,
+    ForwardRegion,
+    FusedProgram,
+    Map,
+    Reduction,
+    Work,
+)
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.passes.schedule import backward, forward, generic
+from sdpa_graph.passes.schedule.hopper import NotForHopperError
+
+
+def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
+    stages: list[Stage] = []
+    notes = list(fused.notes)
+    for work in fused.work:
+        names = fused.node_names[work]
+        own: list[Stage] = []
+        if target.is_hopper and not portable:
+            try:
+                own = _hopper_stages(work, target)
+            except NotForHopperError as reason:
+                notes.append(f"the region of node {names[0]!r} takes the portable kernel: {reason}")
+        stages += [replace(each, node_names=names) for each in own or _portable_stages(work, target)]
+
+    maxima = dict.fromkeys(
+        access.buffer
+        for stage in stages
+        for access in stage.accesses
+        if isinstance(access, Store) and access.update is Update.AMAX
+    )
+    if maxima:
+        stages.insert(0, generic.clear_stage(list(maxima)))
+    return Plan(target, tuple(stages), tuple(notes))
+
+
+def _hopper_stages(work: Work, target: Target) -> list[Stage]:
+    if isinstance(work, ForwardRegion):
+        return forward.hopper_stages(work, target)
+    return backward.hopper_stages(work) if isinstance(work, BackwardRegion) else []
+
+
+def _portable_stages(work: Work, target: Target) -> list[Stage]:
+    match work:
+        case ForwardRegion():
+            return forward.portable_stages(work, target)
+        case BackwardRegion():
+            return backward.portable_stages(work, target)
+        case Map():
+            return [generic.pointwise_stage(work)]
+        case Reduction():
+            return [generic.reduction_stage(work)]
+        case Contraction():
+            return [generic.matmul_stage(work)]

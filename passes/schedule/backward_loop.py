@@ -1,0 +1,143 @@
+"""The hooks that both families call in a backward region's loop over queries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from sdpa_graph.nodes.dtypes import FLOAT
+from sdpa_graph.nodes.elements import Fold, Load, Slot, slot, store
+from sdpa_graph.nodes.plan import Results, flatten
+from sdpa_graph.nodes.regions import BackwardRegion
+from sdpa_graph.nodes.values import (
+    INFINITY,
+    ONE,
+    ZERO,
+    Value,
+    all_of,
+    constant,
+    equal,
+    maximum,
+    walk,
+    where,
+)
+from sdpa_graph.passes.schedule.bounds import loop_bounds
+from sdpa_graph.passes.schedule.hooks import Hooks, extract, map_results
+from sdpa_graph.passes.schedule.masks import assuming, support
+from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.simplify.factors import (
+    Reassociation,
+    fold_factors,
+    fuse_multiply_adds,
+    split_factor,
+)
+from sdpa_graph.passes.simplify.identities import simplify
+
+# Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
+_MODERATE_OFFSET = 2.0**12
+_ABSENT = constant(0.0)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The tile expressions for one kind of tile."""
+
+    dv: Value
+    dk: Value
+    dq: Value
+    watched: Value
+    watched_factor: Value
+
+    @property
+    def second(self) -> Results:
+        return self.dk, self.dq, self.watched, self.watched_factor
+
+
+class BackwardLoop:
+    """Edge tiles are masked, and evaluate the graph as it is written.
+
+    Interior tiles use the reassociated form. In a head where that is unsound, every tile is an edge.
+    """
+
+    def __init__(self, region: BackwardRegion) -> None:
+        self._region = region
+        i, j = self._i, self._j = region.domain.i, region.domain.j
+        drains = region.dv, region.dk, region.dq
+        roots = [drain.weight if drain else None for drain in drains]
+        roots.append(None if region.amax is None else simplify(region.amax.value))
+        conditions = support([root for root in roots if root is not None])
+        self._keep = all_of([*conditions, i.in_range, j.in_range])
+        *weights, watched = (_ABSENT if r is None else assuming(r, conditions) for r in roots)
+
+        self._fast = Reassociation(i, j)
+        present = [weight for weight in weights if weight is not _ABSENT]
+        forms = self._fast.rewritten(present, [watched, _ABSENT])
+        tile, factor = self._split(forms[watched])
+        dv, dk, dq, tile = map(fuse_multiply_adds, (*(forms[w] for w in weights), tile))
+        self._interior = _Variant(dv, dk, dq, tile, abs(factor))
+
+        dv, dk, dq = (simplify(Value.__mul__(*self._masked(weight))) for weight in weights)
+        tile, factor = self._masked(watched)
+        self._edge = _Variant(dv, dk, dq, tile, abs(factor))
+
+    def _split(self, value: Value) -> tuple[Value, Value]:
+        return (value, ONE) if value is _ABSENT else split_factor(value, self._i, self._j)
+
+    def _masked(self, value: Value) -> tuple[Value, Value]:
+        """(masked core, factor), so that weights that differ by a factor share one select."""
+        core, factor = self._split(fold_factors(value, self._i, self._j))
+        return (core if value is _ABSENT else where(self._keep, core, 0.0)), factor
+
+    def _is_row_vector(self, value: Value) -> bool:
+        if value.dtype is not FLOAT or self._j in value.axes or self._i not in value.axes:
+            return False
+        return any(isinstance(x, Load | Fold) and self._i in x.axes for x in walk([value]))
+
+    def row_vectors(self) -> list[Value]:
+        """What the loop needs of each query row. The first stage computes these once."""
+        roots = [root for v in (self._interior, self._edge) for root in flatten((v.dv, v.second))]
+        return [x for x in walk(roots, stop=self._is_row_vector) if self._is_row_vector(x)]
+
+    def add_hooks(self, hooks: Hooks, staging: Staging, row: Callable[[int], Value]) -> None:
+        """`row(n)` is how the loop reads the nth of `row_vectors`."""
+        vectors = self.row_vectors()
+
+        def with_rows(value: Value) -> Value:
+            return extract(value, self._is_row_vector, lambda x: row(vectors.index(x)))
+
+        (edge_first, edge_second), (first, second) = (
+            self._staged(with_rows(variant.dv), map_results(with_rows, variant.second))
+            for variant in (self._edge, self._interior)
+        )
+        hooks.add("first", "u b h i j rows s", edge_first, interior=first)
+        hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second)
+
+        start, full_start, full_stop, stop = loop_bounds(self._keep, self._i, self._j)
+        full_stop = where(self._interior_is_sound(staging), full_stop, 0)
+        hooks.add("bounds", "b h first last", (start, full_start, full_stop, stop))
+        if (amax := self._region.amax) is not None:
+            largest = slot("largest", self._j)
+            write = store(amax.buffer, amax.indices, largest, amax.update)
+            hooks.add("finish_amax", "j largest", stores=[write])
+
+    def _staged(self, first: Value, second: Results) -> tuple[Results, Results]:
+        """The first hook runs while the second product is in flight, and hands on what they share."""
+        computed = set(walk([first]))
+        kept: dict[Value, Slot] = {}
+
+        def is_shared(x: Value) -> bool:
+            return x in computed and x.dtype is FLOAT and bool(x.operands) and self._j in x.axes
+
+        def stand_in(x: Value) -> Value:
+            return kept.setdefault(x, slot(f"kept[{len(kept)}]", self._i, self._j))
+
+        second = map_results(lambda value: extract(value, is_shared, stand_in), second)
+        return (first, tuple(kept) or (ZERO,)), second
+
+    def _interior_is_sound(self, staging: Staging) -> Value:
+        conditions = list(self._fast.conditions)
+        if self._fast.offsets:
+            # An infinite offset marks an empty row, and is exact.
+            sizes = (where(equal(abs(x), INFINITY), 0.0, abs(x)) for x in self._fast.offsets)
+            largest = staging.amax("largest_offset", reduce(maximum, sizes))
+            conditions.append(largest < _MODERATE_OFFSET)
+        return all_of(conditions)

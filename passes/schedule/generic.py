@@ -1,0 +1,110 @@
+"""Stages for work outside regions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from sdpa_graph.nodes.dtypes import FLOAT, INT32
+from sdpa_graph.nodes.elements import Axis, Buffer, Fold, slot, store
+from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.regions import Contraction, Domain, Map, Reduction
+from sdpa_graph.nodes.values import Parameter, Value, apply, constant
+from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.tile_sizes import power_of_two, tile_count
+
+_TILE_ELEMENTS = 4096
+_MAX_COLUMNS = 1024
+_MATMUL_BLOCK, _MATMUL_DEPTH = 64, 32
+
+
+def _blocks(domain: Domain) -> dict[Axis, int]:
+    columns = min(power_of_two(domain.j.size), _MAX_COLUMNS)
+    return {domain.i: min(_TILE_ELEMENTS // columns, 256), domain.j: columns}
+
+
+def tiled_stage(
+    name: str,
+    skeleton: Skeleton,
+    domain: Domain,
+    blocks: Mapping[Axis, int],
+    hooks: Hooks,
+    steps: int = 1,
+    **settings: int,
+) -> Stage:
+    """One program for each tile of the domain, or each row of tiles where j is reduced."""
+    row_tiles = tile_count(domain.i, blocks[domain.i])
+    column_tiles = tile_count(domain.j, blocks[domain.j])
+    if skeleton is Skeleton.REDUCE_ROWS:
+        steps, column_tiles = column_tiles, 1
+    return Stage(
+        name,
+        skeleton,
+        domain.b.size * domain.h.size * row_tiles * column_tiles,
+        hooks.finished(),
+        settings={"block_i": blocks[domain.i], "block_j": blocks[domain.j], **settings},
+        sizes={
+            "heads": domain.h.size,
+            "row_tiles": row_tiles,
+            "column_tiles": column_tiles,
+            "steps": steps,
+        },
+    )
+
+
+def map_stage(
+    name: str, domain: Domain, stores: Iterable[Value], blocks: Mapping[Axis, int] | None = None
+) -> Stage:
+    blocks = blocks or _blocks(domain)
+    hooks = Hooks(blocks)
+    hooks.add("body", "b h i d", stores=stores)
+    return tiled_stage(name, Skeleton.MAP, domain, blocks, hooks)
+
+
+def pointwise_stage(work: Map) -> Stage:
+    return map_stage("pointwise", work.domain, work.stores)
+
+
+def clear_stage(buffers: Sequence[Buffer]) -> Stage:
+    """Zeroes small, dense buffers that later stages take maxima into."""
+    one = Axis("d", constant(1))
+    rows = [
+        Axis("i", Parameter(f"count_{n}", math.prod(buffer.shape), INT32))
+        for n, buffer in enumerate(buffers)
+    ]
+    stores = [
+        store(buffer, [*[constant(0)] * (len(buffer.shape) - 1), i], constant(0.0))
+        for buffer, i in zip(buffers, rows, strict=True)
+    ]
+    domain = Domain(one, one, max(rows, key=lambda axis: axis.size), one)
+    return map_stage("clear", domain, stores, {**dict.fromkeys(rows, 128), one: 1})
+
+
+def reduction_stage(work: Reduction) -> Stage:
+    domain, kind = work.domain, work.kind
+    blocks = _blocks(domain)
+    hooks = Hooks(blocks)
+    partial = slot("partial", domain.i, domain.j)
+    along_rows = work.over is domain.j
+    term = hooks.within(work.term, [domain.j], kind.identity) if along_rows else work.term
+    hooks.add("identity", "", constant(kind.identity, FLOAT))
+    hooks.add("accumulate", "b h i d r partial", apply(kind.op, partial, term))
+    if along_rows:
+        whole_tile = Axis("d", constant(blocks[domain.j]))
+        hooks.add("fold", "partial", Fold(kind, slot("partial", whole_tile), whole_tile, domain.i))
+    hooks.add("finish", "b h i d acc", stores=work.stores)
+    skeleton = Skeleton.REDUCE_ROWS if along_rows else Skeleton.REDUCE_TILES
+    return tiled_stage(work.name, skeleton, domain, blocks, hooks, work.over.size)
+
+
+def matmul_stage(work: Contraction) -> Stage:
+    domain, product = work.domain, work.product
+    k = product.feature
+    blocks = {domain.i: _MATMUL_BLOCK, domain.j: _MATMUL_BLOCK, k: _MATMUL_DEPTH}
+    hooks = Hooks(blocks)
+    hooks.add("left", "b h i k", hooks.within(product.rows, [domain.i, k], 0))
+    hooks.add("right", "b h k d", hooks.within(product.columns, [k, domain.j], 0))
+    hooks.add("finish", "b h i d acc", stores=work.stores)
+    steps = tile_count(k, _MATMUL_DEPTH)
+    stage = tiled_stage("matmul", Skeleton.MATMUL, domain, blocks, hooks, steps, block_k=blocks[k])
+    flop = 2 * math.prod(axis.size for axis in (domain.b, domain.h, domain.i, domain.j, k))
+    return replace(stage, flop=flop, pipeline_depth=2)

@@ -1,0 +1,128 @@
+"""Collects a stage's hooks, and keeps their loads and stores inside the tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from sdpa_graph.nodes.elements import Axis, Fold, Load, Slot, Store, Update
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.plan import Hook, Results
+from sdpa_graph.nodes.values import (
+    TRUE,
+    ZERO,
+    Parameter,
+    Pointwise,
+    Value,
+    all_of,
+    is_constant,
+    rewrite,
+    substitute,
+    walk,
+    where,
+)
+from sdpa_graph.passes.simplify.identities import simplify
+
+
+def map_results(transform: Callable[[Value], Value], results: Results) -> Results:
+    if isinstance(results, Value):
+        return transform(results)
+    return tuple(map_results(transform, result) for result in results)
+
+
+def extract(root: Value, wanted: Callable[[Value], bool], stand_in: Callable[[Value], Value]) -> Value:
+    """Swaps each largest wanted subexpression for a stand-in."""
+    found = [value for value in walk([root], stop=wanted) if wanted(value)]
+    return substitute(root, {value: stand_in(value) for value in found})
+
+
+class Hooks:
+    """`blocks` gives the tile size along each tiled axis. A tile may overhang the axis's end."""
+
+    def __init__(self, blocks: Mapping[Axis, int]) -> None:
+        self._blocks = blocks
+        self._hooks: list[Hook] = []
+        self._uniforms: dict[Value, Slot] = {}
+
+    def _overhangs(self, axis: Axis) -> bool:
+        block = self._blocks.get(axis, 1)
+        return isinstance(axis.extent, Parameter) or axis.size % block != 0
+
+    def _in_range(self, axes: frozenset[Value]) -> Value:
+        return all_of(a.in_range for a in self._blocks if a in axes and self._overhangs(a))
+
+    def within(self, value: Value, axes: Iterable[Axis], fill: float) -> Value:
+        """`value` over a whole tile of `axes`, with `fill` past their ends."""
+        tests = [a.in_range for a in axes if a not in value.axes or self._overhangs(a)]
+        return where(all_of(tests), value, fill) if tests else value
+
+    def guarded(self, root: Value) -> Value:
+        return simplify(rewrite(simplify(root), self._guard))
+
+    def _guard(self, value: Value) -> Value:
+        match value:
+            case Load(buffer=buffer, indices=indices, mask=mask):
+                return Load(buffer, indices, _both(mask, self._in_range(value.axes)))
+            case Pointwise(op=Op.SELECT, args=(condition, Load() as loaded, zero)):
+                is_in_memory = not loaded.buffer.on_host
+                if is_constant(zero, 0) and is_in_memory and condition.axes <= loaded.axes:
+                    return Load(loaded.buffer, loaded.indices, _both(loaded.mask, condition))
+            case Fold(kind=kind, term=term, over=over, row=row):
+                return Fold(kind, self.within(term, [over], kind.identity), over, row)
+            case Store(update=Update.AMAX, value=tile):
+                live = where(self._in_range(tile.axes), tile, 0.0)
+                return Store(value.buffer, value.indices, live, Update.AMAX, TRUE)
+            case Store(indices=(*leading, last)):
+                # The address must vary wherever the value does. Such an axis has size 1.
+                addressed = frozenset().union(*(index.axes for index in value.indices))
+                for axis in self._blocks:
+                    if axis in value.value.axes - addressed:
+                        last = last + axis
+                mask = self._in_range(value.axes)
+                return Store(value.buffer, (*leading, last), value.value, value.update, mask)
+        return value
+
+    def add(
+        self,
+        name: str,
+        parameters: str,
+        results: Results = (),
+        stores: Iterable[Value] = (),
+        interior: "Results | None" = None,
+    ) -> None:
+        """A hook with a parameter `u` takes what is constant for a whole head from there."""
+        names = tuple(parameters.split())
+
+        def prepared(value: Value) -> Value:
+            value = self.guarded(value)
+            return extract(value, _is_uniform, self._uniform) if "u" in names else value
+
+        writes = tuple(write for write in map(prepared, stores) if isinstance(write, Store))
+        hook = Hook(name, names, map_results(prepared, results), writes)
+        if interior is not None:
+            hook = replace(hook, interior=map_results(prepared, interior))
+        self._hooks.append(hook)
+
+    def _uniform(self, value: Value) -> Value:
+        return self._uniforms.setdefault(value, Slot(f"u[{len(self._uniforms)}]", value.dtype, ()))
+
+    def finished(self) -> tuple[Hook, ...]:
+        if not any("u" in hook.parameters for hook in self._hooks):
+            return tuple(self._hooks)
+        return (Hook("uniforms", ("b", "h"), tuple(self._uniforms) or (ZERO,)), *self._hooks)
+
+
+def is_per_head(value: Value) -> bool:
+    return all(isinstance(axis, Axis) and axis.name in ("b", "h") for axis in value.axes)
+
+
+def _is_uniform(value: Value) -> bool:
+    return bool(value.operands) and is_per_head(value)
+
+
+def conjuncts(condition: Value) -> list[Value]:
+    if isinstance(condition, Pointwise) and condition.op is Op.AND:
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [] if condition is TRUE else [condition]
+
+
+def _both(first: Value, second: Value) -> Value:
+    return all_of([*conjuncts(first), *conjuncts(second)])

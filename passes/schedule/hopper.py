@@ -1,0 +1,140 @@
+"""What the Hopper kernels ask of their operands, and the tensor maps that feed them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sdpa_graph.nodes.dtypes import FP8, INT32, SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, Update
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.plan import Results, TensorMap
+from sdpa_graph.nodes.regions import Domain
+from sdpa_graph.nodes.values import ZERO, Parameter, Pointwise, Value, is_constant
+from sdpa_graph.passes.schedule.bounds import prefix_length
+from sdpa_graph.passes.schedule.hooks import Hooks, is_per_head
+
+HEAD_SIZES = (64, 128)
+WARPGROUP_ROWS = 64
+KEY_BLOCK = 128
+
+_ALIGNMENT = 16
+_MAX_COORDINATE = 2**31 - 1
+# See `Copies.window`. The kernels use the same number.
+_WRAP = 2**30
+_WRAP_STRIDE = 2**34
+
+
+class NotForHopperError(Exception):
+    """Why a region takes the portable kernel."""
+
+
+def check_operands(operands: Iterable[Value], features: Iterable[Axis]) -> tuple[DataType, int]:
+    dtypes, sizes = {operand.dtype for operand in operands}, {axis.size for axis in features}
+    if len(dtypes) > 1 or not dtypes <= {*SIXTEEN_BIT, *FP8}:
+        names = " and ".join(sorted(dtype.name for dtype in dtypes))
+        raise NotForHopperError(f"its operands are {names}, not of one 16-bit or FP8 type")
+    if len(sizes) > 1 or not sizes <= set(HEAD_SIZES):
+        given = " and ".join(map(str, sorted(sizes)))
+        raise NotForHopperError(f"its head size is {given}, not 64 or 128 throughout")
+    return dtypes.pop(), sizes.pop()
+
+
+def _swizzle(row_bytes: int) -> int:
+    return min(row_bytes, 128)
+
+
+@dataclass
+class Copies:
+    """A stage's tensor maps. Each has a hook `locate_<name>`, which finds a head's rows in it."""
+
+    domain: Domain
+    maps: dict[str, TensorMap] = field(default_factory=dict)
+    _locations: dict[str, Results] = field(default_factory=dict)
+
+    def add_hooks(self, hooks: Hooks) -> None:
+        for name, location in self._locations.items():
+            hooks.add(f"locate_{name}", "b h", location)
+
+    def operand(
+        self, name: str, operand: Value, row: Axis, d: Axis, rows: int, swizzle_bytes: int = 0
+    ) -> None:
+        """An operand is copied as it lies in memory, with zeros after its live rows."""
+        live: Value | None = row.extent
+        match operand:
+            case Pointwise(op=Op.SELECT, args=(condition, loaded, zero)) if is_constant(zero, 0):
+                live, operand = prefix_length(condition, row), loaded
+        if not isinstance(operand, Load) or live is None:
+            raise NotForHopperError("an operand is computed rather than read from memory")
+        self.window(name, operand, row, d, live, rows, swizzle_bytes)
+
+    def result(
+        self, name: str, stores: Sequence[Store], row: Axis, d: Axis, fits: Callable[[DataType], bool]
+    ) -> Store | None:
+        """The store, if there is one, that the copy engine takes over from the epilogue hook."""
+        for write in stores:
+            if write.update is Update.SET and fits(write.buffer.dtype) and d in write.value.axes:
+                try:
+                    self.window(name, write, row, d, row.extent, WARPGROUP_ROWS)
+                except NotForHopperError:
+                    continue
+                return write
+        return None
+
+    def window(
+        self,
+        name: str,
+        access: Load | Store,
+        row: Axis,
+        d: Axis,
+        live: Value,
+        rows: int,
+        swizzle_bytes: int = 0,
+    ) -> None:
+        """Maps a tensor so that the hardware's own bounds check ends at a length held on the device.
+
+        Row r of n live ones is asked for at (WRAP, n, head, WRAP - n + r, 0), on a row axis of size
+        WRAP, so the rows from n on are out of bounds. The second axis adds the n rows back, and the
+        first adds 2**64 bytes less WRAP rows, which the 64-bit address wraps away.
+        """
+        buffer = access.buffer
+        unit = _ALIGNMENT // buffer.dtype.itemsize
+        strides = dict(zip(access.indices, buffer.strides, strict=True))
+        outer = [
+            (index, size, stride)
+            for index, size, stride in zip(access.indices, buffer.shape, buffer.strides, strict=True)
+            if index not in (row, d, ZERO) and stride
+        ]
+        row_stride = strides.get(row, 0) if row.size > 1 else unit
+        head_stride = math.gcd(*(stride for _, _, stride in outer)) or unit
+        heads = 1 + sum((size - 1) * stride // head_stride for _, size, stride in outer)
+
+        if strides.get(d) != 1 or not all(is_per_head(index) for index, _, _ in outer):
+            raise NotForHopperError(f"tensor {buffer.name!r} is not read in contiguous rows")
+        if buffer.alignment < _ALIGNMENT or not row_stride or row_stride % unit or head_stride % unit:
+            raise NotForHopperError(f"the rows of tensor {buffer.name!r} are not 16 bytes apart")
+        if max(row_stride, head_stride) >= _WRAP_STRIDE or heads > _MAX_COORDINATE:
+            raise NotForHopperError(f"the strides of tensor {buffer.name!r} are too large")
+
+        head: Value = ZERO
+        for n, (index, _, stride) in enumerate(outer):
+            head = head + index * Parameter(f"{name}_step_{n}", stride // head_stride, INT32)
+        self._locations[name] = head, live
+        self.maps[name] = TensorMap(
+            buffer,
+            shape=(_WRAP + 1, _WRAP + 1, heads, _WRAP, d.size),
+            strides=(_WRAP_STRIDE - row_stride, row_stride, head_stride, row_stride, 1),
+            block=(1, 1, 1, rows, d.size),
+            swizzle_bytes=swizzle_bytes or _swizzle(d.size * buffer.dtype.itemsize),
+        )
+
+    def workspace(self, name: str, buffer: Buffer, block: tuple[int, ...], group: int = 1) -> None:
+        """Maps a dense buffer of (batch, heads, ...) as one matrix, or one vector."""
+        columns = buffer.shape[-1:] if len(block) == 2 else ()
+        rows = math.prod(buffer.shape) // math.prod(columns)
+        if rows > _MAX_COORDINATE:
+            raise NotForHopperError("its workspace has more than 2**31 rows")
+        batch, heads = buffer.shape[:2]
+        head = self.domain.b * Parameter(f"{name}_heads", heads, INT32) + self.domain.h // group
+        self._locations[name] = head * Parameter(f"{name}_rows", rows // batch // heads, INT32)
+        swizzle = _swizzle(block[-1] * buffer.dtype.itemsize) if columns else 0
+        self.maps[name] = TensorMap(buffer, (rows, *columns), (*columns, 1), block, swizzle)

@@ -1,0 +1,77 @@
+"""Finds the mask in a tile expression: the conditions without which it is -inf, or zero."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from sdpa_graph.nodes.elements import Slot
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.values import (
+    FALSE,
+    INFINITY,
+    TRUE,
+    Constant,
+    Pointwise,
+    Value,
+    is_constant,
+    walk,
+)
+from sdpa_graph.passes.schedule.hooks import conjuncts
+from sdpa_graph.passes.simplify.identities import simplify
+
+Conditions = tuple[Value, ...]
+
+
+def visible(score: Value) -> Conditions:
+    """Where any of these is false, `score` is -inf."""
+    return _conditions(score, -INFINITY)
+
+
+def support(weights: Sequence[Value]) -> Conditions:
+    """Where any of these is false, every weight is zero."""
+    first, *others = (_conditions(weight, 0.0) for weight in weights)
+    return tuple(condition for condition in first if all(condition in other for other in others))
+
+
+def assuming(value: Value, conditions: Conditions) -> Value:
+    facts: dict[Value, Value] = dict.fromkeys(conditions, TRUE)
+    for condition in conditions:
+        if isinstance(condition, Pointwise) and condition.op is Op.NOT:
+            facts[condition.args[0]] = FALSE
+    return simplify(value, facts)
+
+
+def _conditions(root: Value, root_fill: float) -> Conditions:
+    @cache
+    def needed(value: Value, fill: float) -> Conditions:
+        if not isinstance(value, Pointwise):
+            return ()
+        passing: list[Value] = []
+        own: list[Value] = []
+        match value.op, value.args:
+            case Op.SELECT, (condition, kept, other) if is_constant(other, fill):
+                own, passing = conjuncts(condition), [kept]
+            case Op.SELECT, (condition, other, kept) if is_constant(other, fill):
+                own, passing = [simplify(~condition)], [kept]
+            case Op.CAST, (x,) if x.dtype.is_float and value.dtype.itemsize > 1:
+                passing = [x]
+            case Op.EXP, (x,) if fill == 0:
+                return needed(x, -INFINITY)
+            case (Op.MUL | Op.NEG, args) if fill == 0:
+                passing = list(args)
+            case Op.DIV, (x, _) if fill == 0:
+                passing = [x]
+            case Op.ADD, args if fill == -INFINITY:
+                passing = list(args)
+            case Op.SUB, (x, _) if fill == -INFINITY:
+                passing = [x]
+            case Op.MUL, (x, Constant(number=factor)) if factor > 0:
+                passing = [x]
+        inherited = [condition for x in passing for condition in needed(x, fill)]
+        return tuple(dict.fromkeys([*own, *inherited]))
+
+    # A condition on the scores themselves is not known until their tile has been computed.
+    return tuple(
+        condition
+        for condition in needed(root, root_fill)
+        if not any(isinstance(value, Slot) for value in walk([condition]))
+    )

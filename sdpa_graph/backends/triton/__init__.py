@@ -1,0 +1,1 @@
+"""The Triton back end: emits hooks, compiles them into skeletons, and launches the result."""

@@ -1,0 +1,110 @@
+"""Compiles a plan's stages for its target. No GPU is needed."""
+
+import hashlib
+import os
+from collections import namedtuple
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sdpa_graph.backends import KernelCompileError
+from sdpa_graph.backends.triton import language_lock, store
+from sdpa_graph.backends.triton.emit import HookSource, emit
+from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton, skeleton_digest
+from sdpa_graph.backends.triton.store import Binary
+from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
+from sdpa_graph.nodes.targets import Target
+
+
+def compile_plan(plan: Plan) -> tuple[Binary, ...]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return tuple(pool.map(lambda stage: _compile_stage(stage, plan.target), plan.stages))
+
+
+def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Triton hands its field names on to the kernel."""
+    fields: Any = list(items)
+    return namedtuple("Fields", fields)(*items.values())  # type: ignore[misc, no-any-return]
+
+
+def _compile_stage(stage: Stage, target: Target) -> Binary:
+    source = emit(stage, target)
+    # The signature is explicit, or Triton would specialise the kernel on the integers' values.
+    signature: dict[str, Any] = {
+        "args": tuple(argument.type for argument in source.arguments),
+        "sizes": named_tuple(dict.fromkeys(stage.sizes, "i32")),
+    }
+    if stage.tensor_maps:
+        types = {name: _tensor_map_type(each) for name, each in stage.tensor_maps.items()}
+        signature["maps"] = named_tuple(types)
+    attributes = {
+        (0, position): [["tt.divisibility", argument.multiple_of]]
+        for position, argument in enumerate(source.arguments)
+        if argument.multiple_of > 1
+    }
+    # Contraction is off: an FMA where the graph has none can turn a huge score into a NaN.
+    options = {"num_warps": stage.warps, "num_stages": stage.pipeline_depth, "enable_fp_fusion": False}
+
+    request = stage.skeleton, source.text, signature, attributes, options, target.name
+    key = hashlib.sha256(repr((request, skeleton_digest(), triton.__version__)).encode()).hexdigest()
+    binary = store.read(key)
+    if binary is None:
+        try:
+            with language_lock.compiling():
+                binary = _compile(stage, target, source, signature, attributes, options)
+        except Exception as error:
+            raise KernelCompileError(
+                f"Triton {triton.__version__} could not compile the {stage.skeleton.family} "
+                f"stage {stage.name} for {target.name}: {error}"
+            ) from error
+        store.write(key, binary)
+    return binary
+
+
+def _tensor_map_type(tensor_map: TensorMap) -> str:
+    dtype, block = tensor_map.buffer.dtype, list(tensor_map.block)
+    layout = f"NVMMASharedLayout({tensor_map.swizzle_bytes}, {8 * dtype.itemsize}, {len(block)})"
+    return f"tensordesc<{dtype.triton_name}{block},{layout}>"
+
+
+def _compile(
+    stage: Stage,
+    target: Target,
+    source: HookSource,
+    signature: dict[str, Any],
+    attributes: Mapping[tuple[int, int], Any],
+    options: dict[str, int],
+) -> Binary:
+    source_type = triton.compiler.ASTSource
+    if stage.skeleton.family == "hopper":
+        # Imported late: where Gluon has changed too much to import, the portable kernels still work.
+        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource  # noqa: PLC0415
+
+        source_type = GluonASTSource
+    if target.is_nvidia:
+        gpu = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32)
+    else:
+        gpu = GPUTarget("hip", target.name, 64)
+    hooks = {"K": load_hooks(source.text)}
+    skeleton = load_skeleton(stage.skeleton)
+    kernel = triton.compile(
+        source_type(skeleton, signature | {"K": "constexpr"}, hooks, attributes), gpu, options
+    )
+
+    facts = kernel.metadata
+    if facts.shared > target.shared_memory:
+        raise ValueError(f"it needs {facts.shared} bytes of shared memory, of {target.shared_memory}")
+    if getattr(facts, "global_scratch_size", 0) or getattr(facts, "profile_scratch_size", 0):
+        raise ValueError("it needs scratch memory from Triton's own launcher")
+    return Binary(
+        name=facts.name,
+        image=kernel.kernel,
+        assembly=kernel.asm["ptx" if target.is_nvidia else "amdgcn"],
+        hook_source=source.text,
+        threads=facts.num_warps * gpu.warp_size,
+        shared_bytes=facts.shared,
+        boxes=[list(each["block_size"]) for each in getattr(facts, "tensordesc_meta", None) or ()],
+    )

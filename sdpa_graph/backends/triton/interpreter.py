@@ -1,0 +1,65 @@
+"""Runs a portable plan's generated kernels on the CPU, in Triton's interpreter."""
+
+import ctypes
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from sdpa_graph.backends.triton import language_lock
+from sdpa_graph.backends.triton.compiler import named_tuple
+from sdpa_graph.backends.triton.emit import Argument, emit
+from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
+from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
+from sdpa_graph.nodes.elements import Buffer
+from sdpa_graph.nodes.plan import Plan
+
+_NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
+
+
+class InterpretedExecutable:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._sources = [emit(stage, plan.target) for stage in plan.stages]
+        # Importing a kernel's module while `triton.language` is patched would bind the patches.
+        with language_lock.compiling():
+            self._skeletons = [load_skeleton(stage.skeleton) for stage in plan.stages]
+            self._hooks = [_plain(load_hooks(source.text)) for source in self._sources]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._plan.workspace_bytes
+
+    def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
+        located = self._plan.locate(addresses, workspace)
+        stages = zip(self._plan.stages, self._sources, self._skeletons, self._hooks, strict=True)
+        with language_lock.interpreting(), interpreted():
+            for stage, source, skeleton, hooks in stages:
+                args = tuple(_bound(argument, located) for argument in source.arguments)
+                sizes = {name: _scalar(size, "i32") for name, size in stage.sizes.items()}
+                run_grid(skeleton, stage.programs, args, named_tuple(sizes), hooks)
+
+
+def _plain(hooks: HookModule) -> SimpleNamespace:
+    """Interpreted, a `constexpr` plus a tensor would be a `constexpr`."""
+    members = vars(hooks).items()
+    return SimpleNamespace(**{n: x.value if isinstance(x, tl.constexpr) else x for n, x in members})
+
+
+def _scalar(number: float, type_name: str) -> Any:
+    dtype = tl.str_to_ty(type_name, None)
+    data = np.array([number], _NUMPY_TYPES.get(type_name, np.uint64))
+    return tl.tensor(TensorHandle(data, dtype), dtype)
+
+
+def _bound(argument: Argument, located: Mapping[Buffer, int]) -> Any:
+    source = argument.source
+    if not isinstance(source, Buffer):
+        return _scalar(source.number, argument.type)
+    if not source.on_host:
+        return _scalar(located[source], argument.type)
+    raw = ctypes.string_at(located[source], source.dtype.itemsize)
+    return _scalar(np.frombuffer(raw, _NUMPY_TYPES[argument.type]).item(), argument.type)

@@ -1,0 +1,95 @@
+"""Makes Triton's interpreter compute as a GPU does, in a process that also compiles.
+
+As shipped, it does bf16 arithmetic on raw bits, rounds wrongly to bf16 and FP8, and rounds twice
+in an FMA. Everything here rests on Triton's private names, and is undone on the way out.
+"""
+
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+_NARROW_TYPES = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+_shipped_cast = InterpreterBuilder.cast_impl
+_shipped_dot = InterpreterBuilder.create_dot
+_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def _widened(handle: Any) -> Any:
+    narrow = _NARROW_TYPES.get(handle.dtype.scalar.name)
+    if narrow is None:
+        return handle
+    bits = torch.from_numpy(np.array(handle.data, order="C"))
+    return TensorHandle(bits.view(narrow).float().numpy(), tl.float32)
+
+
+def _cast(builder: Any, handle: Any, to: Any, *_: object) -> Any:
+    narrow = _NARROW_TYPES.get(to.scalar.name)
+    if narrow is None:
+        return _shipped_cast(builder, _widened(handle), to)
+    wide = torch.from_numpy(np.array(_widened(handle).data, np.float32, order="C"))
+    if narrow.itemsize == 1:
+        wide = wide.clamp(-torch.finfo(narrow).max, torch.finfo(narrow).max)
+    bits = wide.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16)
+    return TensorHandle(bits.numpy(), to.scalar)
+
+
+def _dot(builder: Any, left: Any, right: Any, *rest: object) -> Any:
+    return _shipped_dot(builder, _widened(left), _widened(right), *rest)
+
+
+def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _call(function: Any, *args: object, **kwargs: object) -> Any:
+    if function.fn not in _rewritten:
+        _rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
+    return _rewritten[function.fn](*args, **kwargs)
+
+
+def _bind(function: Any, instance: object, _: object = None) -> Any:
+    return function if instance is None else types.MethodType(function, instance)
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    """Within this, calling a `triton.jit` function interprets it."""
+    replacements = (
+        (InterpreterBuilder, "cast_impl", _cast),
+        (InterpreterBuilder, "create_fp_to_fp", _cast),
+        (InterpreterBuilder, "create_dot", _dot),
+        (InterpreterBuilder, "create_fma", _fma),
+        (JITFunction, "__call__", _call),
+        (JITFunction, "__get__", _bind),
+    )
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(patch.object(owner, name, replacement, create=True))
+        # Triton patches the language modules that a function's globals name.
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"a": tl, "b": tl.core}))
+        stack.callback(scope.restore)
+        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield
+
+
+def run_grid(kernel: Any, programs: int, *args: object) -> None:
+    builder = interpreter.interpreter_builder
+    builder.set_grid_dim(programs, 1, 1)
+    for program in range(programs):
+        builder.set_grid_idx(program, 0, 0)
+        kernel(*args)

@@ -1,0 +1,1 @@
+"""Skeletons in Gluon for sm_90: TMA, asynchronous wgmma and warp specialisation."""

@@ -1,0 +1,176 @@
+"""One step of the Hopper backward loop: 64 queries against a warpgroup's 64 keys.
+
+Tiles are [key, query], so P and dS are already the operands that dV and dK need. For dQ, both
+warpgroups put their dS in shared memory, and each makes half of the features from all of it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from sdpa_graph.backends.triton.kernels.hopper.compat import reinterpret, tma_add
+from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+    WARPGROUP_ROWS,
+    accumulator_layout,
+    as_operand,
+    column,
+    row,
+)
+from sdpa_graph.backends.triton.kernels.hopper.memory import matrix
+
+QUERIES, KEYS = gl.constexpr(64), gl.constexpr(128)
+
+
+@gluon.jit
+def _larger(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """The larger magnitude, or NaN. Written this way, it is one instruction."""
+    PTX: gl.constexpr = "{ .reg .f32 x, y; abs.f32 x, $1; abs.f32 y, $2; max.NaN.f32 $0, x, y; }"
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", [x, y], gl.float32, True, 1)
+
+
+@gluon.jit
+def thread_amax(tile: gl.tensor) -> gl.tensor:
+    """The largest magnitude among each thread's part of a row, which takes no shuffle."""
+    parts = tile.reshape([WARPGROUP_ROWS, QUERIES // 8, 4, 2])
+    return gl.reduce(gl.reduce(parts, 3, _larger), 1, _larger)
+
+
+@gluon.jit
+def row_amax(per_thread: gl.tensor) -> gl.tensor:
+    return gl.reduce(per_thread, 1, _larger)
+
+
+@gluon.jit
+def _row_vectors(shared: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, K: gl.constexpr) -> gl.tuple:
+    """Loads that a hook does not use are dropped."""
+    vectors = ()
+    for n in gl.static_range(K.row_vectors):
+        vector = shared.rows.index(slot * K.row_vectors + n).load(gl.SliceLayout(0, LAYOUT))
+        vectors = vectors + (vector[None, :],)  # noqa: RUF005
+    return vectors
+
+
+@gluon.jit
+def _begin_product(
+    columns: gl.shared_memory_descriptor, rows: gl.shared_memory_descriptor, GROUP: gl.constexpr
+) -> gl.base_value:
+    own_keys = matrix(columns).slice(GROUP * WARPGROUP_ROWS, WARPGROUP_ROWS)
+    unused = gl.zeros([WARPGROUP_ROWS, QUERIES], gl.float32, accumulator_layout(QUERIES, rows.dtype))
+    return warpgroup_mma(own_keys, matrix(rows).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _begin_drain(weights: gl.tensor, operand: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.base_value:
+    RESULT: gl.constexpr = acc.type.layout
+    left = as_operand(weights, operand.dtype, RESULT)
+    if operand.dtype.is_fp8():
+        return warpgroup_mma(left, operand.permute((1, 0)), acc, is_async=True)
+    else:
+        return warpgroup_mma(left, matrix(operand), acc, is_async=True)
+
+
+@gluon.jit
+def _share_ds(ds: gl.tensor, shared: gl.tuple, side: gl.tensor, GROUP: gl.constexpr) -> None:
+    dtype: gl.constexpr = shared.q.dtype
+    if dtype.is_fp8():
+        # A thread holds keys r and r + 8 of a query. Packed into 16 bits, stmatrix transposes them.
+        pairs = ds.reshape([4, 2, 8, QUERIES]).permute((3, 0, 2, 1)).reshape([QUERIES, 32, 2])
+        low, high = gl.split(pairs)
+        E4M3: gl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
+        E5M2: gl.constexpr = "cvt.rn.satfinite.e5m2x2.f32 $0, $2, $1;"
+        PACK: gl.constexpr = E4M3 if dtype.is_fp8e4nv() else E5M2
+        packed = gl.inline_asm_elementwise(PACK, "=h,r,r", [low, high], gl.int16, True, 1)
+        shared.ds.index(side * 2 + GROUP).store(packed)
+    else:
+        shared.ds.index(side).slice(GROUP * WARPGROUP_ROWS, WARPGROUP_ROWS).store(ds.to(dtype))
+    fence_async_shared()
+    mbarrier.arrive(shared.ds_full.index(side))
+
+
+@gluon.jit
+def _begin_dq(shared: gl.tuple, count: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
+    dtype: gl.constexpr = shared.q.dtype
+    HALF: gl.constexpr = shared.dq.shape[2]
+    side = count & 1
+    dq = gl.zeros([QUERIES, HALF], gl.float32, accumulator_layout(HALF, dtype))
+    mbarrier.wait(shared.ds_full.index(side), count // 2 & 1)
+    if dtype.is_fp8():
+        for keys in gl.static_range(2):
+            packed = shared.ds.index(side * 2 + keys)
+            ds = reinterpret(packed, dtype, [QUERIES, WARPGROUP_ROWS], gl.NVMMASharedLayout(64, 8))
+            k = shared.kt.index(keys).slice(GROUP * HALF, HALF).permute((1, 0))
+            dq = warpgroup_mma(ds, k, dq, use_acc=keys == 1, is_async=True)
+        return dq
+    else:
+        k = matrix(shared.k).slice(GROUP * HALF, HALF, dim=1)
+        return warpgroup_mma(shared.ds.index(side).permute((1, 0)), k, dq, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _add_dq(
+    term: gl.tensor, maps: gl.tuple, shared: gl.tuple, first_row: gl.tensor, GROUP: gl.constexpr
+) -> None:
+    shared.dq.index(GROUP).store(term)
+    fence_async_shared()
+    tma_add(maps.dq, [first_row, GROUP * term.shape[1]], shared.dq.index(GROUP))
+
+
+@gluon.jit
+def accumulate(
+    args: gl.tuple,
+    maps: gl.tuple,
+    shared: gl.tuple,
+    own: gl.tuple,
+    state: gl.tuple,
+    start: gl.tensor,
+    stop: gl.tensor,
+    GROUP: gl.constexpr,
+    EDGE: gl.constexpr,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """Query tiles `start` to `stop`. `count` is the number of tiles that came before."""
+    SCORES: gl.constexpr = accumulator_layout(QUERIES, maps.q.dtype)
+    u, b, h, first_key, dq_row = own
+    dv, dk, largest, count = state
+    for tile in range(start, stop):
+        slot, phase = count % K.ring, count // K.ring & 1
+        i, j = row(tile * QUERIES, QUERIES, SCORES), column(first_key, SCORES)
+        mbarrier.wait(shared.q_full.index(slot), phase)
+        s_token = _begin_product(shared.k, shared.q.index(slot), GROUP)
+        mbarrier.wait(shared.do_full.index(slot), phase)
+        dp_token = _begin_product(shared.v, shared.do.index(slot), GROUP)
+        rows = _row_vectors(shared, slot, SCORES, K)
+        s = warpgroup_mma_wait(1, deps=[s_token])
+        p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
+        rows = _row_vectors(shared, slot, SCORES, K)
+        dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
+        dp = warpgroup_mma_wait(1, deps=[dp_token])
+        ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+        _share_ds(ds, shared, count & 1, GROUP)
+
+        if K.is_fp8:
+            # dK goes first, and the amax fills the wait for the other warpgroup's dS.
+            dk_token = _begin_drain(ds, shared.dk_operand.index(slot), dk)
+        if K.has_amax:
+            largest = _larger(largest, thread_amax(watched) * factor)
+        dq_token = _begin_dq(shared, count, GROUP)
+        if K.is_fp8:
+            tma.store_wait(0)
+            dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
+            _add_dq(K.dq_term(args, u, dq), maps, shared, dq_row + tile * QUERIES, GROUP)
+        else:
+            # dK goes last, and runs while dQ is sent off.
+            dk_token = _begin_drain(ds, shared.dk_operand.index(slot), dk)
+            tma.store_wait(0)
+            dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
+            _add_dq(K.dq_term(args, u, dq), maps, shared, dq_row + tile * QUERIES, GROUP)
+            dk = warpgroup_mma_wait(0, deps=[dk_token])
+        mbarrier.arrive(shared.free.index(slot))
+        count += 1
+    return dv, dk, largest, count

@@ -1,0 +1,44 @@
+"""How a warpgroup's 64 rows lie in its registers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+WARPGROUP_ROWS = gl.constexpr(64)
+# Registers for a thread of a math warpgroup, and for one of the warp that only issues copies.
+MATH_REGISTERS, LOAD_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    """For the product of operands of this type."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.constexpr_function
+def operand_layout(accumulator: gl.NVMMADistributedLayout, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, accumulator, 32 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def column(first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return (first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
+
+
+@gluon.jit
+def row(first: gl.tensor, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return (first + gl.arange(0, SIZE, gl.SliceLayout(0, LAYOUT)))[None, :]
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) -> gl.tensor:
+    """Rounds an fp32 tile for the next product. No number leaves its thread.
+
+    For FP8 that permutes the columns, as the other operand was when it was transposed.
+    """
+    LAYOUT: gl.constexpr = operand_layout(ACCUMULATOR, dtype)
+    if dtype.is_fp8():
+        COLUMNS: gl.constexpr = tile.shape[1]
+        groups = tile.reshape([WARPGROUP_ROWS, COLUMNS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
+        return gl.convert_layout(groups.reshape([WARPGROUP_ROWS, COLUMNS]), LAYOUT).to(dtype)
+    else:
+        return gl.convert_layout(tile.to(dtype), LAYOUT, assert_trivial=True)

@@ -1,0 +1,60 @@
+"""Shared memory, barriers and copies, as both Hopper skeletons use them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load, tma_store
+
+# The size of a tensor's row axis in its map. `passes.schedule.hopper` explains the addressing.
+WRAP = gl.constexpr(2**30)
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    bars = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for n in gl.static_range(COUNT):
+        mbarrier.init(bars.index(n), count=ARRIVALS)
+    return bars
+
+
+@gluon.jit
+def buffers(tensor_map: gl.base_value, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = [COUNT] + tensor_map.block_type.shape  # noqa: RUF005
+    return gl.allocate_shared_memory(tensor_map.dtype, shape, tensor_map.layout)
+
+
+@gluon.jit
+def matrix(block: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """A tensor map's block without its leading axes of size 1."""
+    if len(block.shape) == 2:
+        return block
+    else:
+        return block.reshape([block.shape[3], block.shape[4]])
+
+
+@gluon.jit
+def load_rows(
+    tensor_map: gl.base_value,
+    location: gl.tuple,
+    row: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    block: gl.shared_memory_descriptor,
+) -> None:
+    """Rows past the live ones arrive as zeros, whatever memory holds."""
+    head, live = location
+    tma_load(tensor_map, [WRAP, live, head, WRAP - live + row, 0], barrier, block)
+
+
+@gluon.jit
+def store_rows(
+    tensor_map: gl.base_value,
+    location: gl.tuple,
+    row: gl.tensor,
+    tile: gl.tensor,
+    block: gl.shared_memory_descriptor,
+) -> None:
+    head, live = location
+    matrix(block).store(tile)
+    fence_async_shared()
+    tma_store(tensor_map, [WRAP, live, head, WRAP - live + row, 0], block)

@@ -1,0 +1,49 @@
+"""Functions that generated hooks call. They create no tensor, so they also work under Gluon."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    large = 1.0 - 2.0 / (1.0 + tl.exp2(tl.abs(x) * 2.8853900817779268))
+    # Near zero that form cancels, and the Taylor series takes over.
+    square = x * x
+    small = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
+    return tl.where(square < 0.04, small, tl.where(x < 0.0, -large, large))
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    magnitude = tl.exp2(exponent * tl.log2(tl.abs(base)))
+    is_whole = tl.floor(exponent) == exponent
+    is_odd = tl.floor(exponent * 0.5) != exponent * 0.5
+    if_negative = tl.where(is_whole, tl.where(is_odd, -magnitude, magnitude), float("nan"))
+    result = tl.where(base < 0.0, if_negative, magnitude)
+    return tl.where((exponent == 0.0) | (base == 1.0), 1.0, result)
+
+
+@triton.jit
+def row_max(tile: tl.tensor) -> tl.tensor:
+    """Unlike `tl.max`, this keeps a NaN."""
+    has_nan = tl.max((tile != tile).to(tl.int32), 1) > 0  # noqa: PLR0124
+    return tl.where(has_nan, float("nan"), tl.max(tile, 1))
+
+
+@triton.jit
+def _multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x * y
+
+
+@triton.jit
+def row_product(tile: tl.tensor) -> tl.tensor:
+    return tl.reduce(tile, 1, _multiply)
+
+
+@triton.jit
+def atomic_amax(pointer: tl.tensor, value: tl.tensor) -> None:
+    """Read as integers, magnitudes keep their order, and NaN comes last."""
+    bits = tl.abs(tl.cast(value, tl.float32)).to(tl.int32, bitcast=True)
+    if len(bits.shape) == 2:
+        bits = tl.max(tl.max(bits, 1), 0)
+    tl.atomic_max(pointer.to(tl.pointer_type(tl.int32), bitcast=True), bits, sem="relaxed")

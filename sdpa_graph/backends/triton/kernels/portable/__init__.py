@@ -1,0 +1,1 @@
+"""Skeletons in `triton.language`, for every target and for the interpreter."""

@@ -1,0 +1,51 @@
+"""Skeletons for work outside regions: pointwise, reductions and matmul."""
+
+import triton
+import triton.language as tl
+
+from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, row
+
+
+@triton.jit
+def _own_tile(sizes: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    program = tl.program_id(0)
+    tile_row = program // sizes.column_tiles
+    head = tile_row // sizes.row_tiles
+    i = column(tile_row % sizes.row_tiles * K.block_i, K.block_i)
+    d = row(program % sizes.column_tiles * K.block_j, K.block_j)
+    return head // sizes.heads, head % sizes.heads, i, d
+
+
+@triton.jit
+def map_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+    b, h, i, d = _own_tile(sizes, K)
+    K.body(args, b, h, i, d)
+
+
+@triton.jit
+def reduce_rows_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+    b, h, i, d = _own_tile(sizes, K)
+    partial = tl.zeros([K.block_i, K.block_j], tl.float32) + K.identity(args)
+    for step in range(sizes.steps):
+        partial = K.accumulate(args, b, h, i, row(step * K.block_j, K.block_j), step, partial)
+    K.finish(args, b, h, i, d, K.fold(args, partial))
+
+
+@triton.jit
+def reduce_tiles_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+    b, h, i, d = _own_tile(sizes, K)
+    partial = tl.zeros([K.block_i, K.block_j], tl.float32) + K.identity(args)
+    for step in range(sizes.steps):
+        partial = K.accumulate(args, b, h, i, d, step, partial)
+    K.finish(args, b, h, i, d, partial)
+
+
+@triton.jit
+def matmul_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+    b, h, i, d = _own_tile(sizes, K)
+    acc = tl.zeros([K.block_i, K.block_j], tl.float32)
+    for step in range(sizes.steps):
+        left = K.left(args, b, h, i, row(step * K.block_k, K.block_k))
+        right = K.right(args, b, h, column(step * K.block_k, K.block_k), d)
+        acc = dot(left, right, acc, K)
+    K.finish(args, b, h, i, d, acc)

@@ -1,0 +1,77 @@
+"""The online softmax of both families.
+
+Plain scores are a product times one factor. Their maximum is taken before that factor, which then
+rides on the exponential's FMA. Any other score has its peak subtracted first.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# From here on, a rounded `peak * slope` could be out by more than a half.
+HUGE_EXPONENT = tl.constexpr(2.0**23)
+
+
+@triton.jit
+def make_positive(q: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """A negative factor would swap maximum and minimum, so its sign, or its zero, moves into Q."""
+    factor = tl.cast(factor, tl.float32)
+    if K.has_plain_scores:
+        if factor <= 0.0:
+            q = (q.to(tl.float32) * tl.where(factor < 0.0, -1.0, 0.0)).to(q.dtype)
+    return q, tl.where(factor == 0.0, 1.0, tl.abs(factor))
+
+
+@triton.jit
+def _exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """(slope, shift) of each row's exp2(score * slope - shift).
+
+    For a huge peak, the FMA's residue would overflow the exponential. Scores that large are rounded
+    by more than a unit of the exponent, so the slope may become a power of two, whose product is exact.
+    """
+    slope = factor * LOG2_E
+    exact_slope = ((slope.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    shift = tl.fma(peak, slope, -1.0 * K.headroom_bits)
+    is_huge = tl.abs(shift) >= HUGE_EXPONENT
+    return tl.where(is_huge, exact_slope, slope), tl.where(is_huge, peak * exact_slope, shift)
+
+
+@triton.jit
+def _or_zero(x: tl.tensor) -> tl.tensor:
+    return tl.where(x == float("-inf"), 0.0, x)
+
+
+@triton.jit
+def start(zeros: tl.tensor) -> tl.tuple:
+    """(peak, shift, total) of rows that have seen no key."""
+    return zeros + float("-inf"), zeros + float("-inf"), zeros
+
+
+@triton.jit
+def advance(rows: tl.tuple, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """Takes in a tile. Returns the new state, the tile's exponentials, and the old sums' decay."""
+    peak, shift, total = rows
+    if K.has_softmax:
+        peak = tl.maximum(peak, tl.max(scores, 1))
+        if K.has_plain_scores:
+            slope, new_shift = _exponent(peak, factor, K)
+            e = tl.exp2(tl.fma(scores, slope[:, None], -_or_zero(new_shift)[:, None]))
+            decay = tl.exp2(shift - _or_zero(new_shift))
+        else:
+            new_shift = peak
+            e = tl.exp2(tl.fma(scores - _or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
+            decay = tl.exp2((shift - _or_zero(peak)) * LOG2_E)
+        return (peak, new_shift, tl.fma(total, decay, tl.sum(e, 1))), e, decay
+    else:
+        return rows, scores, total + 1.0
+
+
+@triton.jit
+def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """(peak, total, unit), where `unit` rescales the sums so that the peak's weight is 1."""
+    peak, _, total = rows
+    if K.has_plain_scores:
+        slope, shift = _exponent(_or_zero(peak), factor, K)
+        return peak * factor, total, tl.exp2(-tl.fma(_or_zero(peak), slope, -shift))
+    else:
+        return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)  # noqa: PLR0124
