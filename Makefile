@@ -21,7 +21,7 @@ lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-logo
+	$(BIN)/lint-imports --no-logo --no-cache
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """FP8 attention, forward and backward: build, validate, explain, run and check against float64.
 
-Without a GPU, the generated kernels are compiled for sm_90, and interpreted at a small size.
+Without a GPU, the Hopper kernels are compiled, and the portable ones interpreted at a small size.
 """
 
 import sys
@@ -31,7 +31,7 @@ def new_graph(name, inputs):
         io_data_type=data_type.FP8_E4M3,
         intermediate_data_type=data_type.FLOAT,
         compute_data_type=data_type.FLOAT,
-        backend="triton" if HAS_GPU else "interpreter",
+        backend="triton",
     )
     ports = {
         port: graph.tensor(x.shape, x.stride(), x.dtype, name=port) for port, x in inputs.items()
@@ -69,6 +69,7 @@ def run(graph, inputs):
     print(graph.explain())
     if not HAS_GPU:
         print(f"compiled for {report.target}:", ", ".join(graph.compile()))
+        graph = sdpa_graph.from_json(graph.to_json(), backend="interpreter")
     outputs = graph(**inputs)
     where = torch.cuda.get_device_name() if HAS_GPU else "Triton's interpreter"
     print(f"ran the {graph.get_plan_name_at_index(0)} kernels on {where}\n")

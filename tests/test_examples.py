@@ -65,7 +65,7 @@ def test_main_job(capsys):
 
 def test_main_job_fails_on_a_wrong_result(monkeypatch):
     def run_and_spoil_dk(graph, inputs):
-        outputs = graph(**inputs)
+        outputs = sdpa_graph.from_json(graph.to_json(), backend="reference")(**inputs)
         if "dK" in outputs:
             outputs["dK"].view(torch.uint8)[:, 0] = 0
         return outputs
@@ -120,14 +120,16 @@ def test_capture_refuses_what_is_not_there(model_folder, tmp_path, options, caus
         capture_attention.main(tmp_path / "out", model_folder, text, **options)
 
 
-def test_generated_kernels_run_on_a_capture(capture, capsys):
+def test_generated_kernels_are_as_accurate_as_the_reference_on_a_capture(capture, capsys):
+    check_capture.main(capture, backend="reference")
+    reference = table_rows(capsys.readouterr().out)
     check_capture.main(capture, backend="interpreter")
     printed = capsys.readouterr().out
     rows = table_rows(printed)
-    assert [row[3] for row in rows] == ["o", "dQ", "dK", "dV"] * 2
-    for _, kind, family, _, error, *_ in rows:
-        assert family == "portable"
-        assert float(error) < (0.1 if kind.startswith("fp8") else 0.006)
+    assert [row[2:4] for row in rows] == [["portable", x] for x in ("o", "dQ", "dK", "dV")] * 2
+    errors = [float(row[4]) for row in rows]
+    assert errors == pytest.approx([float(row[4]) for row in reference], rel=0.05)
+    assert errors[0] < 0.004
     assert "cuDNN did not run" in printed
 
 

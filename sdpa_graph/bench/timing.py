@@ -66,12 +66,16 @@ def stage_microseconds(launch: Callable[[], None], stages: Sequence[str]) -> dic
 def medians_by_stage(
     kernels: Sequence[tuple[str, float]], stages: Sequence[str], launches: int
 ) -> dict[str, float]:
-    """Stages can share a kernel's name, so they are told apart by their order in a launch.
+    """Stages can share a kernel, so they are told apart by order. Those of one name are summed.
 
     A trace that has lost or gained a kernel is reported under the kernels' own names.
     """
-    complete = len(kernels) == len(stages) * launches
-    durations = defaultdict(list)
-    for position, (name, duration) in enumerate(kernels):
-        durations[stages[position % len(stages)] if complete else name].append(duration)
-    return {name: statistics.median(values) for name, values in durations.items()}
+    if len(kernels) != len(stages) * launches:
+        by_kernel = defaultdict(list)
+        for name, duration in kernels:
+            by_kernel[name].append(duration)
+        return {name: statistics.median(durations) for name, durations in by_kernel.items()}
+    totals = dict.fromkeys(stages, 0.0)
+    for position, stage in enumerate(stages):
+        totals[stage] += statistics.median(time for _, time in kernels[position :: len(stages)])
+    return totals

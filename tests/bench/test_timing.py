@@ -24,3 +24,8 @@ def test_stages_that_share_a_kernel_are_told_apart_by_order():
 def test_an_incomplete_trace_is_not_pinned_on_the_wrong_stages():
     kernels = [("forward", 10.0), ("map", 1.0), ("forward", 30.0)]
     assert medians_by_stage(kernels, ["clear", "fwd"], 2) == {"forward": 20.0, "map": 1.0}
+
+
+def test_stages_of_one_name_are_summed():
+    kernels = [("reduce", 1.0), ("reduce", 2.0)]
+    assert medians_by_stage(kernels, ["bwd_reduce_dkv"] * 2, 1) == {"bwd_reduce_dkv": 3.0}
