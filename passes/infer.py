@@ -3,6 +3,7 @@
 Declared properties are never changed, and whatever cannot be derived stays unset for `validate`.
 """
 
+import sys
 from dataclasses import replace
 from itertools import count
 
@@ -13,6 +14,7 @@ from sdpa_graph.nodes.operations import (
     IndexNode,
     MatmulNode,
     Node,
+    PointwiseMode,
     PointwiseNode,
     ReshapeNode,
     SliceNode,
@@ -23,7 +25,9 @@ from sdpa_graph.nodes.values import broadcast_shapes
 
 Ports = dict[str, Tensor]
 
-_KEEP_INTEGERS = {"add", "sub", "mul", "add_square", "max", "min", "mod", "neg", "abs", "identity"}
+_EXACT_ON_INTEGERS = "ADD SUB MUL ADD_SQUARE MAX MIN MOD NEG ABS IDENTITY BINARY_SELECT"
+KEEP_INTEGERS = {PointwiseMode[name] for name in _EXACT_ON_INTEGERS.split()}
+PREDICATES = {mode for mode in PointwiseMode if mode.name.startswith(("CMP_", "LOGICAL_"))}
 
 
 def infer(graph: Graph) -> Graph:
@@ -66,9 +70,11 @@ def _natural_type(node: Node, port: str, inputs: Ports, is_virtual: bool) -> Dat
             return INT32
         case ReshapeNode() | TransposeNode() | SliceNode():
             return dtypes[0]
-        case PointwiseNode(mode=mode) if mode.method.startswith(("cmp_", "logical_")):
+        case PointwiseNode(mode=mode) if mode in PREDICATES:
             return BOOLEAN
-        case PointwiseNode(mode=mode) if mode.method in _KEEP_INTEGERS | {"binary_select"}:
+        case PointwiseNode(mode=mode) if mode in KEEP_INTEGERS:
+            if node.compute_data_type in INTEGERS:
+                return node.compute_data_type
             numbers = [inputs[operand].data_type for operand in mode.ports[:2]]
             if all(dtype in INTEGERS for dtype in numbers):
                 return INT64 if INT64 in numbers else INT32
@@ -104,6 +110,7 @@ def _result_shape(node: Node, dims: dict[str, Shape]) -> Shape:
         case TransposeNode() if sorted(node.permutation) == list(range(len(dims["input"]))):
             return tuple(dims["input"][axis] for axis in node.permutation)
         case SliceNode() if len(node.slices) <= len(dims["input"]):
-            if all(step != 0 for _, _, step in node.slices):
+            # `len` cannot count a range of any size.
+            if all(step != 0 for *_, step in node.slices) and max(dims["input"]) <= sys.maxsize:
                 return tuple(map(len, node.ranges(dims["input"])))
     return ()

@@ -9,6 +9,7 @@ from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.passes.validate.node_view import NodeView
+from sdpa_graph.passes.validate.tensors import FLOAT_MAX
 
 _AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
 _OPERAND_PORTS = ("q", "k", "v", "dO")
@@ -56,12 +57,14 @@ def _shapes(view: NodeView) -> Iterator[Problem]:
     for role, shared in (("key", key_heads), ("value", value_heads)):
         if heads % shared:
             yield view.invalid(
-                f"{heads} query heads cannot share {shared} {role} heads evenly", _AXES_HINT
+                f"{heads} query heads cannot share {shared} {role} heads evenly",
+                f"use a number of {role} heads that divides {heads}; {_AXES_HINT}",
             )
     for port, size in (("q", features), ("v", value_features)):
         if size > MAX_FEATURES:
             yield view.unsupported(
-                f"{port} has {size} features a head, and the limit is {MAX_FEATURES}", _AXES_HINT
+                f"{port} has {size} features a head, and the limit is {MAX_FEATURES}",
+                f"use narrower heads; {_AXES_HINT}",
             )
 
 
@@ -99,8 +102,10 @@ def _options(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
         yield view.unsupported(
             f"the right bound is {node.right_bound}", "use 0 (causal) or None (no mask)"
         )
-    if not math.isfinite(node.attn_scale):
-        yield view.invalid(f"attn_scale is {node.attn_scale}", "use a finite number")
+    if not abs(node.attn_scale) <= FLOAT_MAX:
+        yield view.invalid(
+            f"attn_scale is {node.attn_scale}", "use a finite number that fits FLOAT"
+        )
     results = ("O",) if isinstance(node, Sdpa) else ("dQ", "dK", "dV")
     if not any(map(view.is_used, results)):
         yield view.invalid(

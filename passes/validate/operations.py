@@ -10,6 +10,8 @@ from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.operations import (
     IndexNode,
     MatmulNode,
+    Node,
+    PointwiseMode,
     PointwiseNode,
     ReductionNode,
     ReshapeNode,
@@ -17,7 +19,7 @@ from sdpa_graph.nodes.operations import (
     TransposeNode,
 )
 from sdpa_graph.nodes.tensor import memory_walk
-from sdpa_graph.passes.infer import result_shapes
+from sdpa_graph.passes.infer import KEEP_INTEGERS, PREDICATES, result_shapes
 from sdpa_graph.passes.validate.node_view import NodeView
 
 
@@ -30,15 +32,29 @@ def common_problems(view: NodeView) -> Iterator[Problem]:
                 f"call set_dim({list(implied[port])}), or leave it unset",
             )
 
-    compute_type = view.node.compute_data_type
+    compute_type, possible = view.node.compute_data_type, _compute_types(view.node)
+    subject = "compute_data_type"
     if compute_type is DataType.NOT_SET:
-        compute_type = view.graph.compute_data_type
-    exact_types = (*INTEGERS, BOOLEAN) if isinstance(view.node, PointwiseNode | IndexNode) else ()
-    if compute_type not in (DataType.NOT_SET, FLOAT, *exact_types):
+        # Only a node's own compute type converts its operands.
+        compute_type, possible = view.graph.compute_data_type, (FLOAT,)
+        subject = "the graph's compute_data_type"
+    if compute_type not in (DataType.NOT_SET, *possible):
+        names = " or ".join(dtype.name for dtype in possible)
         yield view.unsupported(
-            f"compute_data_type is {compute_type.name}, but it computes in FLOAT",
+            f"{subject} is {compute_type.name}, but must be {names}",
             "use compute_data_type=data_type.FLOAT; a result's own type sets its rounding",
         )
+
+
+def _compute_types(node: Node) -> tuple[DataType, ...]:
+    match node:
+        case PointwiseNode(mode=mode) if mode in (*PREDICATES, PointwiseMode.BINARY_SELECT):
+            return FLOAT, *INTEGERS, BOOLEAN
+        case PointwiseNode(mode=mode) if mode in KEEP_INTEGERS:
+            return FLOAT, *INTEGERS
+        case IndexNode() | TransposeNode() | SliceNode():
+            return FLOAT, *INTEGERS
+    return (FLOAT,)
 
 
 def operation_problems(view: NodeView) -> Iterator[Problem]:
@@ -61,17 +77,11 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
             axes = list(range(len(view.inputs["input"].dim)))
             if sorted(permutation) != axes:
                 yield view.invalid(
-                    f"{permutation} is not a permutation of the input's axes",
+                    f"{permutation} is not a permutation of the input's {len(axes)} axes",
                     f"name each of {axes} once",
                 )
-        case SliceNode(slices=slices):
-            dim = view.inputs["input"].dim
-            if len(slices) > len(dim):
-                yield view.invalid(
-                    f"there are {len(slices)} slices for dim {dim}", "give at most one per axis"
-                )
-            if any(step == 0 for _, _, step in slices):
-                yield view.invalid("a slice has step 0", "use a nonzero step")
+        case SliceNode():
+            yield from _slice(view, node)
 
 
 def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
@@ -82,17 +92,14 @@ def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
             f"dims {' and '.join(map(str, dims))} do not broadcast",
             "on each axis the sizes must be equal or 1",
         )
-    for parameter in node.parameters:
+    for parameter, number in node.parameters.items():
         if parameter not in node.mode.parameters:
             yield view.invalid(f"{node.mode.method} takes no {parameter!r}", "remove it")
-
-    compute_type = node.compute_data_type
-    is_predicate = node.mode.method.startswith(("cmp_", "logical_"))
-    selects = node.mode.method == "binary_select"
-    if compute_type is BOOLEAN and not is_predicate and not selects:
-        yield view.unsupported(
-            f"{node.mode.method} cannot compute in BOOLEAN", "use FLOAT or INT32"
-        )
+        elif not math.isfinite(number) and (parameter, number) != ("upper_clip", math.inf):
+            yield view.invalid(f"{parameter} is {number}", "use a finite number")
+    lower, upper = node.parameters.get("lower_clip", 0.0), node.parameters.get("upper_clip")
+    if upper is not None and lower > upper:
+        yield view.invalid(f"lower_clip {lower} is above upper_clip {upper}", "swap them")
 
 
 def _matmul(view: NodeView) -> Iterator[Problem]:
@@ -121,7 +128,7 @@ def _matmul(view: NodeView) -> Iterator[Problem]:
 
 def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
     source, result = view.inputs["input"].dim, view.outputs["output"].dim
-    fix = "call set_dim on the result, with 1 on each axis to reduce"
+    fix = "call set_dim on the result, with 1 or another divisor on each axis to reduce"
     if node.mode is ReductionMode.NOT_SET:
         yield view.invalid("its mode is NOT_SET", "pass a reduction_mode such as ADD or MAX")
     if not result:
@@ -130,6 +137,22 @@ def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
         size < 1 or whole % size for whole, size in zip(source, result, strict=True)
     ):
         yield view.invalid(f"dim {source} cannot be reduced to {result}", fix)
+
+
+def _slice(view: NodeView, node: SliceNode) -> Iterator[Problem]:
+    dim = view.inputs["input"].dim
+    if len(node.slices) > len(dim):
+        yield view.invalid(
+            f"there are {len(node.slices)} slices for dim {dim}", "give at most one per axis"
+        )
+    for axis, (size, bounds) in enumerate(zip(dim, node.slices, strict=False)):
+        if bounds[-1] == 0:
+            yield view.invalid(f"the slice of axis {axis} has step 0", "use a nonzero step")
+        elif not range(size)[slice(*bounds)]:
+            yield view.unsupported(
+                f"{slice(*bounds)} selects nothing from axis {axis} of dim {dim}",
+                "select one element or more",
+            )
 
 
 def _reshape(view: NodeView, node: ReshapeNode) -> Iterator[Problem]:

@@ -13,7 +13,10 @@ from sdpa_graph.nodes.tensor import Tensor, may_overlap
 
 # Indices along an axis are 32-bit, with room left for a tile that overhangs the end.
 MAX_AXIS_SIZE = 2**30
+MAX_AXES = 8
 MAX_SPAN_BYTES = 2**62
+# The largest number that rounds to a finite FLOAT.
+FLOAT_MAX = float.fromhex("0x1.fffffefffffffp127")
 SCALAR_TYPES = (FLOAT, INT32, INT64)
 
 # (message, fix, unsupported)
@@ -23,13 +26,16 @@ Finding = tuple[str, str, bool]
 def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
     if not graph.outputs:
         yield Problem(
-            f"graph {graph.name!r}", "it has no output", "call set_output(True) on a node's result"
+            f"graph {graph.name!r}",
+            "it has no output",
+            "call set_output(True) on a node's result",
+            graph.nodes[-1].source if graph.nodes else "",
         )
-    used = {at for node in graph.nodes for at in (*node.inputs.values(), *node.outputs.values())}
+    subjects = _subjects(graph)
     users_of_uid = defaultdict(list)
     for position, tensor in enumerate(graph.tensors):
         users_of_uid[tensor.uid].append(position)
-        if position not in used:
+        if position not in subjects:
             continue
         is_result = position in graph.producers
         findings = [
@@ -37,18 +43,27 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
             *_element_type(tensor, target),
             *_role(tensor, is_result),
         ]
-        problem = partial(Problem, graph.label(position), source=tensor.source)
+        problem = partial(Problem, subjects[position], source=tensor.source)
         for message, fix, unsupported in findings:
             yield problem(message, fix, unsupported=unsupported)
 
     for uid, positions in users_of_uid.items():
         for position in positions[1:]:
             yield Problem(
-                graph.label(position),
+                subjects.get(position, graph.label(position)),
                 f"uid {uid} also belongs to {graph.label(positions[0])}",
                 "give each tensor its own uid, or leave uids unset",
                 graph.tensors[position].source,
             )
+
+
+def _subjects(graph: Graph) -> dict[int, str]:
+    """Each tensor that a node uses, with the first port that it is on."""
+    subjects: dict[int, str] = {}
+    for node in graph.ordered_nodes:
+        for port, position in (*node.inputs.items(), *node.outputs.items()):
+            subjects.setdefault(position, f"{graph.label(position)}, {port} of {node.label}")
+    return subjects
 
 
 def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
@@ -61,6 +76,8 @@ def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
         yield f"dim {dim} has a size below 1", fix, min(dim) == 0
     elif max(dim) > MAX_AXIS_SIZE:
         yield f"dim {dim} has a size above the limit of {MAX_AXIS_SIZE}", "split that axis", True
+    elif len(dim) > MAX_AXES:
+        yield f"dim {dim} has more axes than the limit of {MAX_AXES}", "merge some of them", True
     elif len(stride) != len(dim):
         message = f"dim {dim} has {len(dim)} axes but stride {stride} has {len(stride)}"
         yield message, "give one stride for each axis, counted in elements", False
@@ -74,7 +91,7 @@ def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
         yield message, "make each axis step over all the axes inside it", False
 
     if tensor.alignment < 1 or tensor.alignment & (tensor.alignment - 1):
-        yield f"alignment {tensor.alignment} is no power of two", "the default is 16 bytes", False
+        yield f"alignment {tensor.alignment} is no power of two", "use 16 bytes, the default", False
     elif tensor.alignment < tensor.data_type.itemsize:
         message = f"alignment {tensor.alignment} is less than one {tensor.data_type.name} element"
         yield message, f"align it to {tensor.data_type.itemsize} bytes or more", True
@@ -108,7 +125,11 @@ def _role(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
     elif tensor.data_type not in SCALAR_TYPES:
         message = f"it is passed by value with type {tensor.data_type.name}"
         yield message, "host scalars are FLOAT, INT32 or INT64", True
-    elif tensor.value is not None and tensor.data_type is not FLOAT:
+    elif tensor.value is not None and tensor.data_type is FLOAT:
+        if FLOAT_MAX < abs(tensor.value) < math.inf:
+            message = f"its value {tensor.value} is beyond FLOAT's limit of {FLOAT_MAX:.2g}"
+            yield message, "use a smaller number, or infinity", False
+    elif tensor.value is not None:
         limit = 2 ** (8 * tensor.data_type.itemsize - 1)
         if not -limit <= tensor.value < limit or tensor.value != int(tensor.value):
             message = f"its value {tensor.value} is no {tensor.data_type.name}"

@@ -7,7 +7,7 @@ import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from sdpa_graph.frontend.arguments import (
     as_data_type,
@@ -193,20 +193,17 @@ class Builder:
     ) -> GraphTensor:
         """`operands` are keyed by the names that the caller knows them by."""
         given = {key: as_float(x, key) for key, x in parameters.items() if x is not None}
-        for argument, operand in operands.items():
-            if not isinstance(operand, numbers.Real):
-                self._position_of(operand, argument)
-        inputs = {
-            port: operand if isinstance(operand, GraphTensor) else self._constant(operand)
-            for port, operand in zip(mode.ports, operands.values(), strict=True)
-        }
+        tensors = [self._operand(operand, argument) for argument, operand in operands.items()]
+        inputs = dict(zip(mode.ports, tensors, strict=True))
         method = method or mode.method
         return self._add_node(
             PointwiseNode, method, inputs, compute_data_type, name, mode=mode, parameters=given
         )["output"]
 
-    def _constant(self, number: Any) -> GraphTensor:
-        return self.tensor_scalar(number)
+    def _operand(self, operand: Any, argument: str) -> GraphTensor:
+        if isinstance(operand, numbers.Real):
+            return self.tensor_scalar(cast(float, operand))
+        return self._views[self._position_of(operand, argument)]
 
     def _matmul(
         self, left: object, right: object, compute_data_type: AnyDataType = NOT_SET, name: str = ""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = "Operators | float"
 
+_ROLES = ("the first operand", "the second operand", "the mask")
+
 
 class Operators:
     """`==` and `!=` are left to compare identity, because tensors are dictionary keys."""
@@ -104,9 +106,7 @@ class Operators:
 
     def _floored_remainder(self, dividend: Operand, divisor: Operand) -> GraphTensor:
         """Python's remainder has the divisor's sign, where `mod` gives it the dividend's."""
+        divisor = self._graph._operand(divisor, "the divisor")
         remainder = self._apply(Mode.MOD, dividend, divisor)
         signs_differ = (remainder < 0) & (divisor > 0) | (remainder > 0) & (divisor < 0)
         return self._apply(Mode.BINARY_SELECT, remainder + divisor, remainder, signs_differ)
-
-
-_ROLES = ("the first operand", "the second operand", "the mask")

@@ -68,7 +68,7 @@ def allocating_on(device: int, stream: int | None) -> AbstractContextManager[obj
         return nullcontext()
     if stream == DEFAULT_STREAM:
         return torch.cuda.stream(torch.cuda.default_stream(device))
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
+    return torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device))
 
 
 def _default_device(backend: Backend) -> int:

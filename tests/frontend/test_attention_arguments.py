@@ -1,0 +1,146 @@
+import inspect
+
+import pytest
+
+import sdpa_graph as sg
+from tests.frontend.graphs import METHODS, attention, attention_inputs, required_ports
+
+CUDNN_ORDER = {
+    "sdpa": """q k v is_inference attn_scale bias block_mask use_alibi_mask use_padding_mask
+        seq_len_q seq_len_kv use_causal_mask use_causal_mask_bottom_right sliding_window_length
+        diagonal_alignment diagonal_band_left_bound diagonal_band_right_bound dropout rng_dump
+        paged_attention_k_table paged_attention_v_table paged_attention_max_seq_len_kv
+        compute_data_type name score_mod generate_stats implementation score_max score_sum_exp
+        sink_token unfuse_fma""",
+    "sdpa_backward": """q k v o dO stats attn_scale bias dBias use_alibi_mask use_padding_mask
+        seq_len_q seq_len_kv max_total_seq_len_q max_total_seq_len_kv use_causal_mask
+        use_causal_mask_bottom_right sliding_window_length diagonal_alignment
+        diagonal_band_left_bound diagonal_band_right_bound dropout rng_dump
+        use_deterministic_algorithm compute_data_type name score_mod score_mod_bprop sink_token
+        dSink_token""",
+    "sdpa_fp8": """q k v descale_q descale_k descale_v descale_s scale_s scale_o is_inference
+        attn_scale bias use_alibi_mask use_padding_mask seq_len_q seq_len_kv use_causal_mask
+        use_causal_mask_bottom_right sliding_window diagonal_alignment left_bound right_bound
+        dropout rng_dump paged_attention_k_table paged_attention_v_table
+        paged_attention_max_seq_len_kv compute_data_type name fn generate_stats score_max
+        score_sum_exp sink_token""",
+    "sdpa_fp8_backward": """q k v o dO stats descale_q descale_k descale_v descale_o descale_dO
+        descale_s descale_dP scale_s scale_dQ scale_dK scale_dV scale_dP attn_scale
+        use_padding_mask seq_len_q seq_len_kv use_causal_mask use_causal_mask_bottom_right
+        diagonal_alignment left_bound right_bound use_deterministic_algorithm dropout
+        compute_data_type name sink_token dSink_token""",
+}
+ALWAYS_HONOURED = """self is_inference generate_stats use_padding_mask seq_len_q seq_len_kv
+    use_causal_mask compute_data_type name implementation""".split()  # noqa: SIM905
+
+
+def parameters(method):
+    return inspect.signature(getattr(sg.pygraph, method)).parameters
+
+
+def unsupported_value(argument, tensor):
+    if argument.startswith("use_") or argument in ("unfuse_fma", "stats_use_log2"):
+        return True
+    if argument == "diagonal_alignment":
+        return sg.diagonal_alignment.BOTTOM_RIGHT
+    if argument == "dropout":
+        return 0.1, tensor, tensor
+    if argument in ("fn", "score_mod", "score_mod_bprop"):
+        return lambda graph, scores: scores
+    is_count = any(word in argument for word in ("bound", "window", "max_seq", "max_total"))
+    return 3 if is_count else tensor
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_positional_arguments_are_in_cudnn_order(method):
+    positional = [p.name for p in parameters(method).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert positional == ["self", *CUDNN_ORDER[method].split()]
+
+
+@pytest.mark.parametrize(
+    ("method", "argument"),
+    [
+        (method, argument)
+        for method in METHODS
+        for argument in parameters(method)
+        if argument not in (*ALWAYS_HONOURED, *required_ports(method))
+    ],
+)
+def test_an_unsupported_argument_is_refused_by_name_and_adds_nothing(method, argument):
+    graph, arguments = attention_inputs(method)
+    before = graph.to_json()
+    with pytest.raises(sg.cudnnGraphNotSupportedError, match=rf"{method} .*\b{argument}\b"):
+        getattr(graph, method)(
+            **arguments, **{argument: unsupported_value(argument, arguments["q"])}
+        )
+    assert graph.to_json() == before
+
+
+def test_one_error_names_every_refused_argument():
+    graph, arguments = attention_inputs()
+    with pytest.raises(sg.cudnnGraphNotSupportedError, match="bias, use_alibi_mask") as refusal:
+        graph.sdpa(**arguments, bias=arguments["q"], use_alibi_mask=True)
+    assert [__file__ in problem.source for problem in refusal.value.problems] == [True, True]
+
+
+def test_a_left_bound_of_zero_is_not_mistaken_for_none():
+    with pytest.raises(sg.cudnnGraphNotSupportedError, match="diagonal_band_left_bound"):
+        attention(options={"diagonal_band_left_bound": 0})
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_right_bound_zero_is_the_causal_mask(method):
+    bound = "right_bound" if "fp8" in method else "diagonal_band_right_bound"
+    by_bound, by_flag, unmasked = (
+        attention(method, options=options)[0].to_json()
+        for options in ({bound: 0}, {"use_causal_mask": True}, {"use_causal_mask": None})
+    )
+    assert by_bound == by_flag != unmasked
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"generate_stats": None}, "exactly one of"),
+        ({"is_inference": False}, "exactly one of"),
+        ({"attn_scale": 1}, "attn_scale must be a float"),
+        ({"diagonal_band_right_bound": 0.0}, "must be an integer"),
+        ({"use_causal_mask": True, "diagonal_band_right_bound": 0}, "same edge"),
+        ({"use_causal_mask": True, "use_causal_mask_bottom_right": True}, "same edge"),
+        ({"sliding_window_length": 4, "diagonal_band_left_bound": 4}, "same edge"),
+    ],
+)
+def test_malformed_options_raise_as_in_cudnn(options, message):
+    with pytest.raises(RuntimeError, match=message):
+        attention(options=options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dropout_p": 0.1}, {"use_causal_mask": "no"}, {"implementation": "AUTO"}, {"q": None}],
+    ids=str,
+)
+def test_unknown_and_mistyped_arguments_are_type_errors(options):
+    with pytest.raises(TypeError, match=rf"\b{next(iter(options))}\b"):
+        attention(options=options)
+
+
+@pytest.mark.parametrize("options", [{"is_inference": True}, {"generate_stats": False}], ids=str)
+def test_inference_has_no_stats(options):
+    graph, arguments = attention_inputs("sdpa_fp8")
+    del arguments["generate_stats"]
+    results = graph.sdpa_fp8(**arguments, **options, name="n")
+    names = [None if result is None else result.get_name() for result in results]
+    assert names == ["n::O", None, "n::amax_s", "n::amax_o"]
+
+
+def test_results_come_in_cudnn_order():
+    graph, arguments = attention_inputs("sdpa_fp8_backward")
+    ports = ["dQ", "dK", "dV", "amax_dQ", "amax_dK", "amax_dV", "amax_dP"]
+    names = [result.get_name() for result in graph.sdpa_fp8_backward(**arguments)]
+    assert names == [f"sdpa_fp8_backward.0::{port}" for port in ports]
+
+
+def test_the_long_names_are_aliases():
+    assert sg.pygraph.scaled_dot_product_flash_attention is sg.pygraph.sdpa
+    assert sg.pygraph.scaled_dot_product_flash_attention_backward is sg.pygraph.sdpa_backward

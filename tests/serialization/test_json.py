@@ -1,0 +1,169 @@
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sdpa_graph as sg
+from sdpa_graph import data_type
+from sdpa_graph.nodes.operations import Node
+from sdpa_graph.nodes.tensor import Tensor
+from sdpa_graph.serialization.schema import NODE_FIELDS, TENSOR_FIELDS
+from tests.frontend.graphs import doubling, required_ports
+
+# Users have files like this one. It must stay readable, so it is never written again.
+VERSION_1 = Path(__file__).with_name("version_1.json")
+
+
+def every_kind():
+    """Every kind of node, with each field away from its default somewhere."""
+    graph = sg.pygraph("naïve", data_type.BFLOAT16, data_type.FLOAT, data_type.FLOAT)
+    dim = (1, 2, 4, 16)
+    x = graph.tensor(dim, (128, 16, 32, 1), name="x", uid=0).set_alignment(4)
+    x8 = graph.tensor(dim, data_type=data_type.FP8_E5M2, name="x8")
+    scale = graph.tensor([1], data_type=data_type.FLOAT, is_pass_by_value=True, name="scale")
+    length = graph.tensor((1, 1, 1, 1), data_type=data_type.INT32, name="length")
+    options = {"use_padding_mask": True, "seq_len_q": length, "seq_len_kv": length}
+    options |= {"attn_scale": 0.1, "use_causal_mask": True}
+
+    o, stats = graph.sdpa(x, x, x, generate_stats=True, **options)
+    dq = graph.sdpa_backward(x, x, x, o, x, stats, **options)[0]
+    o8 = graph.sdpa_fp8(x8, x8, x8, *[scale] * 6, is_inference=True)[0]
+    scales = [scale] * (len(required_ports("sdpa_fp8_backward")) - 6)
+    dq8 = graph.sdpa_fp8_backward(x8, x8, x8, o8, x8, stats, *scales)[0]
+
+    product = dq @ graph.transpose(dq8, (0, 1, 3, 2))
+    index = graph.gen_index(product, -1, compute_data_type=data_type.INT32)
+    masked = graph.binary_select(product, -math.inf, index < 2**40)
+    clipped = graph.relu(masked, lower_clip=-0.0, upper_clip=math.inf)
+    clipped *= graph.tensor_scalar(2.0, sg.scalar_type.RUNTIME_PARAM)
+    peak = graph.reduction(clipped, sg.reduction_mode.MAX).set_dim((1, 2, 4, 1))
+    flat = graph.reshape(peak, reshape_mode=sg.reshape_mode.LOGICAL).set_dim([8])
+    graph.slice(flat, [slice(None, 1, -2)]).set_output(True).set_name("y")
+    return graph
+
+
+def contents(graph):
+    """All fields but source lines, as text, which tells 1 from 1.0 and 0.0 from -0.0."""
+
+    def fields(record):
+        values = dataclasses.asdict(record) | {"source": "", "tensors": (), "nodes": ()}
+        ordered = {k: sorted(v.items()) if isinstance(v, dict) else v for k, v in values.items()}
+        return f"{type(record).__name__} {ordered}"
+
+    declared = graph._declared()
+    return [fields(record) for record in (declared, *declared.tensors, *declared.nodes)]
+
+
+def test_the_format_covers_every_kind_and_field():
+    def leaves(kind):
+        own = {kind} if "KIND" in vars(kind) else set()
+        return own.union(*map(leaves, kind.__subclasses__()))
+
+    assert set(NODE_FIELDS) == leaves(Node) == set(map(type, every_kind()._declared().nodes))
+    for kind, saved in {Tensor: TENSOR_FIELDS, **NODE_FIELDS}.items():
+        assert {field.name for field in dataclasses.fields(kind)} == {*saved, "source"}
+
+
+def test_a_round_trip_loses_nothing_and_validating_changes_nothing():
+    graph = every_kind()
+    text = graph.to_json()
+    graph.validate()
+    loaded = sg.from_json(text)
+    assert contents(loaded) == contents(graph)
+    assert loaded.to_json() == graph.to_json() == text
+
+
+def test_version_1_stays_readable():
+    loaded = sg.from_json(VERSION_1.read_bytes())
+    assert contents(loaded) == contents(every_kind())
+    assert loaded.check("sm_90").ok
+
+
+@pytest.mark.parametrize("number", [math.inf, -math.inf, math.nan, -0.0, 0.1, 1.0, 1, 2**62 + 1])
+def test_numbers_are_exact_in_strict_json(number):
+    graph = sg.pygraph()
+    graph.tensor_scalar(number)
+    json.loads(graph.to_json(), parse_constant=pytest.fail)
+    assert repr(sg.from_json(graph.to_json())._declared().tensors[0].value) == repr(number)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True),
+        lambda text: json.dumps(json.loads(text), ensure_ascii=False).encode(),
+    ],
+)
+def test_other_spellings_load_to_the_same_bytes(resave):
+    text = every_kind().to_json()
+    assert sg.from_json(resave(text)).to_json() == text
+
+
+def test_a_loaded_graph_runs_and_can_be_extended():
+    graph = sg.from_json(doubling()[0].to_json(), backend="reference")
+    (graph.query_tensor_attributes_of_uid(7) + 1).set_output(True).set_name("z")
+    graph.build()
+    x, y, z = torch.arange(96.0).view(3, 32)
+    graph.execute({"x": x, 7: y, "z": z}, None)
+    assert torch.equal(y, 2 * x)
+    assert torch.equal(z, 2 * x + 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2, "more": 0', "$.version: version 2 is newer than 1"),
+        ('"version": 1', '"version": 0', "$.version: there is no version 0"),
+        ('"version": 1', '"version": "1"', '$.version: expected an integer, found "1"'),
+        ('"sdpa_graph"', '"onnx"', '$.format: expected one of sdpa_graph, found "onnx"'),
+        ('"format"', '"json_version"', "$: this is cuDNN frontend's JSON"),
+        ('"uid": 7', '"uid": 7, "colour": 1', "$.tensors[2]: unknown key 'colour'"),
+        ('"uid": 7', '"uid": 7, "uid": 8', "$.tensors[2]: duplicate key 'uid'"),
+        ('"uid": 7, ', "", "$.tensors[2]: missing key 'uid'"),
+        ('"uid": 7', '"uid": true', "$.tensors[2].uid: expected an integer, found true"),
+        ("[4, 8]", "[4, 8.5]", "$.tensors[0].dim[1]: expected an integer, found 8.5"),
+        ("[4, 8]", "{}", "$.tensors[0].dim: expected an array, found an object"),
+        ('"value": 2.0', '"value": NaN', "$.tensors[1].value: a number that is not finite"),
+        ('"value": 2.0', '"value": "2"', "$.tensors[1].value: expected a number"),
+        ('"pointwise"', '"conv"', "$.nodes[0].kind: expected one of sdpa,"),
+        ('"MUL"', '["MUL"]', "$.nodes[0].mode: expected one of ADD,"),
+        ('"in_1": 1', '"in_1": 3', "$.nodes[0].inputs.in_1: there is no tensor 3"),
+        ('"in_1": 1', '"in_1": -1', "$.nodes[0].inputs.in_1: there is no tensor -1"),
+        ('"in_1": 1', '"in_0": 1', "$.nodes[0].inputs: duplicate key 'in_0'"),
+        ('"version": 1,', '"version": 1', "line 4, column 3: not JSON"),
+    ],
+)
+def test_a_malformed_file_is_refused_with_the_place(old, new, message):
+    text = doubling()[0].to_json()
+    assert old in text
+    with pytest.raises(sg.GraphFormatError, match=re.escape(message)):
+        sg.from_json(text.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "null", "{}", b'{"\xff": 1}', "[" * 100_000, "1" * 5000], ids=lambda t: t[:8]
+)
+def test_other_text_is_refused(text):
+    with pytest.raises(sg.GraphFormatError):
+        sg.from_json(text)
+
+
+def test_a_path_is_not_mistaken_for_contents():
+    with pytest.raises(TypeError, match="the file's contents"):
+        sg.from_json(VERSION_1)
+
+
+def test_the_example_in_the_docs_is_what_gets_written():
+    page = (Path(__file__).parents[2] / "docs/json.md").read_text(encoding="utf-8")
+    example = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
+    graph = sg.from_json(example)
+    assert graph.check("sm_90").ok
+    assert graph.to_json() == example
