@@ -22,15 +22,15 @@ class AttentionNode(Node):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sdpa(AttentionNode):
     KIND = "sdpa"
-    INPUTS = ("q", "k", "v", *LENGTH_PORTS)
-    OUTPUTS = ("O", "Stats")
+    INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v", *LENGTH_PORTS)
+    OUTPUTS: ClassVar[tuple[str, ...]] = ("O", "Stats")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SdpaBackward(AttentionNode):
     KIND = "sdpa_backward"
-    INPUTS = ("q", "k", "v", "o", "dO", "stats", *LENGTH_PORTS)
-    OUTPUTS = ("dQ", "dK", "dV")
+    INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "o", "dO", "stats", *LENGTH_PORTS)
+    OUTPUTS: ClassVar[tuple[str, ...]] = ("dQ", "dK", "dV")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -30,7 +30,7 @@ class InvalidGraphError(ValueError):
     problems: tuple[Problem, ...] = ()
 
 
-class cudnnGraphNotSupportedError(Exception):  # noqa: N801 (cuDNN frontend's name)
+class cudnnGraphNotSupportedError(Exception):
     """The graph, or an argument, has a meaning that this version or target cannot run."""
 
     problems: tuple[Problem, ...] = ()

@@ -33,7 +33,7 @@ class Product:
 class Drain:
     """The sum of `weight[i, j] * operand` along one of i and j, which leaves the region.
 
-    `weight` is fp32, and is rounded to the operand's type for the product. `stores` is the epilogue.
+    `weight` is fp32, to be rounded to the operand's type. `stores` is the epilogue.
     """
 
     result: Slot
@@ -51,8 +51,8 @@ class Drain:
 class Softmax:
     """What an online softmax over `score` offers to the expressions around it.
 
-    In the loop, `unit * e` is exp(score - running peak). After it, `peak` is the row's largest score,
-    and `unit` times `total`, or times the drain's result, is the sum taken relative to that peak.
+    In the loop, `unit * e` is exp(score - running peak). After it, `peak` is the row's largest
+    score, and `unit` times `total`, or times the drain's result, is the sum relative to that peak.
     """
 
     score: Value

@@ -20,7 +20,10 @@ def explain(plan: Plan) -> str:
 
 
 def _describe(number: int, stage: Stage) -> list[str]:
-    facts = [f"{stage.skeleton.family} kernel", f"{stage.programs} program{'s' * (stage.programs > 1)}"]
+    facts = [
+        f"{stage.skeleton.family} kernel",
+        f"{stage.programs} program{'s' * (stage.programs > 1)}",
+    ]
     if stage.flop:
         facts.append(f"{_quantity(stage.flop, 'FLOP')} before masking")
     facts.append(f"{_quantity(sum(buffer.span_bytes for buffer in stage.buffers), 'B')} addressed")

@@ -60,7 +60,7 @@ def _pointwise(graph: Graph, node: PointwiseNode, inputs: Mapping[str, Value]) -
         operands[:2] = [cast(operand, node.compute_data_type) for operand in operands[:2]]
     elif graph.tensors[node.outputs["output"]].data_type.is_float:
         # A float result must not wrap around as an integer on its way.
-        operands[:2] = [cast(operand, FLOAT) for operand in operands[:2]]
+        operands[:2] = [x if x.dtype.is_float else cast(x, FLOAT) for x in operands[:2]]
     return FORMULAS[node.mode](*operands, **node.parameters)
 
 

@@ -56,7 +56,9 @@ def _swish_backward(loss: Value, x: Value, swish_beta: float = 1.0) -> Value:
     return loss * gate * (1.0 + swish_beta * x * (1.0 - gate))
 
 
-_SAME_NAME = "ADD SUB MUL DIV MAX MIN MOD POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
+_SAME_NAME = (
+    "ADD SUB MUL DIV MAX MIN MOD POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
+)
 
 FORMULAS: dict[Mode, Callable[..., Value]] = {
     **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},

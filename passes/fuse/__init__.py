@@ -31,7 +31,8 @@ class _Fusion:
         self._flow = Dataflow(program)
         self._finder = RegionFinder(self._flow, target)
         self._clusters = self._launch_order()
-        self._placements = place(self._flow, self._clusters, self._left_to_regions())
+        self._tiles = self._finder.interior()
+        self._placements = place(self._flow, self._clusters, self._tiles, self._folded())
         self._homes: dict[Value, Buffer] = {}
         self._stored: dict[Cluster, dict[Value, Buffer]] = defaultdict(dict)
         self._tensor_buffer = cache(self._make_tensor_buffer)
@@ -61,7 +62,9 @@ class _Fusion:
 
     def _launch_order(self) -> list[Cluster]:
         regions: dict[Value, Cluster] = {each.members[-1]: each for each in self._finder.regions}
-        drains = {m for each in self._finder.regions if isinstance(each, Backward) for m in each.members}
+        drains = {
+            m for each in self._finder.regions if isinstance(each, Backward) for m in each.members
+        }
         positions = {value: position for position, value in enumerate(self._flow.values)}
         graph = self._flow.contracted(regions.values())
         clusters: list[Cluster] = []
@@ -71,9 +74,9 @@ class _Fusion:
             clusters.append(regions.get(value, single))
         return clusters
 
-    def _left_to_regions(self) -> set[Value]:
-        """Their tiles, and the small reductions that they recompute."""
-        values = self._finder.interior()
+    def _folded(self) -> set[Value]:
+        """The small reductions that regions recompute."""
+        values: set[Value] = set()
         for region in self._finder.regions:
             indexer, _ = self._flow.trial_indexer()
             region.draft(indexer)
@@ -83,7 +86,9 @@ class _Fusion:
     def _make_tensor_buffer(self, position: int) -> Buffer:
         tensor = self._program.tensors[position]
         # A size-1 axis may carry any stride, and none of them should make another kernel.
-        strides = (0 if size == 1 else step for size, step in zip(tensor.dim, tensor.stride, strict=True))
+        strides = (
+            0 if size == 1 else step for size, step in zip(tensor.dim, tensor.stride, strict=True)
+        )
         return Buffer(
             tensor.name,
             tensor.data_type,
@@ -104,6 +109,8 @@ class _Fusion:
                 return load(self._tensor_buffer(value.position), at)
             if value not in self._placements or self._placements[value].cluster is cluster:
                 return None
+            if value in self._tiles and cluster in self._finder.regions:
+                return None
             if value not in self._homes:
                 name = self._program.origins.get(value, "value")
                 self._keep(value, scratch(name, value.dtype, value.shape))
@@ -112,7 +119,9 @@ class _Fusion:
         indexer = Indexer(from_memory)
         draft = cluster.draft(indexer)
         results = draft.results
-        epilogue = indexer.inside(lambda value, _: results[value].element if value in results else None)
+        epilogue = indexer.inside(
+            lambda value, _: results[value].element if value in results else None
+        )
 
         stores: dict[str, tuple[Store, ...]] = {}
         for value, buffer in self._stored[cluster].items():

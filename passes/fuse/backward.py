@@ -14,7 +14,7 @@ from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
 
 @dataclass(frozen=True, eq=False)
 class Backward:
-    """`foldable` reductions are recomputed row by row, and `group_sums` follow the drains along i."""
+    """`foldable` reductions are recomputed for each row. `group_sums` follow the drains on i."""
 
     outlets: tuple[Outlet, ...]
     foldable: Container[Value]
@@ -32,7 +32,9 @@ class Backward:
         uses = sorted((outlet.sources for outlet in self.outlets), key=len)
         merged = dict(uses[0])
         for sources in (*uses[1:], *(self.amax[1:] if self.amax else ())):
-            flips = {merged[product] != sources[product] for product in sources if product in merged}
+            flips = {
+                merged[product] != sources[product] for product in sources if product in merged
+            }
             if len(flips) != 1:
                 raise UnfusableError("it does not read the region's products as the others do")
             merged.update(flipped(sources, flips.pop()))

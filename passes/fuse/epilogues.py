@@ -1,12 +1,13 @@
 """Gives each pointwise value to the kernel that finishes the last thing it needs."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.primitives import Amax, Transpose
 from sdpa_graph.nodes.values import ZERO, Pointwise, Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.dataflow import Dataflow
+from sdpa_graph.passes.fuse.generic import Single
 from sdpa_graph.passes.fuse.indexing import Coordinates
 
 
@@ -20,9 +21,12 @@ class Placement:
 
 
 def place(
-    flow: Dataflow, clusters: Sequence[Cluster], interior: Container[Value]
+    flow: Dataflow, clusters: Sequence[Cluster], tiles: Container[Value], folded: Container[Value]
 ) -> dict[Value, Placement]:
-    """`clusters` are in launch order. Values in `interior` are left for their readers to compute."""
+    """`clusters` are in launch order.
+
+    Regions compute their own `tiles`, and recompute the `folded` reductions and what follows those.
+    """
     placements: dict[Value, Placement] = {}
     ready_after: dict[Value, int] = {}
     for position, cluster in enumerate(clusters):
@@ -30,32 +34,32 @@ def place(
         for value, result in cluster.draft(flow.trial_indexer()[0]).results.items():
             placements[value] = Placement(cluster, result.part, result.at)
 
+    def extensible(value: Value) -> Placement | None:
+        placement = placements.get(value)
+        return None if value in folded or not placement or placement.at is None else placement
+
     for value in flow.values:
         if value not in flow.anchors:
             ready_after[value] = max(map(ready_after.__getitem__, value.operands), default=-1)
             latest = [x for x in value.operands if ready_after[x] == ready_after[value]]
-            if value not in interior and (placement := _follow(value, latest, placements, interior)):
+            placement = _follow(value, {operand: extensible(operand) for operand in latest})
+            if placement and (value not in tiles or isinstance(placement.cluster, Single)):
                 placements[value] = placement
-        elif isinstance(value, Amax) and len(placements[value].cluster.members) == 1:
-            source = placements.get(value.x)
-            if source and source.at is not None and value.x not in interior:
+        elif isinstance(value, Amax) and isinstance(placements[value].cluster, Single):
+            if source := extensible(value.x):
                 placements[value] = Placement(source.cluster, source.part, None)
     return _pruned(flow, placements)
 
 
-def _follow(
-    value: Value,
-    operands: list[Value],
-    placements: dict[Value, Placement],
-    interior: Container[Value],
-) -> Placement | None:
+def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placement | None:
     """The placement of `operands`, if they agree on one and it reaches every element of `value`."""
+    if not isinstance(value, Pointwise | Transpose):
+        return None
     rank = len(value.shape)
     at: list[Value] = [ZERO] * rank
     owners = set()
-    for operand in operands:
-        placement = placements.get(operand)
-        if placement is None or placement.at is None or operand in interior:
+    for operand, placement in operands.items():
+        if placement is None or placement.at is None:
             return None
         owners.add((placement.cluster, placement.part))
         if isinstance(value, Transpose):
@@ -70,9 +74,7 @@ def _follow(
                 at[axis] = index
 
     is_covered = all(size == 1 or n is not ZERO for size, n in zip(value.shape, at, strict=True))
-    if len(owners) == 1 and is_covered and isinstance(value, Pointwise | Transpose):
-        return Placement(*owners.pop(), tuple(at))
-    return None
+    return Placement(*owners.pop(), tuple(at)) if len(owners) == 1 and is_covered else None
 
 
 def _pruned(flow: Dataflow, placements: dict[Value, Placement]) -> dict[Value, Placement]:

@@ -45,7 +45,10 @@ class Forward:
             core, factor = factorise(drain.weight, softmax)
             if drain.dtype in FP8 and core is not softmax.e:
                 raise UnfusableError("its FP8 weights have no known bound before they are summed")
-            drain, result = replace(drain, weight=core), replace(result, element=drain.result * factor)
+            drain, result = (
+                replace(drain, weight=core),
+                replace(result, element=drain.result * factor),
+            )
         results[self.outlet.matmul] = result
         (product,) = frame.products()
 

@@ -74,7 +74,7 @@ class RegionFinder:
                 yield outlet
 
     def _outlets(self) -> list[Outlet]:
-        """In a chain of matmuls, each could end a region or begin one. Scores do the most between."""
+        """A matmul in a chain could end a region or begin one. The busiest tiles come first."""
 
         def likeness(outlet: Outlet) -> tuple[bool, int]:
             ops = [value.op for value in self._cone(outlet.tile) if isinstance(value, Pointwise)]
@@ -119,7 +119,7 @@ class RegionFinder:
         return True
 
     def _add_softmax(self, outlet: Outlet) -> bool:
-        """Takes the row reductions that the drain's own exponential can supply, if there are any."""
+        """Takes the row reductions that the drain's own exponential can supply, if any."""
         if len(outlet.sources) > 1:
             return False
         candidates = {

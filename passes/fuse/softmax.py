@@ -4,7 +4,17 @@ from sdpa_graph.nodes.dtypes import FLOAT, SIXTEEN_BIT
 from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.regions import Domain, Softmax
-from sdpa_graph.nodes.values import INFINITY, ONE, Pointwise, Value, equal, exp, rewrite, walk, where
+from sdpa_graph.nodes.values import (
+    INFINITY,
+    ONE,
+    Pointwise,
+    Value,
+    equal,
+    exp,
+    rewrite,
+    walk,
+    where,
+)
 from sdpa_graph.passes.fuse.cluster import UnfusableError
 from sdpa_graph.passes.simplify.factors import split_factor
 from sdpa_graph.passes.simplify.identities import simplify

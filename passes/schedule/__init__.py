@@ -29,7 +29,9 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
                 own = _hopper_stages(work, target)
             except NotForHopperError as reason:
                 notes.append(f"the region of node {names[0]!r} takes the portable kernel: {reason}")
-        stages += [replace(each, node_names=names) for each in own or _portable_stages(work, target)]
+        stages += [
+            replace(each, node_names=names) for each in own or _portable_stages(work, target)
+        ]
 
     maxima = dict.fromkeys(
         access.buffer

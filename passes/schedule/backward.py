@@ -96,7 +96,11 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         hooks.add("add_dq", "b h i d acc", stores=[addition])
         conversion.append(_convert_stage(domain, dq, sums, ONE))
 
-    settings = {"block_i": tiling.block_i, "block_j": tiling.block_j, "has_amax": region.amax is not None}
+    settings = {
+        "block_i": tiling.block_i,
+        "block_j": tiling.block_j,
+        "has_amax": region.amax is not None,
+    }
     for name in ("s", "dp", *named_drains):  # an absent matmul has no features
         settings[f"{name}_features"] = features[matmuls[name].feature] if name in matmuls else 0
     programs, sizes = _grid(region, tiling.block_j)

@@ -6,12 +6,14 @@ from functools import reduce
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Load, Slot, slot, store
+from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, flatten
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.values import (
     INFINITY,
     ONE,
     ZERO,
+    Pointwise,
     Value,
     all_of,
     constant,
@@ -20,7 +22,7 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import loop_bounds
+from sdpa_graph.passes.schedule.bounds import loop_bounds, tile_mask
 from sdpa_graph.passes.schedule.hooks import Hooks, extract, map_results
 from sdpa_graph.passes.schedule.masks import assuming, support
 from sdpa_graph.passes.schedule.staging import Staging
@@ -55,7 +57,7 @@ class _Variant:
 class BackwardLoop:
     """Edge tiles are masked, and evaluate the graph as it is written.
 
-    Interior tiles use the reassociated form. In a head where that is unsound, every tile is an edge.
+    Interior tiles use the reassociated form. Where that is unsound, a head has only edges.
     """
 
     def __init__(self, region: BackwardRegion) -> None:
@@ -66,7 +68,8 @@ class BackwardLoop:
         roots.append(None if region.amax is None else simplify(region.amax.value))
         conditions = support([root for root in roots if root is not None])
         self._keep = all_of([*conditions, i.in_range, j.in_range])
-        *weights, watched = (_ABSENT if r is None else assuming(r, conditions) for r in roots)
+        self._mask = tile_mask(self._keep, i, j)
+        *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
 
         self._fast = Reassociation(i, j)
         present = [weight for weight in weights if weight is not _ABSENT]
@@ -85,7 +88,20 @@ class BackwardLoop:
     def _masked(self, value: Value) -> tuple[Value, Value]:
         """(masked core, factor), so that weights that differ by a factor share one select."""
         core, factor = self._split(fold_factors(value, self._i, self._j))
-        return (core if value is _ABSENT else where(self._keep, core, 0.0)), factor
+        return (core if value is _ABSENT else self._zeroed(core)), factor
+
+    def _zeroed(self, value: Value) -> Value:
+        """Masking one factor masks the product, provided that the other one stays finite."""
+        if isinstance(value, Pointwise) and value.op is Op.MUL:
+            for masked, other in (value.args, value.args[::-1]):
+                if self._j in masked.axes and self._is_polynomial(other):
+                    return self._zeroed(masked) * other
+        return where(self._mask, value, 0.0)
+
+    def _is_polynomial(self, value: Value) -> bool:
+        parts = walk([value], stop=lambda x: self._j not in x.axes)
+        ops = {x.op for x in parts if isinstance(x, Pointwise) and self._j in x.axes}
+        return ops <= {Op.ADD, Op.SUB, Op.MUL, Op.NEG}
 
     def _is_row_vector(self, value: Value) -> bool:
         if value.dtype is not FLOAT or self._j in value.axes or self._i not in value.axes:
@@ -120,7 +136,7 @@ class BackwardLoop:
             hooks.add("finish_amax", "j largest", stores=[write])
 
     def _staged(self, first: Value, second: Results) -> tuple[Results, Results]:
-        """The first hook runs while the second product is in flight, and hands on what they share."""
+        """`first` runs while the second product is in flight, and hands on what both use."""
         computed = set(walk([first]))
         kept: dict[Value, Slot] = {}
 

@@ -6,16 +6,18 @@ from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.values import (
+    TRUE,
     ZERO,
     Constant,
     Pointwise,
     Value,
+    all_of,
     cast,
     maximum,
     minimum,
     where,
 )
-from sdpa_graph.passes.schedule.hooks import is_per_head
+from sdpa_graph.passes.schedule.hooks import conjuncts, is_per_head
 from sdpa_graph.passes.simplify.identities import simplify
 
 # The lowest and the highest index of the tile that a program owns.
@@ -143,6 +145,24 @@ def loop_bounds(keep: Value, along: Axis, across: Axis) -> tuple[Value, Value, V
     bounds = _Solver(along, across).solve(keep)
     some, every = bounds.some, bounds.every
     return simplify(some.start), simplify(every.start), simplify(every.stop), simplify(some.stop)
+
+
+def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:
+    """`keep`, with all the conditions that bound `along` merged into two comparisons an element."""
+    solver = _Solver(along, across)
+
+    def for_one_row(span: Span) -> tuple[Value, Value]:
+        start, stop = (simplify(x, {FIRST: across, LAST: across}) for x in (span.start, span.stop))
+        return start, stop
+
+    def is_interval(condition: Value) -> bool:
+        bounds = solver.solve(condition)
+        return for_one_row(bounds.some) == for_one_row(bounds.every)
+
+    intervals = [condition for condition in conjuncts(keep) if is_interval(condition)]
+    others = [condition for condition in conjuncts(keep) if condition not in intervals]
+    start, stop = for_one_row(solver.solve(all_of(intervals)).some)
+    return all_of([TRUE if start is ZERO else along >= start, along < stop, *others])
 
 
 def prefix_length(condition: Value, axis: Axis) -> Value | None:

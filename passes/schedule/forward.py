@@ -5,7 +5,7 @@ from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import INFINITY, ONE, ZERO, Value, all_of, walk, where
-from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds
+from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds, tile_mask
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper import KEY_BLOCK, WARPGROUP_ROWS, Copies, check_operands
 from sdpa_graph.passes.schedule.masks import assuming, support, visible
@@ -16,8 +16,6 @@ from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 _FINISH = "b h i d acc peak total unit"
 
 
-
-
 def _loop_hooks(region: ForwardRegion, hooks: Hooks) -> dict[str, int]:
     """The hooks that both families call in the loop over keys."""
     i, j, s = region.domain.i, region.domain.j, region.product.result
@@ -26,10 +24,10 @@ def _loop_hooks(region: ForwardRegion, hooks: Hooks) -> dict[str, int]:
     factor: Value = ONE
     conditions = visible(softmax.score) if softmax else support([weight])
     keep = all_of([*conditions, j.in_range])
-    weight = fold_factors(assuming(weight, conditions), i, j)
+    weight = fold_factors(assuming(weight, conditions, i, j), i, j)
     has_plain_scores = False
     if softmax:
-        score = fold_factors(assuming(softmax.score, conditions), i, j)
+        score = fold_factors(assuming(softmax.score, conditions, i, j), i, j)
         core, core_factor = split_factor(score, i, j)
         has_plain_scores = core is s and s not in walk([weight])
         if has_plain_scores:
@@ -37,9 +35,12 @@ def _loop_hooks(region: ForwardRegion, hooks: Hooks) -> dict[str, int]:
 
     hooks.add("factor", "b h", factor)
     hooks.add("bounds", "b h first last", loop_bounds(keep, j, i))
-    hooks.add("score", "u b h i j s", where(keep, score, -INFINITY), interior=score)
+    mask = tile_mask(keep, j, i)
+    hooks.add("score", "u b h i j s", where(mask, score, -INFINITY), interior=score)
     is_bare = softmax is not None and weight is softmax.e
-    hooks.add("weight", "u b h i j s e", weight if is_bare else where(keep, weight, 0.0), interior=weight)
+    hooks.add(
+        "weight", "u b h i j s e", weight if is_bare else where(mask, weight, 0.0), interior=weight
+    )
     return {
         "has_softmax": softmax is not None,
         "has_plain_scores": has_plain_scores,

@@ -28,7 +28,9 @@ def map_results(transform: Callable[[Value], Value], results: Results) -> Result
     return tuple(map_results(transform, result) for result in results)
 
 
-def extract(root: Value, wanted: Callable[[Value], bool], stand_in: Callable[[Value], Value]) -> Value:
+def extract(
+    root: Value, wanted: Callable[[Value], bool], stand_in: Callable[[Value], Value]
+) -> Value:
     """Swaps each largest wanted subexpression for a stand-in."""
     found = [value for value in walk([root], stop=wanted) if wanted(value)]
     return substitute(root, {value: stand_in(value) for value in found})
@@ -51,6 +53,7 @@ class Hooks:
 
     def within(self, value: Value, axes: Iterable[Axis], fill: float) -> Value:
         """`value` over a whole tile of `axes`, with `fill` past their ends."""
+        value = simplify(value)
         tests = [a.in_range for a in axes if a not in value.axes or self._overhangs(a)]
         return where(all_of(tests), value, fill) if tests else value
 

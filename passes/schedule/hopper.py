@@ -68,7 +68,12 @@ class Copies:
         self.window(name, operand, row, d, live, rows, swizzle_bytes)
 
     def result(
-        self, name: str, stores: Sequence[Store], row: Axis, d: Axis, fits: Callable[[DataType], bool]
+        self,
+        name: str,
+        stores: Sequence[Store],
+        row: Axis,
+        d: Axis,
+        fits: Callable[[DataType], bool],
     ) -> Store | None:
         """The store, if there is one, that the copy engine takes over from the epilogue hook."""
         for write in stores:
@@ -90,7 +95,7 @@ class Copies:
         rows: int,
         swizzle_bytes: int = 0,
     ) -> None:
-        """Maps a tensor so that the hardware's own bounds check ends at a length held on the device.
+        """Maps a tensor so that the hardware's bounds check ends at a length held on the device.
 
         Row r of n live ones is asked for at (WRAP, n, head, WRAP - n + r, 0), on a row axis of size
         WRAP, so the rows from n on are out of bounds. The second axis adds the n rows back, and the
@@ -101,7 +106,9 @@ class Copies:
         strides = dict(zip(access.indices, buffer.strides, strict=True))
         outer = [
             (index, size, stride)
-            for index, size, stride in zip(access.indices, buffer.shape, buffer.strides, strict=True)
+            for index, size, stride in zip(
+                access.indices, buffer.shape, buffer.strides, strict=True
+            )
             if index not in (row, d, ZERO) and stride
         ]
         row_stride = strides.get(row, 0) if row.size > 1 else unit
@@ -110,7 +117,12 @@ class Copies:
 
         if strides.get(d) != 1 or not all(is_per_head(index) for index, _, _ in outer):
             raise NotForHopperError(f"tensor {buffer.name!r} is not read in contiguous rows")
-        if buffer.alignment < _ALIGNMENT or not row_stride or row_stride % unit or head_stride % unit:
+        if (
+            buffer.alignment < _ALIGNMENT
+            or not row_stride
+            or row_stride % unit
+            or head_stride % unit
+        ):
             raise NotForHopperError(f"the rows of tensor {buffer.name!r} are not 16 bytes apart")
         if max(row_stride, head_stride) >= _WRAP_STRIDE or heads > _MAX_COORDINATE:
             raise NotForHopperError(f"the strides of tensor {buffer.name!r} are too large")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from sdpa_graph.nodes.elements import Slot
+from sdpa_graph.nodes.elements import Axis, Slot
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.values import (
     FALSE,
@@ -12,8 +12,10 @@ from sdpa_graph.nodes.values import (
     Constant,
     Pointwise,
     Value,
+    all_of,
     is_constant,
     walk,
+    where,
 )
 from sdpa_graph.passes.schedule.hooks import conjuncts
 from sdpa_graph.passes.simplify.identities import simplify
@@ -32,12 +34,15 @@ def support(weights: Sequence[Value]) -> Conditions:
     return tuple(condition for condition in first if all(condition in other for other in others))
 
 
-def assuming(value: Value, conditions: Conditions) -> Value:
+def assuming(value: Value, conditions: Conditions, *tile: Axis) -> Value:
+    """`value` where the conditions hold. It stays a whole tile, even if only a number is left."""
     facts: dict[Value, Value] = dict.fromkeys(conditions, TRUE)
     for condition in conditions:
         if isinstance(condition, Pointwise) and condition.op is Op.NOT:
             facts[condition.args[0]] = FALSE
-    return simplify(value, facts)
+    unmasked = simplify(value, facts)
+    lost = [axis for axis in tile if axis not in unmasked.axes]
+    return where(all_of(axis >= 0 for axis in lost), unmasked, 0.0) if lost else unmasked
 
 
 def _conditions(root: Value, root_fill: float) -> Conditions:

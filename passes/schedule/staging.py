@@ -82,12 +82,15 @@ class Staging:
         guarded = Hooks({self.row: self.block}).guarded(value)
         return substitute(guarded, {self.row: self.order(self._i), h // self.group: h})
 
+    def _live(self, value: Value) -> Value:
+        return Hooks({self.row: self.block}).within(value, [self.row], 0)
+
     def vectors(self, values: list[Value]) -> Buffer:
         """One fp32 number a row for each value, as (batch, head, value, row)."""
         buffer = scratch("rows", FLOAT, (*self._heads, len(values), self._i.size))
         for n, value in enumerate(values):
             at = self.region.b, self.region.h, constant(n), self.order(self._i)
-            self._stores.append(store(buffer, at, self._read(value)))
+            self._stores.append(store(buffer, at, self._read(self._live(value))))
         return buffer
 
     def zeros(self, name: str, value: Constant, d: Axis) -> Buffer:
@@ -108,7 +111,7 @@ class Staging:
         """For later stages: the largest magnitude of `value` in the head at hand."""
         b, h = self.region.b, self.region.h
         buffer = scratch(name, FLOAT, self._heads)
-        live = Hooks({self.row: self.block}).within(value, [self.row], 0)
+        live = self._live(value)
         self._stores.append(store(buffer, (b, h), cast(self._read(live), FLOAT), Update.AMAX))
         return load(buffer, (b, h // self.group))
 

@@ -17,6 +17,7 @@ from sdpa_graph.nodes.values import (
     constant,
     is_constant,
     rewrite,
+    where,
 )
 
 
@@ -48,6 +49,11 @@ def _arithmetic(value: Pointwise) -> Value:
             return x
         case Op.ADD, (zero, x) if is_constant(zero, 0):
             return x
+        case (Op.ADD, (x, Pointwise(op=Op.NEG, args=(y,)))) | (
+            Op.ADD,
+            (Pointwise(op=Op.NEG, args=(y,)), x),
+        ):
+            return x - y
         case Op.MUL | Op.DIV | Op.FLOORDIV, (x, one) if is_constant(one, 1):
             return x
         case Op.MUL, (one, x) if is_constant(one, 1):
@@ -78,7 +84,7 @@ def _logic(value: Pointwise) -> Value:
         case Op.NOT, (Pointwise(op=Op.NOT, args=(x,)),):
             return x
         case Op.SELECT, (condition, if_true, if_false):
-            if condition is TRUE or if_true is if_false:
+            if condition is TRUE:
                 return if_true
             if condition is FALSE:
                 return if_false
@@ -94,6 +100,10 @@ def _conversion(value: Pointwise) -> Value:
             is_lossless = (narrow.dtype.is_float and x.dtype is FLOAT) or x.dtype is INT64
             if is_lossless and x.dtype.is_float == narrow.dtype.is_float:
                 return narrow
+        case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_constant(zero, 0):
+            narrowed = _simplified(cast(kept, value.dtype))
+            if narrowed in kept.operands and value.dtype.is_float:
+                return where(condition, narrowed, 0)
     return value
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import threading
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +19,8 @@ from sdpa_graph.backends.triton.store import Binary
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
+_parsing = threading.Lock()
+
 
 def compile_plan(plan: Plan) -> tuple[Binary, ...]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -27,7 +30,7 @@ def compile_plan(plan: Plan) -> tuple[Binary, ...]:
 def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
     """Triton hands its field names on to the kernel."""
     fields: Any = list(items)
-    return namedtuple("Fields", fields)(*items.values())  # type: ignore[misc, no-any-return]
+    return namedtuple("Fields", fields)(*items.values())
 
 
 def _compile_stage(stage: Stage, target: Target) -> Binary:
@@ -46,10 +49,16 @@ def _compile_stage(stage: Stage, target: Target) -> Binary:
         if argument.multiple_of > 1
     }
     # Contraction is off: an FMA where the graph has none can turn a huge score into a NaN.
-    options = {"num_warps": stage.warps, "num_stages": stage.pipeline_depth, "enable_fp_fusion": False}
+    options = {
+        "num_warps": stage.warps,
+        "num_stages": stage.pipeline_depth,
+        "enable_fp_fusion": False,
+    }
 
     request = stage.skeleton, source.text, signature, attributes, options, target.name
-    key = hashlib.sha256(repr((request, skeleton_digest(), triton.__version__)).encode()).hexdigest()
+    key = hashlib.sha256(
+        repr((request, skeleton_digest(), triton.__version__)).encode()
+    ).hexdigest()
     binary = store.read(key)
     if binary is None:
         try:
@@ -62,6 +71,16 @@ def _compile_stage(stage: Stage, target: Target) -> Binary:
             ) from error
         store.write(key, binary)
     return binary
+
+
+def _one_at_a_time(step: Callable[..., Any]) -> Callable[..., Any]:
+    """For the steps that call `ast.parse`, which is not thread-safe in every Python."""
+
+    def locked(*args: object, **kwargs: object) -> Any:
+        with _parsing:
+            return step(*args, **kwargs)
+
+    return locked
 
 
 def _tensor_map_type(tensor_map: TensorMap) -> str:
@@ -80,8 +99,8 @@ def _compile(
 ) -> Binary:
     source_type = triton.compiler.ASTSource
     if stage.skeleton.family == "hopper":
-        # Imported late: where Gluon has changed too much to import, the portable kernels still work.
-        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource  # noqa: PLC0415
+        # Imported late, so that the portable kernels survive a Gluon that has changed.
+        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource
 
         source_type = GluonASTSource
     if target.is_nvidia:
@@ -89,14 +108,17 @@ def _compile(
     else:
         gpu = GPUTarget("hip", target.name, 64)
     hooks = {"K": load_hooks(source.text)}
-    skeleton = load_skeleton(stage.skeleton)
-    kernel = triton.compile(
-        source_type(skeleton, signature | {"K": "constexpr"}, hooks, attributes), gpu, options
+    request = source_type(
+        load_skeleton(stage.skeleton), signature | {"K": "constexpr"}, hooks, attributes
     )
+    request.hash, request.make_ir = _one_at_a_time(request.hash), _one_at_a_time(request.make_ir)
+    kernel = triton.compile(request, gpu, options)
 
     facts = kernel.metadata
     if facts.shared > target.shared_memory:
-        raise ValueError(f"it needs {facts.shared} bytes of shared memory, of {target.shared_memory}")
+        raise ValueError(
+            f"it needs {facts.shared} bytes of shared memory, of {target.shared_memory}"
+        )
     if getattr(facts, "global_scratch_size", 0) or getattr(facts, "profile_scratch_size", 0):
         raise ValueError("it needs scratch memory from Triton's own launcher")
     return Binary(

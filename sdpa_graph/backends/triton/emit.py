@@ -9,7 +9,16 @@ from sdpa_graph.nodes.dtypes import INT32, INT64, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update
 from sdpa_graph.nodes.plan import Hook, Results, Stage, flatten
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import TRUE, Constant, Parameter, Pointwise, Value, cast, constant, walk
+from sdpa_graph.nodes.values import (
+    TRUE,
+    Constant,
+    Parameter,
+    Pointwise,
+    Value,
+    cast,
+    constant,
+    walk,
+)
 from sdpa_graph.passes.simplify.identities import simplify
 
 _HEADER = """\
@@ -101,7 +110,9 @@ def _function(hook: Hook, table: _ArgumentTable) -> str:
         parameters.append("EDGE: tl.constexpr")
         interior = _Body(table).lines((), hook.interior)
         lines = ["if EDGE:", *_indented(lines), "else:", *_indented(interior)]
-    return "\n".join(["@triton.jit", f"def {hook.name}({', '.join(parameters)}):", *_indented(lines)])
+    return "\n".join(
+        ["@triton.jit", f"def {hook.name}({', '.join(parameters)}):", *_indented(lines)]
+    )
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -167,7 +178,12 @@ class _Body:
             case Fold(kind=kind, term=term):
                 return self._assign(kind.name.lower(), kind.source.format(self._name(term)))
             case Pointwise(op=op, args=args):
-                text = op.source.format(*map(self._name, args), dtype=_type(value.dtype))
+                names = [self._name(arg) for arg in args]
+                if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it
+                    names[0] = self._assign(
+                        "constant", f"tl.cast({names[0]}, {_type(args[0].dtype)})"
+                    )
+                text = op.source.format(*names, dtype=_type(value.dtype))
                 return self._assign(op.name.lower(), text)
         raise TypeError(f"{type(value).__name__} is not an element expression")
 

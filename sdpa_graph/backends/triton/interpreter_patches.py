@@ -24,6 +24,7 @@ _NARROW_TYPES = {
 }
 _shipped_cast = InterpreterBuilder.cast_impl
 _shipped_dot = InterpreterBuilder.create_dot
+_shipped_binary = InterpreterBuilder.binary_op
 _rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -50,6 +51,12 @@ def _dot(builder: Any, left: Any, right: Any, *rest: object) -> Any:
     return _shipped_dot(builder, _widened(left), _widened(right), *rest)
 
 
+def _binary(builder: Any, left: Any, right: Any, op: Any) -> Any:
+    """As shipped, a comparison's result claims the type of its operands."""
+    result = _shipped_binary(builder, left, right, op)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     exact = x.data.astype(np.float64) * y.data + z.data
     return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
@@ -72,6 +79,7 @@ def interpreted() -> Iterator[None]:
         (InterpreterBuilder, "cast_impl", _cast),
         (InterpreterBuilder, "create_fp_to_fp", _cast),
         (InterpreterBuilder, "create_dot", _dot),
+        (InterpreterBuilder, "binary_op", _binary),
         (InterpreterBuilder, "create_fma", _fma),
         (JITFunction, "__call__", _call),
         (JITFunction, "__get__", _bind),

@@ -11,7 +11,7 @@ _compilers = 0
 @contextmanager
 def compiling() -> Iterator[None]:
     """Any number of threads may compile at once."""
-    global _compilers  # noqa: PLW0603
+    global _compilers
     with _state:
         _compilers += 1
     try:

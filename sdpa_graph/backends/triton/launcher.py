@@ -57,13 +57,19 @@ class _MapParameter:
             view, dtype = self.tensor_map, self.tensor_map.buffer.dtype
             strides = [stride * dtype.itemsize for stride in view.strides]
             driver().encode_tensor_map(
-                self.location, address, dtype.triton_name, view.shape, strides, self.box, view.swizzle_bytes
+                self.location,
+                address,
+                dtype.triton_name,
+                view.shape,
+                strides,
+                self.box,
+                view.swizzle_bytes,
             )
             self.encoded_for = address
 
 
 class _Launch:
-    """A stage's parameters, laid out once. A call fills in only what the caller's memory decides."""
+    """A stage's parameters, laid out once. A call fills in only the addresses."""
 
     def __init__(self, stage: Stage, binary: Binary, plan: Plan) -> None:
         self._stage = stage

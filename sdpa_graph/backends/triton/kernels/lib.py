@@ -26,7 +26,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_max(tile: tl.tensor) -> tl.tensor:
     """Unlike `tl.max`, this keeps a NaN."""
-    has_nan = tl.max((tile != tile).to(tl.int32), 1) > 0  # noqa: PLR0124
+    has_nan = tl.max((tile != tile).to(tl.int32), 1) > 0
     return tl.where(has_nan, float("nan"), tl.max(tile, 1))
 
 

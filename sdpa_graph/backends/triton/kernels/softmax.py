@@ -26,11 +26,13 @@ def make_positive(q: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
 def _exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """(slope, shift) of each row's exp2(score * slope - shift).
 
-    For a huge peak, the FMA's residue would overflow the exponential. Scores that large are rounded
-    by more than a unit of the exponent, so the slope may become a power of two, whose product is exact.
+    For a huge peak, the FMA's residue would overflow the exponential. Scores that large are already
+    rounded by a unit of the exponent, so the slope may become a power of two, which is exact.
     """
     slope = factor * LOG2_E
-    exact_slope = ((slope.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    exact_slope = ((slope.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(
+        tl.float32, bitcast=True
+    )
     shift = tl.fma(peak, slope, -1.0 * K.headroom_bits)
     is_huge = tl.abs(shift) >= HUGE_EXPONENT
     return tl.where(is_huge, exact_slope, slope), tl.where(is_huge, peak * exact_slope, shift)
@@ -74,4 +76,4 @@ def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
         slope, shift = _exponent(_or_zero(peak), factor, K)
         return peak * factor, total, tl.exp2(-tl.fma(_or_zero(peak), slope, -shift))
     else:
-        return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)  # noqa: PLR0124
+        return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)

@@ -26,7 +26,12 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     column,
     row,
 )
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers, buffers, load_rows, store_rows
+from sdpa_graph.backends.triton.kernels.hopper.memory import (
+    barriers,
+    buffers,
+    load_rows,
+    store_rows,
+)
 from sdpa_graph.backends.triton.kernels.loops import key_tile, tile_ranges
 
 
@@ -115,7 +120,9 @@ def _math_role(
         for side in range(2):
             edge_start, edge_stop = gl.where(side == 0, start, high), gl.where(side == 0, low, stop)
             inner_stop = gl.where(side == 0, high, low)
-            state = accumulate(args, maps, shared, own, state, edge_start, edge_stop, GROUP, True, K)
+            state = accumulate(
+                args, maps, shared, own, state, edge_start, edge_stop, GROUP, True, K
+            )
             state = accumulate(args, maps, shared, own, state, low, inner_stop, GROUP, False, K)
 
     dv, dk, largest, _count = state
@@ -126,9 +133,13 @@ def _math_role(
     # The results leave through the rings of dO and Q, once neither warpgroup reads those.
     mbarrier.wait(shared.loops_done.index(0), 0)
     if K.copies_dv:
-        store_rows(maps.dv, K.locate_dv(args, b, group), first_key, dv_result, shared.do.index(GROUP))
+        store_rows(
+            maps.dv, K.locate_dv(args, b, group), first_key, dv_result, shared.do.index(GROUP)
+        )
     if K.copies_dk:
-        store_rows(maps.dk, K.locate_dk(args, b, group), first_key, dk_result, shared.q.index(GROUP))
+        store_rows(
+            maps.dk, K.locate_dk(args, b, group), first_key, dk_result, shared.q.index(GROUP)
+        )
     if K.has_amax:
         per_key = gl.convert_layout(row_amax(largest), gl.SliceLayout(1, RESULT))
         K.finish_amax(args, j, per_key[:, None])

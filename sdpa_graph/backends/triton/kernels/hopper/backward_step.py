@@ -47,12 +47,14 @@ def row_amax(per_thread: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _row_vectors(shared: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, K: gl.constexpr) -> gl.tuple:
+def _row_vectors(
+    shared: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, K: gl.constexpr
+) -> gl.tuple:
     """Loads that a hook does not use are dropped."""
     vectors = ()
     for n in gl.static_range(K.row_vectors):
         vector = shared.rows.index(slot * K.row_vectors + n).load(gl.SliceLayout(0, LAYOUT))
-        vectors = vectors + (vector[None, :],)  # noqa: RUF005
+        vectors = vectors + (vector[None, :],)  # type: ignore[assignment]
     return vectors
 
 
@@ -61,12 +63,18 @@ def _begin_product(
     columns: gl.shared_memory_descriptor, rows: gl.shared_memory_descriptor, GROUP: gl.constexpr
 ) -> gl.base_value:
     own_keys = matrix(columns).slice(GROUP * WARPGROUP_ROWS, WARPGROUP_ROWS)
-    unused = gl.zeros([WARPGROUP_ROWS, QUERIES], gl.float32, accumulator_layout(QUERIES, rows.dtype))
-    return warpgroup_mma(own_keys, matrix(rows).permute((1, 0)), unused, use_acc=False, is_async=True)
+    unused = gl.zeros(
+        [WARPGROUP_ROWS, QUERIES], gl.float32, accumulator_layout(QUERIES, rows.dtype)
+    )
+    return warpgroup_mma(
+        own_keys, matrix(rows).permute((1, 0)), unused, use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
-def _begin_drain(weights: gl.tensor, operand: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.base_value:
+def _begin_drain(
+    weights: gl.tensor, operand: gl.shared_memory_descriptor, acc: gl.tensor
+) -> gl.base_value:
     RESULT: gl.constexpr = acc.type.layout
     left = as_operand(weights, operand.dtype, RESULT)
     if operand.dtype.is_fp8():
@@ -109,7 +117,9 @@ def _begin_dq(shared: gl.tuple, count: gl.tensor, GROUP: gl.constexpr) -> gl.bas
         return dq
     else:
         k = matrix(shared.k).slice(GROUP * HALF, HALF, dim=1)
-        return warpgroup_mma(shared.ds.index(side).permute((1, 0)), k, dq, use_acc=False, is_async=True)
+        return warpgroup_mma(
+            shared.ds.index(side).permute((1, 0)), k, dq, use_acc=False, is_async=True
+        )
 
 
 @gluon.jit
@@ -148,9 +158,9 @@ def accumulate(
         rows = _row_vectors(shared, slot, SCORES, K)
         s = warpgroup_mma_wait(1, deps=[s_token])
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
-        rows = _row_vectors(shared, slot, SCORES, K)
         dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
         dp = warpgroup_mma_wait(1, deps=[dp_token])
+        rows = _row_vectors(shared, slot, SCORES, K)
         ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         _share_ds(ds, shared, count & 1, GROUP)
 

@@ -63,7 +63,9 @@ def _tile_number(step: gl.tensor, sizes: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _step_count(sizes: gl.tuple) -> gl.tensor:
-    steps = gl.cdiv(gl.cdiv(sizes.tiles, sizes.run) - gl.program_id(0), gl.num_programs(0)) * sizes.run
+    steps = (
+        gl.cdiv(gl.cdiv(sizes.tiles, sizes.run) - gl.program_id(0), gl.num_programs(0)) * sizes.run
+    )
     return steps - gl.maximum(_tile_number(steps - 1, sizes) + 1 - sizes.tiles, 0)
 
 
@@ -110,7 +112,9 @@ def _load_role(
 
 
 @gluon.jit
-def _begin_scores(q: gl.tensor, shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> gl.base_value:
+def _begin_scores(
+    q: gl.tensor, shared: gl.tuple, count: gl.tensor, K: gl.constexpr
+) -> gl.base_value:
     mbarrier.wait(shared.k_full.index(count % K.ring), count // K.ring & 1)
     k = matrix(shared.k.index(count % K.ring))
     unused = gl.zeros([WARPGROUP_ROWS, KEYS], gl.float32, accumulator_layout(KEYS, q.dtype))
@@ -173,7 +177,7 @@ def _attend(
         s = warpgroup_mma_wait(1, deps=[s_token])
         mbarrier.arrive(shared.k_free.index((count + 1) % K.ring))
         rows, fresh, decay = _weigh(args, own, rows, s, stop - 1 - done, EDGE, K)
-        # This wait has passed. It ends the basic block, or ptxas moves the next over the exponentials.
+        # Already passed. It ends the basic block, or ptxas hoists the next wait over the exp2.
         mbarrier.wait(shared.v_full.index(count % K.ring), count // K.ring & 1)
         acc, fresh = warpgroup_mma_wait(0, deps=[acc_token, fresh])
         mbarrier.arrive(shared.v_free.index(count % K.ring))

@@ -20,7 +20,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def buffers(tensor_map: gl.base_value, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [COUNT] + tensor_map.block_type.shape  # noqa: RUF005
+    shape: gl.constexpr = [COUNT] + tensor_map.block_type.shape
     return gl.allocate_shared_memory(tensor_map.dtype, shape, tensor_map.layout)
 
 
