@@ -16,3 +16,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _release_gpu_memory():
+    """Some tests take gigabytes, and other workers share the card."""
+    yield
+    torch.cuda.empty_cache()

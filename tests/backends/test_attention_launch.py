@@ -16,13 +16,6 @@ either_direction = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def _release_gpu_memory():
-    """Some of these tests take gigabytes, and other workers share the card."""
-    yield
-    torch.cuda.empty_cache()
-
-
 @contextmanager
 def handle_on(stream):
     handle = sdpa_graph.create_handle()
