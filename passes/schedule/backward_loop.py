@@ -36,6 +36,7 @@ from sdpa_graph.passes.simplify.identities import simplify
 
 # Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
 _MODERATE_OFFSET = 2.0**12
+_POLYNOMIAL_OPS = Op.ADD, Op.SUB, Op.MUL, Op.NEG
 _ABSENT = constant(0.0)
 
 
@@ -100,8 +101,11 @@ class BackwardLoop:
 
     def _is_polynomial(self, value: Value) -> bool:
         parts = walk([value], stop=lambda x: self._j not in x.axes)
-        ops = {x.op for x in parts if isinstance(x, Pointwise) and self._j in x.axes}
-        return ops <= {Op.ADD, Op.SUB, Op.MUL, Op.NEG}
+        return all(
+            isinstance(x, Slot) or (isinstance(x, Pointwise) and x.op in _POLYNOMIAL_OPS)
+            for x in parts
+            if self._j in x.axes
+        )
 
     def _is_row_vector(self, value: Value) -> bool:
         if value.dtype is not FLOAT or self._j in value.axes or self._i not in value.axes:

@@ -34,14 +34,16 @@ def support(weights: Sequence[Value]) -> Conditions:
     return tuple(condition for condition in first if all(condition in other for other in others))
 
 
-def assuming(value: Value, conditions: Conditions, *tile: Axis) -> Value:
+def assuming(value: Value, conditions: Conditions, i: Axis, j: Axis) -> Value:
     """`value` where the conditions hold. It stays a whole tile, even if only a number is left."""
     facts: dict[Value, Value] = dict.fromkeys(conditions, TRUE)
     for condition in conditions:
         if isinstance(condition, Pointwise) and condition.op is Op.NOT:
             facts[condition.args[0]] = FALSE
+    # What is computed once a row is also computed for masked rows, and keeps its own guards.
+    facts |= {x: x for x in walk([value]) if x.dtype.is_float and j not in x.axes}
     unmasked = simplify(value, facts)
-    lost = [axis for axis in tile if axis not in unmasked.axes]
+    lost = [axis for axis in (i, j) if axis not in unmasked.axes]
     return where(all_of(axis >= 0 for axis in lost), unmasked, 0.0) if lost else unmasked
 
 

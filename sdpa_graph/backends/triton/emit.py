@@ -19,6 +19,7 @@ from sdpa_graph.nodes.values import (
     constant,
     walk,
 )
+from sdpa_graph.passes.schedule.hooks import is_per_head
 from sdpa_graph.passes.simplify.identities import simplify
 
 _HEADER = """\
@@ -87,13 +88,14 @@ class _ArgumentTable:
         dtype = INT64 if buffer.span_bytes // buffer.dtype.itemsize >= 2**31 else INT32
         if not buffer.on_host:
             self._multiples[buffer] = min(buffer.alignment, _VECTOR_BYTES)
+        is_tile = not all(map(is_per_head, access.indices))
         offset: Value = constant(0, dtype)
         for axis, (index, step) in enumerate(zip(access.indices, buffer.strides, strict=True)):
             stride: Value = constant(1, dtype)
             if step != 1:
                 stride = Parameter(f"{buffer.name}_stride_{axis}", step, dtype)
                 # Only rows of features are read as vectors. Other strides change with the length.
-                if 1 in buffer.strides and buffer.shape[-1] > 1:
+                if 1 in buffer.strides and buffer.shape[-1] > 1 and is_tile:
                     lanes = _VECTOR_BYTES // buffer.dtype.itemsize
                     self._multiples[stride] = math.gcd(step, lanes)
             offset = offset + cast(index, dtype) * stride

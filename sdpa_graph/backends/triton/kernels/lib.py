@@ -18,8 +18,9 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     magnitude = tl.exp2(exponent * tl.log2(tl.abs(base)))
     is_whole = tl.floor(exponent) == exponent
     is_odd = tl.floor(exponent * 0.5) != exponent * 0.5
-    if_negative = tl.where(is_whole, tl.where(is_odd, -magnitude, magnitude), float("nan"))
-    result = tl.where(base < 0.0, if_negative, magnitude)
+    has_sign = tl.cast(base, tl.float32).to(tl.int32, bitcast=True) < 0
+    result = tl.where(has_sign & is_whole & is_odd, magnitude * -1.0, magnitude)
+    result = tl.where((base < 0.0) & (is_whole == 0), float("nan"), result)
     return tl.where((exponent == 0.0) | (base == 1.0), 1.0, result)
 
 
