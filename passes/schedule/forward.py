@@ -117,6 +117,8 @@ def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     is_uneven = not {FIRST, LAST}.isdisjoint(walk(bounds.roots))
     run = 2 if is_uneven and tiles > target.processors else 1
     settings |= {"copies_o": copied is not None, "ring": 2 if dtype.itemsize * d.size > 128 else 4}
+    # FP8 has a second accumulator, which leaves no registers for Q at the larger head size.
+    settings["q_in_registers"] = not (dtype in FP8 and d.size == 128)
     stage = Stage(
         "fwd",
         Skeleton.HOPPER_FORWARD,

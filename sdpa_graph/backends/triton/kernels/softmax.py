@@ -13,13 +13,15 @@ HUGE_EXPONENT = tl.constexpr(2.0**23)
 
 
 @triton.jit
-def make_positive(q: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def positive(factor: tl.tensor) -> tl.tensor:
     """A negative factor would swap maximum and minimum, so its sign, or its zero, moves into Q."""
-    factor = tl.cast(factor, tl.float32)
-    if K.has_plain_scores:
-        if factor <= 0.0:
-            q = (q.to(tl.float32) * tl.where(factor < 0.0, -1.0, 0.0)).to(q.dtype)
-    return q, tl.where(factor == 0.0, 1.0, tl.abs(factor))
+    return tl.where(factor == 0.0, 1.0, tl.abs(factor))
+
+
+@triton.jit
+def signed(q: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Q for a factor that is not positive."""
+    return (q.to(tl.float32) * tl.where(factor < 0.0, -1.0, 0.0)).to(q.dtype)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -25,7 +26,9 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     as_operand,
     column,
     operand_layout,
+    packed,
     row,
+    unpacked,
 )
 from sdpa_graph.backends.triton.kernels.hopper.memory import (
     barriers,
@@ -127,10 +130,22 @@ def _begin_drain(
 ) -> gl.base_value:
     mbarrier.wait(shared.v_full.index(count % K.ring), count // K.ring & 1)
     v = matrix(shared.v.index(count % K.ring))
-    if weights.dtype.is_fp8():
-        return warpgroup_mma(weights, v.permute((1, 0)), acc, is_async=True)
+    if v.dtype.is_fp8():
+        left, unused = unpacked(weights, v.dtype), gl.zeros_like(acc)
+        return warpgroup_mma(left, v.permute((1, 0)), unused, use_acc=False, is_async=True)
     else:
         return warpgroup_mma(weights, v, acc, is_async=True)
+
+
+@gluon.jit
+def _end_drain(
+    drained: gl.tensor, acc: gl.tensor, decay: gl.tensor, dtype: gl.constexpr
+) -> gl.tensor:
+    """FP8 wgmma keeps only about 14 bits of a sum, so tiles are summed here, in fp32."""
+    if dtype.is_fp8():
+        return gl.fma(acc, _for_accumulator(decay, acc), drained)
+    else:
+        return drained
 
 
 @gluon.jit
@@ -169,22 +184,24 @@ def _attend(
 ) -> gl.tuple:
     """Key tiles `stop - 1` down to `start`. `weights` are of tile `count`, and yet to meet V."""
     _u, _b, _h, _first, q, _factor = own
-    rows, weights, acc, count = state
+    rows, weights, decay, acc, count = state
     RESULT: gl.constexpr = acc.type.layout
     for done in range(stop - start):
         s_token = _begin_scores(q, shared, count + 1, K)
         acc_token = _begin_drain(weights, acc, shared, count, K)
         s = warpgroup_mma_wait(1, deps=[s_token])
         mbarrier.arrive(shared.k_free.index((count + 1) % K.ring))
-        rows, fresh, decay = _weigh(args, own, rows, s, stop - 1 - done, EDGE, K)
+        rows, fresh, fresh_decay = _weigh(args, own, rows, s, stop - 1 - done, EDGE, K)
         # Already passed. It ends the basic block, or ptxas hoists the next wait over the exp2.
         mbarrier.wait(shared.v_full.index(count % K.ring), count // K.ring & 1)
-        acc, fresh = warpgroup_mma_wait(0, deps=[acc_token, fresh])
+        drained, fresh = warpgroup_mma_wait(0, deps=[acc_token, fresh])
         mbarrier.arrive(shared.v_free.index(count % K.ring))
-        weights = as_operand(fresh, q.dtype, RESULT)
-        acc = acc * _for_accumulator(decay, acc)
+        acc = _end_drain(drained, acc, decay, q.dtype)
+        weights, decay = packed(as_operand(fresh, q.dtype, RESULT)), fresh_decay
+        if not q.dtype.is_fp8():
+            acc = acc * _for_accumulator(decay, acc)
         count += 1
-    return rows, weights, acc, count
+    return rows, weights, decay, acc, count
 
 
 @gluon.jit
@@ -203,29 +220,36 @@ def _math_role(
     for step in range(_step_count(sizes)):
         b, h, first, start, low, high, top = _work(args, sizes, step, K)
         first += GROUP * WARPGROUP_ROWS
-        u, signed_factor = K.uniforms(args, b, h), K.factor(args, b, h)
+        u, factor = K.uniforms(args, b, h), K.factor(args, b, h)
         mbarrier.wait(shared.q_full.index(GROUP), step & 1)
-        q = matrix(shared.q.index(GROUP)).load(operand_layout(SCORES, maps.q.dtype))
-        q, factor = softmax.make_positive(q, signed_factor, K)
+        q_block = matrix(shared.q.index(GROUP))
+        if factor <= 0.0:
+            q_block.store(softmax.signed(q_block.load(RESULT), factor))
+            fence_async_shared()
+        q = q_block.load(operand_layout(SCORES, maps.q.dtype)) if K.q_in_registers else q_block
+        factor = softmax.positive(factor)
         own = (u, b, h, first, q, factor)
 
         s = warpgroup_mma_wait(0, deps=[_begin_scores(q, shared, count, K)])
         mbarrier.arrive(shared.k_free.index(count % K.ring))
-        mbarrier.arrive(shared.q_free.index(GROUP))
+        if K.q_in_registers:
+            mbarrier.arrive(shared.q_free.index(GROUP))
         rows = softmax.start(gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, SCORES)))
-        rows, fresh, _decay = _weigh(args, own, rows, s, top, True, K)
+        rows, fresh, decay = _weigh(args, own, rows, s, top, True, K)
         acc = gl.zeros([WARPGROUP_ROWS, D], gl.float32, RESULT)
-        state = (rows, as_operand(fresh, q.dtype, RESULT), acc, count)
+        state = (rows, packed(as_operand(fresh, q.dtype, RESULT)), decay, acc, count)
         # Upper edge, interior, lower edge. Going round twice keeps one copy of each loop.
         for side in range(2):
             edge_start, edge_stop = gl.where(side == 0, high, start), gl.where(side == 0, top, low)
             state = _attend(args, shared, own, state, edge_start, edge_stop, True, K)
             state = _attend(args, shared, own, state, low, gl.where(side == 0, high, low), False, K)
 
-        rows, weights, acc, count = state
+        if not K.q_in_registers:
+            mbarrier.arrive(shared.q_free.index(GROUP))
+        rows, weights, decay, acc, count = state
         acc_token = _begin_drain(weights, acc, shared, count, K)
         peak, total, unit = softmax.finish(rows, factor, K)
-        acc = warpgroup_mma_wait(0, deps=[acc_token])
+        acc = _end_drain(warpgroup_mma_wait(0, deps=[acc_token]), acc, decay, q.dtype)
         mbarrier.arrive(shared.v_free.index(count % K.ring))
         count += 1
         peak, total = _for_accumulator(peak, acc), _for_accumulator(total, acc)

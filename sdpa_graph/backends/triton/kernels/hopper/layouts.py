@@ -42,3 +42,26 @@ def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) 
         return gl.convert_layout(groups.reshape([WARPGROUP_ROWS, COLUMNS]), LAYOUT).to(dtype)
     else:
         return gl.convert_layout(tile.to(dtype), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def packed(operand: gl.tensor) -> gl.tensor:
+    """For carrying round a loop, where FP8 would otherwise take a register for each byte.
+
+    The first of every four words holds four numbers. The others are never read, and are dropped.
+    """
+    if operand.dtype.is_fp8():
+        PTX: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [operand], gl.int32, True, 4)
+    else:
+        return operand
+
+
+@gluon.jit
+def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    if dtype.is_fp8():
+        return gl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r,r,r,r", [words], dtype.value, True, 4
+        )
+    else:
+        return words

@@ -39,7 +39,10 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     # Last rows first: under a causal mask they have the most work.
     first = (sizes.row_tiles - 1 - program % sizes.row_tiles) * K.block_i
     i = column(first, K.block_i)
-    q, factor = softmax.make_positive(K.q(args, b, h, i, row(0, K.d_qk)), K.factor(args, b, h), K)
+    q, factor = K.q(args, b, h, i, row(0, K.d_qk)), tl.cast(K.factor(args, b, h), tl.float32)
+    if factor <= 0.0:
+        q = softmax.signed(q, factor)
+    factor = softmax.positive(factor)
     own = (K.uniforms(args, b, h), b, h, i, q, factor)
 
     rows = softmax.start(tl.zeros([K.block_i], tl.float32))
