@@ -73,7 +73,9 @@ def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placeme
                     return None
                 at[axis] = index
 
-    is_covered = all(size == 1 or n is not ZERO for size, n in zip(value.shape, at, strict=True))
+    # One index on two axes, as in a column plus its own transpose, reaches only the diagonal.
+    indices = [index for size, index in zip(value.shape, at, strict=True) if size > 1]
+    is_covered = len(set(indices) - {ZERO}) == len(indices)
     return Placement(*owners.pop(), tuple(at)) if len(owners) == 1 and is_covered else None
 
 

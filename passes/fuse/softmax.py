@@ -42,12 +42,9 @@ def factorise(value: Value, softmax: Softmax) -> tuple[Value, Value]:
         return unrounded if unrounded is not x and softmax.e in walk([x]) else x
 
     core, factor = split_factor(rewrite(simplify(value), online), softmax.domain.j)
-    others = _factors(core)
-    if softmax.e in others:
-        others.remove(softmax.e)
-        if {softmax.e, softmax.peak, softmax.total, softmax.unit}.isdisjoint(walk(others)):
-            return core, factor
-    raise UnfusableError("its weights are not proportional to the softmax's exponential")
+    if not _is_proportional(core, softmax):
+        raise UnfusableError("its weights are not proportional to the softmax's exponential")
+    return core, factor
 
 
 def row_reduction(kind: ReduceKind, term: Value, softmax: Softmax) -> Value:
@@ -73,11 +70,11 @@ def _factor_of_e(term: Value, softmax: Softmax) -> Value:
 
 
 def _correction(shift: Value | None, softmax: Softmax) -> Value:
-    """exp(peak - shift), where an empty row's peak counts as 0, as it does in the loop."""
-    peak = where(equal(softmax.peak, -INFINITY), 0.0, softmax.peak)
-    if shift is None:
-        return exp(peak)
-    return ONE if shift is peak else exp(peak - shift)
+    """exp(peak - shift). An empty row's sums are zero, so there any finite factor will do."""
+    peak = softmax.peak
+    if shift is where(equal(peak, -INFINITY), 0.0, peak):
+        return ONE
+    return exp(peak if shift is None else peak - shift)
 
 
 def _score_and_shift(exponential: Pointwise, domain: Domain) -> tuple[Value, Value | None]:
@@ -97,7 +94,12 @@ def _unrounded(value: Value) -> Value:
     return value
 
 
-def _factors(value: Value) -> list[Value]:
-    if isinstance(value, Pointwise) and value.op is Op.MUL:
-        return [factor for arg in value.args for factor in _factors(arg)]
-    return [value]
+def _is_proportional(value: Value, softmax: Softmax) -> bool:
+    """Whether `value` is `e` times factors that owe nothing to the softmax."""
+    state = {softmax.e, softmax.peak, softmax.total, softmax.unit}
+    while isinstance(value, Pointwise) and value.op is Op.MUL:
+        dependent = [arg for arg in value.args if not state.isdisjoint(walk([arg]))]
+        if len(dependent) != 1:
+            return False
+        (value,) = dependent
+    return value is softmax.e

@@ -18,12 +18,13 @@ from sdpa_graph.nodes.values import (
     all_of,
     constant,
     equal,
+    is_constant,
     maximum,
     walk,
     where,
 )
 from sdpa_graph.passes.schedule.bounds import loop_bounds, tile_mask
-from sdpa_graph.passes.schedule.hooks import Hooks, extract, map_results
+from sdpa_graph.passes.schedule.hooks import Hooks, extract, is_per_head, map_results
 from sdpa_graph.passes.schedule.masks import assuming, support
 from sdpa_graph.passes.schedule.staging import Staging
 from sdpa_graph.passes.simplify.factors import (
@@ -67,7 +68,9 @@ class BackwardLoop:
         drains = region.dv, region.dk, region.dq
         roots = [drain.weight if drain else None for drain in drains]
         roots.append(None if region.amax is None else simplify(region.amax.value))
-        conditions = support([root for root in roots if root is not None])
+        tiles = [root for root in roots if root is not None]
+        conditions = support(tiles)
+        self._selects_zero = any(j in x.axes and _selects_zero(x) for x in walk(tiles))
         self._keep = all_of([*conditions, i.in_range, j.in_range])
         self._mask = tile_mask(self._keep, i, j)
         *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
@@ -88,8 +91,13 @@ class BackwardLoop:
 
     def _masked(self, value: Value) -> tuple[Value, Value]:
         """(masked core, factor), so that weights that differ by a factor share one select."""
-        core, factor = self._split(fold_factors(value, self._i, self._j))
-        return (core if value is _ABSENT else self._zeroed(core)), factor
+        if value is _ABSENT:
+            return value, ONE
+        value = fold_factors(value, self._i, self._j)
+        if self._selects_zero:  # the graph may rely on that to hide an infinity or NaN
+            return where(self._mask, value, 0.0), ONE
+        core, factor = self._split(value)
+        return self._zeroed(core), factor
 
     def _zeroed(self, value: Value) -> Value:
         """Masking one factor masks the product, provided that the other one stays finite."""
@@ -100,11 +108,14 @@ class BackwardLoop:
         return where(self._mask, value, 0.0)
 
     def _is_polynomial(self, value: Value) -> bool:
-        parts = walk([value], stop=lambda x: self._j not in x.axes)
+        """In the products and the row vectors, which are all zero past the ends of the axes."""
+
+        def is_leaf(x: Value) -> bool:
+            return isinstance(x, Slot) or is_per_head(x) or self._is_row_vector(x)
+
         return all(
-            isinstance(x, Slot) or (isinstance(x, Pointwise) and x.op in _POLYNOMIAL_OPS)
-            for x in parts
-            if self._j in x.axes
+            is_leaf(x) or (isinstance(x, Pointwise) and x.op in _POLYNOMIAL_OPS)
+            for x in walk([value], stop=is_leaf)
         )
 
     def _is_row_vector(self, value: Value) -> bool:
@@ -161,3 +172,8 @@ class BackwardLoop:
             largest = staging.amax("largest_offset", reduce(maximum, sizes))
             conditions.append(largest < _MODERATE_OFFSET)
         return all_of(conditions)
+
+
+def _selects_zero(value: Value) -> bool:
+    is_select = isinstance(value, Pointwise) and value.op is Op.SELECT
+    return is_select and any(is_constant(choice, 0) for choice in value.operands[1:])

@@ -1,6 +1,7 @@
 """Interval analysis of a mask: which part of an axis a tile must visit, and which needs no mask."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot
@@ -61,8 +62,11 @@ class _Solver:
         self._across = across
         self._whole = Span(ZERO, along.extent)
         self._unknown = Bounds(self._whole, Span(ZERO, ZERO))
+        # Conditions share their parts, and each is worked out once.
+        self.solve = cache(self._solve)
+        self._linear = cache(self._linear_form)
 
-    def solve(self, condition: Value, holds: bool = True) -> Bounds:
+    def _solve(self, condition: Value, holds: bool = True) -> Bounds:
         if is_per_head(condition):
             span = self._all_or_nothing(condition if holds else ~condition)
             return Bounds(span, span)
@@ -103,7 +107,7 @@ class _Solver:
         most, least = (LAST, FIRST) if gap.across > 0 else (FIRST, LAST)
         return Bounds(span(most), span(least))
 
-    def _linear(self, value: Value) -> _Linear | None:
+    def _linear_form(self, value: Value) -> _Linear | None:
         if value is self._along or value is self._across:
             is_along = value is self._along
             return _Linear(int(is_along), int(not is_along), cast(ZERO, INT64))

@@ -19,7 +19,7 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import simplify, terms
 
 
 def map_results(transform: Callable[[Value], Value], results: Results) -> Results:
@@ -122,9 +122,7 @@ def _is_uniform(value: Value) -> bool:
 
 
 def conjuncts(condition: Value) -> list[Value]:
-    if isinstance(condition, Pointwise) and condition.op is Op.AND:
-        return [part for arg in condition.args for part in conjuncts(arg)]
-    return [] if condition is TRUE else [condition]
+    return [part for part in terms(condition, Op.AND) if part is not TRUE]
 
 
 def _both(first: Value, second: Value) -> Value:

@@ -8,7 +8,7 @@ from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.values import ONE, Pointwise, Value, apply, rewrite, substitute
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import simplify, terms
 
 LOG2_E = math.log2(math.e)
 
@@ -33,7 +33,8 @@ def split_factor(value: Value, *inner: Axis) -> tuple[Value, Value]:
         match x:
             case Pointwise(op=Op.MUL, args=(left, right)):
                 (left_core, left_factor), (right_core, right_factor) = split(left), split(right)
-                return left_core * right_core, left_factor * right_factor
+                if not _is_power(left_core, right_core):
+                    return left_core * right_core, left_factor * right_factor
             case Pointwise(op=Op.DIV, args=(top, bottom)) if bottom.axes.isdisjoint(inner):
                 core, factor = split(top)
                 return core, factor / bottom
@@ -44,6 +45,12 @@ def split_factor(value: Value, *inner: Axis) -> tuple[Value, Value]:
 
     core, factor = split(value)
     return simplify(core), simplify(factor)
+
+
+def _is_power(left: Value, right: Value) -> bool:
+    """A power keeps its factor: apart, one of the two could overflow as the other underflows."""
+    shared = set(terms(left, Op.MUL)).intersection(terms(right, Op.MUL))
+    return any(term.axes for term in shared)
 
 
 def fold_factors(root: Value, *inner: Axis) -> Value:
@@ -139,7 +146,7 @@ class Reassociation:
             term, own_factor, offset = affine
             self.conditions.append(factor > 0.0)
             return apply(Op.EXP2, term * own_factor + (offset + apply(Op.LOG2, factor)))
-        if core.op is Op.MUL:
+        if core.op is Op.MUL and not _is_power(*core.args):
             for other, absorber in (core.args, core.args[::-1]):
                 scaled = self._absorb(absorber, factor)
                 if scaled is not None:

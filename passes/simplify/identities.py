@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS
+from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op, TypeRule
 from sdpa_graph.nodes.values import (
     FALSE,
@@ -17,6 +18,7 @@ from sdpa_graph.nodes.values import (
     constant,
     is_constant,
     rewrite,
+    walk,
     where,
 )
 
@@ -94,7 +96,8 @@ def _logic(value: Pointwise) -> Value:
 def _conversion(value: Pointwise) -> Value:
     (x,) = value.args
     if isinstance(x, Constant):
-        return cast(x, value.dtype) if value.dtype is not INT64 else constant(x.number, INT64)
+        widens = value.dtype is INT64 and math.isfinite(x.number)
+        return constant(x.number, INT64) if widens else cast(x, value.dtype)
     match x:
         case Pointwise(op=Op.CAST, args=(narrow,)) if narrow.dtype is value.dtype:
             is_lossless = (narrow.dtype.is_float and x.dtype is FLOAT) or x.dtype is INT64
@@ -123,16 +126,27 @@ def _comparison(value: Pointwise) -> Value:
     return value
 
 
-def _as_integer(value: Value) -> Value | None:
+def _as_integer(root: Value) -> Value | None:
     """The integer sum that a float expression spells, if it spells one."""
-    match value:
-        case Constant(number=number) if abs(number) < 2**24 and number == int(number):
-            return constant(number, INT32)
-        case Pointwise(op=Op.CAST, args=(x,)) if x.dtype in INTEGERS:
-            return x
-        case Pointwise(op=Op.ADD | Op.SUB, args=(x, y)):
-            left = _as_integer(x)
-            right = left if x is y else _as_integer(y)
-            if left is not None and right is not None:
-                return apply(value.op, left, right)
-    return None
+    integers: dict[Value, Value] = {}
+    for value in walk([root], stop=lambda x: not _applies(x, Op.ADD, Op.SUB)):
+        match value:
+            case Constant(number=number) if abs(number) < 2**24 and number == int(number):
+                integers[value] = constant(number, INT32)
+            case Pointwise(op=Op.CAST, args=(x,)) if x.dtype in INTEGERS:
+                # A sum of floats does not wrap around, and only an index is sure to be small.
+                integers[value] = x if value is root or isinstance(x, Axis) else cast(x, INT64)
+            case Pointwise(op=Op.ADD | Op.SUB, args=(x, y)):
+                integers[value] = apply(value.op, integers[x], integers[y])
+            case _:
+                return None
+    return integers[root]
+
+
+def _applies(value: Value, *ops: Op) -> bool:
+    return isinstance(value, Pointwise) and value.op in ops
+
+
+def terms(root: Value, op: Op) -> list[Value]:
+    """The distinct operands of a nest of `op`, from left to right."""
+    return [x for x in walk([root], stop=lambda x: not _applies(x, op)) if not _applies(x, op)]
