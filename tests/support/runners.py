@@ -1,4 +1,4 @@
-"""The four ways in which a test can run a graph."""
+"""The ways in which a test can run a graph."""
 
 import warnings
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import sdpa_graph
+from sdpa_graph.passes.pipeline import lower, make_plan
+from tests.support.hopper_model import ModelledExecutable
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,22 @@ class Runner:
         return [pytest.mark.gpu] if self.device == "cuda" else []
 
 
+class ModelledRunner(Runner):
+    """Builds the Hopper plan for a model of the hardware, on the CPU."""
+
+    def build(self, graph):
+        graph.build()
+        (plan,) = graph._plans
+        plan.kernels = make_plan(lower(graph._declared()), plan.kernels.target)
+        assert plan.kernels.family == self.plan_name
+        plan.executables = dict.fromkeys(plan.executables, ModelledExecutable(plan.kernels))
+
+
 REFERENCE = Runner("reference", "reference", "cpu", "reference")
 INTERPRETER = Runner("interpreter", "interpreter", "cpu", "portable")
 PORTABLE = Runner("portable", "triton", "cuda", "portable")
 HOPPER = Runner("hopper", "triton", "cuda", "hopper")
+MODELLED = ModelledRunner("modelled", "interpreter", "cpu", "hopper")
 
 CPU = (REFERENCE, INTERPRETER)
 GPU = (PORTABLE, HOPPER)

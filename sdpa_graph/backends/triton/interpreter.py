@@ -15,7 +15,7 @@ from sdpa_graph.backends.triton.emit import Argument, emit
 from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
 from sdpa_graph.nodes.elements import Buffer
-from sdpa_graph.nodes.plan import Plan
+from sdpa_graph.nodes.plan import Plan, Stage
 
 _NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
 
@@ -40,7 +40,10 @@ class InterpretedExecutable:
             for stage, source, skeleton, hooks in stages:
                 args = tuple(_bound(argument, located) for argument in source.arguments)
                 sizes = {name: _scalar(size, "i32") for name, size in stage.sizes.items()}
-                run_grid(skeleton, stage.programs, args, named_tuple(sizes), hooks)
+                self._launch(stage, skeleton, located, args, named_tuple(sizes), hooks)
+
+    def _launch(self, stage: Stage, skeleton: Any, _located: object, *arguments: object) -> None:
+        run_grid(skeleton, stage.programs, *arguments)
 
 
 def _plain(hooks: HookModule) -> SimpleNamespace:

@@ -131,7 +131,7 @@ def _begin_drain(
     mbarrier.wait(shared.v_full.index(count % K.ring), count // K.ring & 1)
     v = matrix(shared.v.index(count % K.ring))
     if v.dtype.is_fp8():
-        left, unused = unpacked(weights, v.dtype), gl.zeros_like(acc)
+        left, unused = unpacked(weights, v), gl.zeros_like(acc)
         return warpgroup_mma(left, v.permute((1, 0)), unused, use_acc=False, is_async=True)
     else:
         return warpgroup_mma(weights, v, acc, is_async=True)

@@ -58,10 +58,6 @@ def packed(operand: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    if dtype.is_fp8():
-        return gl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r,r,r,r", [words], dtype.value, True, 4
-        )
-    else:
-        return words
+def unpacked(words: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
+    """The FP8 operand that `packed` was given."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], like.dtype, True, 4)

@@ -1,0 +1,293 @@
+"""Runs the Hopper kernels' own source on the CPU, against a model of the hardware.
+
+Roles are threads that take turns. Copies follow the tensor maps, with bounds checks and 64-bit
+wrap-around. Products and stores read shared memory as late as they may, and loads write it as
+early, so a buffer that is released too soon gives a wrong result. Layouts, registers and fences are
+not modelled: only a GPU checks those.
+"""
+
+import ctypes
+import importlib
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+from sdpa_graph.backends.triton import interpreter
+from sdpa_graph.backends.triton.compiler import named_tuple
+from sdpa_graph.backends.triton.interpreter_patches import run_grid
+
+MODULES = ("memory", "layouts", "forward", "backward_step", "backward")
+
+
+def as_tensor(data, dtype):
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def widened(x):
+    return (x.load() if isinstance(x, Shared) else x).to(tl.float32).handle.data
+
+
+class Shared:
+    def __init__(self, data, dtype):
+        self.data, self.dtype, self.shape = data, dtype, data.shape
+
+    def index(self, n):
+        return Shared(self.data[_number(n)], self.dtype)
+
+    def slice(self, start, length, dim=0):
+        rows = slice(_number(start), _number(start) + _number(length))
+        return Shared(self.data[(slice(None),) * dim + (rows,)], self.dtype)
+
+    def reshape(self, shape):
+        return Shared(self.data.reshape([_number(size) for size in shape]), self.dtype)
+
+    def permute(self, order):
+        return Shared(self.data.transpose(order), self.dtype)
+
+    def load(self, _layout=None):
+        return as_tensor(self.data.copy(), self.dtype)
+
+    def store(self, tile):
+        assert tile.dtype == self.dtype
+        self.data[...] = tile.handle.data
+
+
+def _number(x):
+    return int(x.handle.data.item()) if isinstance(x, tl.tensor) else int(getattr(x, "value", x))
+
+
+def allocate(dtype, shape, _layout):
+    """All bits set, which is NaN in every float type."""
+    item = np.dtype(_get_np_dtype(dtype))
+    size = [_number(n) for n in shape]
+    return Shared(np.full([*size, item.itemsize], 255, np.uint8).view(item).reshape(size), dtype)
+
+
+class TensorMap:
+    def __init__(self, view, address):
+        self._view, self._address, self.layout = view, address, None
+        self.dtype = tl.str_to_ty(view.buffer.dtype.triton_name, None)
+        self._itemsize = view.buffer.dtype.itemsize
+        nbytes = int(np.prod(view.block)) * self._itemsize
+        self.block_type = SimpleNamespace(shape=list(view.block), nbytes=nbytes)
+
+    def elements(self, at):
+        """(the whole buffer, which of the block's elements are in bounds, and where those lie)."""
+        view = self._view
+        offsets, inside = np.zeros(view.block, np.uint64), np.ones(view.block, bool)
+        axes = zip(at, np.indices(view.block), view.shape, view.strides, strict=True)
+        for first, steps, size, stride in axes:
+            index = _number(first) + steps
+            inside &= (index >= 0) & (index < size)
+            offsets += index.astype(np.uint64) * np.uint64(stride * self._itemsize)
+        raw = (ctypes.c_char * view.buffer.span_bytes).from_address(self._address)
+        memory = np.frombuffer(raw, _get_np_dtype(self.dtype))
+        return memory, inside, offsets[inside] // np.uint64(self._itemsize)
+
+
+@dataclass
+class Barrier:
+    arrivals: int
+    arrived: int = 0
+    bytes_due: int = 0
+    phase: int = 0
+
+    def update(self, arrived=0, bytes_due=0):
+        self.arrived += arrived
+        self.bytes_due += bytes_due
+        assert self.arrived <= self.arrivals
+        if self.arrived == self.arrivals and not self.bytes_due:
+            self.arrived, self.phase = 0, self.phase + 1
+
+
+@dataclass
+class Product:
+    left: object
+    right: Shared
+    acc: object
+    value: object = None
+
+    def finish(self):
+        total = widened(self.left) @ widened(self.right)
+        if self.acc is not None:
+            total += widened(self.acc.value if isinstance(self.acc, Product) else self.acc)
+        self.value = as_tensor(total, tl.float32)
+
+
+@dataclass
+class Role:
+    products: list = field(default_factory=list)
+    stores: list = field(default_factory=list)
+    is_ready: object = lambda: True
+
+
+class Machine:
+    def __init__(self):
+        self._barriers = {}
+        self._turn = threading.Condition()
+        self._roles = {}
+        self._errors = []
+
+    @property
+    def _role(self):
+        return self._roles[threading.current_thread()]
+
+    def _barrier(self, memory):
+        return self._barriers[memory.data.ctypes.data]
+
+    def warp_specialize(self, roles, _warps, _registers):
+        def run(function, args):
+            with self._turn, np.errstate(all="ignore"):
+                try:
+                    function(*args)
+                    assert not self._role.products, "a product was left in flight"
+                    assert not self._role.stores, "a store was left in flight"
+                except BaseException as error:
+                    self._errors.append(error)
+                del self._roles[threading.current_thread()]
+                self._turn.notify_all()
+
+        threads = [threading.Thread(target=run, args=role) for role in roles]
+        self._roles = {thread: Role() for thread in threads}
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def init(self, memory, count):
+        self._barriers[memory.data.ctypes.data] = Barrier(_number(count))
+
+    def wait(self, memory, parity):
+        barrier, parity = self._barrier(memory), _number(parity)
+        self._role.is_ready = lambda: barrier.phase % 2 != parity
+        while not self._role.is_ready():
+            assert not self._errors
+            assert any(role.is_ready() for role in self._roles.values()), "deadlock"
+            self._turn.notify_all()
+            self._turn.wait()
+        self._role.is_ready = lambda: True
+
+    def arrive(self, memory):
+        self._barrier(memory).update(arrived=1)
+
+    def expect(self, memory, nbytes):
+        self._barrier(memory).update(arrived=1, bytes_due=_number(nbytes))
+
+    def tma_load(self, tensor_map, at, barrier, block):
+        memory, inside, where = tensor_map.elements(at)
+        block.data[...] = 0
+        block.data[inside] = memory[where]
+        self._barrier(barrier).update(bytes_due=-block.data.nbytes)
+
+    def tma_store(self, tensor_map, at, block, combine=lambda _old, new: new):
+        self._role.stores.append((tensor_map.elements(at), block, combine))
+
+    def tma_add(self, tensor_map, at, block):
+        self.tma_store(tensor_map, at, block, np.add)
+
+    def store_wait(self, pending):
+        while len(self._role.stores) > pending:
+            (memory, inside, where), block, combine = self._role.stores.pop(0)
+            memory[where] = combine(memory[where], block.data[inside])
+
+    def warpgroup_mma(self, left, right, acc, use_acc=True, is_async=True):
+        assert is_async
+        assert left.dtype == right.dtype
+        self._role.products.append(Product(left, right, acc if use_acc else None))
+        return self._role.products[-1]
+
+    def warpgroup_mma_wait(self, pending, deps):
+        while len(self._role.products) > pending:
+            self._role.products.pop(0).finish()
+        values = [dep.value if isinstance(dep, Product) else dep for dep in deps]
+        assert all(value is not None for value in values), "a product was read while in flight"
+        return values[0] if len(values) == 1 else tuple(values)
+
+
+def inline_asm(ptx, _constraints, operands, *_):
+    if "max.NaN" in ptx:
+        x, y = operands
+        return tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
+    if "cvt" in ptx:
+        fp8 = tl.float8e4nv if "e4m3" in ptx else tl.float8e5
+        low, high = (x.to(fp8).handle.data.astype(np.uint16) for x in operands)
+        return as_tensor((low | high << 8).view(np.int16), tl.int16)
+    return operands[0]  # packing, which changes no number
+
+
+def reduce(tile, axis, combine):
+    first, *rest = (as_tensor(part, tile.dtype) for part in np.moveaxis(tile.handle.data, axis, 0))
+    for part in rest:
+        first = combine(first, part)
+    return first
+
+
+class Gluon:
+    """Stands in for `gluon.language`: Triton's own language, with layouts ignored."""
+
+    def __init__(self, machine):
+        self.warp_specialize = machine.warp_specialize
+
+    def __getattr__(self, name):
+        if name.endswith("Layout"):
+            return lambda *_: None
+        return {
+            "allocate_shared_memory": allocate,
+            "arange": lambda start, stop, _: tl.arange(start, _number(stop)),
+            "convert_layout": lambda x, *_, **__: x,
+            "inline_asm_elementwise": inline_asm,
+            "reduce": reduce,
+            "to_tensor": lambda x: tl.cast(x, tl.int32),
+            "zeros": lambda shape, dtype, _: tl.zeros([_number(n) for n in shape], dtype),
+        }.get(name) or getattr(tl, name)
+
+
+@contextmanager
+def modelled():
+    machine = Machine()
+    machine.MBarrierLayout = lambda: None
+    stand_ins = {
+        "gl": Gluon(machine),
+        "mbarrier": machine,
+        "tma": machine,
+        "fence_async_shared": lambda: None,
+        "accumulator_layout": lambda *_: None,
+        "operand_layout": lambda *_: None,
+        "reinterpret": lambda memory, dtype, *_: Shared(memory.data.view(np.uint8), dtype),
+    }
+    for name in ("tma_load", "tma_store", "tma_add", "warpgroup_mma", "warpgroup_mma_wait"):
+        stand_ins[name] = getattr(machine, name)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(tl.block_type, "layout", None, create=True))
+        for module in _modules():
+            names = vars(module)
+            numbers = {n: x.value for n, x in names.items() if isinstance(x, tl.constexpr)}
+            stack.enter_context(patch.multiple(module, create=True, **stand_ins, **numbers))
+        yield
+
+
+def _modules():
+    package = "sdpa_graph.backends.triton.kernels.hopper"
+    return [importlib.import_module(f"{package}.{name}") for name in MODULES]
+
+
+class ModelledExecutable(interpreter.InterpretedExecutable):
+    def __init__(self, plan):
+        _modules()  # before the language is patched
+        super().__init__(plan)
+
+    def _launch(self, stage, skeleton, located, args, sizes, hooks):
+        if not stage.tensor_maps:
+            super()._launch(stage, skeleton, located, args, sizes, hooks)
+            return
+        maps = {name: TensorMap(m, located[m.buffer]) for name, m in stage.tensor_maps.items()}
+        with modelled():
+            run_grid(skeleton, stage.programs, args, sizes, named_tuple(maps), hooks)
