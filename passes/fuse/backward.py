@@ -74,6 +74,8 @@ class Backward:
             results[amax] = Result(tile, None, "amax")
 
         products = frame.products()
+        if "dv" in drains and any(p.result in walk([drains["dv"].weight]) for p in products[1:]):
+            raise UnfusableError("its first drain reads the second product before that is ready")
         group = max((total.group for total in self.group_sums.values()), default=1)
         if group > 1:
             _check_columns_are_shared(products, drains.get("dq"), frame.domain.h, group)

@@ -6,13 +6,19 @@ from collections.abc import Iterable
 import networkx as nx
 
 from sdpa_graph.nodes.elements import load, scratch
-from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
+from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce, Reshape, Slice
 from sdpa_graph.nodes.values import Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 
 # A longer chain of pointwise ops and views is cut, and goes through memory.
 MAX_INLINE_DEPTH = 96
+# So is one that reaches its inputs along more routes of slices and reshapes. Each route computes
+# what lies behind it anew, and a stencil doubles their number with every step.
+MAX_ROUTES = 32
+
+_Route = tuple[Value, ...]
+_DIRECT: frozenset[_Route] = frozenset({()})
 
 
 class Dataflow:
@@ -28,17 +34,23 @@ class Dataflow:
 
         nearest: dict[Value, frozenset[Value]] = {}
         depths: dict[Value, int] = {}
+        routes: dict[Value, frozenset[_Route]] = {}
         for value in self.values:
             for operand in value.operands:
                 self._users[operand].append(value)
             nearest[value] = frozenset().union(*(nearest[operand] for operand in value.operands))
             depths[value] = 1 + max((depths[operand] for operand in value.operands), default=0)
+            if isinstance(value, Slice | Reshape):
+                routes[value] = frozenset((value, *route) for route in routes[value.x])
+            else:
+                routes[value] = _DIRECT.union(*(routes[operand] for operand in value.operands))
             is_anchor = isinstance(value, Matmul | Reduce | Amax)
-            if not is_anchor and depths[value] > MAX_INLINE_DEPTH and value.shape:
+            is_too_big = depths[value] > MAX_INLINE_DEPTH or len(routes[value]) > MAX_ROUTES
+            if not is_anchor and is_too_big and value.shape:
                 self.cuts.add(value)
             if is_anchor or value in self.cuts:
                 self.anchors[value] = nearest[value]
-                nearest[value], depths[value] = frozenset({value}), 0
+                nearest[value], depths[value], routes[value] = frozenset({value}), 0, _DIRECT
 
     def users(self, value: Value) -> list[Value | None]:
         """None stands for the caller, who reads the outputs."""

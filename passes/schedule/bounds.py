@@ -1,7 +1,7 @@
 """Interval analysis of a mask: which part of an axis a tile must visit, and which needs no mask."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot
@@ -19,7 +19,7 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.hooks import conjuncts, is_per_head
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import simplify, terms
 
 # The lowest and the highest index of the tile that a program owns.
 FIRST, LAST = Slot("first", INT32, ()), Slot("last", INT32, ())
@@ -75,10 +75,10 @@ class _Solver:
         match condition.op, condition.args:
             case Op.NOT, (negated,):
                 return self.solve(negated, not holds)
-            case Op.AND | Op.OR, (left, right):
+            case Op.AND | Op.OR, _:
                 both = (condition.op is Op.AND) == holds
-                combine = _intersection if both else _union
-                return combine(self.solve(left, holds), self.solve(right, holds))
+                parts = [self.solve(part, holds) for part in terms(condition, condition.op)]
+                return reduce(_intersection if both else _union, parts)
             case Op.EQ | Op.NE, (left, right) if left.dtype in INTEGERS:
                 is_equal = (left <= right) & (right <= left)
                 return self.solve(is_equal, holds == (condition.op is Op.EQ))

@@ -108,8 +108,35 @@ def test_a_high_power_keeps_its_factor(a):
     a.expect_weights(a.softmax(s), want.softmax(-1))
 
 
+def test_weights_that_reach_the_second_product_by_a_detour(a):
+    dp, want_dp = a.g.matmul(a.v, a.transposed(a.k)), a.data["v"] @ a.data["k"].T
+    p, want_p = a.scores * (dp + a.transposed(dp)), a.s * (want_dp + want_dp.T)
+    ds, want_ds = a.scores * dp, a.s * want_dp
+    a.expect(
+        dV=(a.g.matmul(a.transposed(p), a.v), want_p.T @ a.data["v"]),
+        dK=(a.g.matmul(a.transposed(ds), a.q), want_ds.T @ a.data["q"]),
+        dQ=(a.g.matmul(ds, a.k), want_ds @ a.data["k"]),
+    )
+
+
+def test_a_mask_of_very_many_conditions(a):
+    conditions = [a.j <= a.i + offset for offset in range(512)]
+    while len(conditions) > 1:
+        conditions = [x & y for x, y in zip(conditions[::2], conditions[1::2], strict=True)]
+    a.expect_weights(a.softmax(a.scores, *conditions), causal_softmax(a.s))
+
+
 # Each step uses the one before it twice, so a walk that forgets where it has been never ends.
 DEPTH = 28
+
+
+def test_neighbours_averaged_over_and_over(a):
+    want = torch.arange(64.0).sin().view(-1, 1)
+    x = a.input("x", want)
+    for _ in range(DEPTH):
+        x = (a.g.slice(x, [slice(1, None)]) + a.g.slice(x, [slice(-1)])) * 0.5
+        want = (want[1:] + want[:-1]) * 0.5
+    a.expect(smooth=(x, want))
 
 
 def test_weights_squared_over_and_over(a):
