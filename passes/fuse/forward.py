@@ -12,6 +12,7 @@ from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableEr
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
 from sdpa_graph.passes.fuse.softmax import factorise, find_softmax, row_amax, row_reduction
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, same_element
+from sdpa_graph.passes.simplify.factors import split_factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +44,14 @@ class Forward:
         drain, result = frame.drain(self.outlet, "result", inner)
         if softmax:
             core, factor = factorise(drain.weight, softmax)
-            if drain.dtype in FP8 and core is not softmax.e:
-                raise UnfusableError("its FP8 weights have no known bound before they are summed")
-            drain, result = (
-                replace(drain, weight=core),
-                replace(result, element=drain.result * factor),
-            )
+            if core is not softmax.e:
+                if drain.dtype in FP8:
+                    raise UnfusableError("its FP8 weights have no known bound before their sum")
+                # A constant may be what keeps such weights in range, so it stays with them.
+                factor, constant = split_factor(factor, frame.domain.i)
+                core = core * constant
+            drain = replace(drain, weight=core)
+            result = replace(result, element=drain.result * factor)
         results[self.outlet.matmul] = result
         (product,) = frame.products()
 

@@ -160,3 +160,12 @@ def test_a_condition_that_is_reused_at_every_step(a, combine):
     for step in range(DEPTH):
         keep = getattr(a.g, combine)(keep & (a.i < ROWS + step), keep & (a.j < ROWS + step))
     a.expect_weights(a.softmax(a.scores, keep), causal_softmax(a.s))
+
+
+@pytest.mark.parametrize("size", [1e6, 1e-6])
+def test_a_constant_that_keeps_half_weights_in_range_stays_before_the_rounding(a, size):
+    x, v = a.input("x", torch.full(SQUARE, size)), a.input("half_v", a.data["v"].half())
+    weights = (a.softmax(a.scores) * x * (1 / size)).set_data_type(data_type.HALF)
+    a.rig.output("O", a.g.matmul(weights, v), OPERAND)
+    want = a.s.softmax(-1).double() @ a.data["half_v"].double()
+    torch.testing.assert_close(a.rig.run(a.data)["O"], want, atol=2e-3, rtol=0)
