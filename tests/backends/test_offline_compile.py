@@ -1,5 +1,9 @@
 """Kernels compile for each target with no GPU present."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from sdpa_graph.backends.triton.compiler import compile_plan
@@ -74,3 +78,14 @@ def test_portable_kernels_fit_their_target_and_use_its_matrix_units(target, add_
     assembly = attention_kernel(compiled(plan)).assembly
     assert target in assembly
     assert ("mma" if plan.target.is_nvidia else "v_mfma") in assembly
+
+
+def test_a_fresh_process_compiles_its_stages_side_by_side(tmp_path):
+    """Each stage's thread is then the first to import some part of Triton."""
+    script = """
+from sdpa_graph.backends.triton.compiler import compile_plan
+from tests.support.cases import E4M3, Case, add_forward, rig_of
+assert len(compile_plan(rig_of(add_forward, Case(E4M3)).plan)) > 1
+"""
+    caches = {name: str(tmp_path / name) for name in ("SDPA_GRAPH_CACHE_DIR", "TRITON_CACHE_DIR")}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | caches, check=True)

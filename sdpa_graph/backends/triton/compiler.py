@@ -19,7 +19,8 @@ from sdpa_graph.backends.triton.store import Binary
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
-_parsing = threading.Lock()
+# Triton's front end imports Gluon's circular modules and calls `ast.parse`. Neither is thread-safe.
+_front_end = threading.Lock()
 
 
 def compile_plan(plan: Plan) -> tuple[Binary, ...]:
@@ -74,10 +75,8 @@ def _compile_stage(stage: Stage, target: Target) -> Binary:
 
 
 def _one_at_a_time(step: Callable[..., Any]) -> Callable[..., Any]:
-    """For the steps that call `ast.parse`, which is not thread-safe in every Python."""
-
     def locked(*args: object, **kwargs: object) -> Any:
-        with _parsing:
+        with _front_end:
             return step(*args, **kwargs)
 
     return locked
@@ -97,20 +96,19 @@ def _compile(
     attributes: Mapping[tuple[int, int], Any],
     options: dict[str, int],
 ) -> Binary:
-    source_type = triton.compiler.ASTSource
-    if stage.skeleton.family == "hopper":
-        # Imported late, so that the portable kernels survive a Gluon that has changed.
-        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource
-
-        source_type = GluonASTSource
     if target.is_nvidia:
         gpu = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32)
     else:
         gpu = GPUTarget("hip", target.name, 64)
-    hooks = {"K": load_hooks(source.text)}
-    request = source_type(
-        load_skeleton(stage.skeleton), signature | {"K": "constexpr"}, hooks, attributes
-    )
+    source_type = triton.compiler.ASTSource
+    with _front_end:
+        if stage.skeleton.family == "hopper":
+            # Imported late, so that the portable kernels survive a Gluon that has changed.
+            from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource
+
+            source_type = GluonASTSource
+        skeleton, hooks = load_skeleton(stage.skeleton), {"K": load_hooks(source.text)}
+    request = source_type(skeleton, signature | {"K": "constexpr"}, hooks, attributes)
     request.hash, request.make_ir = _one_at_a_time(request.hash), _one_at_a_time(request.make_ir)
     kernel = triton.compile(request, gpu, options)
 
