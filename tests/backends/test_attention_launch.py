@@ -41,7 +41,8 @@ def test_more_batches_or_heads_than_a_grid_axis_holds(runner, case):
 @cases_on((GPU, [PADDED.but(s_q=2048, s_kv=2048), FP8_PADDED.but(s_q=2048, s_kv=2048)]))
 @either_direction
 def test_the_first_call_is_captured_and_replays_at_other_lengths(runner, case, add_nodes):
-    short, long = (Trial(case.but(lengths=((n, n - 7),) * 2), runner) for n in (16, 2000))
+    # With seed 0, a weight that makes a quarter of amax_dV lies on a tie between two FP8 numbers.
+    short, long = (Trial(case.but(lengths=((n, n - 7),) * 2), runner, seed=1) for n in (16, 2000))
     rig = rig_of(add_nodes, short.case, runner)
     rig.load(short.inputs())
     captured, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
