@@ -193,7 +193,7 @@ def hopper_stages(region: BackwardRegion) -> list[Stage]:
         Skeleton.HOPPER_BACKWARD,
         programs,
         hooks.finished(),
-        settings | {"ring": 3 if is_fp8 else 2},
+        settings | {"ring": 3 if is_fp8 else 2, "has_groups": region.group > 1},
         sizes | {"padded_rows": sums.shape[2]},
         copies.maps,
         flop=_flop(region),

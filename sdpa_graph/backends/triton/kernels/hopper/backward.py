@@ -96,6 +96,28 @@ def _load_role(
 
 
 @gluon.jit
+def _take_head(
+    args: gl.tuple,
+    maps: gl.tuple,
+    shared: gl.tuple,
+    state: gl.tuple,
+    b: gl.tensor,
+    h: gl.tensor,
+    own_tile: gl.tensor,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+) -> gl.tuple:
+    start, low, high, stop = tile_ranges(args, b, h, own_tile * KEYS, KEYS, QUERIES, K)
+    first_key = own_tile * KEYS + GROUP * WARPGROUP_ROWS
+    own = (K.uniforms(args, b, h), b, h, first_key, K.locate_dq(args, b, h))
+    mbarrier.wait(shared.keys_full.index(0), 0)
+    # Written out, because a loop around these makes the interior spill registers.
+    state = accumulate(args, maps, shared, own, state, start, low, GROUP, True, K)
+    state = accumulate(args, maps, shared, own, state, low, high, GROUP, False, K)
+    return accumulate(args, maps, shared, own, state, high, stop, GROUP, True, K)
+
+
+@gluon.jit
 def _math_role(
     args: gl.tuple,
     sizes: gl.tuple,
@@ -112,18 +134,11 @@ def _math_role(
     zeros = gl.zeros([WARPGROUP_ROWS, D], gl.float32, RESULT)
     no_amax = thread_amax(gl.zeros([WARPGROUP_ROWS, QUERIES], gl.float32, SCORES))
     state = (zeros, zeros, no_amax, gl.to_tensor(0))
-    for h in range(first_head, first_head + sizes.group):
-        start, low, high, stop = tile_ranges(args, b, h, own_tile * KEYS, KEYS, QUERIES, K)
-        own = (K.uniforms(args, b, h), b, h, first_key, K.locate_dq(args, b, h))
-        mbarrier.wait(shared.keys_full.index(0), 0)
-        # Lower edge, interior, upper edge. Going round twice keeps one copy of each loop.
-        for side in range(2):
-            edge_start, edge_stop = gl.where(side == 0, start, high), gl.where(side == 0, low, stop)
-            inner_stop = gl.where(side == 0, high, low)
-            state = accumulate(
-                args, maps, shared, own, state, edge_start, edge_stop, GROUP, True, K
-            )
-            state = accumulate(args, maps, shared, own, state, low, inner_stop, GROUP, False, K)
+    if K.has_groups:
+        for h in range(first_head, first_head + sizes.group):
+            state = _take_head(args, maps, shared, state, b, h, own_tile, GROUP, K)
+    else:
+        state = _take_head(args, maps, shared, state, b, group, own_tile, GROUP, K)
 
     dv, dk, largest, _count = state
     mbarrier.arrive(shared.loops_done.index(0))

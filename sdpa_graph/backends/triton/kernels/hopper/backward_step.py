@@ -158,15 +158,23 @@ def accumulate(
         rows = _row_vectors(shared, slot, SCORES, K)
         s = warpgroup_mma_wait(1, deps=[s_token])
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
-        dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
-        dp = warpgroup_mma_wait(1, deps=[dp_token])
-        rows = _row_vectors(shared, slot, SCORES, K)
+        if K.is_fp8:
+            dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
+            dp = warpgroup_mma_wait(1, deps=[dp_token])
+            rows = _row_vectors(shared, slot, SCORES, K)
+        else:
+            rows = _row_vectors(shared, slot, SCORES, K)
+            # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
+            mbarrier.wait(shared.do_full.index(slot), phase)
+            dp = warpgroup_mma_wait(0, deps=[dp_token])
         ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         _share_ds(ds, shared, count & 1, GROUP)
 
         if K.is_fp8:
             # dK goes first, and the amax fills the wait for the other warpgroup's dS.
             dk_token = _begin_drain(ds, shared.dk_operand.index(slot), dk)
+        else:
+            dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
         if K.has_amax:
             largest = _larger(largest, thread_amax(watched) * factor)
         dq_token = _begin_dq(shared, count, GROUP)
