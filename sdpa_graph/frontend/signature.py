@@ -64,7 +64,20 @@ class Signature:
                     f"{slot.label} is on {device_name(home)}, "
                     f"but {device_witness} is on {device_name(device)}"
                 )
+        if len(set(addresses.values())) < len(addresses):
+            self._refuse_shared_outputs(addresses)
         return addresses, device
+
+    def _refuse_shared_outputs(self, addresses: Mapping[int, int]) -> None:
+        """Only starts are compared, because tensors packed into one buffer may interleave."""
+        owners: dict[int, Slot] = {}
+        for slot in self.slots:  # inputs come first
+            owner = owners.setdefault(addresses[slot.position], slot)
+            if slot.is_output and owner is not slot:
+                raise ValueError(
+                    f"{slot.label} is an output, and would overwrite {owner.label}, "
+                    "which is bound to the same address: give it a buffer of its own"
+                )
 
     def _lookup(self, pack: Mapping[Any, Any], slot: Slot) -> Any:
         buffer = pack.get(slot.view)

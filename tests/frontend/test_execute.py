@@ -67,6 +67,27 @@ def test_an_unfit_buffer_is_refused_before_anything_is_written(buffer, error, me
     assert not result.any()
 
 
+@pytest.mark.parametrize("other", ["k", "dQ"])
+def test_an_output_may_not_share_its_buffer(other):
+    graph, tensors = attention("sdpa_backward")
+    buffers = {port: torch.ones(DIM, dtype=torch.bfloat16) for port in tensors}
+    buffers |= {"stats": torch.ones(*DIM[:3], 1), "dK": buffers[other]}
+    for port, tensor in tensors.items():
+        tensor.set_name(port)
+    message = f"'dK' is an output, and would overwrite tensor '{other}'"
+    with pytest.raises(ValueError, match=message):
+        graph(**buffers)
+    with pytest.raises(ValueError, match=message):
+        graph.execute(buffers, None)
+    assert all((buffer == 1).all() for buffer in buffers.values())
+
+
+def test_inputs_may_share_a_buffer():
+    graph, _ = attention()
+    ones = torch.ones(DIM, dtype=torch.bfloat16)
+    assert torch.equal(graph(q=ones, k=ones, v=ones)["sdpa.0::O"], ones)
+
+
 def test_a_declared_alignment_is_accepted():
     graph, x, _ = doubling([32])
     x.set_alignment(4)

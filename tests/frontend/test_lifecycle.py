@@ -52,7 +52,7 @@ class GpuArray:
 
 def on_gpu(**options):
     graph, tensors = attention(backend="auto", **options)
-    return graph, dict.fromkeys(tensors.values(), ADDRESS)
+    return graph, {tensor: n * ADDRESS for n, tensor in enumerate(tensors.values(), 2)}
 
 
 def plan_names(graph):
