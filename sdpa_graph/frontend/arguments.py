@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from sdpa_graph.frontend.source import user_line
@@ -22,9 +23,10 @@ def wrong_type(argument: str, expected: str, value: object) -> TypeError:
 
 
 def as_int(value: Any, argument: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise wrong_type(argument, "an integer", value)
-    return int(operator.index(value))
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return int(operator.index(value))
+    raise wrong_type(argument, "an integer", value)
 
 
 def as_ints(values: Iterable[int], argument: str) -> tuple[int, ...]:
@@ -40,7 +42,7 @@ def as_float(value: object, argument: str) -> float:
 
 
 def as_flag(value: object, argument: str) -> bool:
-    if value not in (None, False, True):
+    if getattr(value, "ndim", 0) or value not in (None, False, True):
         raise wrong_type(argument, "True or False", value)
     return bool(value)
 

@@ -79,12 +79,13 @@ class Builder:
     ) -> GraphTensor:
         """Declares an input. Strides count elements, and are row-major if left out."""
         as_member(reordering_type, TensorReordering, "reordering_type")
+        multiplier = as_int(ragged_offset_multiplier, "ragged_offset_multiplier")
         refuse(
             "tensor",
             {
                 "ragged_offset": ragged_offset is not None,
                 "reordering_type": reordering_type is not TensorReordering.NONE,
-                "ragged_offset_multiplier": ragged_offset_multiplier != 1,
+                "ragged_offset_multiplier": multiplier != 1,
             },
         )
         declaration = Tensor(

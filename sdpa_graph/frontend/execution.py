@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from sdpa_graph.frontend.arguments import refuse, wrong_type
@@ -48,7 +48,7 @@ class Execution(LifeCycle):
         Keys are tensors, uids or names. Values are torch tensors, DLPack arrays or addresses, of
         which only the start counts: layouts and types are the declared ones.
         """
-        if override_uids or override_shapes or override_strides:
+        if override_uids is not None or override_shapes is not None or override_strides is not None:
             _refuse_overrides("execute", override_uids, override_shapes, override_strides)
         if not self._plans or not self._plans[self._selected_index].executables:
             raise RuntimeError(
@@ -150,7 +150,11 @@ class Execution(LifeCycle):
 
 def _refuse_overrides(method: str, uids: object, shapes: object, strides: object) -> None:
     overrides = {"override_uids": uids, "override_shapes": shapes, "override_strides": strides}
-    refuse(method, {argument: bool(value) for argument, value in overrides.items()})
+    refuse(method, {argument: not _is_empty(value) for argument, value in overrides.items()})
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, Sized) and len(value) == 0)
 
 
 def _wrong_device(plan: ExecutionPlan, device: int) -> ValueError:
