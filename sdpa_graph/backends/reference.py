@@ -6,11 +6,12 @@ Every float is held in fp32, so a cast to a narrower type only rounds.
 import ctypes
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 
+from sdpa_graph.backends.torch_interop import on_stream, torch_dtype
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import (
@@ -40,18 +41,11 @@ class ReferenceExecutable:
         self._device = torch.device(device)
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
-        with self._on_stream(stream):
+        with nullcontext() if self._device.type == "cpu" else on_stream(stream, self._device):
             results = self._evaluate(addresses)
             for position, value in self._program.outputs.items():
                 output = _view(addresses[position], self._program.tensors[position], self._device)
                 output.copy_(results[value])
-
-    def _on_stream(self, stream: int) -> AbstractContextManager[object]:
-        if self._device.type == "cpu":
-            return nullcontext()
-        if stream == 0:
-            return torch.cuda.stream(torch.cuda.default_stream(self._device))
-        return torch.cuda.stream(torch.cuda.get_stream_from_external(stream, self._device))
 
     def _evaluate(self, addresses: Mapping[int, int]) -> dict[Value, torch.Tensor]:
         """The outputs' values. Every other value is dropped after its last use."""
@@ -85,22 +79,17 @@ def _view(address: int, tensor: Tensor, device: torch.device) -> torch.Tensor:
     else:
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return raw.view(_torch_type(tensor.data_type)).as_strided(tensor.dim, tensor.stride)
-
-
-def _torch_type(dtype: DataType) -> torch.dtype:
-    torch_type: torch.dtype = getattr(torch, dtype.torch_name)
-    return torch_type
+    return raw.view(torch_dtype(tensor.data_type)).as_strided(tensor.dim, tensor.stride)
 
 
 def _held_as(dtype: DataType) -> torch.dtype:
-    return torch.float32 if dtype.is_float else _torch_type(dtype)
+    return torch.float32 if dtype.is_float else torch_dtype(dtype)
 
 
 def _cast(x: torch.Tensor, dtype: DataType) -> torch.Tensor:
     if dtype in FP8_MAX:
         x = x.clamp(-FP8_MAX[dtype], FP8_MAX[dtype])
-    return x.to(_torch_type(dtype)).to(_held_as(dtype))
+    return x.to(torch_dtype(dtype)).to(_held_as(dtype))
 
 
 def _generate(value: Value, device: torch.device) -> torch.Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_graph.backends.torch_interop import torch_dtype
 from sdpa_graph.bench.cases import Case
 from sdpa_graph.bench.graphs import declare
-from sdpa_graph.bench.workload import torch_dtype
 
 # All ones is a NaN in every float format that a case uses.
 _POISON_BYTE = 0xFF

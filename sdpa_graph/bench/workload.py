@@ -6,16 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from sdpa_graph.backends.torch_interop import torch_dtype
 from sdpa_graph.bench.cases import Pass, Shape
 from sdpa_graph.bench.oracle import exact_attention
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 
 OPERANDS = ("q", "k", "v", "dO")
-
-
-def torch_dtype(dtype: DataType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.torch_name)
-    return found
 
 
 def random_operands(shape: Shape, device: str) -> dict[str, Tensor]:

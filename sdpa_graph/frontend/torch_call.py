@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from sdpa_graph.backends.torch_interop import on_stream, torch_dtype
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.frontend.dlpack import CPU
-from sdpa_graph.frontend.handles import DEFAULT_STREAM
 from sdpa_graph.frontend.plans import device_name
 from sdpa_graph.frontend.signature import Signature, Slot
 from sdpa_graph.frontend.targeting import Backend
@@ -64,11 +64,7 @@ def current(device: int) -> AbstractContextManager[object]:
 
 def allocating_on(device: int, stream: int | None) -> AbstractContextManager[object]:
     """Torch reuses freed memory in the order of the stream that allocated it."""
-    if device == CPU or stream is None:
-        return nullcontext()
-    if stream == DEFAULT_STREAM:
-        return torch.cuda.stream(torch.cuda.default_stream(device))
-    return torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device))
+    return nullcontext() if device == CPU or stream is None else on_stream(stream, device)
 
 
 def _default_device(backend: Backend) -> int:
@@ -76,16 +72,14 @@ def _default_device(backend: Backend) -> int:
     return torch.cuda.current_device() if on_gpu else CPU
 
 
-def _dtype(slot: Slot) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, slot.tensor.data_type.torch_name)
-    return dtype
-
-
 def _empty(slot: Slot, device: int) -> torch.Tensor:
     # The stride of an axis of size 1 may be negative, which torch forbids.
     stride = [abs(step) for step in slot.tensor.stride]
     return torch.empty_strided(
-        slot.tensor.dim, stride, dtype=_dtype(slot), device=device_name(device)
+        slot.tensor.dim,
+        stride,
+        dtype=torch_dtype(slot.tensor.data_type),
+        device=device_name(device),
     )
 
 
@@ -99,13 +93,14 @@ def _as_tensor(slot: Slot, value: object) -> torch.Tensor:
         raise wrong_type(
             slot.name, f"a CPU tensor or {'a number' if is_float else 'an int'}", value
         )
-    return torch.tensor(value, dtype=_dtype(slot), device="cpu")
+    return torch.tensor(value, dtype=torch_dtype(slot.tensor.data_type), device="cpu")
 
 
 def _mismatches(slot: Slot, tensor: torch.Tensor, device: int) -> Iterator[str]:
     declared, name = slot.tensor, slot.name
-    if tensor.dtype is not _dtype(slot):
-        yield f"{name} has dtype {tensor.dtype}, but is declared as {_dtype(slot)}"
+    dtype = torch_dtype(declared.data_type)
+    if tensor.dtype is not dtype:
+        yield f"{name} has dtype {tensor.dtype}, but is declared as {dtype}"
 
     shape, stride = tuple(tensor.shape), tensor.stride()
     if not _same_shape(shape, declared.dim):
