@@ -1,6 +1,7 @@
 """Stages for a forward region."""
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_HEADROOM_BITS
+from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
@@ -12,6 +13,7 @@ from sdpa_graph.passes.schedule.masks import assuming, support, visible
 from sdpa_graph.passes.schedule.staging import Staging, accumulator_order, heads_sharing
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, forward_tiling, tile_count
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.simplify.identities import simplify
 
 _FINISH = "b h i d acc peak total unit"
 
@@ -50,6 +52,15 @@ def _loop_hooks(region: ForwardRegion, hooks: Hooks) -> dict[str, int]:
 
 def _epilogue(region: ForwardRegion, value: Value) -> Value:
     return fold_factors(value, region.drain.feature) if region.softmax else value
+
+
+def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
+    """An amax of the scaled sums needs only each row's largest sum, which the kernel supplies."""
+    core, factor = split_factor(simplify(write.value), region.drain.feature)
+    if write.update is not Update.AMAX or core is not region.drain.result:
+        return write
+    largest = slot("largest", region.domain.i)
+    return store(write.buffer, write.indices, largest * factor, write.update)
 
 
 def _flop(region: ForwardRegion) -> int:
@@ -104,11 +115,12 @@ def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     hooks = Hooks({i: block_i, j: KEY_BLOCK, d: d.size})
     copies.add_hooks(hooks)
     settings = _loop_hooks(region, hooks)
+    others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
     hooks.add(
         "finish",
-        _FINISH,
+        f"{_FINISH} largest",
         ZERO if copied is None else _epilogue(region, copied.value),
-        [_epilogue(region, write) for write in drain.stores if write is not copied],
+        [_epilogue(region, write) for write in others],
     )
 
     # Where the work varies from tile to tile, a program takes a long one and a short one together.
@@ -118,7 +130,9 @@ def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     run = 2 if is_uneven and tiles > target.processors else 1
     settings |= {"copies_o": copied is not None, "ring": 2 if dtype.itemsize * d.size > 128 else 4}
     # FP8 has a second accumulator, which leaves no registers for Q at the larger head size.
-    settings["q_in_registers"] = not (dtype in FP8 and d.size == 128)
+    q_in_registers = not (dtype in FP8 and d.size == 128)
+    # A Q that stays in shared memory is in use to the end, so the next one needs blocks of its own.
+    settings |= {"q_in_registers": q_in_registers, "q_ring": 2 if q_in_registers else 4}
     stage = Stage(
         "fwd",
         Skeleton.HOPPER_FORWARD,

@@ -34,6 +34,7 @@ CPU_ONLY = [
 LARGE = [
     FP8_PLAIN.but(s_q=1024, s_kv=2048),
     FP8_PLAIN.but(b=5, heads=(16,) * 3, s_q=650, s_kv=650, layout="packed"),
+    FP8_PLAIN.but(s_q=700, s_kv=300, attn_scale=-0.1, sm_count=2),
     FP8_CAUSAL_GQA.but(s_q=1100, s_kv=1100, layout="bshd"),
     FP8_CAUSAL_GQA.but(s_q=1500, s_kv=700),
     FP8_CAUSAL_PADDED_MQA.but(b=3, s_q=900, s_kv=1300, lengths=((900, 513, 0), (1025, 384, 1300))),

@@ -50,6 +50,11 @@ def test_hopper_kernels_use_the_copy_engine_and_warpgroup_matmuls(case, add_node
     assert any(f".f32.{operand_type}.{operand_type}" in line for line in matmuls)
 
 
+def test_a_causal_edge_does_not_pack_its_mask_into_words():
+    ptx = compiled(rig_of(add_forward, Case(E4M3, d=128, causal=True)).plan)["fwd"].assembly
+    assert "selp.b16" not in ptx
+
+
 # The widest heads go to the targets with the least shared memory.
 PORTABLE_SAMPLE = [
     ("sm_80", add_backward, Case(BF16, d=128, causal=True)),

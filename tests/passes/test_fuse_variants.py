@@ -17,7 +17,7 @@ from tests.support.cases import (
     rig_of,
 )
 from tests.support.kinds import CAUSAL_GQA, FP8_PLAIN, PLAIN
-from tests.support.runners import ALL, CPU, HOPPER, on
+from tests.support.runners import ALL, CPU, GPU, HOPPER, INTERPRETER, MODELLED, on
 from tests.support.trial import Trial
 
 CASE = CAUSAL_GQA.but(heads=(2, 1, 1), d=64)
@@ -133,6 +133,26 @@ def test_a_pointwise_node_after_the_fp8_output_adds_no_stage():
     rig = rig_of(add_rectified, FP8_PLAIN)
     assert rig.stage_names == rig_of(add_forward, FP8_PLAIN).stage_names
     assert "rectify" in rig.plan.stages[-1].node_names
+
+
+@on(INTERPRETER, MODELLED, *GPU)
+@pytest.mark.parametrize("op", ["mul", "add"])
+@pytest.mark.parametrize(
+    "dim",
+    [(1, 1, 1, 1), (1, 1, CASE.s_q, 1), (1, 1, 1, CASE.d)],
+    ids=["scalar", "rows", "features"],
+)
+def test_the_amax_of_a_changed_output_is_its_largest_magnitude(runner, op, dim):
+    def add_changed(rig, case):
+        g = rig.graph
+        o, _ = g.sdpa(**node_arguments(rig, case, "qkv", ()), generate_stats=False)
+        changed = getattr(g, op)(o, rig.input("change", dim))
+        rig.output("O", changed, case.dim("o"))
+        rig.output("amax", g.reduction(changed, mode=reduction_mode.AMAX))
+
+    assert rig_of(add_changed, CASE).stage_names == ["clear", "fwd"]
+    results = Trial(CASE, runner).run(add_changed, change=-noise(dim, runner).abs())
+    assert results["amax"].item() == pytest.approx(results["O"].abs().max().item(), rel=1e-6)
 
 
 def add_accumulating_backward(rig, case):

@@ -22,7 +22,10 @@ from sdpa_graph.backends.triton import interpreter
 from sdpa_graph.backends.triton.compiler import named_tuple
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
 
-MODULES = ("memory", "layouts", "forward", "backward_step", "backward")
+MODULES = (
+    *("memory", "rings", "layouts", "magnitudes"),
+    *("forward_step", "forward", "backward_step", "backward"),
+)
 
 
 def as_tensor(data, dtype):

@@ -68,7 +68,9 @@ def emit(stage: Stage, target: Target) -> HookSource:
     functions = [_function(hook, table) for hook in stage.hooks]
     # Three TF32 products are as good as fp32, and far quicker to compile and to run.
     precision = "tf32x3" if target.is_nvidia else "ieee"
-    settings = {**stage.settings, "fp32_precision": precision}
+    # Only the Hopper kernels fix which rows a warp holds.
+    bands = stage.warps if stage.skeleton.family == "hopper" else 1
+    settings = {"amax_bands": bands, **stage.settings, "fp32_precision": precision}
     lines = (f"{name} = tl.constexpr({value!r})" for name, value in settings.items())
     preamble = "\n".join([_HEADER, *lines])
     return HookSource("\n\n\n".join([preamble, *functions]) + "\n", table.arguments())
@@ -212,7 +214,7 @@ class _Body:
         function = {
             Update.SET: "tl.store({})",
             Update.ADD: 'tl.atomic_add({}, sem="relaxed")',
-            Update.AMAX: "lib.atomic_amax({})",
+            Update.AMAX: "lib.atomic_amax({}, amax_bands)",
         }[write.update]
         self._lines.append(function.format(", ".join(operands)))
 

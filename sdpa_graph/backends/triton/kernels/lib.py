@@ -42,9 +42,17 @@ def row_product(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def atomic_amax(pointer: tl.tensor, value: tl.tensor) -> None:
-    """Read as integers, magnitudes keep their order, and NaN comes last."""
+def atomic_amax(pointer: tl.tensor, value: tl.tensor, BANDS: tl.constexpr) -> None:
+    """Read as integers, magnitudes keep their order, and NaN comes last.
+
+    Each band of rows has its own atomic. Where a warp holds a band, that takes no barrier.
+    """
     bits = tl.abs(tl.cast(value, tl.float32)).to(tl.int32, bitcast=True)
+    address = pointer.to(tl.pointer_type(tl.int32), bitcast=True)
     if len(bits.shape) == 2:
-        bits = tl.max(tl.max(bits, 1), 0)
-    tl.atomic_max(pointer.to(tl.pointer_type(tl.int32), bitcast=True), bits, sem="relaxed")
+        if BANDS > 1 and bits.shape[0] > 1:
+            bits = tl.max(bits.reshape([BANDS, bits.shape[0] // BANDS * bits.shape[1]]), 1)
+            address += bits * 0
+        else:
+            bits = tl.max(tl.max(bits, 1), 0)
+    tl.atomic_max(address, bits, sem="relaxed")

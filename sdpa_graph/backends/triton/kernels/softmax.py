@@ -52,22 +52,37 @@ def start(zeros: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def rise(rows: tl.tuple, tile_peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """Takes in a tile's maxima. Returns the new state, and the old sums' decay."""
+    peak, shift, total = rows
+    peak = tl.maximum(peak, tile_peak)
+    if K.has_plain_scores:
+        _slope, new_shift = _exponent(peak, factor, K)
+        return (peak, new_shift, total), tl.exp2(shift - _or_zero(new_shift))
+    else:
+        return (peak, peak, total), tl.exp2((shift - _or_zero(peak)) * LOG2_E)
+
+
+@triton.jit
+def exponentials(
+    peak: tl.tensor, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    if K.has_plain_scores:
+        slope, shift = _exponent(peak, factor, K)
+        return tl.exp2(tl.fma(scores, slope[:, None], -_or_zero(shift)[:, None]))
+    else:
+        return tl.exp2(tl.fma(scores - _or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
+
+
+@triton.jit
 def advance(rows: tl.tuple, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """Takes in a tile. Returns the new state, the tile's exponentials, and the old sums' decay."""
-    peak, shift, total = rows
     if K.has_softmax:
-        peak = tl.maximum(peak, tl.max(scores, 1))
-        if K.has_plain_scores:
-            slope, new_shift = _exponent(peak, factor, K)
-            e = tl.exp2(tl.fma(scores, slope[:, None], -_or_zero(new_shift)[:, None]))
-            decay = tl.exp2(shift - _or_zero(new_shift))
-        else:
-            new_shift = peak
-            e = tl.exp2(tl.fma(scores - _or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
-            decay = tl.exp2((shift - _or_zero(peak)) * LOG2_E)
-        return (peak, new_shift, tl.fma(total, decay, tl.sum(e, 1))), e, decay
+        rows, decay = rise(rows, tl.max(scores, 1), factor, K)
+        e = exponentials(rows[0], scores, factor, K)
+        return (rows[0], rows[1], tl.fma(rows[2], decay, tl.sum(e, 1))), e, decay
     else:
-        return rows, scores, total + 1.0
+        return rows, scores, rows[2] + 1.0
 
 
 @triton.jit

@@ -10,13 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from sdpa_graph.backends.triton.kernels.hopper.backward_step import (
-    KEYS,
-    QUERIES,
-    accumulate,
-    row_amax,
-    thread_amax,
-)
+from sdpa_graph.backends.triton.kernels.hopper.backward_step import KEYS, QUERIES, accumulate
 from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load
 from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     LOAD_REGISTERS,
@@ -26,6 +20,7 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     column,
     row,
 )
+from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
 from sdpa_graph.backends.triton.kernels.hopper.memory import (
     barriers,
     buffers,
@@ -66,8 +61,8 @@ def _load_role(
     first_key, first_head = own_tile * KEYS, group * sizes.group
     keys_full = shared.keys_full.index(0)
     mbarrier.expect(keys_full, (3 if K.is_fp8 else 2) * maps.k.block_type.nbytes)
-    load_rows(maps.k, K.locate_k(args, b, first_head), first_key, keys_full, shared.k)
-    load_rows(maps.v, K.locate_v(args, b, first_head), first_key, keys_full, shared.v)
+    load_rows(maps.k, K.locate_k(args, b, first_head), first_key, keys_full, shared.k.index(0))
+    load_rows(maps.v, K.locate_v(args, b, first_head), first_key, keys_full, shared.v.index(0))
     if K.is_fp8:
         for half in gl.static_range(2):
             kt_row = K.locate_kt(args, b, first_head) + (2 * own_tile + half) * D
@@ -163,7 +158,7 @@ def _math_role(
 
 @gluon.jit
 def backward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.constexpr) -> None:
-    k, q, do = buffers(maps.k, 1).index(0), buffers(maps.q, K.ring), buffers(maps.do, K.ring)
+    k, q, do = buffers(maps.k, 1), buffers(maps.q, K.ring), buffers(maps.do, K.ring)
     if K.is_fp8:
         kt = buffers(maps.kt, 2)
         dv_operand, dk_operand = buffers(maps.dot, K.ring), buffers(maps.qt, K.ring)
@@ -174,7 +169,7 @@ def backward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.const
         ds = gl.allocate_shared_memory(q.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
     shared = Shared(
         k,
-        buffers(maps.v, 1).index(0),
+        buffers(maps.v, 1),
         kt,
         q,
         do,

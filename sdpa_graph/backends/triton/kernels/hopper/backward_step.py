@@ -22,28 +22,10 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     column,
     row,
 )
+from sdpa_graph.backends.triton.kernels.hopper.magnitudes import larger, thread_amax
 from sdpa_graph.backends.triton.kernels.hopper.memory import matrix
 
 QUERIES, KEYS = gl.constexpr(64), gl.constexpr(128)
-
-
-@gluon.jit
-def _larger(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """The larger magnitude, or NaN. Written this way, it is one instruction."""
-    PTX: gl.constexpr = "{ .reg .f32 x, y; abs.f32 x, $1; abs.f32 y, $2; max.NaN.f32 $0, x, y; }"
-    return gl.inline_asm_elementwise(PTX, "=r,r,r", [x, y], gl.float32, True, 1)
-
-
-@gluon.jit
-def thread_amax(tile: gl.tensor) -> gl.tensor:
-    """The largest magnitude among each thread's part of a row, which takes no shuffle."""
-    parts = tile.reshape([WARPGROUP_ROWS, QUERIES // 8, 4, 2])
-    return gl.reduce(gl.reduce(parts, 3, _larger), 1, _larger)
-
-
-@gluon.jit
-def row_amax(per_thread: gl.tensor) -> gl.tensor:
-    return gl.reduce(per_thread, 1, _larger)
 
 
 @gluon.jit
@@ -102,21 +84,23 @@ def _share_ds(ds: gl.tensor, shared: gl.tuple, side: gl.tensor, GROUP: gl.conste
 
 
 @gluon.jit
-def _begin_dq(shared: gl.tuple, count: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
+def _begin_dq(
+    shared: gl.tuple, count: gl.tensor, zero: gl.tensor, GROUP: gl.constexpr
+) -> gl.base_value:
     dtype: gl.constexpr = shared.q.dtype
     HALF: gl.constexpr = shared.dq.shape[2]
     side = count & 1
     dq = gl.zeros([QUERIES, HALF], gl.float32, accumulator_layout(HALF, dtype))
-    mbarrier.wait(shared.ds_full.index(side), count // 2 & 1)
+    mbarrier.wait(shared.ds_full.index(side), count >> 1 & 1)
     if dtype.is_fp8():
         for keys in gl.static_range(2):
             packed = shared.ds.index(side * 2 + keys)
             ds = reinterpret(packed, dtype, [QUERIES, WARPGROUP_ROWS], gl.NVMMASharedLayout(64, 8))
-            k = shared.kt.index(keys).slice(GROUP * HALF, HALF).permute((1, 0))
+            k = shared.kt.index(keys + zero).slice(GROUP * HALF, HALF).permute((1, 0))
             dq = warpgroup_mma(ds, k, dq, use_acc=keys == 1, is_async=True)
         return dq
     else:
-        k = matrix(shared.k).slice(GROUP * HALF, HALF, dim=1)
+        k = matrix(shared.k.index(zero)).slice(GROUP * HALF, HALF, dim=1)
         return warpgroup_mma(
             shared.ds.index(side).permute((1, 0)), k, dq, use_acc=False, is_async=True
         )
@@ -149,21 +133,24 @@ def accumulate(
     u, b, h, first_key, dq_row = own
     dv, dk, largest, count = state
     for tile in range(start, stop):
-        slot, phase = count % K.ring, count // K.ring & 1
+        turn = (count.to(gl.uint32) // K.ring).to(gl.int32)  # unsigned, which is quicker
+        slot, phase = count - turn * K.ring, turn & 1
+        # LLVM cannot tell that this is 0. It would hoist K's and V's descriptors, which then spill.
+        zero = tile >> 30
         i, j = row(tile * QUERIES, QUERIES, SCORES), column(first_key, SCORES)
         mbarrier.wait(shared.q_full.index(slot), phase)
-        s_token = _begin_product(shared.k, shared.q.index(slot), GROUP)
-        mbarrier.wait(shared.do_full.index(slot), phase)
-        dp_token = _begin_product(shared.v, shared.do.index(slot), GROUP)
+        # Rows are loaded ahead of the products, which leave shared memory no time for a load.
         rows = _row_vectors(shared, slot, SCORES, K)
+        s_token = _begin_product(shared.k.index(zero), shared.q.index(slot), GROUP)
+        mbarrier.wait(shared.do_full.index(slot), phase)
+        dp_token = _begin_product(shared.v.index(zero), shared.do.index(slot), GROUP)
         s = warpgroup_mma_wait(1, deps=[s_token])
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
+        rows = _row_vectors(shared, slot, SCORES, K)
         if K.is_fp8:
             dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
             dp = warpgroup_mma_wait(1, deps=[dp_token])
-            rows = _row_vectors(shared, slot, SCORES, K)
         else:
-            rows = _row_vectors(shared, slot, SCORES, K)
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
             mbarrier.wait(shared.do_full.index(slot), phase)
             dp = warpgroup_mma_wait(0, deps=[dp_token])
@@ -176,8 +163,8 @@ def accumulate(
         else:
             dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
         if K.has_amax:
-            largest = _larger(largest, thread_amax(watched) * factor)
-        dq_token = _begin_dq(shared, count, GROUP)
+            largest = larger(largest, thread_amax(watched) * factor)
+        dq_token = _begin_dq(shared, count, zero, GROUP)
         if K.is_fp8:
             tma.store_wait(0)
             dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])

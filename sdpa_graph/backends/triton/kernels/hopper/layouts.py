@@ -30,6 +30,25 @@ def row(first: gl.tensor, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
+def beside(vector: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """A number for each row, as a column that broadcasts over `tile`."""
+    layout: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
+    return gl.convert_layout(vector, layout, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def for_masking(indices: gl.tensor) -> gl.tensor:
+    """Hides how they are made. LLVM would pack their comparisons into words, at thrice the cost."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [indices], gl.int32, True, 1)
+
+
+@gluon.jit
+def by_thread(tile: gl.tensor) -> gl.tensor:
+    """Four threads share a row, along axis 2. Reducing the other two axes takes no shuffle."""
+    return tile.reshape([WARPGROUP_ROWS, tile.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
 def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) -> gl.tensor:
     """Rounds an fp32 tile for the next product. No number leaves its thread.
 
