@@ -48,9 +48,17 @@ def feature_axis(size: int) -> Axis:
     return Axis("d", constant(size))
 
 
+def is_per_head(value: Value) -> bool:
+    """Whether it is one number for a whole tile: of a batch, a head and a part of a split sum."""
+    return all(isinstance(axis, Axis) and axis.name in ("b", "h", "part") for axis in value.axes)
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory that kernels address: the graph's tensor at `position`, or else workspace."""
+    """Memory that kernels address: the graph's tensor at `position`, or else workspace.
+
+    A ragged buffer's first index is a sequence's start, in elements, and may have any size.
+    """
 
     name: str
     dtype: DataType
@@ -59,6 +67,7 @@ class Buffer:
     position: int | None = None
     alignment: int = 16
     on_host: bool = False
+    is_ragged: bool = False
 
     @property
     def span_bytes(self) -> int:
@@ -89,10 +98,10 @@ class Load(Value):
         return self.buffer.dtype
 
 
-def load(buffer: Buffer, indices: Sequence[Value]) -> Load:
+def load(buffer: Buffer, indices: Sequence[Value], mask: Value = TRUE) -> Load:
     """An axis of size 1 is read at 0, so the element is seen not to vary along it."""
     sized = zip(indices, buffer.shape, strict=True)
-    return Load(buffer, tuple(ZERO if size == 1 else index for index, size in sized), TRUE)
+    return Load(buffer, tuple(ZERO if size == 1 else index for index, size in sized), mask)
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +171,10 @@ class Store(Value):
 
 
 def store(
-    buffer: Buffer, indices: Sequence[Value], value: Value, update: Update = Update.SET
+    buffer: Buffer,
+    indices: Sequence[Value],
+    value: Value,
+    update: Update = Update.SET,
+    mask: Value = TRUE,
 ) -> Store:
-    return Store(buffer, tuple(indices), value, update, TRUE)
+    return Store(buffer, tuple(indices), value, update, mask)

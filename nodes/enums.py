@@ -14,6 +14,11 @@ class PublicEnum(Enum):
     __repr__ = __str__
 
 
+class DiagonalAlignment(PublicEnum):
+    TOP_LEFT = auto()
+    BOTTOM_RIGHT = auto()
+
+
 class ReductionMode(PublicEnum):
     ADD = auto()
     MUL = auto()

@@ -1,10 +1,12 @@
 """The declared graph: what a user builds, validates and saves."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import networkx as nx
 
+from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, SHAPING_PORTS, AttentionNode
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
@@ -24,6 +26,23 @@ class Graph:
         return {position: node for node in self.nodes for position in node.outputs.values()}
 
     @cached_property
+    def suppliers(self) -> dict[int, AttentionNode]:
+        """For each argument of a callback, the attention node that supplies it."""
+        return {
+            node.inputs[port]: node
+            for node in self.nodes
+            if isinstance(node, AttentionNode)
+            for port in CALLBACK_ARGUMENTS
+            if port in node.inputs
+        }
+
+    def _needs(self, node: Node) -> Iterator[int]:
+        for position in node.inputs.values():
+            yield position
+            if supplier := self.suppliers.get(position):
+                yield from (at for port, at in supplier.inputs.items() if port in SHAPING_PORTS)
+
+    @cached_property
     def dependencies(self) -> "nx.DiGraph[Node]":
         """An edge runs from each node to the nodes that read its results."""
         edges: nx.DiGraph[Node] = nx.DiGraph()
@@ -31,7 +50,7 @@ class Graph:
         edges.add_edges_from(
             (self.producers[position], node)
             for node in self.nodes
-            for position in node.inputs.values()
+            for position in self._needs(node)
             if position in self.producers
         )
         return edges
@@ -43,10 +62,21 @@ class Graph:
         return tuple(nx.lexicographical_topological_sort(self.dependencies, declared.__getitem__))
 
     @cached_property
+    def scoped(self) -> dict[int, frozenset[int]]:
+        """For each tensor that exists only inside a callback, the arguments that it comes from."""
+        scoped = {position: frozenset({position}) for position in self.suppliers}
+        for node in self.ordered_nodes:
+            sources = [scoped[at] for at in node.inputs.values() if at in scoped]
+            if sources and not isinstance(node, AttentionNode):
+                scoped |= dict.fromkeys(node.outputs.values(), frozenset().union(*sources))
+        return scoped
+
+    @cached_property
     def inputs(self) -> tuple[int, ...]:
         """Tensors that a node reads and the caller supplies."""
         read = {position for node in self.nodes for position in node.inputs.values()}
-        supplied = read - self.producers.keys()
+        offsets = (self.tensors[position].ragged_offset for position in (*read, *self.outputs))
+        supplied = read.union(at for at in offsets if at is not None) - self.producers.keys()
         return tuple(sorted(p for p in supplied if self.tensors[p].needs_buffer))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Declared nodes other than attention: pointwise, reduction, matmul and views."""
+"""Declared nodes other than attention: pointwise, reduction, matmul, gather and views."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ class Node:
     KIND: ClassVar[str]
     INPUTS: ClassVar[tuple[str, ...]] = ("input",)
     OUTPUTS: ClassVar[tuple[str, ...]] = ("output",)
-    OPTIONAL_PORTS: ClassVar[tuple[str, ...]] = ()
+    OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = ()
+    OPTIONAL_OUTPUTS: ClassVar[tuple[str, ...]] = ()
 
     name: str
     inputs: Mapping[str, int]
@@ -26,7 +27,12 @@ class Node:
 
     @property
     def input_ports(self) -> tuple[str, ...]:
+        """Those that must have a tensor."""
         return self.INPUTS
+
+    @property
+    def output_ports(self) -> tuple[str, ...]:
+        return self.OUTPUTS
 
     @property
     def label(self) -> str:
@@ -43,6 +49,7 @@ class PointwiseMode(Enum):
     SUB = "sub", 2
     MUL = "mul", 2
     DIV = "div", 2
+    FLOOR_DIV = "floor_div", 2
     ADD_SQUARE = "add_square", 2
     MAX = "max", 2
     MIN = "min", 2
@@ -114,6 +121,21 @@ class IndexNode(Node):
     KIND = "gen_index"
 
     axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GatherNode(Node):
+    """`input[index_0, index_1, ...]`, where the indices broadcast to the result's shape."""
+
+    KIND = "gather"
+
+    @property
+    def index_ports(self) -> tuple[str, ...]:
+        return tuple(f"index_{axis}" for axis in range(max(len(self.inputs) - 1, 1)))
+
+    @property
+    def input_ports(self) -> tuple[str, ...]:
+        return ("input", *self.index_ports)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -15,6 +15,7 @@ class TypeRule(Enum):
     LOGICAL = auto()
     SELECTION = auto()  # a condition, then two values of one type
     CONVERSION = auto()
+    FIXED = auto()  # the function that makes the value gives every type
 
 
 _NUMERIC, _FLOATING = TypeRule.NUMERIC, TypeRule.FLOATING
@@ -39,6 +40,9 @@ class Op(Enum):
     # For indices only: Triton truncates, which floors when nothing is negative.
     FLOORDIV = _NUMERIC, "floor_divide", "{0} // {1}", operator.floordiv
     FLOORMOD = _NUMERIC, "remainder", "{0} % {1}", operator.mod
+    SHIFT_RIGHT = _NUMERIC, "bitwise_right_shift", "{0} >> {1}", operator.rshift
+    # One of a batch's lengths, which add up to no more than the second operand.
+    SHARE = _NUMERIC, "minimum", "tl.minimum({0}, {1})"
     DIV = _FLOATING, "div", "{0} / {1}", operator.truediv
     FMA = _FLOATING, "addcmul", "tl.fma({1}, {2}, {0})"
     POW = _FLOATING, "pow", "lib.power({0}, {1})"
@@ -54,6 +58,9 @@ class Op(Enum):
     COS = _FLOATING, "cos", "tl.cos({0})"
     ERF = _FLOATING, "erf", "tl.erf({0})"
     TANH = _FLOATING, "tanh", "lib.tanh({0})"
+    SIGMOID = _FLOATING, "sigmoid", "1.0 / (1.0 + tl.exp2({0} * -1.4426950408889634))"
+    # Its operand, rounded to fp32: no factor moves through it and into an FMA.
+    ROUNDED = _FLOATING, "positive", "{0}"
     EQ = _COMPARISON, "eq", "{0} == {1}", operator.eq
     NE = _COMPARISON, "ne", "{0} != {1}", operator.ne
     LT = _COMPARISON, "lt", "{0} < {1}", operator.lt
@@ -63,6 +70,8 @@ class Op(Enum):
     NOT = _LOGICAL, "logical_not", "{0} == 0", operator.not_
     SELECT = TypeRule.SELECTION, "where", "tl.where({0}, {1}, {2})"
     CAST = TypeRule.CONVERSION, "", "tl.cast({0}, {dtype})"
+    RANDOM_KEY = TypeRule.FIXED, "", "philox.head_key({0}, {1}, {2}, {3})"
+    RANDOM_BITS = TypeRule.FIXED, "", "philox.bits({0}, {1}, {2})"
 
     def __init__(
         self, rule: TypeRule, torch_name: str, source: str, fold: Callable[..., Any] | None = None

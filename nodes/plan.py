@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cached_property
 from typing import TypeAlias
 
+from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Buffer, Load, Store
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.tensor import Shape
@@ -13,6 +14,7 @@ from sdpa_graph.nodes.values import Value, walk
 
 WORKSPACE_ALIGNMENT = 256
 
+Setting: TypeAlias = int | DataType
 Results: TypeAlias = "Value | tuple[Results, ...]"
 
 
@@ -23,6 +25,10 @@ class Skeleton(Enum):
     REDUCE_ROWS = "portable", "generic", "reduce_rows_kernel"
     REDUCE_TILES = "portable", "generic", "reduce_tiles_kernel"
     MATMUL = "portable", "generic", "matmul_kernel"
+    CLASSIFY_TILES = "portable", "block_map", "classify_kernel"
+    LIST_TILES = "portable", "block_map", "list_kernel"
+    SWEEP = "portable", "sweep", "sweep_kernel"
+    COMBINE = "portable", "combine", "combine_kernel"
     FORWARD = "portable", "forward", "forward_kernel"
     BACKWARD = "portable", "backward", "backward_kernel"
     HOPPER_FORWARD = "hopper", "forward", "forward_kernel"
@@ -80,13 +86,14 @@ class Stage:
     skeleton: Skeleton
     programs: int
     hooks: tuple[Hook, ...]
-    settings: Mapping[str, int]
+    settings: Mapping[str, Setting]
     sizes: Mapping[str, int]
     tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
     warps: int = 4
     pipeline_depth: int = 1
     flop: int = 0
     node_names: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
 
     @cached_property
     def accesses(self) -> list[Load | Store]:

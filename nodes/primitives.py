@@ -1,13 +1,13 @@
 """Whole-tensor primitives: with `Pointwise`, all that is left of a graph after `expand`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, DataType
+from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.tensor import Shape, Tensor
-from sdpa_graph.nodes.values import Value, broadcast_shapes, cast, walk
+from sdpa_graph.nodes.values import Constant, Pointwise, Value, broadcast_shapes, cast, walk
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
@@ -48,12 +48,25 @@ class Index(Value):
         return with_size((1,) * self.rank, self.axis, self.size)
 
 
+@dataclass(frozen=True)
+class Summation:
+    """What is asked of the order of a matmul's sum. Whatever is unset is left to the scheduler."""
+
+    is_repeatable: bool = False
+    parts: int | None = None
+    part_size: int | None = None
+
+
+ANY_ORDER = Summation()
+
+
 @dataclass(frozen=True, eq=False)
 class Matmul(Value):
     """Sums in fp32. The operands have one rank, and batch axes of size 1 broadcast."""
 
     left: Value
     right: Value
+    summation: Summation
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -101,11 +114,45 @@ class Reduce(Unary):
 
 @dataclass(frozen=True, eq=False)
 class Amax(Unary):
-    """The largest magnitude in a whole tensor, or NaN if it holds one."""
+    """The largest magnitude in each group of whole matrices, or NaN if the group holds one."""
+
+    dim: Shape
 
     @cached_property
     def shape(self) -> Shape:
-        return (1,) * len(self.x.shape)
+        return self.dim
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Value):
+    """`indices` has an integer tensor for each axis of a table. They broadcast together."""
+
+    x: Value
+    indices: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.x, *self.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Indexed):
+    """`x[indices]`, or zero where an index is out of range."""
+
+    @cached_property
+    def shape(self) -> Shape:
+        return broadcast_shapes(*(index.shape for index in self.indices))
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Indexed):
+    """Adds each element of `x` into zeros at `indices`, in no fixed order, if they are in range."""
+
+    dim: Shape
+
+    @cached_property
+    def shape(self) -> Shape:
+        return self.dim
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,12 +204,24 @@ class Repeat(Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class Ragged:
+    """Where each sequence of a tensor starts, and how far it reaches along some axes.
+
+    Each value has one number for each sequence. Past a length, nothing is read or written.
+    """
+
+    start: Value
+    lengths: Mapping[int, Value]
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     """What `expand` makes of a graph. `origins` holds node names, for `explain` alone."""
 
     tensors: tuple[Tensor, ...]
     outputs: Mapping[int, Value]
     origins: Mapping[Value, str]
+    ragged: Mapping[int, Ragged]
 
     @cached_property
     def values(self) -> list[Value]:
@@ -186,22 +245,54 @@ def reduce_axis(kind: ReduceKind, x: Value, axis: int, size: int = 1) -> Value:
     return Reduce(cast(x, FLOAT), kind, axis % len(x.shape), size)
 
 
-def amax(x: Value) -> Value:
-    return Amax(cast(x, FLOAT))
+def amax(x: Value, shape: Shape = ()) -> Value:
+    return Amax(cast(x, FLOAT), (1,) * (len(x.shape) - len(shape)) + shape)
 
 
-def matmul(left: Value, right: Value) -> Value:
-    """Aligns ranks, shares heads in groups, and widens operands of unlike types to fp32."""
-    if left.dtype is not right.dtype or not left.dtype.is_float:
+def reshaped(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else Reshape(x, shape)
+
+
+def repeated(x: Value, axis: int, size: int) -> Value:
+    """`x`, with each element serving a group of neighbours on an axis of `size`."""
+    return x if x.shape[axis] in (1, size) else Repeat(x, axis, size // x.shape[axis])
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    return broadcast_to(x, (1,) * (rank - len(x.shape)) + x.shape)
+
+
+def indices_of(shape: Sequence[int]) -> tuple[Value, ...]:
+    return tuple(Index(len(shape), axis, size) for axis, size in enumerate(shape))
+
+
+def is_within(index: Value, size: int) -> bool:
+    """Whether `index` is sure to lie in range(size)."""
+    match index:
+        case Constant(number=number):
+            return 0 <= number < size
+        case Index():
+            return index.size <= size
+        case Broadcast(x=x):
+            return is_within(x, size)
+        case Pointwise(op=Op.FLOORDIV, args=(Index() as x, Constant(number=divisor))):
+            return x.size <= size * divisor
+        case Pointwise(op=Op.FLOORMOD, args=(Index(), Constant(number=divisor))):
+            return divisor <= size
+    return False
+
+
+def matmul(left: Value, right: Value, summation: Summation = ANY_ORDER) -> Value:
+    """Aligns ranks, shares heads in groups, and widens unlike types, but for FP8's two, to fp32."""
+    dtypes = {left.dtype, right.dtype}
+    if not left.dtype.is_float or (len(dtypes) > 1 and not dtypes <= set(FP8)):
         left, right = cast(left, FLOAT), cast(right, FLOAT)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
 
     def aligned(x: Value) -> Value:
-        if len(x.shape) < len(batch) + 2:
-            x = Broadcast(x, (1,) * (len(batch) + 2 - len(x.shape)) + x.shape)
+        x = with_rank(x, len(batch) + 2)
         for axis, size in enumerate(batch):
-            if x.shape[axis] not in (1, size):
-                x = Repeat(x, axis, size // x.shape[axis])
+            x = repeated(x, axis, size)
         return x
 
-    return Matmul(aligned(left), aligned(right))
+    return Matmul(aligned(left), aligned(right), summation)

@@ -3,20 +3,32 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.dtypes import BOOLEAN, DataType
 from sdpa_graph.nodes.elements import Axis, Slot, Store, slot
-from sdpa_graph.nodes.ops import ReduceKind
-from sdpa_graph.nodes.values import Value
+from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.primitives import Summation
+from sdpa_graph.nodes.values import Pointwise, Value, constant
+
+WHOLE = Axis("part", constant(1))
 
 
 @dataclass(frozen=True)
 class Domain:
-    """Batch and head, which are one number for a program, and the two axes of its tiles."""
+    """Batch and head, which are one number for a program, and the two axes of its tiles.
+
+    Where a sum along j is split, a skeleton takes each `part` of a head for a head of its own.
+    """
 
     b: Axis
     h: Axis
     i: Axis
     j: Axis
+    part: Axis = WHOLE
+
+    @property
+    def heads(self) -> int:
+        """As a skeleton counts them."""
+        return self.h.size * self.part.size
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +45,16 @@ class Product:
 class Drain:
     """The sum of `weight[i, j] * operand` along one of i and j, which leaves the region.
 
-    `weight` is fp32, to be rounded to the operand's type. `stores` is the epilogue.
+    `weight` is fp32, to be rounded to `weight_type`. `stores` is the epilogue.
     """
 
     result: Slot
     weight: Value
+    weight_type: DataType
     operand: Value
     feature: Axis
+    summation: Summation
     stores: tuple[Store, ...] = ()
-
-    @property
-    def dtype(self) -> DataType:
-        return self.operand.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +63,7 @@ class Softmax:
 
     In the loop, `unit * e` is exp(score - running peak). After it, `peak` is the row's largest
     score, and `unit` times `total`, or times the drain's result, is the sum relative to that peak.
+    So is `unit * heaviest`, the largest magnitude among the row's weights.
     """
 
     score: Value
@@ -61,6 +72,13 @@ class Softmax:
     @cached_property
     def e(self) -> Slot:
         return slot("e", self.domain.i, self.domain.j)
+
+    def only_drops(self, weight: Value) -> bool:
+        """Whether each element of `weight` is `e` or zero."""
+        match weight:
+            case Pointwise(op=Op.MUL, args=(rest, Pointwise(op=Op.CAST, args=(kept,)))):
+                return kept.dtype is BOOLEAN and self.only_drops(rest)
+        return weight is self.e
 
     @cached_property
     def peak(self) -> Slot:
@@ -71,16 +89,20 @@ class Softmax:
         return slot("total", self.domain.i)
 
     @cached_property
+    def heaviest(self) -> Slot:
+        return slot("heaviest", self.domain.i)
+
+    @cached_property
     def unit(self) -> Slot:
         return slot("unit", self.domain.i)
 
 
 @dataclass(frozen=True, eq=False)
 class ForwardRegion:
-    """One product, drained along j, with or without a softmax between."""
+    """One or two products, drained along j, with or without a softmax between."""
 
     domain: Domain
-    product: Product
+    products: tuple[Product, ...]
     softmax: Softmax | None
     drain: Drain
 
@@ -100,6 +122,29 @@ class BackwardRegion:
     dq: Drain | None
     group: int
     amax: Store | None
+
+    @property
+    def drains(self) -> dict[str, Drain]:
+        named = {"dv": self.dv, "dk": self.dk, "dq": self.dq}
+        return {name: drain for name, drain in named.items() if drain}
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Recomputes one or two products, and combines a function of them in a fixed order.
+
+    It combines along j if `folds`, and over `groups` neighbouring batches and heads. `stores` is
+    the epilogue, in which b and h count those groups. `scatters` instead send each term elsewhere.
+    """
+
+    domain: Domain
+    products: tuple[Product, ...]
+    kind: ReduceKind
+    term: Value
+    folds: bool
+    groups: tuple[int, int]
+    stores: tuple[Store, ...]
+    scatters: tuple[Store, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +177,7 @@ class Contraction:
     stores: tuple[Store, ...]
 
 
-Work = ForwardRegion | BackwardRegion | Map | Reduction | Contraction
+Work = ForwardRegion | BackwardRegion | Sweep | Map | Reduction | Contraction
 
 
 @dataclass(frozen=True, eq=False)

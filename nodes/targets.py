@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 KIB = 1024
 
-# The widest head that a kernel holds in one tile.
-MAX_FEATURES = 256
+# The widest head that a region takes. Past a tile's width, each further part recomputes the scores.
+MAX_FEATURES = 576
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class Target:
     shared_memory: int  # bytes that one program may use
     processors: int  # of a typical card; replaced by the real count where one is present
     has_fp8: bool
+    # How much of the shared memory tiles may take. Triton keeps some for changes of layout.
+    tile_fraction: float = 0.8
 
     @property
     def is_nvidia(self) -> bool:

@@ -8,6 +8,9 @@ from sdpa_graph.nodes.enums import ScalarType
 
 Shape = tuple[int, ...]
 
+# The widest access that a thread makes, and so the most alignment that is of use.
+VECTOR_BYTES = 16
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -24,6 +27,9 @@ class Tensor:
     # An embedded scalar, which needs no buffer.
     value: int | float | None = None
     scalar_type: ScalarType = ScalarType.COMPILE_TIME_CONST
+    # The position of a tensor whose entry b, times the multiplier, replaces b * stride[0].
+    ragged_offset: int | None = None
+    ragged_offset_multiplier: int = 1
     source: str = ""
 
     @property
@@ -31,8 +37,25 @@ class Tensor:
         return not self.is_virtual and self.value is None
 
     @property
+    def is_ragged(self) -> bool:
+        return self.ragged_offset is not None
+
+    @property
     def span_bytes(self) -> int:
-        return span(self.dim, self.stride) * self.data_type.itemsize
+        """Of a ragged tensor, those of its longest possible sequence."""
+        first = int(self.is_ragged)
+        return span(self.dim[first:], self.stride[first:]) * self.data_type.itemsize
+
+    @property
+    def offset_unit(self) -> int:
+        """What ragged offsets are multiples of: a sequence is as well aligned as its rows are."""
+        if self.stride[-1] != 1:
+            return 1
+        lanes = min(self.alignment, VECTOR_BYTES) // self.data_type.itemsize
+        steps = (
+            step for size, step in zip(self.dim[1:-1], self.stride[1:-1], strict=True) if size > 1
+        )
+        return math.gcd(lanes, self.dim[-1], *steps)
 
 
 def row_major(shape: Shape) -> Shape:

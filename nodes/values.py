@@ -261,6 +261,17 @@ def log(value: Value) -> Value:
     return apply(Op.LOG, value)
 
 
+def ceil_div(count: Operand, size: Operand) -> Value:
+    return (as_value(count) + (as_value(size) - 1)) // size
+
+
+def random_bits(seed: Value, offset: Value, at: Sequence[Value]) -> Value:
+    """32 uniform bits that depend only on the seed, the offset and (batch, head, row, column)."""
+    b, h, i, j = at
+    key = Pointwise(Op.RANDOM_KEY, INT64, (cast(seed, INT64), cast(offset, INT64), b, h))
+    return Pointwise(Op.RANDOM_BITS, INT32, (key, i, j))
+
+
 def all_of(conditions: Iterable[Value]) -> Value:
     needed = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
     return reduce(Value.__and__, needed) if needed else TRUE

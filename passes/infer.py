@@ -4,13 +4,15 @@ Declared properties are never changed, and whatever cannot be derived stays unse
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from sdpa_graph.nodes.attention import AttentionNode, Sdpa, is_scalar_port
+from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, is_scale_port
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
+    GatherNode,
     IndexNode,
     MatmulNode,
     Node,
@@ -25,19 +27,24 @@ from sdpa_graph.nodes.values import broadcast_shapes
 
 Ports = dict[str, Tensor]
 
-_EXACT_ON_INTEGERS = "ADD SUB MUL ADD_SQUARE MAX MIN MOD NEG ABS IDENTITY BINARY_SELECT"
+_EXACT_ON_INTEGERS = "ADD SUB MUL FLOOR_DIV ADD_SQUARE MAX MIN MOD NEG ABS IDENTITY BINARY_SELECT"
 KEEP_INTEGERS = {PointwiseMode[name] for name in _EXACT_ON_INTEGERS.split()}
+STATISTICS = ("Stats", "score_max", "score_sum_exp")
 PREDICATES = {mode for mode in PointwiseMode if mode.name.startswith(("CMP_", "LOGICAL_"))}
 
 
 def infer(graph: Graph) -> Graph:
     tensors = list(graph.tensors)
     for position, tensor in enumerate(tensors):
-        if position not in graph.producers:
+        if position not in graph.producers and position not in graph.suppliers:
             tensors[position] = _completed(graph, tensor, (), None)
     for node in graph.ordered_nodes:
+        for position in graph.suppliers.keys() & node.inputs.values():
+            supplier = graph.suppliers[position]
+            shape = supplier.score_shape(port_dims(supplier, tensors))
+            tensors[position] = _completed(graph, tensors[position], shape, FLOAT)
         inputs = {port: tensors[position] for port, position in node.inputs.items()}
-        shapes = result_shapes(node, inputs)
+        shapes = result_shapes(node, port_dims(node, tensors))
         for port, position in node.outputs.items():
             tensor = tensors[position]
             dtype = _natural_type(node, port, inputs, tensor.is_virtual)
@@ -47,6 +54,10 @@ def infer(graph: Graph) -> Graph:
     free_uids = (uid for uid in count(1) if uid not in taken)
     tensors = [replace(t, uid=next(free_uids)) if t.uid is None else t for t in tensors]
     return replace(graph, tensors=tuple(tensors))
+
+
+def port_dims(node: Node, tensors: Sequence[Tensor]) -> dict[str, Shape]:
+    return {port: tensors[at].dim for port, at in (*node.inputs.items(), *node.outputs.items())}
 
 
 def _completed(graph: Graph, tensor: Tensor, shape: Shape, natural: DataType | None) -> Tensor:
@@ -61,49 +72,62 @@ def _completed(graph: Graph, tensor: Tensor, shape: Shape, natural: DataType | N
 def _natural_type(node: Node, port: str, inputs: Ports, is_virtual: bool) -> DataType | None:
     """The type of a result that the graph's default types would spoil, such as an index."""
     if isinstance(node, AttentionNode):
-        return FLOAT if port == "Stats" or is_scalar_port(port) else None
+        return FLOAT if port in STATISTICS or is_scale_port(port) else None
     if not is_virtual:
         return None
-    dtypes = [tensor.data_type for tensor in inputs.values()]
     match node:
         case IndexNode():
             return INT32
-        case ReshapeNode() | TransposeNode() | SliceNode():
-            return dtypes[0]
+        case ReshapeNode() | TransposeNode() | SliceNode() | GatherNode():
+            return inputs["input"].data_type
         case PointwiseNode(mode=mode) if mode in PREDICATES:
             return BOOLEAN
         case PointwiseNode(mode=mode) if mode in KEEP_INTEGERS:
             if node.compute_data_type in INTEGERS:
                 return node.compute_data_type
             numbers = [inputs[operand].data_type for operand in mode.ports[:2]]
-            if all(dtype in INTEGERS for dtype in numbers):
+            if all(dtype in (*INTEGERS, DataType.UINT8) for dtype in numbers):
                 return INT64 if INT64 in numbers else INT32
     return None
 
 
-def result_shapes(node: Node, inputs: Ports) -> dict[str, Shape]:
-    """The shape that its inputs imply for each result. Results with none are left out."""
-    dims = {port: tensor.dim for port, tensor in inputs.items()}
+def result_shapes(node: Node, dims: dict[str, Shape]) -> dict[str, Shape]:
+    """The shape that each result must have, given `port_dims`. Results with none are left out."""
     if isinstance(node, AttentionNode):
         return _attention_shapes(node, dims)
+    dims = {port: dims[port] for port in node.inputs}
     shape = _result_shape(node, dims) if all(dims.values()) else ()
     return {"output": shape} if shape else {}
 
 
 def _attention_shapes(node: AttentionNode, dims: dict[str, Shape]) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {port: (1, 1, 1, 1) for port in node.outputs if is_scalar_port(port)}
-    q, k, v = dims["q"], dims["k"], dims["v"]
-    if not len(q) == len(k) == len(v) == 4:
+    # These may be declared with other shapes.
+    shapes = {port: dims[port] or (1, 1, 1, 1) for port in node.outputs if is_scale_port(port)}
+    scores = node.score_shape(dims)
+    if not scores:
         return shapes
+    b, h, s_q, s_kv = scores
+    q, k, v = dims["q"], dims["k"], dims["v"]
+    shapes["rng_dump"] = scores
     if isinstance(node, Sdpa):
-        return shapes | {"O": (*q[:3], v[3]), "Stats": (*q[:3], 1)}
-    return shapes | {"dQ": q, "dK": k, "dV": v}
+        return shapes | {"O": (b, h, s_q, v[3])} | dict.fromkeys(STATISTICS, (b, h, s_q, 1))
+    assert isinstance(node, SdpaBackward)
+    return shapes | {
+        "dQ": q,
+        "dK": (b, k[1], s_kv, k[3]),
+        "dV": (b, v[1], s_kv, v[3]),
+        "dBias": dims.get("dBias") or dims.get("bias", scores),
+        "dSink_token": dims.get("sink_token", ()),
+        **{gradient: dims[port] for port, gradient in node.captured.items()},
+    }
 
 
 def _result_shape(node: Node, dims: dict[str, Shape]) -> Shape:
     match node:
         case PointwiseNode() | IndexNode():
             return broadcast_shapes(*dims.values())
+        case GatherNode():
+            return broadcast_shapes(*(dims[port] for port in node.index_ports))
         case MatmulNode() if min(map(len, dims.values())) >= 2:
             left, right = dims["A"], dims["B"]
             return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])

@@ -4,7 +4,6 @@
 
 from sdpa_graph.frontend.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
-from sdpa_graph.frontend.enums import DiagonalAlignment as diagonal_alignment
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
 from sdpa_graph.frontend.enums import TensorReordering as tensor_reordering
 from sdpa_graph.frontend.handles import create_handle, destroy_handle, get_stream, set_stream
@@ -12,6 +11,7 @@ from sdpa_graph.frontend.pygraph import PyGraph as pygraph
 from sdpa_graph.frontend.pygraph import from_json
 from sdpa_graph.frontend.tensor import GraphTensor as tensor
 from sdpa_graph.nodes.dtypes import DataType as data_type
+from sdpa_graph.nodes.enums import DiagonalAlignment as diagonal_alignment
 from sdpa_graph.nodes.enums import ReductionMode as reduction_mode
 from sdpa_graph.nodes.enums import ReshapeMode as reshape_mode
 from sdpa_graph.nodes.enums import ScalarType as scalar_type

@@ -33,7 +33,8 @@ def _describe(number: int, stage: Stage) -> list[str]:
         if buffer.position is None
     ]
     lines = [f"{number}. {stage.name}: {', '.join(facts)}"]
-    for heading, items in (("nodes", stage.node_names), ("workspace", workspace)):
+    details = {"nodes": stage.node_names, "work": stage.remarks, "workspace": workspace}
+    for heading, items in details.items():
         if items:
             text = f"   {heading}: {', '.join(items)}"
             lines.append(textwrap.fill(text, _WIDTH, subsequent_indent="     "))

@@ -1,45 +1,112 @@
 """Lowers a valid, inferred graph to primitives. Nothing later knows that a composite existed."""
 
-from sdpa_graph.nodes.attention import Sdpa, SdpaBackward
+from collections.abc import Mapping
+from functools import partial
+
+from sdpa_graph.nodes.attention import BATCH, AttentionNode, Sdpa, SdpaBackward
+from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.primitives import Input, Program, broadcast_to
-from sdpa_graph.nodes.tensor import Tensor
-from sdpa_graph.nodes.values import Parameter, Value, cast, constant, walk
+from sdpa_graph.nodes.operations import Node
+from sdpa_graph.nodes.primitives import Input, Program, Ragged, broadcast_to
+from sdpa_graph.nodes.values import Parameter, Value, cast, ceil_div, constant, maximum, walk
 from sdpa_graph.passes.expand import attention
+from sdpa_graph.passes.expand.operands import per_sequence, sequence_length
 from sdpa_graph.passes.expand.operations import expand_operation
+from sdpa_graph.passes.expand.scores import Scores
+from sdpa_graph.passes.infer import port_dims
+from sdpa_graph.passes.ragged import extents
 
 
 def expand(graph: Graph) -> Program:
-    values: dict[int, Value] = {}
-    origins: dict[Value, str] = {}
-    for node in graph.ordered_nodes:
-        for position in node.inputs.values():
-            if position not in values:
-                values[position] = _source(position, graph.tensors[position])
-        inputs = {port: values[position] for port, position in node.inputs.items()}
+    return _Expansion(graph).run()
 
-        if isinstance(node, Sdpa):
-            results = attention.forward(node, inputs)
-        elif isinstance(node, SdpaBackward):
-            results = attention.backward(node, inputs)
+
+class _Expansion:
+    """The nodes of a callback wait until its attention node has made their arguments."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._values: dict[int, Value] = {}
+        self._origins: dict[Value, str] = {}
+        self._waiting: list[Node] = []
+
+    def run(self) -> Program:
+        graph = self._graph
+        for node in graph.ordered_nodes:
+            if graph.scoped.keys().isdisjoint(node.outputs.values()):
+                self._expand(node)
+            else:
+                self._waiting.append(node)
+        outputs = {position: self._values[position] for position in graph.outputs}
+        ragged = {
+            position: self._ragged(position)
+            for position in (*graph.inputs, *graph.outputs)
+            if graph.tensors[position].is_ragged
+        }
+        return Program(graph.tensors, outputs, self._origins, ragged)
+
+    def _value(self, position: int) -> Value:
+        if position in self._values:
+            return self._values[position]
+        tensor = self._graph.tensors[position]
+        if tensor.value is None:
+            return Input(position, tensor.dim, tensor.data_type)
+        scalar: Value = constant(tensor.value, tensor.data_type)
+        if tensor.scalar_type is ScalarType.RUNTIME_PARAM:
+            scalar = Parameter(tensor.name or "scalar", tensor.value, tensor.data_type)
+        return broadcast_to(scalar, tensor.dim)
+
+    def _ports(self, node: Node) -> dict[str, Value]:
+        """All but those that lie inside the node's own callbacks."""
+        hidden = self._graph.scoped if isinstance(node, AttentionNode) else {}
+        return {port: self._value(at) for port, at in node.inputs.items() if at not in hidden}
+
+    def _expand(self, node: Node) -> None:
+        results: Mapping[str, Value]
+        if isinstance(node, AttentionNode):
+            dims = port_dims(node, self._graph.tensors)
+            scores = Scores(node, self._ports(node), dims, partial(self._call, node))
+            if isinstance(node, Sdpa):
+                results = attention.forward(node, scores)
+            else:
+                assert isinstance(node, SdpaBackward)
+                results = attention.backward(node, scores)
         else:
-            results = {"output": expand_operation(graph, node, inputs)}
-
+            results = {"output": expand_operation(self._graph, node, self._ports(node))}
         for port, position in node.outputs.items():
-            tensor = graph.tensors[position]
-            values[position] = broadcast_to(cast(results[port], tensor.data_type), tensor.dim)
-            for value in walk([values[position]], stop=origins.__contains__):
-                if value.operands:
-                    origins.setdefault(value, node.name)
-    outputs = {position: values[position] for position in graph.outputs}
-    return Program(graph.tensors, outputs, origins)
+            self._define(position, results[port], node)
 
+    def _define(self, position: int, value: Value, node: Node) -> None:
+        tensor = self._graph.tensors[position]
+        self._values[position] = broadcast_to(cast(value, tensor.data_type), tensor.dim)
+        for part in walk([self._values[position]], stop=self._origins.__contains__):
+            if part.operands:
+                self._origins.setdefault(part, node.name)
 
-def _source(position: int, tensor: Tensor) -> Value:
-    if tensor.value is None:
-        return Input(position, tensor.dim, tensor.data_type)
-    scalar: Value = constant(tensor.value, tensor.data_type)
-    if tensor.scalar_type is ScalarType.RUNTIME_PARAM:
-        scalar = Parameter(tensor.name or "scalar", tensor.value, tensor.data_type)
-    return broadcast_to(scalar, tensor.dim)
+    def _call(self, node: AttentionNode, callback: str, **arguments: Value) -> Value:
+        """The result of one of the node's callbacks."""
+        for port, value in arguments.items():
+            if port in node.inputs:
+                self._define(node.inputs[port], value, node)
+        for inner in list(self._waiting):
+            if self._graph.scoped[inner.outputs["output"]] <= self._values.keys():
+                self._waiting.remove(inner)
+                self._expand(inner)
+        return self._value(node.inputs[callback])
+
+    def _ragged(self, position: int) -> Ragged:
+        tensor = self._graph.tensors[position]
+        assert tensor.ragged_offset is not None
+        offsets = per_sequence(self._value(tensor.ragged_offset), 0, tensor.dim[BATCH])
+        lengths: dict[int, Value] = {}
+        for extent in extents(self._graph, position):
+            length = sequence_length(extent.node, self._ports(extent.node), extent.side)
+            assert length is not None
+            if extent.per_entry > 1:
+                length = ceil_div(length, extent.per_entry)
+            # A tensor that serves as both queries and keys holds the longer of the two.
+            other = lengths.setdefault(extent.axis, length)
+            if other is not length:
+                lengths[extent.axis] = maximum(other, length)
+        return Ragged(cast(offsets, INT64) * tensor.ragged_offset_multiplier, lengths)

@@ -1,120 +1,132 @@
 """Attention and its gradients in primitives. FP8 adds only multiplications, casts and amaxes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
 
-from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.dtypes import FLOAT, FP8_HEADROOM_BITS
+from sdpa_graph.nodes.attention import COLUMNS, HEADS, ROWS, Sdpa, SdpaBackward
+from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
 from sdpa_graph.nodes.ops import ReduceKind
-from sdpa_graph.nodes.primitives import Index, amax, matmul, reduce_axis, transposed
-from sdpa_graph.nodes.values import (
-    INFINITY,
-    Parameter,
-    Value,
-    all_of,
-    cast,
-    equal,
-    exp,
-    log,
-    where,
+from sdpa_graph.nodes.primitives import (
+    Summation,
+    amax,
+    broadcast_to,
+    indices_of,
+    matmul,
+    reduce_axis,
+    reshaped,
+    transposed,
+    with_rank,
 )
+from sdpa_graph.nodes.values import INFINITY, Value, cast, equal, exp, log, maximum, where
+from sdpa_graph.passes.differentiate import differentiate, sum_to
+from sdpa_graph.passes.expand.scores import Scores
 
-HEADS, ROWS, COLUMNS = 1, 2, 3
-
-Ports = Mapping[str, Value]
-
-
-@dataclass(frozen=True)
-class _Attention:
-    """What the two directions share."""
-
-    node: AttentionNode
-    ports: Ports
-
-    @property
-    def attn_scale(self) -> Value:
-        return Parameter("attn_scale", self.node.attn_scale, FLOAT)
-
-    def scaled(self, x: Value, *factors: str) -> Value:
-        """`x` times the named scales, which only FP8 nodes have."""
-        for factor in factors:
-            if factor in self.ports:
-                x = x * self.ports[factor]
-        return x
-
-    def live(self, port: str) -> Value:
-        """An operand with zeros in its padding rows, whose memory may hold anything."""
-        x = self.ports[port]
-        if not self.node.use_padding_mask:
-            return x
-        length = self.ports["seq_len_kv" if port in ("k", "v") else "seq_len_q"]
-        return where(Index(4, ROWS, x.shape[ROWS]) < length, x, 0)
-
-    def scores(self) -> Value:
-        s = matmul(self.live("q"), transposed(self.live("k")))
-        s = self.scaled(s * self.attn_scale, "descale_q", "descale_k")
-        i, j = Index(4, ROWS, s.shape[ROWS]), Index(4, COLUMNS, s.shape[COLUMNS])
-        keep = []
-        if self.node.right_bound is not None:
-            keep.append(j <= i + self.node.right_bound)
-        if self.node.use_padding_mask:
-            keep += [i < self.ports["seq_len_q"], j < self.ports["seq_len_kv"]]
-        return where(all_of(keep), s, -INFINITY) if keep else s
-
-    def rounded(self, x: Value, scale: str) -> Value:
-        """`x` as an operand of the next product."""
-        return cast(self.scaled(x, scale), self.ports["q"].dtype)
-
-    def summed_over_group(self, gradient: Value, port: str) -> Value:
-        heads = self.ports[port].shape[HEADS]
-        if heads == gradient.shape[HEADS]:
-            return gradient
-        return reduce_axis(ReduceKind.SUM, gradient, HEADS, heads)
+Results = dict[str, Value]
 
 
-def forward(node: AttentionNode, ports: Ports) -> dict[str, Value]:
-    a = _Attention(node, ports)
-    s = a.scores()
+def forward(node: Sdpa, a: Scores) -> Results:
+    s, sink = a.masked(a.changed), _sink(a)
 
-    # A row with no visible key gives O = 0 and Stats = -inf.
+    # A row with no visible key gives O = 0 and Stats = -inf, or the sink.
     peak = reduce_axis(ReduceKind.MAX, s, COLUMNS)
+    if sink is not None:
+        peak = maximum(peak, sink)
     shift = where(equal(peak, -INFINITY), 0.0, peak)
     e = exp(s - shift)
     total = reduce_axis(ReduceKind.SUM, e, COLUMNS)
+    if sink is not None:
+        total = total + exp(sink - shift)
     divisor = where(equal(total, 0.0), 1.0, total)
 
     # Weights are rounded before they are normalised, or a long row's would all underflow in FP8.
-    headroom = 2.0**FP8_HEADROOM_BITS if node.IS_FP8 else 1.0
-    o = matmul(cast(e * headroom, ports["q"].dtype), a.live("v")) / (divisor * headroom)
-    o = a.scaled(o, "scale_s", "descale_s", "descale_v")
+    weight_type = a.ports["q"].dtype
+    headroom = 2.0**FP8_HEADROOM_BITS if weight_type in FP8 else 1.0
+    kept = e * a.survives
+    summation = Summation(parts=node.kv_splits, part_size=node.kv_split_size)
+    o = matmul(cast(kept * headroom, weight_type), a.live("v"), summation) / (divisor * headroom)
+    o = a.scaled(o * a.dropout_scale, "scale_s", "descale_s", "descale_v")
+    stats = shift + log(total)
     return {
         "O": a.scaled(o, "scale_o"),
-        "Stats": shift + log(total),
-        "amax_s": amax(e / divisor),
-        "amax_o": amax(o),
+        "Stats": stats * math.log2(math.e) if node.stats_use_log2 else stats,
+        "score_max": peak,
+        "score_sum_exp": total,
+        "rng_dump": a.survives,
+        **_amaxes(a, s=kept / divisor * a.dropout_scale, o=o),
     }
 
 
-def backward(node: AttentionNode, ports: Ports) -> dict[str, Value]:
-    a = _Attention(node, ports)
+def backward(node: SdpaBackward, a: Scores) -> Results:
     q, k, v, o, do, stats = map(a.live, ("q", "k", "v", "o", "dO", "stats"))
 
     # An empty row has Stats = -inf. Subtracting +inf instead gives P = 0 and no NaN.
-    p = exp(a.scores() - where(equal(stats, -INFINITY), INFINITY, stats))
+    normaliser = where(equal(stats, -INFINITY), INFINITY, stats)
+    p = exp(a.masked(a.changed) - normaliser)
     delta = a.scaled(reduce_axis(ReduceKind.SUM, do * o, COLUMNS), "descale_dO", "descale_o")
+    if "dropout_scale_inv" in a.ports:
+        delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
+    if "dStats" in a.ports:
+        delta = delta - a.live("dStats")
     dp = a.scaled(matmul(do, transposed(v)), "descale_dO", "descale_v")
-    ds = p * (dp - delta) * a.attn_scale
+    ds = p * (dp * a.survives * a.dropout_scale - delta)
+    d_plain, results = _through_score_mod(node, a, ds)
+    g = d_plain * a.attn_scale
 
-    p_rounded, ds_rounded = a.rounded(p, "scale_s"), a.rounded(ds, "scale_dP")
-    dv = a.summed_over_group(matmul(transposed(p_rounded), do), "v")
-    dk = a.summed_over_group(matmul(transposed(ds_rounded), q), "k")
+    summation = Summation(is_repeatable=node.use_deterministic_algorithm)
+    p_rounded = cast(a.scaled(p * a.survives * a.dropout_scale, "scale_s"), q.dtype)
+    g_rounded = cast(a.scaled(g, "scale_dP"), do.dtype)
+    dk = matmul(transposed(g_rounded), q, summation)
+    dv = matmul(transposed(p_rounded), do, summation)
     gradients = {
-        "dQ": a.scaled(matmul(ds_rounded, k), "descale_dP", "descale_k"),
-        "dK": a.scaled(dk, "descale_dP", "descale_q"),
-        "dV": a.scaled(dv, "descale_s", "descale_dO"),
+        "dQ": a.scaled(matmul(g_rounded, k, summation), "descale_dP", "descale_k"),
+        "dK": _summed_over_group(a, dk, k.shape[HEADS], "descale_dP", "descale_q"),
+        "dV": _summed_over_group(a, dv, v.shape[HEADS], "descale_s", "descale_dO"),
     }
-    results = {"amax_dP": amax(ds)}
-    for name, gradient in gradients.items():
-        results[name] = a.scaled(gradient, f"scale_{name}")
-        results[f"amax_{name}"] = amax(gradient)
+    results |= {name: a.scaled(gradient, f"scale_{name}") for name, gradient in gradients.items()}
+    results |= {"rng_dump": a.survives, **_amaxes(a, dP=g, **gradients)}
+    if "dBias" in node.outputs:
+        results["dBias"] = sum_to(ds, a.dims["dBias"])
+    if (sink := _sink(a)) is not None:
+        results["dSink_token"] = sum_to(-exp(sink - normaliser) * delta, a.dims["sink_token"])
     return results
+
+
+def _sink(a: Scores) -> Value | None:
+    """A logit that has no value row. Padding rows have none."""
+    sink, length = a.ports.get("sink_token"), a.length("q")
+    if sink is None or length is None:
+        return sink
+    return where(indices_of(a.shape)[ROWS] < length, sink, -INFINITY)
+
+
+def _through_score_mod(node: SdpaBackward, a: Scores, ds: Value) -> tuple[Value, Results]:
+    """The gradient of the plain scores, and those of the captured tensors."""
+    # Where a score is masked, the function's derivative may be anything.
+    d_plain, *others = differentiate(
+        a.changed,
+        a.masked(ds, 0.0),
+        [a.plain, *(a.ports[port] for port in node.captured)],
+        barrier=a.plain,
+        repeatable=node.use_deterministic_algorithm,
+    )
+    if "score_mod_bprop" in node.inputs:
+        given = a.call("score_mod_bprop", score=a.plain, dScore=ds)
+        d_plain = a.masked(broadcast_to(given, a.shape), 0.0)
+    elif "score_mod" not in node.inputs:
+        d_plain = ds
+    return d_plain, dict(zip(node.captured.values(), others, strict=True))
+
+
+def _summed_over_group(a: Scores, gradient: Value, heads: int, *scales: str) -> Value:
+    """A scale comes after the sum, which the kernel can then take, unless it varies in a group."""
+    given = [scale for scale in scales if scale in a.ports]
+    early = [scale for scale in given if heads % with_rank(a.ports[scale], 4).shape[HEADS]]
+    gradient = a.scaled(gradient, *early)
+    if heads != gradient.shape[HEADS]:
+        gradient = reduce_axis(ReduceKind.SUM, gradient, HEADS, heads)
+    return a.scaled(gradient, *(scale for scale in given if scale not in early))
+
+
+def _amaxes(a: Scores, **watched: Value) -> Results:
+    ports = {f"amax_{name}": x for name, x in watched.items()}
+    wanted = {port: (x, a.dims[port]) for port, x in ports.items() if port in a.dims}
+    return {port: reshaped(amax(x, dim), dim) for port, (x, dim) in wanted.items()}

@@ -1,12 +1,13 @@
-"""Pointwise, reduction, matmul and view nodes in primitives."""
+"""Pointwise, reduction, matmul, gather and view nodes in primitives."""
 
 import math
 from collections.abc import Mapping
 
-from sdpa_graph.nodes.dtypes import FLOAT, INTEGERS
+from sdpa_graph.nodes.dtypes import FLOAT, INT32, INTEGERS
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
+    GatherNode,
     IndexNode,
     MatmulNode,
     Node,
@@ -18,16 +19,18 @@ from sdpa_graph.nodes.operations import (
 )
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import (
+    Gather,
     Index,
-    Reshape,
     Slice,
     Transpose,
     amax,
+    is_within,
     matmul,
     reduce_axis,
+    reshaped,
 )
 from sdpa_graph.nodes.tensor import Shape, Tensor, memory_order
-from sdpa_graph.nodes.values import Value, apply, cast, equal, where
+from sdpa_graph.nodes.values import Parameter, Value, apply, cast, equal, where
 from sdpa_graph.passes.expand.pointwise import FORMULAS
 
 
@@ -41,6 +44,9 @@ def expand_operation(graph: Graph, node: Node, inputs: Mapping[str, Value]) -> V
     match node:
         case IndexNode(axis=axis):
             return Index(len(x.shape), axis % len(x.shape), x.shape[axis])
+        case GatherNode():
+            indices = (inputs[port] for port in node.index_ports)
+            return Gather(x, tuple(map(_from_start, indices, x.shape)))
         case ReductionNode(mode=mode):
             return _reduction(mode, cast(x, FLOAT), result.dim)
         case TransposeNode(permutation=permutation):
@@ -48,7 +54,7 @@ def expand_operation(graph: Graph, node: Node, inputs: Mapping[str, Value]) -> V
         case SliceNode():
             return Slice(x, tuple(node.ranges(x.shape)))
         case ReshapeNode(mode=ReshapeMode.LOGICAL):
-            return _reshaped(x, result.dim)
+            return reshaped(x, result.dim)
         case ReshapeNode():
             return _viewed(x, graph.tensors[node.inputs["input"]], result)
     raise TypeError(f"{node.label} has no expansion")
@@ -100,13 +106,16 @@ def _permuted(x: Value, permutation: tuple[int, ...]) -> Value:
     return x if list(permutation) == sorted(permutation) else Transpose(x, permutation)
 
 
-def _reshaped(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else Reshape(x, shape)
+def _from_start(index: Value, size: int) -> Value:
+    """A negative index counts from the end."""
+    if is_within(index, size):
+        return index
+    return where(index < 0, index + Parameter("size", size, INT32), index + 0)
 
 
 def _viewed(x: Value, source: Tensor, result: Tensor) -> Value:
     """The same memory under other sizes and strides, which is also how cuDNN transposes."""
     order = memory_order(result.stride)
     as_stored = _permuted(x, memory_order(source.stride))
-    regrouped = _reshaped(as_stored, tuple(result.dim[axis] for axis in order))
+    regrouped = reshaped(as_stored, tuple(result.dim[axis] for axis in order))
     return _permuted(regrouped, tuple(order.index(axis) for axis in range(len(order))))

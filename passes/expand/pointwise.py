@@ -6,7 +6,8 @@ from functools import partial
 
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import Value, apply, exp, log, maximum, minimum, where
+from sdpa_graph.nodes.primitives import Broadcast, is_within
+from sdpa_graph.nodes.values import Constant, Value, apply, equal, exp, log, maximum, minimum, where
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -16,7 +17,7 @@ def _tanh(x: Value) -> Value:
 
 
 def _sigmoid(x: Value) -> Value:
-    return 1.0 / (1.0 + exp(-x))
+    return apply(Op.SIGMOID, x)
 
 
 def _normal_cdf(x: Value) -> Value:
@@ -31,6 +32,19 @@ def _gelu_tanh_slope(x: Value) -> Value:
     t = _gelu_tanh(x)
     inner_slope = _GELU_SCALE * (1.0 + 3 * _GELU_CUBIC * x * x)
     return 0.5 * (1.0 + t + x * (1.0 - t * t) * inner_slope)
+
+
+def _floor_div(a: Value, b: Value) -> Value:
+    if a.dtype.is_float or b.dtype.is_float:
+        return apply(Op.FLOOR, a / b)
+    number = b.x if isinstance(b, Broadcast) else b
+    if is_within(a, 2**31) and isinstance(number, Constant) and number.number > 0:
+        return a // b  # the plain form, which the analysis of masks can read
+    # Kernels round a quotient toward zero and torch rounds it down, but they agree on an exact one.
+    divisor = where(equal(b, 0), 1, b)
+    remainder = apply(Op.MOD, a, divisor)
+    was_rounded_up = (remainder < 0) & (divisor > 0) | (remainder > 0) & (divisor < 0)
+    return where(equal(b, 0), 0, (a - remainder) // divisor - was_rounded_up)
 
 
 def _relu(
@@ -63,6 +77,7 @@ _SAME_NAME = (
 FORMULAS: dict[Mode, Callable[..., Value]] = {
     **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},
     Mode.ADD_SQUARE: lambda a, b: a + b * b,
+    Mode.FLOOR_DIV: _floor_div,
     Mode.CMP_EQ: partial(apply, Op.EQ),
     Mode.CMP_NEQ: partial(apply, Op.NE),
     Mode.CMP_GT: lambda a, b: a > b,

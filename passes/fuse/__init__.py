@@ -5,18 +5,19 @@ from functools import cache
 
 import networkx as nx
 
-from sdpa_graph.nodes.elements import Buffer, Store, Update, load, scratch, store
-from sdpa_graph.nodes.primitives import Input, Matmul, Program, Reduce
+from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
+from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
 from sdpa_graph.nodes.regions import FusedProgram, Work
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import ZERO, Value
+from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.epilogues import place
-from sdpa_graph.passes.fuse.generic import Copy, Single
+from sdpa_graph.passes.fuse.generic import Copy, Single, amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.regions import RegionFinder
+from sdpa_graph.passes.fuse.sweep import Recomputed
 
 
 def fuse(program: Program, target: Target) -> FusedProgram:
@@ -34,16 +35,12 @@ class _Fusion:
         self._tiles = self._finder.interior()
         self._placements = place(self._flow, self._clusters, self._tiles, self._folded())
         self._homes: dict[Value, Buffer] = {}
-        self._stored: dict[Cluster, dict[Value, Buffer]] = defaultdict(dict)
+        self._stored: dict[Cluster, list[tuple[Value, Buffer]]] = defaultdict(list)
         self._tensor_buffer = cache(self._make_tensor_buffer)
 
     def run(self) -> FusedProgram:
         for position, value in self._program.outputs.items():
-            if value in self._placements and value not in self._homes:
-                self._keep(value, self._tensor_buffer(position))
-            else:
-                self._clusters.append(Copy(value))
-                self._stored[self._clusters[-1]][value] = self._tensor_buffer(position)
+            self._write_out(value, self._tensor_buffer(position))
 
         node_names: dict[Work, tuple[str, ...]] = {}
         notes: list[str] = []
@@ -53,15 +50,30 @@ class _Fusion:
                 origins = self._program.origins
                 names = (name for value, name in origins.items() if value in values)
                 node_names[work] = tuple(dict.fromkeys(names))
-                if isinstance(cluster, Single) and (reason := self._why_alone(cluster.value)):
+                if isinstance(cluster, Single | Recomputed) and (
+                    reason := self._why_alone(cluster)
+                ):
                     kind, name = type(cluster.value).__name__.lower(), origins[cluster.value]
                     notes.append(f"a {kind} of node {name!r} is outside every region: {reason}")
         return FusedProgram(
             tuple(reversed(node_names)), node_names, tuple(dict.fromkeys(reversed(notes)))
         )
 
+    def _write_out(self, value: Value, buffer: Buffer) -> None:
+        placement = self._placements.get(value)
+        sweep = self._finder.recomputed(value) if value.dtype.is_float else None
+        if not sweep and placement and not buffer.is_ragged and value not in self._homes:
+            self._keep(value, buffer)
+        elif not sweep and placement and placement.at is not None:
+            # A ragged tensor lacks its padding rows, so no later kernel reads the value there.
+            self._stored[placement.cluster].append((value, buffer))
+        else:
+            self._clusters.append(sweep or Copy(value))
+            self._stored[self._clusters[-1]].append((value, buffer))
+
     def _launch_order(self) -> list[Cluster]:
-        regions: dict[Value, Cluster] = {each.members[-1]: each for each in self._finder.regions}
+        found: list[Cluster] = [*self._finder.regions, *self._finder.sweeps]
+        regions = {each.members[-1]: each for each in found}
         drains = {
             m for each in self._finder.regions if isinstance(each, Backward) for m in each.members
         }
@@ -86,27 +98,49 @@ class _Fusion:
     def _make_tensor_buffer(self, position: int) -> Buffer:
         tensor = self._program.tensors[position]
         # A size-1 axis may carry any stride, and none of them should make another kernel.
-        strides = (
+        strides = [
             0 if size == 1 else step for size, step in zip(tensor.dim, tensor.stride, strict=True)
-        )
+        ]
+        dim, alignment = tensor.dim, tensor.alignment
+        if tensor.is_ragged:
+            # Even the only sequence of a batch has a start.
+            dim, strides[0] = (max(dim[0], 2), *dim[1:]), 1
+            alignment = tensor.offset_unit * tensor.data_type.itemsize
         return Buffer(
             tensor.name,
             tensor.data_type,
-            tensor.dim,
+            dim,
             tuple(strides),
             position,
-            tensor.alignment,
+            alignment,
             tensor.is_pass_by_value,
+            tensor.is_ragged,
         )
+
+    def _address(
+        self, buffer: Buffer, at: Coordinates, indexer: Indexer
+    ) -> tuple[Coordinates, Value]:
+        """An element's indices in its buffer, and whether it is there at all."""
+        if buffer.position is None or not buffer.is_ragged:
+            return at, TRUE
+        ragged, sequence = self._program.ragged[buffer.position], (at[0], ZERO, ZERO, ZERO)
+        unit = buffer.alignment // buffer.dtype.itemsize
+        start = indexer.read(ragged.start, sequence) // unit * unit  # tells Triton the alignment
+        tests = (
+            (at[axis] if buffer.shape[axis] > 1 else ZERO) < indexer.read(length, sequence)
+            for axis, length in ragged.lengths.items()
+        )
+        return (start, *at[1:]), all_of(tests)
 
     def _keep(self, value: Value, buffer: Buffer) -> None:
         self._homes[value] = buffer
-        self._stored[self._placements[value].cluster][value] = buffer
+        self._stored[self._placements[value].cluster].append((value, buffer))
 
     def _lower(self, cluster: Cluster) -> tuple[Work, set[Value]]:
         def from_memory(value: Value, at: Coordinates) -> Value | None:
             if isinstance(value, Input):
-                return load(self._tensor_buffer(value.position), at)
+                buffer = self._tensor_buffer(value.position)
+                return load(buffer, *self._address(buffer, at, indexer))
             if value not in self._placements or self._placements[value].cluster is cluster:
                 return None
             if value in self._tiles and cluster in self._finder.regions:
@@ -116,7 +150,7 @@ class _Fusion:
                 self._keep(value, scratch(name, value.dtype, value.shape))
             return load(self._homes[value], at)
 
-        indexer = Indexer(from_memory)
+        indexer: Indexer = Indexer(from_memory)
         draft = cluster.draft(indexer)
         results = draft.results
         epilogue = indexer.inside(
@@ -124,14 +158,17 @@ class _Fusion:
         )
 
         stores: dict[str, tuple[Store, ...]] = {}
-        for value, buffer in self._stored[cluster].items():
+        for value, buffer in self._stored[cluster]:
             result = results.get(value) or self._continued(value, epilogue)
-            if result.at is None:
-                write = store(buffer, [ZERO] * len(buffer.shape), result.element, Update.AMAX)
+            if part := result.contribution:
+                write = store(buffer, part.at, result.element, part.update, part.mask)
             else:
-                write = store(buffer, result.at, result.element)
+                assert result.at is not None
+                at, exists = self._address(buffer, result.at, indexer)
+                write = store(buffer, at, result.element, mask=exists)
             stores[result.part] = (*stores.get(result.part, ()), write)
-        return draft.finish(stores), {*indexer.visited, *cluster.members, *self._stored[cluster]}
+        stored = (value for value, _ in self._stored[cluster])
+        return draft.finish(stores), {*indexer.visited, *cluster.members, *stored}
 
     def _continued(self, value: Value, epilogue: Indexer) -> Result:
         """A value that follows its kernel's own results."""
@@ -139,12 +176,15 @@ class _Fusion:
         source = value if placement.at is not None else value.operands[0]
         at = self._placements[source].at
         assert at is not None
-        return Result(epilogue.read(source, at), placement.at, placement.part)
+        if isinstance(value, Amax):
+            return amax_result(value, epilogue.read(source, at), at, placement.part)
+        return Result(epilogue.read(source, at), at, placement.part)
 
-    def _why_alone(self, value: Value) -> str:
+    def _why_alone(self, cluster: Single | Recomputed) -> str:
+        value = cluster.value
         if value in self._finder.reasons:
             return self._finder.reasons[value]
-        if not isinstance(value, Matmul):
+        if not isinstance(value, Matmul) or isinstance(cluster, Recomputed):
             return ""
         if value in self._finder.products():
             return "a region recomputes it, but it is also needed whole"

@@ -1,5 +1,6 @@
 """Regions with up to two products, drained along both axes."""
 
+import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,7 @@ from sdpa_graph.nodes.primitives import Amax, Reduce
 from sdpa_graph.nodes.regions import BackwardRegion, Drain, Product
 from sdpa_graph.nodes.values import ZERO, Value, substitute, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
+from sdpa_graph.passes.fuse.generic import amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
 
@@ -46,6 +48,12 @@ class Backward:
             return flipped(merged, next(iter(merged.values())))
         return flipped(merged, along_j > along_i and along_j > 1)
 
+    @property
+    def along_j(self) -> Outlet | None:
+        """The drain to which every program adds its part, in no fixed order."""
+        sources = self.sources.items()
+        return next((each for each in self.outlets if each.sources.items() <= sources), None)
+
     def draft(self, indexer: Indexer) -> Draft:
         frame = Frame(self.sources, indexer)
 
@@ -70,8 +78,8 @@ class Backward:
             results[self.group_sums.get(outlet.matmul, outlet.matmul)] = result
         if self.amax:
             amax, sources = self.amax
-            tile = inner.read(amax.x, frame.at(frame.is_transposed(sources)))
-            results[amax] = Result(tile, None, "amax")
+            at = frame.at(frame.is_transposed(sources))
+            results[amax] = amax_result(amax, inner.read(amax.x, at), at, "amax")
 
         products = frame.products()
         if "dv" in drains and any(p.result in walk([drains["dv"].weight]) for p in products[1:]):
@@ -79,6 +87,8 @@ class Backward:
         group = max((total.group for total in self.group_sums.values()), default=1)
         if group > 1:
             _check_columns_are_shared(products, drains.get("dq"), frame.domain.h, group)
+            if self.amax and math.prod(self.amax[0].shape[-3:]) > 1:
+                raise UnfusableError("the heads that it sums each have an amax of their own")
 
         def finish(stores: Epilogues) -> BackwardRegion:
             dv, dk, dq = (

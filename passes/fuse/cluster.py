@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from sdpa_graph.nodes.elements import Store
+from sdpa_graph.nodes.elements import Store, Update
 from sdpa_graph.nodes.regions import Work
-from sdpa_graph.nodes.values import Value
+from sdpa_graph.nodes.values import TRUE, Value
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 
 # Stores by the part of the kernel that makes them.
@@ -18,12 +18,22 @@ class UnfusableError(Exception):
 
 
 @dataclass(frozen=True)
+class Contribution:
+    """Where a kernel's elements go, in a result that all its programs build up from zero."""
+
+    at: Coordinates
+    update: Update
+    mask: Value = TRUE
+
+
+@dataclass(frozen=True)
 class Result:
-    """A value as its kernel holds it. An amax has no coordinates: it folds all of `element`."""
+    """A value as its kernel holds it. An amax or a scatter is never held: it has no `at`."""
 
     element: Value
     at: Coordinates | None
     part: str = "result"
+    contribution: Contribution | None = None
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,24 @@ from collections.abc import Iterable
 import networkx as nx
 
 from sdpa_graph.nodes.elements import load, scratch
-from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce, Reshape, Slice
+from sdpa_graph.nodes.primitives import (
+    Amax,
+    Gather,
+    Input,
+    Matmul,
+    Program,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+)
 from sdpa_graph.nodes.values import Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 
 # A longer chain of pointwise ops and views is cut, and goes through memory.
 MAX_INLINE_DEPTH = 96
-# So is one that reaches its inputs along more routes of slices and reshapes. Each route computes
+# So is one that reaches its inputs along more routes of slices, reshapes and gathers. Each computes
 # what lies behind it anew, and a stencil doubles their number with every step.
 MAX_ROUTES = 32
 
@@ -40,11 +50,11 @@ class Dataflow:
                 self._users[operand].append(value)
             nearest[value] = frozenset().union(*(nearest[operand] for operand in value.operands))
             depths[value] = 1 + max((depths[operand] for operand in value.operands), default=0)
-            if isinstance(value, Slice | Reshape):
+            if isinstance(value, Slice | Reshape | Gather):
                 routes[value] = frozenset((value, *route) for route in routes[value.x])
             else:
                 routes[value] = _DIRECT.union(*(routes[operand] for operand in value.operands))
-            is_anchor = isinstance(value, Matmul | Reduce | Amax)
+            is_anchor = isinstance(value, Matmul | Reduce | Amax | Scatter)
             is_too_big = depths[value] > MAX_INLINE_DEPTH or len(routes[value]) > MAX_ROUTES
             if not is_anchor and is_too_big and value.shape:
                 self.cuts.add(value)

@@ -3,17 +3,18 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from sdpa_graph.nodes.primitives import Amax, Transpose
+from sdpa_graph.nodes.elements import is_per_head
+from sdpa_graph.nodes.primitives import Amax, Reshape, Transpose
 from sdpa_graph.nodes.values import ZERO, Pointwise, Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.dataflow import Dataflow
-from sdpa_graph.passes.fuse.generic import Single
+from sdpa_graph.passes.fuse.generic import Single, amax_place
 from sdpa_graph.passes.fuse.indexing import Coordinates
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a value is computed. An amax has no coordinates, and nothing can follow it."""
+    """Where a value is computed. Nothing can follow one that has no coordinates."""
 
     cluster: Cluster
     part: str
@@ -46,16 +47,18 @@ def place(
             if placement and (value not in tiles or isinstance(placement.cluster, Single)):
                 placements[value] = placement
         elif isinstance(value, Amax) and isinstance(placements[value].cluster, Single):
-            if source := extensible(value.x):
+            source = extensible(value.x)
+            if source and source.at and all(map(is_per_head, amax_place(value, source.at))):
                 placements[value] = Placement(source.cluster, source.part, None)
     return _pruned(flow, placements)
 
 
 def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placement | None:
     """The placement of `operands`, if they agree on one and it reaches every element of `value`."""
-    if not isinstance(value, Pointwise | Transpose):
-        return None
     rank = len(value.shape)
+    drops_leading_ones = isinstance(value, Reshape) and value.x.shape[-rank:] == value.shape
+    if not isinstance(value, Pointwise | Transpose) and not drops_leading_ones:
+        return None
     at: list[Value] = [ZERO] * rank
     owners = set()
     for operand, placement in operands.items():
@@ -68,7 +71,7 @@ def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placeme
         for axis, (size, index) in enumerate(
             zip(operand.shape, placement.at, strict=True), rank - len(operand.shape)
         ):
-            if size == value.shape[axis] and index is not ZERO:
+            if axis >= 0 and size == value.shape[axis] and index is not ZERO:
                 if size > 1 and at[axis] not in (ZERO, index):
                     return None
                 at[axis] = index

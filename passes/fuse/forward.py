@@ -1,4 +1,4 @@
-"""Regions with one product and one drain, and usually a softmax between them."""
+"""Regions with one drain, and usually a softmax between it and their one product."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,8 +7,9 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import slot
 from sdpa_graph.nodes.primitives import Amax, Reduce
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
-from sdpa_graph.nodes.values import ZERO, Value
+from sdpa_graph.nodes.values import ZERO, Value, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
+from sdpa_graph.passes.fuse.generic import amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
 from sdpa_graph.passes.fuse.softmax import factorise, find_softmax, row_amax, row_reduction
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, same_element
@@ -37,27 +38,34 @@ class Forward:
             return row.element if row and is_own_row else None
 
         inner = indexer.inside(frame.lookup).inside(finished_rows)
-        if softmax:
-            for reduction, sources in self.reductions.items():
+        for reduction, sources in self.reductions.items():
+            if softmax and isinstance(reduction, Reduce):
                 results[reduction] = _online(reduction, frame, sources, inner, softmax)
 
         drain, result = frame.drain(self.outlet, "result", inner)
         if softmax:
             core, factor = factorise(drain.weight, softmax)
-            if core is not softmax.e:
-                if drain.dtype in FP8:
+            for amax, sources in self.reductions.items():
+                if isinstance(amax, Amax):
+                    at = frame.at(frame.is_transposed(sources))
+                    largest = row_amax(inner.read(amax.x, at), core, softmax)
+                    results[amax] = amax_result(amax, largest, at)
+            if not softmax.only_drops(core):
+                if drain.weight_type in FP8:
                     raise UnfusableError("its FP8 weights have no known bound before their sum")
+                if softmax.heaviest in walk(row.element for row in results.values()):
+                    raise UnfusableError("its weights are scaled before they are rounded")
                 # A constant may be what keeps such weights in range, so it stays with them.
                 factor, constant = split_factor(factor, frame.domain.i)
                 core = core * constant
             drain = replace(drain, weight=core)
             result = replace(result, element=drain.result * factor)
         results[self.outlet.matmul] = result
-        (product,) = frame.products()
+        products = frame.products()
 
         def finish(stores: Epilogues) -> ForwardRegion:
             stored = replace(drain, stores=stores["result"])
-            return ForwardRegion(frame.domain, product, softmax, stored)
+            return ForwardRegion(frame.domain, products, softmax, stored)
 
         return Draft(results, finish)
 
@@ -72,12 +80,10 @@ class Forward:
 
 
 def _online(
-    reduction: Reduce | Amax, frame: Frame, sources: Sources, inner: Indexer, softmax: Softmax
+    reduction: Reduce, frame: Frame, sources: Sources, inner: Indexer, softmax: Softmax
 ) -> Result:
     at = frame.at(frame.is_transposed(sources))
     term = inner.read(reduction.x, at)
-    if isinstance(reduction, Amax):
-        return Result(row_amax(term, softmax), None)
     if at[reduction.axis] is not frame.domain.j or reduction.size > 1:
         raise UnfusableError("it does not reduce along the keys")
     return Result(row_reduction(reduction.kind, term, softmax), replaced(at, reduction.axis, ZERO))

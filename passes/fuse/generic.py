@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from sdpa_graph.nodes.elements import feature_axis, runtime_axis, slot
-from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce
+from sdpa_graph.nodes.elements import Update, feature_axis, runtime_axis, slot
+from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.regions import Contraction, Domain, Map, Product, Reduction
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import ZERO, Value
-from sdpa_graph.passes.fuse.cluster import Draft, Result
+from sdpa_graph.nodes.values import ZERO, Value, all_of, equal
+from sdpa_graph.passes.fuse.cluster import Contribution, Draft, Result
 from sdpa_graph.passes.fuse.indexing import (
     Coordinates,
     Indexer,
@@ -45,7 +45,10 @@ class Single:
             return _reduction(self.reduction_name, value, indexer)
         if isinstance(value, Amax):
             domain, at = _domain(value.x.shape)
-            result = Result(indexer.read(value.x, at), None)
+            result = amax_result(value, indexer.read(value.x, at), at)
+        elif isinstance(value, Scatter):
+            domain, at = _domain(value.x.shape)
+            result = scatter_result(value, indexer, at, domain)
         else:
             domain, at = _domain(value.shape)
             result = Result(indexer.compute(value, at), at)
@@ -66,6 +69,24 @@ class Copy:
         domain, at = _domain(self.value.shape)
         result = Result(indexer.read(self.value, at), at)
         return Draft({self.value: result}, lambda stores: Map(domain, stores["result"]))
+
+
+def amax_place(value: Amax, at: Coordinates) -> Coordinates:
+    """The element of an amax that takes in the element of its operand at `at`."""
+    axes = zip(at, value.x.shape, value.shape, strict=True)
+    return tuple(index // (whole // size) if size > 1 else ZERO for index, whole, size in axes)
+
+
+def amax_result(value: Amax, element: Value, at: Coordinates, part: str = "result") -> Result:
+    return Result(element, None, part, Contribution(amax_place(value, at), Update.AMAX))
+
+
+def scatter_result(value: Scatter, indexer: Indexer, at: Coordinates, domain: Domain) -> Result:
+    term = indexer.read(value.x, at)
+    place, exists = indexer.place(value, value.x.shape, at, value.shape)
+    # The mask spans the tile, so that a term counts as often as it is broadcast.
+    mask = all_of([domain.i.in_range, domain.j.in_range, exists, ~equal(term, 0)])
+    return Result(term, None, contribution=Contribution(place, Update.ADD, mask))
 
 
 def read_operand(indexer: Indexer, product: Matmul, operand: Value, at: Coordinates) -> Value:

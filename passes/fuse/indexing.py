@@ -5,9 +5,29 @@ from collections.abc import Callable, Sequence
 
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, runtime_axis
-from sdpa_graph.nodes.primitives import Broadcast, Index, Repeat, Reshape, Slice, Transpose
+from sdpa_graph.nodes.primitives import (
+    Broadcast,
+    Gather,
+    Index,
+    Indexed,
+    Repeat,
+    Reshape,
+    Slice,
+    Transpose,
+    is_within,
+)
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import ZERO, Constant, Parameter, Pointwise, Value, cast
+from sdpa_graph.nodes.values import (
+    TRUE,
+    ZERO,
+    Constant,
+    Parameter,
+    Pointwise,
+    Value,
+    all_of,
+    cast,
+    where,
+)
 
 Coordinates = tuple[Value, ...]
 
@@ -62,7 +82,24 @@ class Indexer:
                 return self.read(x, replaced(at, axis, at[axis] // times))
             case Reshape(x=x):
                 return self.read(x, _reshaped_from(x.shape, value.shape, at))
+            case Gather(x=x):
+                place, exists = self.place(value, value.shape, at, x.shape)
+                element = self.read(x, place)
+                return element if exists is TRUE else where(exists, element, cast(0, x.dtype))
         raise TypeError(f"{type(value).__name__} must be read from memory")
+
+    def place(
+        self, value: Indexed, shape: Shape, at: Coordinates, table: Shape
+    ) -> tuple[Coordinates, Value]:
+        """The place in `table` that the indices name, always in range, and whether it is theirs."""
+        place, tests = [], []
+        for index, size in zip(value.indices, table, strict=True):
+            element = self.read(index, broadcast_from(index.shape, shape, at))
+            if not is_within(index, size):
+                tests.append((element >= 0) & (element < Parameter("size", size, INT32)))
+                element = where(tests[-1], element, 0)
+            place.append(cast(element, INT32))
+        return tuple(place), all_of(tests)
 
 
 def replaced(at: Coordinates, axis: int, index: Value) -> Coordinates:

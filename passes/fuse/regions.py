@@ -7,13 +7,14 @@ from dataclasses import replace
 import networkx as nx
 
 from sdpa_graph.nodes.ops import Op, ReduceKind
-from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce
+from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.targets import MAX_FEATURES, Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.cluster import Cluster, UnfusableError
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
+from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, find_tiles, flipped
 
 # About how many keys one program of a backward region takes.
@@ -21,7 +22,7 @@ _KEYS_PER_PROGRAM = 128
 
 
 class RegionFinder:
-    """After construction, `regions` holds what was found, and `reasons` why the rest was not."""
+    """After construction, `regions` and `sweeps` hold what was found, and `reasons` why no more."""
 
     def __init__(self, flow: Dataflow, target: Target) -> None:
         self._flow = flow
@@ -37,12 +38,34 @@ class RegionFinder:
 
         outlets = self._outlets()
         remaining = [outlet for outlet in outlets if not self._add_softmax(outlet)]
-        foldable = {value for value in flow.values if self._is_foldable(value)}
+        products = {product for outlet in outlets for product in outlet.sources}
+        foldable = {value for value in flow.values if self._is_foldable(value, products)}
         for outlet in remaining:
             self._add_drain(outlet, foldable)
+        self.regions = [part for region in self.regions for part in _in_fixed_order(region)]
         for position, region in enumerate(self.regions):
             if isinstance(region, Backward):
                 self.regions[position] = self._completed(region)
+        self.sweeps = list(self._sweeps())
+
+    def recomputed(self, tile: Value, *members: Value) -> Recomputed | None:
+        """A second pass over `tile`, if it comes from a region's products."""
+        sources = self._tiles.get(tile, {})
+        is_narrow = all(product.depth <= MAX_FEATURES for product in sources)
+        if len(sources) > 2 or not is_narrow or self.products().isdisjoint(sources):
+            return None
+        return Recomputed(tile, sources, frozenset(self._cone(tile)), members)
+
+    def _sweeps(self) -> Iterator[Recomputed]:
+        for value in self._flow.values:
+            if not isinstance(value, Reduce | Amax | Scatter) or self._is_claimed(value):
+                continue
+            members: list[Value] = [value]
+            match value, self._flow.users(value):
+                case Reduce(axis=1, kind=kind), [Reduce(axis=0) as rest] if rest.kind is kind:
+                    members += [rest] if len(value.shape) == 4 else []
+            if can_sweep(value) and (sweep := self.recomputed(value.x, *members)):
+                yield sweep
 
     def interior(self) -> set[Value]:
         """The tiles that regions compute for themselves."""
@@ -67,7 +90,9 @@ class RegionFinder:
             outlet = Outlet(matmul, is_left, flipped(self._tiles[tile], not is_left))
             widest = max(outlet.features, *(product.depth for product in outlet.sources))
             if widest > MAX_FEATURES:
-                self.reasons[matmul] = f"it has {widest} features, and a tile holds {MAX_FEATURES}"
+                self.reasons[matmul] = (
+                    f"it has {widest} features, and a region takes {MAX_FEATURES}"
+                )
             elif tile.shape[:-2] != matmul.shape[:-2]:
                 self.reasons[matmul] = "its weights are broadcast over the batch"
             else:
@@ -78,7 +103,7 @@ class RegionFinder:
 
         def likeness(outlet: Outlet) -> tuple[bool, int]:
             ops = [value.op for value in self._cone(outlet.tile) if isinstance(value, Pointwise)]
-            return Op.EXP in ops, len(ops)
+            return Op.EXP in ops or Op.SIGMOID in ops, len(ops)
 
         matmuls = [value for value in self._flow.values if isinstance(value, Matmul)]
         candidates = [outlet for matmul in matmuls for outlet in self._candidates(matmul)]
@@ -94,13 +119,14 @@ class RegionFinder:
     def _is_claimed(self, value: Value) -> bool:
         return any(value in region.members for region in self.regions)
 
-    def _is_foldable(self, value: Value) -> bool:
+    def _is_foldable(self, value: Value, products: set[Matmul]) -> bool:
         return (
             isinstance(value, Reduce)
             and value.axis == len(value.shape) - 1 > 0
             and value.size == 1
             and value.group <= MAX_FEATURES
             and not self._is_claimed(value)
+            and not (value.x in self._tiles and self._tiles[value.x].keys() & products)
         )
 
     def _fits(self, region: Cluster, about: Value, replacing: Cluster | None = None) -> bool:
@@ -192,3 +218,12 @@ class RegionFinder:
             )
         self.reasons |= dict.fromkeys(sums.values(), reason)
         return {}
+
+
+def _in_fixed_order(region: Forward | Backward) -> list[Forward | Backward]:
+    """A sum that must be repeatable leaves the region, for a kernel that takes it row by row."""
+    outlet = region.along_j if isinstance(region, Backward) else None
+    if isinstance(region, Forward) or not outlet or not outlet.matmul.summation.is_repeatable:
+        return [region]
+    rest = tuple(other for other in region.outlets if other is not outlet)
+    return [Forward(outlet, {}), *(_in_fixed_order(replace(region, outlets=rest)) if rest else ())]

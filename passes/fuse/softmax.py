@@ -56,10 +56,14 @@ def row_reduction(kind: ReduceKind, term: Value, softmax: Softmax) -> Value:
     raise UnfusableError("it is neither the softmax's maximum nor its sum")
 
 
-def row_amax(term: Value, softmax: Softmax) -> Value:
-    """A row's largest weight is the one at its peak, where `unit * e` is 1."""
-    is_empty = equal(softmax.peak, -INFINITY)
-    return where(is_empty, 0.0, 1.0) * _factor_of_e(term, softmax) / softmax.unit
+def row_amax(term: Value, weight: Value, softmax: Softmax) -> Value:
+    """The largest magnitude of `term` in a row, given the core of the drain's weights."""
+    core, factor = factorise(term, softmax)
+    if core is softmax.e:  # the largest is the one at the peak, where `unit * e` is 1
+        return where(equal(softmax.peak, -INFINITY), 0.0, 1.0) * factor / softmax.unit
+    if core is not weight:
+        raise UnfusableError("it is not proportional to the weights")
+    return softmax.heaviest * factor
 
 
 def _factor_of_e(term: Value, softmax: Softmax) -> Value:
@@ -96,7 +100,7 @@ def _unrounded(value: Value) -> Value:
 
 def _is_proportional(value: Value, softmax: Softmax) -> bool:
     """Whether `value` is `e` times factors that owe nothing to the softmax."""
-    state = {softmax.e, softmax.peak, softmax.total, softmax.unit}
+    state = {softmax.e, softmax.peak, softmax.total, softmax.unit, softmax.heaviest}
     while isinstance(value, Pointwise) and value.op is Op.MUL:
         dependent = [arg for arg in value.args if not state.isdisjoint(walk([arg]))]
         if len(dependent) != 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Slot, feature_axis, runtime_axis, slot
-from sdpa_graph.nodes.primitives import Matmul, Transpose, last_two_swapped
+from sdpa_graph.nodes.primitives import Gather, Matmul, Transpose, last_two_swapped
 from sdpa_graph.nodes.regions import Domain, Drain, Product
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import Pointwise, Value, cast
@@ -32,8 +32,9 @@ def find_tiles(values: Iterable[Value], cuts: Container[Value]) -> dict[Value, S
         elif isinstance(value, Transpose) and value.x in tiles:
             if value.permutation == last_two_swapped(len(value.shape)):
                 tiles[value] = flipped(tiles[value.x])
-        elif isinstance(value, Pointwise):
-            full_size = [arg for arg in value.args if arg in tiles and arg.shape == value.shape]
+        elif isinstance(value, Pointwise | Gather):
+            args = value.indices if isinstance(value, Gather) else value.args
+            full_size = [arg for arg in args if arg in tiles and arg.shape == value.shape]
             uses = dict.fromkeys(use for arg in full_size for use in tiles[arg].items())
             if uses and len(dict(uses.keys())) == len(uses):  # each in one orientation only
                 tiles[value] = dict(uses.keys())
@@ -112,7 +113,8 @@ class Frame:
             operand = read_operand(self._outer, matmul, matmul.left, (*leading, d, summed))
             at = (*leading, d, kept)
         total = slot("acc", self.domain.j if along_i else self.domain.i, d)
-        drain = Drain(total, _before_rounding(simplify(weight)), simplify(operand), d)
+        unrounded = _before_rounding(simplify(weight))
+        drain = Drain(total, unrounded, weight.dtype, simplify(operand), d, matmul.summation)
         return drain, Result(total, at, name)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sdpa_graph.nodes.elements import Store, Update
+from sdpa_graph.nodes.elements import Buffer, Store, Update
 from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.regions import (
     BackwardRegion,
@@ -11,10 +11,11 @@ from sdpa_graph.nodes.regions import (
     FusedProgram,
     Map,
     Reduction,
+    Sweep,
     Work,
 )
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule import backward, forward, generic
+from sdpa_graph.passes.schedule import backward, forward, generic, sweep
 from sdpa_graph.passes.schedule.hopper import NotForHopperError
 
 
@@ -33,15 +34,19 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
             replace(each, node_names=names) for each in own or _portable_stages(work, target)
         ]
 
-    maxima = dict.fromkeys(
-        access.buffer
-        for stage in stages
-        for access in stage.accesses
-        if isinstance(access, Store) and access.update is Update.AMAX
-    )
-    if maxima:
-        stages.insert(0, generic.clear_stage(list(maxima)))
+    if totals := _needing_zeros(stages):
+        stages.insert(0, generic.clear_stage(totals))
     return Plan(target, tuple(stages), tuple(notes))
+
+
+def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
+    """The buffers whose first write builds on what they hold."""
+    first_writes: dict[Buffer, Update] = {}
+    for stage in stages:
+        for access in stage.accesses:
+            if isinstance(access, Store):
+                first_writes.setdefault(access.buffer, access.update)
+    return [buffer for buffer, update in first_writes.items() if update is not Update.SET]
 
 
 def _hopper_stages(work: Work, target: Target) -> list[Stage]:
@@ -56,6 +61,8 @@ def _portable_stages(work: Work, target: Target) -> list[Stage]:
             return forward.portable_stages(work, target)
         case BackwardRegion():
             return backward.portable_stages(work, target)
+        case Sweep():
+            return [sweep.sweep_stage(work)]
         case Map():
             return [generic.pointwise_stage(work)]
         case Reduction():

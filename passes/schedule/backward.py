@@ -1,14 +1,17 @@
 """Stages for a backward region: one pass over the keys, with dQ summed in workspace."""
 
 from collections.abc import Iterable
+from functools import partial
+from operator import is_
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_MAX, DataType
 from sdpa_graph.nodes.elements import Buffer, Update, load, slot, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, Product
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ONE, ZERO, Value, cast, constant, maximum, substitute
 from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
+from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
 from sdpa_graph.passes.schedule.generic import map_stage
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper import (
@@ -18,6 +21,7 @@ from sdpa_graph.passes.schedule.hopper import (
     NotForHopperError,
     check_operands,
 )
+from sdpa_graph.passes.schedule.products import Features, flop
 from sdpa_graph.passes.schedule.staging import (
     Staging,
     accumulator_order,
@@ -25,7 +29,13 @@ from sdpa_graph.passes.schedule.staging import (
     natural_order,
     paired_order,
 )
-from sdpa_graph.passes.schedule.tile_sizes import backward_tiling, feature_block, tile_count
+from sdpa_graph.passes.schedule.tile_sizes import (
+    backward_tiling,
+    feature_block,
+    tile_count,
+    whole_rows,
+)
+from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 from sdpa_graph.passes.simplify.factors import fold_factors
 
 _ROW_BLOCK = 64
@@ -35,13 +45,6 @@ _HALF_SUM_LIMIT = 2.0**15
 # Past this many keys, the rounding of so many fp16 additions would show in an amax.
 _MAX_KEYS_FOR_HALF_SUMS = 2**16
 _SMALLEST_E4M3 = 2.0**-9
-
-
-def _flop(region: BackwardRegion) -> int:
-    domain = region.domain
-    matmuls = [each for each in (*region.products, region.dv, region.dk, region.dq) if each]
-    features = sum(matmul.feature.size for matmul in matmuls)
-    return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features
 
 
 def _grid(region: BackwardRegion, block_j: int) -> tuple[int, dict[str, int]]:
@@ -55,79 +58,93 @@ def _epilogue(drain: Drain, values: Iterable[Value]) -> list[Value]:
     return [fold_factors(value, drain.feature) for value in values]
 
 
-def _convert_stage(domain: Domain, dq: Drain, sums: Buffer, scale: Value) -> Stage:
-    d = dq.feature
-    total = cast(load(sums, (domain.b, domain.h, domain.i, d)), FLOAT) / scale
-    stores = _epilogue(dq, (substitute(write, {dq.result: total}) for write in dq.stores))
-    blocks = {domain.i: _ROW_BLOCK, d: feature_block(d)}
-    return map_stage("bwd_convert_dq", Domain(domain.b, domain.h, domain.i, d), stores, blocks)
+def _stage_name(region: BackwardRegion) -> str:
+    return "bwd_dq_dk_dv" if region.dq else "bwd_dk_dv"
+
+
+def _convert_stage(dq: Drain, queries: Staging, sums: Buffer, scale: Value) -> Stage:
+    b, h, i, d = queries.region.b, queries.region.h, queries.row, dq.feature
+    total = load(sums, (queries.sequence, h, queries.place(i), d), queries.holds(i))
+    unscaled = cast(total, FLOAT) / scale
+    stores = _epilogue(dq, (substitute(write, {dq.result: unscaled}) for write in dq.stores))
+    blocks = {i: whole_rows(d, _ROW_BLOCK), d: feature_block(d)}
+    return map_stage("bwd_convert_dq", Domain(b, h, i, d), stores, blocks)
 
 
 def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
-    domain = region.domain
+    operands = ComputedOperands(region.domain)
+    region = operands.backward(region)
+    domain, drains = region.domain, region.drains
     b, h, i, j = domain.b, domain.h, domain.i, domain.j
-    products = dict(zip(("s", "dp"), region.products, strict=False))
-    named_drains = {"dv": region.dv, "dk": region.dk, "dq": region.dq}
-    drains = {name: drain for name, drain in named_drains.items() if drain}
-    matmuls: dict[str, Product | Drain] = {**products, **drains}
-    features = {matmul.feature: feature_block(matmul.feature) for matmul in matmuls.values()}
-    dtypes = [p.rows.dtype for p in region.products] + [drain.dtype for drain in drains.values()]
-    tiling = backward_tiling(target, max(dtypes, key=lambda t: t.itemsize), max(features.values()))
-
-    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features})
-    for name, product in products.items():
-        d = product.feature
-        hooks.add(f"{name}_rows", "b h i d", hooks.within(product.rows, [i, d], 0))
-        hooks.add(f"{name}_columns", "b h j d", hooks.within(product.columns, [j, d], 0))
+    tiling = backward_tiling(target, region)
+    features = Features(region.products, list(drains.values()), tiling.max_features)
+    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks})
+    settings = features.add_hooks(hooks, domain)
+    settings |= {f"{name}_width": 0 for name in ("dv", "dk", "dq")}
     for name, drain in drains.items():
         summed = j if name == "dq" else i
         operand = hooks.within(drain.operand, [summed, drain.feature], 0)
         hooks.add(f"{name}_operand", f"b h {summed.name} d", operand)
+        settings |= {
+            f"{name}_width": features.width(drain.feature),
+            f"{name}_type": drain.weight_type,
+        }
         if name != "dq":
             hooks.add(f"finish_{name}", "b h j d acc", stores=_epilogue(drain, drain.stores))
 
-    loop, staging = BackwardLoop(region), Staging(domain, i, _ROW_BLOCK)
-    rows = staging.vectors(loop.row_vectors())
-    loop.add_hooks(hooks, staging, lambda n: load(rows, (b, h, constant(n), i)))
+    loop = BackwardLoop(region, tiling.block_i, tiling.block_j)
+    queries = Staging(domain, i, _ROW_BLOCK, packing=pack_sequences(b, i, _ROW_BLOCK, loop.keep))
+    head, row = (queries.sequence, h), queries.place(i)
+    rows = queries.vectors(loop.row_vectors())
+    loop.add_hooks(hooks, queries, lambda n: load(rows, (*head, constant(n), row)))
     conversion = []
     if dq := region.dq:
-        sums = staging.zeros("dq_sums", constant(0.0), dq.feature)
-        addition = store(sums, (b, h, i, dq.feature), dq.result, Update.ADD)
+        sums = queries.zeros("dq_sums", constant(0.0), dq.feature)
+        mask = i.in_range & dq.feature.in_range
+        addition = store(sums, (*head, row, dq.feature), dq.result, Update.ADD, mask)
         hooks.add("add_dq", "b h i d acc", stores=[addition])
-        conversion.append(_convert_stage(domain, dq, sums, ONE))
+        conversion.append(_convert_stage(dq, queries, sums, ONE))
 
-    settings = {
-        "block_i": tiling.block_i,
-        "block_j": tiling.block_j,
-        "has_amax": region.amax is not None,
-    }
-    for name in ("s", "dp", *named_drains):  # an absent matmul has no features
-        settings[f"{name}_features"] = features[matmuls[name].feature] if name in matmuls else 0
+    settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j}
     programs, sizes = _grid(region, tiling.block_j)
     main = Stage(
-        "bwd_dq_dk_dv",
+        _stage_name(region),
         Skeleton.BACKWARD,
-        programs,
+        programs * features.slices,
         hooks.finished(),
-        settings,
+        settings | {"has_amax": region.amax is not None, "slices": features.slices},
         sizes,
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
-        flop=_flop(region),
+        flop=flop(domain, [*region.products, *drains.values()]),
     )
-    return [*staging.stages("bwd_dot_do_o"), main, *conversion]
+    return [
+        *operands.stages("bwd"),
+        *loop.tiles.stages,
+        *queries.stages("bwd_dot_do_o"),
+        main,
+        *conversion,
+    ]
 
 
-def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Drain, Drain, Drain]:
-    """The Hopper kernel loads four operands, and uses three of them twice."""
+def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Drain, Drain]:
+    """The Hopper kernel loads four operands, and uses up to three of them twice."""
     dv, dk, dq = region.dv, region.dk, region.dq
-    if len(region.products) < 2 or not (dv and dk and dq):
-        raise NotForHopperError("it does not compute all of dQ, dK and dV")
+    if len(region.products) < 2 or not (dv and dk):
+        raise NotForHopperError("it does not compute both dK and dV")
     s, dp = region.products
-    reused = (dv.operand, dp.rows), (dk.operand, s.rows), (dq.operand, s.columns)
-    if dq.weight is not dk.weight or any(a is not b for a, b in reused):
-        raise NotForHopperError("its five matmuls do not share operands as attention's do")
-    return s, dp, dv, dk, dq
+    reused = [(dv.operand, dp.rows), (dk.operand, s.rows)]
+    if dq:
+        reused += [(dq.operand, s.columns), (dq.weight, dk.weight)]
+    if any(a is not b for a, b in reused):
+        raise NotForHopperError("its matmuls do not share operands as attention's do")
+
+    features = [s.feature, dp.feature]
+    activations = [s.rows.dtype, s.columns.dtype, dp.columns.dtype, dv.weight_type]
+    gradients = [dp.rows.dtype, dk.weight_type, *([dq.weight_type] if dq else [])]
+    if not {check_operands(activations, features), check_operands(gradients, features)} <= set(FP8):
+        check_operands([*activations, *gradients], features)
+    return s, dp, dv, dk
 
 
 def _half_sum_scale(dq: Drain, domain: Domain, keys: Staging) -> Value | None:
@@ -137,21 +154,23 @@ def _half_sum_scale(dq: Drain, domain: Domain, keys: Staging) -> Value | None:
     No sum exceeds keys * 448 * amax(K), and e4m3's narrow range keeps small ones above underflow.
     """
     results = [write.buffer.dtype for write in dq.stores if write.update is Update.SET]
-    is_coarse = dq.dtype is DataType.FP8_E4M3 and all(dtype in FP8 for dtype in results)
+    is_e4m3 = dq.weight_type is dq.operand.dtype is DataType.FP8_E4M3
+    is_coarse = is_e4m3 and all(dtype in FP8 for dtype in results)
     if not is_coarse or domain.j.size > _MAX_KEYS_FOR_HALF_SUMS:
         return None
     largest_key = maximum(keys.amax("largest_key", dq.operand), _SMALLEST_E4M3)
-    return _HALF_SUM_LIMIT / FP8_MAX[dq.dtype] / (largest_key * domain.j.extent)
+    return _HALF_SUM_LIMIT / FP8_MAX[dq.weight_type] / (largest_key * domain.j.extent)
 
 
 def hopper_stages(region: BackwardRegion) -> list[Stage]:
-    s, dp, dv, dk, dq = _attention_parts(region)
-    domain, d = region.domain, s.feature
-    i, j = domain.i, domain.j
+    operands = ComputedOperands(region.domain)
+    region = operands.backward(region)
+    s, dp, dv, dk = _attention_parts(region)
+    domain, d, dq = region.domain, s.feature, region.dq
+    b, i, j = domain.b, domain.i, domain.j
     q, k, do, v = s.rows, s.columns, dp.rows, dp.columns
-    dtype, _ = check_operands([q, k, do, v], [d, dp.feature])
-    is_fp8 = dtype in FP8
-    loop = BackwardLoop(region)
+    is_fp8 = q.dtype in FP8
+    loop = BackwardLoop(region, WARPGROUP_ROWS, KEY_BLOCK)
     vectors = loop.row_vectors() or [ONE]
     if len(vectors) > _MAX_ROW_VECTORS:
         raise NotForHopperError(f"it reads {len(vectors)} numbers for each query")
@@ -162,25 +181,33 @@ def hopper_stages(region: BackwardRegion) -> list[Stage]:
     # Each warpgroup makes half of dQ's features, so a swizzle must not span both halves of K.
     copies.operand("k", k, j, d, KEY_BLOCK, swizzle_bytes=d.size)
     copies.operand("v", v, j, d, KEY_BLOCK)
-    queries = Staging(domain, i, WARPGROUP_ROWS, accumulator_order if is_fp8 else natural_order)
-    keys = Staging(domain, j, KEY_BLOCK, paired_order, heads_sharing(k, domain.h))
-    copies.workspace("rows", queries.vectors(vectors), (WARPGROUP_ROWS,))
+    order = accumulator_order if is_fp8 else natural_order
+    packing = pack_sequences(b, i, WARPGROUP_ROWS, loop.keep)
+    queries = Staging(domain, i, WARPGROUP_ROWS, order, packing=packing)
+    packing = pack_sequences(b, j, KEY_BLOCK, loop.keep)
+    keys = Staging(domain, j, KEY_BLOCK, paired_order, heads_sharing(k, domain.h), packing)
+    copies.workspace("rows", queries.vectors(vectors), (WARPGROUP_ROWS,), queries)
     if is_fp8:
-        for name, operand, staging in (("qt", q, queries), ("dot", do, queries), ("kt", k, keys)):
+        turned = [("qt", q, queries), ("dot", do, queries), *([("kt", k, keys)] if dq else [])]
+        for name, operand, staging in turned:
             transposed = staging.transposed(name, operand, d, WARPGROUP_ROWS)
-            copies.workspace(name, transposed, (d.size, WARPGROUP_ROWS), staging.group)
-    half_scale = _half_sum_scale(dq, domain, keys)
-    scale, sum_type = (ONE, FLOAT) if half_scale is None else (half_scale, DataType.HALF)
-    sums = queries.zeros("dq_sums", constant(0.0, sum_type), d)
-    copies.workspace("dq", sums, (WARPGROUP_ROWS, d.size // 2))
+            copies.workspace(name, transposed, (d.size, WARPGROUP_ROWS), staging)
 
     hooks = Hooks({i: WARPGROUP_ROWS, j: KEY_BLOCK, d: d.size})
     loop.add_hooks(hooks, queries, lambda n: slot(f"rows[{n}]", i))
-    hooks.add("dq_term", "u acc", cast(dq.result * scale, sum_type))
-    settings = {"is_fp8": is_fp8, "has_amax": region.amax is not None, "row_vectors": len(vectors)}
+    conversion = []
+    if dq:
+        half_scale = _half_sum_scale(dq, domain, keys)
+        scale, sum_type = (ONE, FLOAT) if half_scale is None else (half_scale, DataType.HALF)
+        sums = queries.zeros("dq_sums", constant(0.0, sum_type), d)
+        copies.workspace("dq", sums, (WARPGROUP_ROWS, d.size // 2), queries)
+        hooks.add("dq_term", "u acc", cast(dq.result * scale, sum_type))
+        conversion.append(_convert_stage(dq, queries, sums, scale))
+    settings: dict[str, Setting] = {"is_fp8": is_fp8, "has_dq": dq is not None}
+    settings |= {"has_amax": region.amax is not None, "row_vectors": len(vectors)}
     for name, drain in (("dv", dv), ("dk", dk)):
-        # A result leaves through the buffer that held Q or dO, so it must have their type.
-        copied = copies.result(name, drain.stores, j, d, lambda result: result is dtype)
+        # A result leaves through the buffer that held dO or Q, so it must have their type.
+        copied = copies.result(name, drain.stores, j, d, partial(is_, drain.operand.dtype))
         (result,) = _epilogue(drain, [ZERO if copied is None else copied.value])
         others = _epilogue(drain, (write for write in drain.stores if write is not copied))
         hooks.add(f"finish_{name}", "b h j d acc", result, others)
@@ -189,14 +216,14 @@ def hopper_stages(region: BackwardRegion) -> list[Stage]:
 
     programs, sizes = _grid(region, KEY_BLOCK)
     main = Stage(
-        "bwd_dq_dk_dv",
+        _stage_name(region),
         Skeleton.HOPPER_BACKWARD,
         programs,
         hooks.finished(),
         settings | {"ring": 3 if is_fp8 else 2, "has_groups": region.group > 1},
-        sizes | {"padded_rows": sums.shape[2]},
+        sizes | {"padded_rows": queries.rows},
         copies.maps,
-        flop=_flop(region),
+        flop=flop(domain, [s, dp, *region.drains.values()]),
     )
     preparation = [*queries.stages("bwd_dot_do_o"), *keys.stages("bwd_transpose_k")]
-    return [*preparation, main, _convert_stage(domain, dq, sums, scale)]
+    return [*operands.stages("bwd"), *loop.tiles.stages, *preparation, main, *conversion]

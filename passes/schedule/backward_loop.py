@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Fold, Load, Slot, slot, store
+from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, flatten
 from sdpa_graph.nodes.regions import BackwardRegion
@@ -23,10 +23,11 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import loop_bounds, tile_mask
-from sdpa_graph.passes.schedule.hooks import Hooks, extract, is_per_head, map_results
+from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
+from sdpa_graph.passes.schedule.hooks import Hooks, extract, map_results
 from sdpa_graph.passes.schedule.masks import assuming, support
 from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.schedule.tile_loop import TileLoop
 from sdpa_graph.passes.simplify.factors import (
     Reassociation,
     fold_factors,
@@ -62,7 +63,7 @@ class BackwardLoop:
     Interior tiles use the reassociated form. Where that is unsound, a head has only edges.
     """
 
-    def __init__(self, region: BackwardRegion) -> None:
+    def __init__(self, region: BackwardRegion, block_i: int, block_j: int) -> None:
         self._region = region
         i, j = self._i, self._j = region.domain.i, region.domain.j
         drains = region.dv, region.dk, region.dq
@@ -71,8 +72,9 @@ class BackwardLoop:
         tiles = [root for root in roots if root is not None]
         conditions = support(tiles)
         self._selects_zero = any(j in x.axes and _selects_zero(x) for x in walk(tiles))
-        self._keep = all_of([*conditions, i.in_range, j.in_range])
-        self._mask = tile_mask(self._keep, i, j)
+        self.keep = all_of([*conditions, i.in_range, j.in_range])
+        self.tiles = TileLoop("bwd", region.domain, Tiles(self.keep, i, j, block_i, block_j))
+        self._mask = tile_mask(self.keep, i, j)
         *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
 
         self._fast = Reassociation(i, j)
@@ -139,16 +141,14 @@ class BackwardLoop:
             self._staged(with_rows(variant.dv), map_results(with_rows, variant.second))
             for variant in (self._edge, self._interior)
         )
-        hooks.add("first", "u b h i j rows s", edge_first, interior=first)
-        hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second)
-
-        start, full_start, full_stop, stop = loop_bounds(self._keep, self._i, self._j)
-        full_stop = where(self._interior_is_sound(staging), full_stop, 0)
-        hooks.add("bounds", "b h first last", (start, full_start, full_stop, stop))
+        axes = self._i, self._j
+        hooks.add("first", "u b h i j rows s", edge_first, interior=first, inside=axes)
+        hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second, inside=axes)
+        self.tiles.add_hooks(hooks, self._interior_is_sound(staging))
         if (amax := self._region.amax) is not None:
             largest = slot("largest", self._j)
             write = store(amax.buffer, amax.indices, largest, amax.update)
-            hooks.add("finish_amax", "j largest", stores=[write])
+            hooks.add("finish_amax", "b h j largest", stores=[write])
 
     def _staged(self, first: Value, second: Results) -> tuple[Results, Results]:
         """`first` runs while the second product is in flight, and hands on what both use."""

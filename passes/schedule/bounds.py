@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 
 from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
-from sdpa_graph.nodes.elements import Axis, Slot
+from sdpa_graph.nodes.elements import Axis, Slot, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.values import (
     TRUE,
@@ -14,11 +14,14 @@ from sdpa_graph.nodes.values import (
     Value,
     all_of,
     cast,
+    ceil_div,
     maximum,
     minimum,
+    substitute,
     where,
 )
-from sdpa_graph.passes.schedule.hooks import conjuncts, is_per_head
+from sdpa_graph.passes.schedule.hooks import conjuncts
+from sdpa_graph.passes.simplify.groups import group_size, in_groups
 from sdpa_graph.passes.simplify.identities import simplify, terms
 
 # The lowest and the highest index of the tile that a program owns.
@@ -33,10 +36,15 @@ class Span:
 
 @dataclass(frozen=True)
 class Bounds:
-    """Outside `some` the mask hides the whole tile, and inside `every` it hides none of it."""
+    """Outside `some` the mask hides the whole tile, and inside `every` it hides none of it.
+
+    If tight, `some` has no gap. Two spans that reach the same end of the axis join without one.
+    """
 
     some: Span
     every: Span
+    is_tight: bool = True
+    ends_reached: frozenset[str] = frozenset({"start", "stop"})
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class _Solver:
         self._along = along
         self._across = across
         self._whole = Span(ZERO, along.extent)
-        self._unknown = Bounds(self._whole, Span(ZERO, ZERO))
+        self._unknown = Bounds(self._whole, Span(ZERO, ZERO), is_tight=False)
         # Conditions share their parts, and each is worked out once.
         self.solve = cache(self._solve)
         self._linear = cache(self._linear_form)
@@ -85,19 +93,23 @@ class _Solver:
             case Op.LT | Op.LE, (left, right) if left.dtype in INTEGERS:
                 low, high = (left, right) if holds else (right, left)
                 is_strict = (condition.op is Op.LT) == holds
-                if gap := self._linear(high - low - int(is_strict)):
-                    return self._not_negative(gap)
+                return self._not_negative(high - low - int(is_strict))
         return self._unknown
 
     def _all_or_nothing(self, condition: Value) -> Span:
         return Span(ZERO, where(condition, self._along.extent, 0))
 
-    def _not_negative(self, gap: _Linear) -> Bounds:
-        if abs(gap.along) > 1:
+    def _not_negative(self, value: Value) -> Bounds:
+        group = 1
+        if self._across is not None:
+            group = group_size(value, self._across) or 1
+            value = substitute(value, in_groups(value, self._across, group, self._across))
+        gap = self._linear(value)
+        if gap is None or abs(gap.along) > 1:
             return self._unknown
 
         def span(y: Value) -> Span:
-            rest = gap.rest + cast(y, INT64) * gap.across
+            rest = gap.rest + cast(y // group, INT64) * gap.across
             if gap.along == 0:
                 return self._all_or_nothing(rest >= 0)
             edge = -rest if gap.along > 0 else rest + 1
@@ -105,7 +117,8 @@ class _Solver:
             return Span(edge, self._along.extent) if gap.along > 0 else Span(ZERO, edge)
 
         most, least = (LAST, FIRST) if gap.across > 0 else (FIRST, LAST)
-        return Bounds(span(most), span(least))
+        ends = {1: {"stop"}, 0: {"start", "stop"}, -1: {"start"}}[gap.along]
+        return Bounds(span(most), span(least), ends_reached=frozenset(ends))
 
     def _linear_form(self, value: Value) -> _Linear | None:
         if value is self._along or value is self._across:
@@ -134,14 +147,27 @@ def _intersection(a: Bounds, b: Bounds) -> Bounds:
     def shared(x: Span, y: Span) -> Span:
         return Span(maximum(x.start, y.start), minimum(x.stop, y.stop))
 
-    return Bounds(shared(a.some, b.some), shared(a.every, b.every))
+    is_tight, ends = a.is_tight and b.is_tight, a.ends_reached & b.ends_reached
+    return Bounds(shared(a.some, b.some), shared(a.every, b.every), is_tight, ends)
+
+
+def _either(condition: Value, x: Span, y: Span) -> Span:
+    return Span(where(condition, x.start, y.start), where(condition, x.stop, y.stop))
 
 
 def _union(a: Bounds, b: Bounds) -> Bounds:
-    hull = Span(minimum(a.some.start, b.some.start), maximum(a.some.stop, b.some.stop))
+    x, y = a.some, b.some
+    hull = Span(minimum(x.start, y.start), maximum(x.stop, y.stop))
+    some = _either(x.stop <= x.start, y, _either(y.stop <= y.start, x, hull))
     x, y = a.every, b.every
-    is_longer = x.stop - x.start >= y.stop - y.start
-    return Bounds(hull, Span(where(is_longer, x.start, y.start), where(is_longer, x.stop, y.stop)))
+    every = _either(x.stop - x.start >= y.stop - y.start, x, y)
+    ends = a.ends_reached & b.ends_reached
+    return Bounds(some, every, a.is_tight and b.is_tight and bool(ends), ends)
+
+
+def is_solvable(condition: Value, along: Axis, across: Axis) -> bool:
+    """Whether one range of `along` describes the condition for each tile of `across`."""
+    return _Solver(along, across).solve(condition).is_tight
 
 
 def loop_bounds(keep: Value, along: Axis, across: Axis) -> tuple[Value, Value, Value, Value]:
@@ -149,6 +175,30 @@ def loop_bounds(keep: Value, along: Axis, across: Axis) -> tuple[Value, Value, V
     bounds = _Solver(along, across).solve(keep)
     some, every = bounds.some, bounds.every
     return simplify(some.start), simplify(every.start), simplify(every.stop), simplify(some.stop)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A program has `own` indices of `across` from FIRST on, and takes `along` in `step`s."""
+
+    keep: Value
+    along: Axis
+    across: Axis
+    step: int
+    own: int
+
+    def bounds(self) -> tuple[Value, Value, Value, Value]:
+        """`loop_bounds`, in tiles. All are 0 if there is nothing to visit."""
+        last = FIRST + (self.own - 1)
+        if self.across.in_range not in conjuncts(self.keep):  # nothing is kept of the overhang
+            last = minimum(last, self.across.extent - 1)
+        bounds = loop_bounds(self.keep, self.along, self.across)
+        start, low, high, stop = (substitute(bound, {LAST: last}) for bound in bounds)
+        has_work = stop > start
+        start = where(has_work, start // self.step, 0)
+        stop = where(has_work, ceil_div(stop, self.step), 0)
+        low = minimum(maximum(ceil_div(low, self.step), start), stop)
+        return start, low, minimum(maximum(high // self.step, low), stop), stop
 
 
 def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:

@@ -1,57 +1,101 @@
 """Stages for a forward region."""
 
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_HEADROOM_BITS
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import INFINITY, ONE, ZERO, Value, all_of, walk, where
-from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds, tile_mask
+from sdpa_graph.nodes.values import ZERO
+from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
+from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
+from sdpa_graph.passes.schedule.head_packing import packable_heads, packed
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.hopper import KEY_BLOCK, WARPGROUP_ROWS, Copies, check_operands
-from sdpa_graph.passes.schedule.masks import assuming, support, visible
+from sdpa_graph.passes.schedule.hopper import (
+    KEY_BLOCK,
+    WARPGROUP_ROWS,
+    Copies,
+    NotForHopperError,
+    check_operands,
+)
+from sdpa_graph.passes.schedule.products import Features, flop
+from sdpa_graph.passes.schedule.split_kv import part_count, split
 from sdpa_graph.passes.schedule.staging import Staging, accumulator_order, heads_sharing
-from sdpa_graph.passes.schedule.tile_sizes import feature_block, forward_tiling, tile_count
-from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.schedule.tile_sizes import forward_tiling, tile_count
+from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
+from sdpa_graph.passes.simplify.factors import split_factor
 from sdpa_graph.passes.simplify.identities import simplify
 
-_FINISH = "b h i d acc peak total unit"
+_QUERY_BLOCK = 2 * WARPGROUP_ROWS
+# A processor holds one Hopper program, and about two portable ones.
+_PORTABLE_OCCUPANCY = 2
 
 
-def _loop_hooks(region: ForwardRegion, hooks: Hooks) -> dict[str, int]:
-    """The hooks that both families call in the loop over keys."""
-    i, j, s = region.domain.i, region.domain.j, region.product.result
-    weight, softmax = region.drain.weight, region.softmax
-    score: Value = s
-    factor: Value = ONE
-    conditions = visible(softmax.score) if softmax else support([weight])
-    keep = all_of([*conditions, j.in_range])
-    weight = fold_factors(assuming(weight, conditions, i, j), i, j)
-    has_plain_scores = False
-    if softmax:
-        score = fold_factors(assuming(softmax.score, conditions, i, j), i, j)
-        core, core_factor = split_factor(score, i, j)
-        has_plain_scores = core is s and s not in walk([weight])
-        if has_plain_scores:
-            score, factor = core, core_factor
+def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
+    capacity = _PORTABLE_OCCUPANCY * target.processors
+    return _spread(region, capacity, partial(_portable, target=target), copies_rows=False)
 
-    hooks.add("factor", "b h", factor)
-    hooks.add("bounds", "b h first last", loop_bounds(keep, j, i))
-    mask = tile_mask(keep, j, i)
-    hooks.add("score", "u b h i j s", where(mask, score, -INFINITY), interior=score)
-    is_bare = softmax is not None and weight is softmax.e
-    hooks.add(
-        "weight", "u b h i j s e", weight if is_bare else where(mask, weight, 0.0), interior=weight
+
+def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
+    if len(region.products) > 1:
+        raise NotForHopperError("it sums a function of two products in a fixed order")
+    return _spread(region, target.processors, partial(_hopper, target=target), copies_rows=True)
+
+
+def _spread(
+    region: ForwardRegion,
+    capacity: int,
+    kernel: Callable[[str, ForwardRegion], list[Stage]],
+    copies_rows: bool,
+) -> list[Stage]:
+    """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
+    domain, name = region.domain, "fwd" if len(region.products) == 1 else "bwd_dq"
+    group = packable_heads(region)
+    programs = domain.b.size * domain.h.size // group * -(-domain.i.size * group // _QUERY_BLOCK)
+    remarks, combining = [], []
+    if name == "fwd" and (parts := part_count(region, programs, capacity)):
+        region, stage = split(region, parts)
+        combining.append(stage)
+        remarks.append(f"the keys in {parts} part{'s' * (parts > 1)}")
+    if group > 1:
+        region = packed(region, group)
+        remarks.append(f"the queries of {group} heads in each tile")
+    # The copy engine needs evenly spaced rows, which packed ones are not.
+    also = [region.products[0].rows] if copies_rows and group > 1 else []
+    operands = ComputedOperands(region.domain, also)
+    *preparation, main = kernel(name, operands.forward(region))
+    main = replace(main, name="fwd_splitkv" if combining else name, remarks=tuple(remarks))
+    return [*operands.stages(name), *preparation, main, *combining]
+
+
+def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
+    domain, drain = region.domain, region.drain
+    i, j = domain.i, domain.j
+    tiling = forward_tiling(target, region)
+    features = Features(region.products, [drain], tiling.max_features)
+    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks}, domain)
+    settings = features.add_hooks(hooks, domain)
+    hooks.add("v", "b h j d", hooks.within(drain.operand, [j, drain.feature], 0))
+    loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j)
+    settings |= loop.add_hooks(hooks, holds_q=settings["s_steps"] == 1)
+    hooks.add("finish", FINISH, stores=[epilogue(region, write) for write in drain.stores])
+    settings |= {"v_width": features.width(drain.feature), "weight_type": drain.weight_type}
+    row_tiles = tile_count(i, tiling.block_i)
+    stage = Stage(
+        name,
+        Skeleton.FORWARD,
+        domain.b.size * domain.heads * row_tiles * features.slices,
+        hooks.finished(),
+        settings | {"block_i": tiling.block_i, "block_j": tiling.block_j},
+        {"heads": domain.heads, "row_tiles": row_tiles, "column_tiles": features.slices},
+        warps=tiling.warps,
+        pipeline_depth=tiling.pipeline_depth,
+        flop=flop(domain, [*region.products, drain]),
     )
-    return {
-        "has_softmax": softmax is not None,
-        "has_plain_scores": has_plain_scores,
-        "headroom_bits": FP8_HEADROOM_BITS if region.drain.dtype in FP8 else 0,
-    }
-
-
-def _epilogue(region: ForwardRegion, value: Value) -> Value:
-    return fold_factors(value, region.drain.feature) if region.softmax else value
+    return [*loop.tiles.stages, stage]
 
 
 def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
@@ -63,84 +107,53 @@ def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
     return store(write.buffer, write.indices, largest * factor, write.update)
 
 
-def _flop(region: ForwardRegion) -> int:
-    domain, features = region.domain, region.product.feature.size + region.drain.feature.size
-    return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features
-
-
-def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    domain, product, drain = region.domain, region.product, region.drain
-    i, j = domain.i, domain.j
-    d_qk, d_v = feature_block(product.feature), feature_block(drain.feature)
-    widest_type = FLOAT if FLOAT in (product.rows.dtype, drain.dtype) else drain.dtype
-    tiling = forward_tiling(target, widest_type, max(d_qk, d_v))
-    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, product.feature: d_qk, drain.feature: d_v})
-    hooks.add("q", "b h i d", hooks.within(product.rows, [i, product.feature], 0))
-    hooks.add("k", "b h j d", hooks.within(product.columns, [j, product.feature], 0))
-    hooks.add("v", "b h j d", hooks.within(drain.operand, [j, drain.feature], 0))
-    settings = _loop_hooks(region, hooks)
-    hooks.add("finish", _FINISH, stores=[_epilogue(region, write) for write in drain.stores])
-    row_tiles = tile_count(i, tiling.block_i)
-    stage = Stage(
-        "fwd",
-        Skeleton.FORWARD,
-        domain.b.size * domain.h.size * row_tiles,
-        hooks.finished(),
-        settings | {"block_i": tiling.block_i, "block_j": tiling.block_j, "d_qk": d_qk, "d_v": d_v},
-        {"heads": domain.h.size, "row_tiles": row_tiles},
-        warps=tiling.warps,
-        pipeline_depth=tiling.pipeline_depth,
-        flop=_flop(region),
-    )
-    return [stage]
-
-
-def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    domain, product, drain = region.domain, region.product, region.drain
+def _hopper(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
+    domain, (product,), drain = region.domain, region.products, region.drain
     i, j, d = domain.i, domain.j, drain.feature
-    dtype, _ = check_operands([product.rows, product.columns, drain.operand], [product.feature, d])
+    dtypes = [product.rows.dtype, product.columns.dtype, drain.operand.dtype, drain.weight_type]
+    dtype = check_operands(dtypes, [product.feature, d])
+    loop = ForwardLoop(name, region, _QUERY_BLOCK, KEY_BLOCK)
     copies = Copies(domain)
     copies.operand("q", product.rows, i, d, WARPGROUP_ROWS)
     copies.operand("k", product.columns, j, d, KEY_BLOCK)
     group = heads_sharing(drain.operand, domain.h)
-    staging = Staging(domain, j, KEY_BLOCK, accumulator_order, group)
+    rows = pack_sequences(domain.b, j, KEY_BLOCK, loop.keep)
+    staging = Staging(domain, j, KEY_BLOCK, accumulator_order, group, rows)
     if dtype in FP8:
         transposed = staging.transposed("v_transposed", drain.operand, d, KEY_BLOCK)
-        copies.workspace("v", transposed, (d.size, KEY_BLOCK), group)
+        copies.workspace("v", transposed, (d.size, KEY_BLOCK), staging)
     else:
         copies.operand("v", drain.operand, j, d, KEY_BLOCK)
     copied = copies.result("o", drain.stores, i, d, lambda t: t.is_float and t.itemsize <= 2)
 
-    block_i = 2 * WARPGROUP_ROWS
-    hooks = Hooks({i: block_i, j: KEY_BLOCK, d: d.size})
+    hooks = Hooks({i: _QUERY_BLOCK, j: KEY_BLOCK, d: d.size}, domain)
     copies.add_hooks(hooks)
-    settings = _loop_hooks(region, hooks)
+    settings = loop.add_hooks(hooks)
     others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
     hooks.add(
         "finish",
-        f"{_FINISH} largest",
-        ZERO if copied is None else _epilogue(region, copied.value),
-        [_epilogue(region, write) for write in others],
+        f"{FINISH} largest",
+        ZERO if copied is None else epilogue(region, copied.value),
+        [epilogue(region, write) for write in others],
     )
 
     # Where the work varies from tile to tile, a program takes a long one and a short one together.
-    (bounds,) = (hook for hook in hooks.finished() if hook.name == "bounds")
-    tiles = domain.b.size * domain.h.size * tile_count(i, block_i)
-    is_uneven = not {FIRST, LAST}.isdisjoint(walk(bounds.roots))
-    run = 2 if is_uneven and tiles > target.processors else 1
+    row_tiles = tile_count(i, _QUERY_BLOCK)
+    tiles = domain.b.size * domain.heads * row_tiles
+    run = 2 if loop.tiles.is_uneven and row_tiles > 1 and tiles > target.processors else 1
     settings |= {"copies_o": copied is not None, "ring": 2 if dtype.itemsize * d.size > 128 else 4}
     # FP8 has a second accumulator, which leaves no registers for Q at the larger head size.
     q_in_registers = not (dtype in FP8 and d.size == 128)
     # A Q that stays in shared memory is in use to the end, so the next one needs blocks of its own.
     settings |= {"q_in_registers": q_in_registers, "q_ring": 2 if q_in_registers else 4}
     stage = Stage(
-        "fwd",
+        name,
         Skeleton.HOPPER_FORWARD,
         min(target.processors, -(-tiles // run)),
         hooks.finished(),
         settings,
-        {"heads": domain.h.size, "row_tiles": tile_count(i, block_i), "tiles": tiles, "run": run},
+        {"heads": domain.heads, "row_tiles": row_tiles, "tiles": tiles, "run": run},
         copies.maps,
-        flop=_flop(region),
+        flop=flop(domain, [product, drain]),
     )
-    return [*staging.stages("fwd_transpose_v"), stage]
+    return [*loop.tiles.stages, *staging.stages("fwd_transpose_v"), stage]

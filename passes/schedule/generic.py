@@ -8,7 +8,7 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import Contraction, Domain, Map, Reduction
-from sdpa_graph.nodes.values import Parameter, Value, apply, constant
+from sdpa_graph.nodes.values import ZERO, Parameter, Value, apply, cast, constant
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import power_of_two, tile_count
 
@@ -64,15 +64,26 @@ def pointwise_stage(work: Map) -> Stage:
     return map_stage("pointwise", work.domain, work.stores)
 
 
+def _element(buffer: Buffer, number: Value) -> list[Value]:
+    """The coordinates of a buffer's nth element, with no size compiled in."""
+    at: list[Value] = [ZERO] * len(buffer.shape)
+    first, *others = [axis for axis, size in enumerate(buffer.shape) if size > 1] or [0]
+    for axis in reversed(others):
+        size = Parameter(f"{buffer.name}_size_{axis}", buffer.shape[axis], INT32)
+        at[axis], number = number % size, number // size
+    at[first] = number
+    return at
+
+
 def clear_stage(buffers: Sequence[Buffer]) -> Stage:
-    """Zeroes small, dense buffers that later stages take maxima into."""
+    """Zeroes the buffers that later stages add to, or take maxima into."""
     one = Axis("d", constant(1))
     rows = [
         Axis("i", Parameter(f"count_{n}", math.prod(buffer.shape), INT32))
         for n, buffer in enumerate(buffers)
     ]
     stores = [
-        store(buffer, [*[constant(0)] * (len(buffer.shape) - 1), i], constant(0.0))
+        store(buffer, _element(buffer, i), cast(constant(0.0), buffer.dtype))
         for buffer, i in zip(buffers, rows, strict=True)
     ]
     domain = Domain(one, one, max(rows, key=lambda axis: axis.size), one)

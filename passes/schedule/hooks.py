@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
-from sdpa_graph.nodes.elements import Axis, Fold, Load, Slot, Store, Update
+from sdpa_graph.nodes.elements import Axis, Fold, Load, Slot, Store, Update, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Hook, Results
+from sdpa_graph.nodes.regions import WHOLE, Domain
 from sdpa_graph.nodes.values import (
     TRUE,
     ZERO,
@@ -39,8 +41,12 @@ def extract(
 class Hooks:
     """`blocks` gives the tile size along each tiled axis. A tile may overhang the axis's end."""
 
-    def __init__(self, blocks: Mapping[Axis, int]) -> None:
+    def __init__(self, blocks: Mapping[Axis, int], domain: Domain | None = None) -> None:
         self._blocks = blocks
+        self._aliases: dict[Value, Value] = {}
+        if domain and domain.part is not WHOLE:
+            h, parts = domain.h, domain.part.extent
+            self._aliases = {h: h // parts, domain.part: h % parts}
         self._hooks: list[Hook] = []
         self._uniforms: dict[Value, Slot] = {}
 
@@ -73,13 +79,13 @@ class Hooks:
             case Store(update=Update.AMAX, value=tile):
                 live = where(self._in_range(tile.axes), tile, 0.0)
                 return Store(value.buffer, value.indices, live, Update.AMAX, TRUE)
-            case Store(indices=(*leading, last)):
+            case Store(indices=(*leading, last), update=update):
                 # The address must vary wherever the value does. Such an axis has size 1.
                 addressed = frozenset().union(*(index.axes for index in value.indices))
                 for axis in self._blocks:
-                    if axis in value.value.axes - addressed:
+                    if axis in value.value.axes - addressed and update is Update.SET:
                         last = last + axis
-                mask = self._in_range(value.axes)
+                mask = _both(value.mask, self._in_range(value.axes))
                 return Store(value.buffer, (*leading, last), value.value, value.update, mask)
         return value
 
@@ -90,18 +96,23 @@ class Hooks:
         results: Results = (),
         stores: Iterable[Value] = (),
         interior: "Results | None" = None,
+        inside: Iterable[Axis] = (),
     ) -> None:
-        """A hook with a parameter `u` takes what is constant for a whole head from there."""
+        """A hook with a parameter `u` takes what is constant for a whole head from there.
+
+        An interior tile never overhangs the axes `inside`, so its loads can be whole vectors.
+        """
         names = tuple(parameters.split())
 
-        def prepared(value: Value) -> Value:
-            value = self.guarded(value)
+        def prepared(value: Value, inside: Iterable[Axis] = ()) -> Value:
+            facts: dict[Value, Value] = {axis.in_range: TRUE for axis in inside}
+            value = substitute(simplify(self.guarded(value), facts), self._aliases)
             return extract(value, _is_uniform, self._uniform) if "u" in names else value
 
         writes = tuple(write for write in map(prepared, stores) if isinstance(write, Store))
         hook = Hook(name, names, map_results(prepared, results), writes)
         if interior is not None:
-            hook = replace(hook, interior=map_results(prepared, interior))
+            hook = replace(hook, interior=map_results(partial(prepared, inside=inside), interior))
         self._hooks.append(hook)
 
     def _uniform(self, value: Value) -> Value:
@@ -111,10 +122,6 @@ class Hooks:
         if not any("u" in hook.parameters for hook in self._hooks):
             return tuple(self._hooks)
         return (Hook("uniforms", ("b", "h"), tuple(self._uniforms) or (ZERO,)), *self._hooks)
-
-
-def is_per_head(value: Value) -> bool:
-    return all(isinstance(axis, Axis) and axis.name in ("b", "h") for axis in value.axes)
 
 
 def _is_uniform(value: Value) -> bool:

@@ -5,13 +5,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.dtypes import FP8, INT32, SIXTEEN_BIT, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, Update
+from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, Update, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, TensorMap
 from sdpa_graph.nodes.regions import Domain
-from sdpa_graph.nodes.values import ZERO, Parameter, Pointwise, Value, is_constant
+from sdpa_graph.nodes.values import (
+    TRUE,
+    ZERO,
+    Parameter,
+    Pointwise,
+    Value,
+    all_of,
+    cast,
+    is_constant,
+)
 from sdpa_graph.passes.schedule.bounds import prefix_length
-from sdpa_graph.passes.schedule.hooks import Hooks, is_per_head
+from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.simplify.identities import simplify
 
 HEAD_SIZES = (64, 128)
 WARPGROUP_ROWS = 64
@@ -28,15 +39,16 @@ class NotForHopperError(Exception):
     """Why a region takes the portable kernel."""
 
 
-def check_operands(operands: Iterable[Value], features: Iterable[Axis]) -> tuple[DataType, int]:
-    dtypes, sizes = {operand.dtype for operand in operands}, {axis.size for axis in features}
+def check_operands(types: Iterable[DataType], features: Iterable[Axis]) -> DataType:
+    """The one type of a kernel's operands."""
+    dtypes, sizes = set(types), {axis.size for axis in features}
     if len(dtypes) > 1 or not dtypes <= {*SIXTEEN_BIT, *FP8}:
         names = " and ".join(sorted(dtype.name for dtype in dtypes))
         raise NotForHopperError(f"its operands are {names}, not of one 16-bit or FP8 type")
     if len(sizes) > 1 or not sizes <= set(HEAD_SIZES):
         given = " and ".join(map(str, sorted(sizes)))
         raise NotForHopperError(f"its head size is {given}, not 64 or 128 throughout")
-    return dtypes.pop(), sizes.pop()
+    return dtypes.pop()
 
 
 def _swizzle(row_bytes: int) -> int:
@@ -59,13 +71,15 @@ class Copies:
         self, name: str, operand: Value, row: Axis, d: Axis, rows: int, swizzle_bytes: int = 0
     ) -> None:
         """An operand is copied as it lies in memory, with zeros after its live rows."""
-        live: Value | None = row.extent
-        match operand:
-            case Pointwise(op=Op.SELECT, args=(condition, loaded, zero)) if is_constant(zero, 0):
-                live, operand = prefix_length(condition, row), loaded
-        if not isinstance(operand, Load) or live is None:
-            raise NotForHopperError("an operand is computed rather than read from memory")
-        self.window(name, operand, row, d, live, rows, swizzle_bytes)
+        conditions = []
+        while isinstance(operand, Pointwise) and operand.op is Op.SELECT:
+            condition, operand, other = operand.args
+            if not is_constant(other, 0):
+                raise NotForHopperError("an operand is selected from two tensors")
+            conditions.append(condition)
+        if not isinstance(operand, Load):
+            raise NotForHopperError("an operand is converted as it is read")
+        self.window(name, operand, row, d, all_of(conditions), rows, swizzle_bytes)
 
     def result(
         self,
@@ -79,7 +93,7 @@ class Copies:
         for write in stores:
             if write.update is Update.SET and fits(write.buffer.dtype) and d in write.value.axes:
                 try:
-                    self.window(name, write, row, d, row.extent, WARPGROUP_ROWS)
+                    self.window(name, write, row, d, TRUE, WARPGROUP_ROWS)
                 except NotForHopperError:
                     continue
                 return write
@@ -91,7 +105,7 @@ class Copies:
         access: Load | Store,
         row: Axis,
         d: Axis,
-        live: Value,
+        is_live: Value,
         rows: int,
         swizzle_bytes: int = 0,
     ) -> None:
@@ -103,19 +117,21 @@ class Copies:
         """
         buffer = access.buffer
         unit = _ALIGNMENT // buffer.dtype.itemsize
-        strides = dict(zip(access.indices, buffer.strides, strict=True))
+        indices = [simplify(index) for index in access.indices]
+        strides = dict(zip(indices, buffer.strides, strict=True))
+        axes = list(zip(indices, buffer.shape, buffer.strides, strict=True))
         outer = [
             (index, size, stride)
-            for index, size, stride in zip(
-                access.indices, buffer.shape, buffer.strides, strict=True
-            )
+            for index, size, stride in axes[buffer.is_ragged :]
             if index not in (row, d, ZERO) and stride
         ]
         row_stride = strides.get(row, 0) if row.size > 1 else unit
-        head_stride = math.gcd(*(stride for _, _, stride in outer)) or unit
+        head_stride = math.gcd(unit * buffer.is_ragged, *(stride for *_, stride in outer)) or unit
         heads = 1 + sum((size - 1) * stride // head_stride for _, size, stride in outer)
 
-        if strides.get(d) != 1 or not all(is_per_head(index) for index, _, _ in outer):
+        live = prefix_length(simplify(is_live & access.mask), row)
+        others = (index for index in indices if index not in (row, d))
+        if strides.get(d) != 1 or live is None or not all(map(is_per_head, others)):
             raise NotForHopperError(f"tensor {buffer.name!r} is not read in contiguous rows")
         if (
             buffer.alignment < _ALIGNMENT
@@ -130,23 +146,41 @@ class Copies:
         head: Value = ZERO
         for n, (index, _, stride) in enumerate(outer):
             head = head + index * Parameter(f"{name}_step_{n}", stride // head_stride, INT32)
-        self._locations[name] = head, live
+        slide, slides = live, _WRAP + 1
+        if buffer.is_ragged:
+            if max(heads, row_stride // unit) > _WRAP // 4:
+                raise NotForHopperError(f"the strides of tensor {buffer.name!r} are too large")
+            # A start may be too far for the head axis, so the second axis takes whole rows of it.
+            row_units = Parameter(f"{name}_row_units", row_stride // unit, INT32)
+            leap = Parameter(f"{name}_leap", _WRAP // (row_stride // unit), INT32)
+            start = indices[0] // unit
+            skipped = start // _WRAP * leap
+            head = head + cast(start - skipped * row_units, INT32)
+            slide, slides, heads = live + cast(skipped, INT32), _MAX_COORDINATE, _MAX_COORDINATE
+        self._locations[name] = head, live, slide
         self.maps[name] = TensorMap(
             buffer,
-            shape=(_WRAP + 1, _WRAP + 1, heads, _WRAP, d.size),
+            shape=(_WRAP + 1, slides, heads, _WRAP, d.size),
             strides=(_WRAP_STRIDE - row_stride, row_stride, head_stride, row_stride, 1),
             block=(1, 1, 1, rows, d.size),
             swizzle_bytes=swizzle_bytes or _swizzle(d.size * buffer.dtype.itemsize),
         )
 
-    def workspace(self, name: str, buffer: Buffer, block: tuple[int, ...], group: int = 1) -> None:
+    def workspace(
+        self, name: str, buffer: Buffer, block: tuple[int, ...], staging: Staging
+    ) -> None:
         """Maps a dense buffer of (batch, heads, ...) as one matrix, or one vector."""
         columns = buffer.shape[-1:] if len(block) == 2 else ()
         rows = math.prod(buffer.shape) // math.prod(columns)
         if rows > _MAX_COORDINATE:
             raise NotForHopperError("its workspace has more than 2**31 rows")
         batch, heads = buffer.shape[:2]
-        head = self.domain.b * Parameter(f"{name}_heads", heads, INT32) + self.domain.h // group
-        self._locations[name] = head * Parameter(f"{name}_rows", rows // batch // heads, INT32)
+        head = staging.sequence * Parameter(f"{name}_heads", heads, INT32)
+        head += self.domain.h // staging.group
+        first = staging.place(ZERO)
+        if staging.packing and len(buffer.shape) == 5:  # transposed tiles
+            first = first // buffer.shape[-1] * buffer.shape[-2]
+        head_rows = Parameter(f"{name}_rows", rows // batch // heads, INT32)
+        self._locations[name] = head * head_rows + first
         swizzle = _swizzle(block[-1] * buffer.dtype.itemsize) if columns else 0
         self.maps[name] = TensorMap(buffer, (rows, *columns), (*columns, 1), block, swizzle)

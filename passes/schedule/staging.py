@@ -1,18 +1,18 @@
 """Stages that prepare a region's operands in workspace, padded to whole tiles."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Update, load, scratch, store
-from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import (
+    TRUE,
     ZERO,
     Constant,
     Parameter,
-    Pointwise,
     Value,
     cast,
     constant,
@@ -21,7 +21,10 @@ from sdpa_graph.nodes.values import (
 )
 from sdpa_graph.passes.schedule.generic import map_stage
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
+from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count, whole_rows
+from sdpa_graph.passes.schedule.workspace_rows import PackedRows
+from sdpa_graph.passes.simplify.groups import group_size, in_groups
+from sdpa_graph.passes.simplify.identities import simplify
 
 # Gives the row of the source that goes to each place.
 RowOrder = Callable[[Value], Value]
@@ -43,14 +46,7 @@ def paired_order(i: Value) -> Value:
 
 def heads_sharing(operand: Value, h: Axis) -> int:
     """How many neighbouring heads read the same operand."""
-    if h not in operand.axes:
-        return h.size
-    for value in walk([operand]):
-        match value:
-            case Pointwise(op=Op.FLOORDIV, args=(index, Constant(number=group))) if index is h:
-                if h not in substitute(operand, {value: ZERO}).axes:
-                    return int(group)
-    return 1
+    return math.gcd(group_size(operand, h), h.size)
 
 
 @dataclass
@@ -62,6 +58,7 @@ class Staging:
     block: int
     order: RowOrder = natural_order
     group: int = 1
+    packing: PackedRows | None = None
     _stores: list[Value] = field(default_factory=list)
     _features: dict[Axis, None] = field(default_factory=dict)
 
@@ -72,7 +69,24 @@ class Staging:
 
     @property
     def _heads(self) -> tuple[int, int]:
-        return self.region.b.size, self.region.h.size // self.group
+        return 1 if self.packing else self.region.b.size, self.region.h.size // self.group
+
+    @property
+    def rows(self) -> int:
+        """How many a buffer has for each head."""
+        return self.packing.capacity if self.packing else self._i.size
+
+    @property
+    def sequence(self) -> Value:
+        """The batch index in a buffer."""
+        return ZERO if self.packing else self.region.b
+
+    def place(self, row: Value) -> Value:
+        """Where a row of the sequence at hand lies in a buffer."""
+        return self.packing.start + row if self.packing else row
+
+    def holds(self, row: Value) -> Value:
+        return row < self.packing.count if self.packing else TRUE
 
     def _read(self, value: Value, features: Iterable[Axis] = ()) -> Value:
         """`value` at the source row of each place. In this stage, h counts groups."""
@@ -80,37 +94,48 @@ class Staging:
         self._features |= dict.fromkeys([*features, *folded])
         h = self.region.h
         guarded = Hooks({self.row: self.block}).guarded(value)
-        return substitute(guarded, {self.row: self.order(self._i), h // self.group: h})
+        groups = in_groups(guarded, h, self.group, h)
+        return substitute(guarded, {self.row: self.order(self._i), **groups})
 
     def _live(self, value: Value) -> Value:
         return Hooks({self.row: self.block}).within(value, [self.row], 0)
 
+    def _fill(self, buffer: Buffer, at: tuple[Value, ...], value: Value) -> None:
+        at = self.sequence, self.region.h, *at
+        self._stores.append(store(buffer, at, value, mask=self.holds(self._i)))
+
     def vectors(self, values: list[Value]) -> Buffer:
         """One fp32 number a row for each value, as (batch, head, value, row)."""
-        buffer = scratch("rows", FLOAT, (*self._heads, len(values), self._i.size))
+        buffer = scratch("rows", FLOAT, (*self._heads, len(values), self.rows))
         for n, value in enumerate(values):
-            at = self.region.b, self.region.h, constant(n), self.order(self._i)
-            self._stores.append(store(buffer, at, self._read(self._live(value))))
+            at = constant(n), self.place(self.order(self._i))
+            self._fill(buffer, at, self._read(self._live(value)))
         return buffer
 
     def zeros(self, name: str, value: Constant, d: Axis) -> Buffer:
-        buffer = scratch(name, value.dtype, (*self._heads, self._i.size, d.size))
+        buffer = scratch(name, value.dtype, (*self._heads, self.rows, d.size))
         self._features[d] = None
-        self._stores.append(store(buffer, (self.region.b, self.region.h, self._i, d), value))
+        self._fill(buffer, (self.place(self._i), d), value)
         return buffer
+
+    def copy(self, operand: Value, d: Axis) -> Value:
+        """For later stages: the same elements, read from dense rows."""
+        buffer = scratch("operand", operand.dtype, (*self._heads, self.rows, d.size))
+        self._fill(buffer, (self.place(self._i), d), self._read(operand, [d]))
+        at = self.sequence, self.region.h // self.group, self.place(self.row), d
+        return simplify(load(buffer, at, self.holds(self.row)))
 
     def transposed(self, name: str, operand: Value, d: Axis, tile: int) -> Buffer:
         """Whole [feature, row] tiles: FP8 wgmma needs the summed axis to be contiguous."""
         i = self._i
-        buffer = scratch(name, operand.dtype, (*self._heads, i.size // tile, d.size, tile))
-        at = self.region.b, self.region.h, i // tile, d, i % tile
-        self._stores.append(store(buffer, at, self._read(operand, [d])))
+        buffer = scratch(name, operand.dtype, (*self._heads, self.rows // tile, d.size, tile))
+        self._fill(buffer, (self.place(i) // tile, d, i % tile), self._read(operand, [d]))
         return buffer
 
     def amax(self, name: str, value: Value) -> Value:
         """For later stages: the largest magnitude of `value` in the head at hand."""
         b, h = self.region.b, self.region.h
-        buffer = scratch(name, FLOAT, self._heads)
+        buffer = scratch(name, FLOAT, (b.size, self._heads[1]))
         live = self._live(value)
         self._stores.append(store(buffer, (b, h), cast(self._read(live), FLOAT), Update.AMAX))
         return load(buffer, (b, h // self.group))
@@ -122,4 +147,6 @@ class Staging:
         groups = Axis("h", Parameter("h_size", self._heads[1], INT32))
         columns = dict.fromkeys([widest, *self._features], feature_block(widest))
         domain = Domain(self.region.b, groups, self._i, widest)
-        return [map_stage(name, domain, self._stores, {self._i: self.block, **columns})]
+        blocks = {self._i: whole_rows(widest, self.block), **columns}
+        starts = [self.packing.stage] if self.packing else []
+        return [*starts, map_stage(name, domain, self._stores, blocks)]

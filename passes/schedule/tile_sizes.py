@@ -1,13 +1,12 @@
 """Tile sizes for the portable kernels: the first row of a table that fits in shared memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from sdpa_graph.nodes.dtypes import DataType
-from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.elements import Axis, Load
+from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, ForwardRegion, Product
 from sdpa_graph.nodes.targets import Target
-
-# Triton keeps some shared memory for itself, for reductions and changes of layout.
-_USABLE_FRACTION = 0.8
+from sdpa_graph.nodes.values import Value, walk
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,11 @@ _BACKWARD = (
     Tiling(32, 64, 2, 8),
     Tiling(32, 32, 1, 4),
 )
-_SMALLEST = Tiling(16, 16, 1, 4)
+# A head that is too wide for a tile is taken in slices, as wide as will fit.
+_WIDTHS = (256, 128, 64, 32)
+_MIN_ROWS = 16
+# What four warps hold of a tile of whole rows.
+_ROW_TILE_ELEMENTS = 2**14
 
 
 def power_of_two(size: int) -> int:
@@ -50,25 +53,63 @@ def feature_block(axis: Axis) -> int:
     return max(32, power_of_two(axis.size))
 
 
-def forward_tiling(target: Target, dtype: DataType, features: int) -> Tiling:
-    def elements(t: Tiling) -> int:
-        return (t.block_i + 2 * t.pipeline_depth * t.block_j) * features + t.block_i * t.block_j
-
-    return _first_fit(target, dtype, features, {t: elements(t) for t in _FORWARD})
+def whole_rows(d: Axis, most: int) -> int:
+    """How many rows a pointwise kernel takes, if each must lie in one tile."""
+    return min(most, _ROW_TILE_ELEMENTS // feature_block(d))
 
 
-def backward_tiling(target: Target, dtype: DataType, features: int) -> Tiling:
-    def elements(t: Tiling) -> int:
-        rows = 3 * t.block_j + 2 * (t.pipeline_depth + 1) * t.block_i
-        return rows * features + 2 * t.block_i * t.block_j
+def forward_tiling(target: Target, region: ForwardRegion) -> Tiling:
+    products = len(region.products)
 
-    return _first_fit(target, dtype, features, {t: elements(t) for t in _BACKWARD})
+    def rows(t: Tiling) -> int:
+        return products * t.block_i + (products + 1) * t.pipeline_depth * t.block_j
+
+    fitting = max(_MIN_ROWS, power_of_two(region.domain.i.size))
+    table = [replace(t, block_i=fitting, warps=4) if fitting < t.block_i else t for t in _FORWARD]
+    scores = [region.softmax.score] if region.softmax else []
+    loaded = _tile_bytes(region.domain, [region.drain.weight, *scores])
+    return _first_fit(target, table, rows, [*region.products, region.drain], loaded)
 
 
-def _first_fit(target: Target, dtype: DataType, features: int, needs: dict[Tiling, int]) -> Tiling:
-    # FP8 tiles count double: they are also held transposed, or widened where FP8 is emulated.
-    budget = target.shared_memory * _USABLE_FRACTION / max(dtype.itemsize, 2)
-    for tiling, elements in needs.items():
-        if features <= tiling.max_features and elements <= budget:
-            return tiling
-    return list(needs)[-1] if dtype.itemsize == 1 else _SMALLEST
+def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
+    def rows(t: Tiling) -> int:
+        return 3 * t.block_j + 2 * (t.pipeline_depth + 1) * t.block_i
+
+    drains = list(region.drains.values())
+    loaded = _tile_bytes(region.domain, (drain.weight for drain in drains))
+    return _first_fit(target, _BACKWARD, rows, [*region.products, *drains], loaded)
+
+
+def sweep_tiling(products: Sequence[Product]) -> Tiling:
+    side = 64 if _element_bytes(products) == 2 else 32
+    return Tiling(side, side, 1, 4, max_features=side)
+
+
+def _element_bytes(matmuls: Iterable[Product | Drain]) -> int:
+    """FP8 is also held transposed, or widened where it is emulated. fp32 is held as two TF32s."""
+    operands = (each.rows if isinstance(each, Product) else each.operand for each in matmuls)
+    return 8 if any(operand.dtype.itemsize == 4 for operand in operands) else 2
+
+
+def _tile_bytes(domain: Domain, roots: Iterable[Value]) -> int:
+    """What the loop loads for each score, such as a bias."""
+    loads = (x for x in walk(roots) if isinstance(x, Load) and {domain.i, domain.j} <= x.axes)
+    return sum(each.dtype.itemsize for each in loads)
+
+
+def _first_fit(
+    target: Target,
+    table: Sequence[Tiling],
+    operand_rows: Callable[[Tiling], int],
+    matmuls: Sequence[Product | Drain],
+    loaded_bytes: int,
+) -> Tiling:
+    widest, itemsize = max(feature_block(each.feature) for each in matmuls), _element_bytes(matmuls)
+    for limit in _WIDTHS:
+        width = min(widest, limit)
+        for t in table:
+            score_bytes = 2 * itemsize + t.pipeline_depth * loaded_bytes
+            needed = operand_rows(t) * width * itemsize + t.block_i * t.block_j * score_bytes
+            if width <= t.max_features and needed <= target.shared_memory * target.tile_fraction:
+                return replace(t, max_features=width)
+    return replace(table[-1], max_features=_WIDTHS[-1])

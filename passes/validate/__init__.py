@@ -8,6 +8,7 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate.attention import attention_problems
+from sdpa_graph.passes.validate.callbacks import scope_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.operations import common_problems, operation_problems
 from sdpa_graph.passes.validate.structure import structure_problems
@@ -22,6 +23,7 @@ def validate(graph: Graph, target: Target) -> Report:
 
 def _problems(graph: Graph, target: Target) -> Iterator[Problem]:
     yield from tensor_problems(graph, target)
+    yield from scope_problems(graph)
     for node in graph.ordered_nodes:
         view = NodeView(graph, node)
         if not view.inputs_have_shapes:

@@ -1,113 +1,127 @@
-"""Rules on the four attention nodes."""
+"""Rules on the options of the four attention nodes, and on which of their ports go together."""
 
-import math
 from collections.abc import Iterator
 
-from sdpa_graph.nodes.attention import LENGTH_PORTS, AttentionNode, Sdpa, is_scalar_port
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.attention import LENGTH_PORTS, PAGE_TABLES, AttentionNode, Sdpa, SdpaBackward
+from sdpa_graph.nodes.dtypes import BOOLEAN
 from sdpa_graph.nodes.errors import Problem
-from sdpa_graph.nodes.targets import MAX_FEATURES
-from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.passes.validate.attention_ports import shape_problems, type_problems
+from sdpa_graph.passes.validate.callbacks import captured_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.tensors import FLOAT_MAX
 
-_AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
-_OPERAND_PORTS = ("q", "k", "v", "dO")
-_RESULT_PORTS = ("O", "dQ", "dK", "dV")
+_MAX_PARTS = 2**16
+
+# A port, and one that it cannot do without.
+_NEEDS = (
+    ("dSink_token", "sink_token"),
+    ("dropout_mask", "dropout_scale"),
+    ("dropout_scale", "dropout_mask"),
+    ("dropout_scale_inv", "dropout_mask"),
+)
 
 
 def attention_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
-    yield from _shapes(view)
-    yield from _types(view, node)
-    yield from _options(view, node)
-
-
-def _shapes(view: NodeView) -> Iterator[Problem]:
-    dims = {port: tensor.dim for port, tensor in view.inputs.items()}
-    misshapen = [port for port in "qkv" if len(dims[port]) != 4]
-    for port in misshapen:
-        yield view.invalid(f"{port} has dim {dims[port]}, but needs 4 axes", _AXES_HINT)
-    if misshapen:
-        return
-
-    batch, heads, queries, features = dims["q"]
-    (_, key_heads, keys, _), (_, value_heads, _, value_features) = dims["k"], dims["v"]
-    expected: dict[str, Shape] = {
-        "k": (batch, key_heads, keys, features),
-        "v": (batch, value_heads, keys, value_features),
-        "o": (batch, heads, queries, value_features),
-        "dO": (batch, heads, queries, value_features),
-        "stats": (batch, heads, queries, 1),
-    }
-    for port, dim in dims.items():
-        if port in expected and dim != expected[port]:
-            yield view.invalid(
-                f"{port} has dim {dim}, but beside q {dims['q']} it must be {expected[port]}",
-                _AXES_HINT,
-            )
-        elif port in LENGTH_PORTS and dim != (batch, 1, 1, 1):
-            yield view.invalid(
-                f"{port} has dim {dim}, but must be {(batch, 1, 1, 1)}",
-                "give one length for each sequence of the batch",
-            )
-        elif is_scalar_port(port) and (math.prod(dim) != 1 or len(dim) > 4):
-            yield view.unsupported(
-                f"{port} has dim {dim}, but scales are per tensor", "use dim (1, 1, 1, 1)"
-            )
-    for role, shared in (("key", key_heads), ("value", value_heads)):
-        if heads % shared:
-            yield view.invalid(
-                f"{heads} query heads cannot share {shared} {role} heads evenly",
-                f"use a number of {role} heads that divides {heads}; {_AXES_HINT}",
-            )
-    for port, size in (("q", features), ("v", value_features)):
-        if size > MAX_FEATURES:
-            yield view.unsupported(
-                f"{port} has {size} features a head, and the limit is {MAX_FEATURES}",
-                f"use narrower heads; {_AXES_HINT}",
-            )
-
-
-def _types(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
-    operand_types = FP8 if node.IS_FP8 else SIXTEEN_BIT
-    query_type = view.inputs["q"].data_type
-    for port, tensor in view.ports.items():
-        allowed: tuple[DataType, ...]
-        if port in _OPERAND_PORTS:
-            allowed = (query_type,) if query_type in operand_types else operand_types
-        elif port in ("o", *_RESULT_PORTS):
-            allowed = (*(FP8 if node.IS_FP8 else ()), *SIXTEEN_BIT, FLOAT)
-        else:
-            allowed = (INT32,) if port in LENGTH_PORTS else (FLOAT,)
-        if tensor.data_type in (*allowed, DataType.NOT_SET):
-            continue
-        names = " or ".join(dtype.name for dtype in allowed)
-        fix = f"call set_data_type on {port}"
-        if port in _OPERAND_PORTS:
-            fix += "; the operands share a type, 16-bit for sdpa and FP8 for sdpa_fp8"
-        problem = view.unsupported if port in _OPERAND_PORTS else view.invalid
-        yield problem(f"{port} is {tensor.data_type.name}, but must be {names}", fix)
-
-
-def _options(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
-    given = [port for port in LENGTH_PORTS if port in view.inputs]
-    if node.use_padding_mask and len(given) < 2:
-        missing = " and ".join(port for port in LENGTH_PORTS if port not in given)
-        yield view.invalid(f"use_padding_mask is set without {missing}", "pass both lengths")
-    if given and not node.use_padding_mask:
-        yield view.invalid(
-            f"{' and '.join(given)} would have no effect", "pass use_padding_mask=True"
-        )
-    if node.right_bound not in (None, 0):
-        yield view.unsupported(
-            f"the right bound is {node.right_bound}", "use 0 (causal) or None (no mask)"
-        )
-    if not abs(node.attn_scale) <= FLOAT_MAX:
-        yield view.invalid(
-            f"attn_scale is {node.attn_scale}", "use a finite number that fits FLOAT"
-        )
-    results = ("O",) if isinstance(node, Sdpa) else ("dQ", "dK", "dV")
+    yield from shape_problems(view, node)
+    yield from type_problems(view, node)
+    yield from _lengths(view, node)
+    yield from _scores(view, node)
+    yield from _dropout(view, node)
+    for port, needed in _NEEDS:
+        if port in view.ports and needed not in view.ports:
+            yield view.invalid(f"{port} is given without {needed}", f"pass {needed} too")
+    if isinstance(node, Sdpa):
+        yield from _forward(view, node)
+    elif isinstance(node, SdpaBackward):
+        yield from captured_problems(view, node)
+    results = [port for port in node.outputs if not port.startswith(("amax_", "Stats"))]
     if not any(map(view.is_used, results)):
         yield view.invalid(
             f"nothing uses {' or '.join(results)}", "call set_output(True) on the results you need"
         )
+
+
+def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    given = [port for port in LENGTH_PORTS if port in view.inputs]
+    totals = {"q": node.max_total_seq_len_q, "kv": node.max_total_seq_len_kv}
+    missing = []
+    for side, total in totals.items():
+        own = [port for port in given if port.endswith(f"_{side}")]
+        if not own:
+            missing.append(f"seq_len_{side}")
+        elif len(own) > 1:
+            yield view.invalid(f"{' and '.join(own)} give the same lengths", "pass only one")
+        if total is not None and (total < 0 or not own):
+            yield view.invalid(
+                f"max_total_seq_len_{side} is {total}, and must bound the sum of seq_len_{side}",
+                "pass the lengths and a bound of 0 or more, or leave it out",
+            )
+    if node.use_padding_mask and missing:
+        yield view.invalid(
+            f"use_padding_mask is set without {' and '.join(missing)}", "pass both lengths"
+        )
+    if given and not node.use_padding_mask and "score_mod" not in view.inputs:
+        yield view.invalid(
+            f"{' and '.join(given)} would have no effect", "pass use_padding_mask=True"
+        )
+    keys = node.paged_attention_max_seq_len_kv
+    if keys is not None and not any(map(node.is_paged, PAGE_TABLES)):
+        if view.inputs["k"].dim[2:3] != (keys,):
+            yield view.invalid(
+                f"paged_attention_max_seq_len_kv is {keys}, but nothing is paged",
+                "pass a page table, or leave it out",
+            )
+
+
+def _scores(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    if not abs(node.attn_scale) <= FLOAT_MAX:
+        yield view.invalid(
+            f"attn_scale is {node.attn_scale}", "use a finite number that fits FLOAT"
+        )
+    elif node.attn_scale != 1 and "attn_scale" in view.inputs:
+        yield view.invalid("attn_scale is both a number and a tensor", "keep only one")
+    if "alibi_slopes" in view.inputs and not node.use_alibi_mask:
+        yield view.invalid("alibi_slopes would have no effect", "set use_alibi_mask")
+    if node.right_bound is not None and node.right_bound < 0:
+        yield view.invalid(
+            f"the right bound is {node.right_bound}", "use 0 (causal) or more, or None for no bound"
+        )
+    if node.left_bound is not None and node.left_bound < 1:
+        yield view.invalid(
+            f"the left bound is {node.left_bound}, but counts the diagonal itself",
+            "use 1 (the diagonal) or more, or None for no bound",
+        )
+    bias = view.inputs.get("bias")
+    if "dBias" in view.outputs and bias and bias.data_type is BOOLEAN:
+        yield view.invalid("a BOOLEAN bias is a mask, and has no gradient", "leave out dBias")
+
+
+def _dropout(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    p = node.dropout_probability
+    has = [p is not None, "seed" in view.inputs, "offset" in view.inputs]
+    if any(has) and (not all(has) or "dropout_mask" in view.inputs):
+        yield view.invalid(
+            "its dropout is incomplete, or both random and given",
+            "pass dropout=(probability, seed, offset) or dropout=(mask, scale)",
+        )
+    if p is not None and not 0 <= p < 1:
+        yield view.invalid(f"the dropout probability is {p}", "use at least 0, and less than 1")
+    if "rng_dump" in view.outputs and p is None and "dropout_mask" not in view.inputs:
+        yield view.invalid("rng_dump is given without dropout", "pass dropout, or leave it out")
+
+
+def _forward(view: NodeView, node: Sdpa) -> Iterator[Problem]:
+    controls = {"kv_splits": node.kv_splits, "kv_split_size": node.kv_split_size}
+    given = {name: number for name, number in controls.items() if number is not None}
+    if len(given) > 1:
+        yield view.invalid("kv_splits and kv_split_size are both given", "pass only one")
+    keys = node.score_shape(view.dims)[-1:] or (1,)
+    for name, number in given.items():
+        if number < 1:
+            yield view.invalid(f"{name} is {number}", "use 1 or more, or None to leave it open")
+        elif (number if name == "kv_splits" else keys[0] / number) > _MAX_PARTS:
+            yield view.unsupported(
+                f"{name} is {number}, which makes more than {_MAX_PARTS} parts", "use fewer parts"
+            )
+    if node.stats_use_log2 and "Stats" not in view.outputs:
+        yield view.invalid("stats_use_log2 would have no effect", "pass generate_stats=True")

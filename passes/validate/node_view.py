@@ -12,6 +12,7 @@ class NodeView:
         self.inputs = {port: graph.tensors[at] for port, at in node.inputs.items()}
         self.outputs = {port: graph.tensors[at] for port, at in node.outputs.items()}
         self.ports = self.inputs | self.outputs
+        self.dims = {port: tensor.dim for port, tensor in self.ports.items()}
 
     @property
     def inputs_have_shapes(self) -> bool:

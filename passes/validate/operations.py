@@ -1,13 +1,14 @@
-"""Rules on pointwise, reduction, matmul and view nodes, and those that all nodes share."""
+"""Rules on pointwise, reduction, matmul, gather and view nodes, and those that all nodes share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.operations import (
+    GatherNode,
     IndexNode,
     MatmulNode,
     Node,
@@ -24,7 +25,7 @@ from sdpa_graph.passes.validate.node_view import NodeView
 
 
 def common_problems(view: NodeView) -> Iterator[Problem]:
-    implied = result_shapes(view.node, view.inputs)
+    implied = result_shapes(view.node, view.dims)
     for port, tensor in view.outputs.items():
         if port in implied and tensor.dim != implied[port]:
             yield view.invalid(
@@ -52,7 +53,7 @@ def _compute_types(node: Node) -> tuple[DataType, ...]:
             return FLOAT, *INTEGERS, BOOLEAN
         case PointwiseNode(mode=mode) if mode in KEEP_INTEGERS:
             return FLOAT, *INTEGERS
-        case IndexNode() | TransposeNode() | SliceNode():
+        case IndexNode() | TransposeNode() | SliceNode() | GatherNode():
             return FLOAT, *INTEGERS
     return (FLOAT,)
 
@@ -63,6 +64,8 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
             yield from _pointwise(view, node)
         case MatmulNode():
             yield from _matmul(view)
+        case GatherNode():
+            yield from _gather(view, node)
         case ReductionNode():
             yield from _reduction(view, node)
         case ReshapeNode():
@@ -84,14 +87,33 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
             yield from _slice(view, node)
 
 
-def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
-    dims = [tensor.dim for tensor in view.inputs.values()]
+def _broadcasting(view: NodeView, ports: Iterable[str]) -> Iterator[Problem]:
+    dims = [view.dims[port] for port in ports]
     aligned_axes = zip_longest(*(dim[::-1] for dim in dims), fillvalue=1)
     if any(len(set(sizes) - {1}) > 1 for sizes in aligned_axes):
         yield view.invalid(
             f"dims {' and '.join(map(str, dims))} do not broadcast",
             "on each axis the sizes must be equal or 1",
         )
+
+
+def _gather(view: NodeView, node: GatherNode) -> Iterator[Problem]:
+    dim, ports = view.dims["input"], node.index_ports
+    if len(ports) != len(dim):
+        yield view.invalid(
+            f"there are {len(ports)} indices for dim {dim}", "give one for each axis, 0 for size 1"
+        )
+    yield from _broadcasting(view, ports)
+    for port in ports:
+        if (dtype := view.inputs[port].data_type) not in (*INTEGERS, DataType.UINT8):
+            yield view.invalid(
+                f"{port} is {dtype.name}, but an index is an integer",
+                "divide with //, or call set_data_type(data_type.INT32) on it",
+            )
+
+
+def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
+    yield from _broadcasting(view, node.inputs)
     for parameter, number in node.parameters.items():
         if parameter not in node.mode.parameters:
             yield view.invalid(f"{node.mode.method} takes no {parameter!r}", "remove it")
@@ -119,7 +141,7 @@ def _matmul(view: NodeView) -> Iterator[Problem]:
             "on each batch axis the smaller size must divide the larger",
         )
     for port, tensor in view.inputs.items():
-        if tensor.data_type in (*INTEGERS, BOOLEAN):
+        if tensor.data_type in (*INTEGERS, DataType.UINT8, BOOLEAN):
             yield view.unsupported(
                 f"{port} is {tensor.data_type.name}, but matmul multiplies floats",
                 "convert it with identity and set_data_type",

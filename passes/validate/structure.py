@@ -15,6 +15,7 @@ def structure_problems(graph: Graph) -> Iterator[Problem]:
         yield from _port_problems(node)
 
     writers = Counter(position for node in graph.nodes for position in node.outputs.values())
+    writers.update(graph.suppliers.keys())
     for position, count in writers.items():
         if count > 1:
             yield Problem(
@@ -36,11 +37,15 @@ def structure_problems(graph: Graph) -> Iterator[Problem]:
 
 
 def _port_problems(node: Node) -> Iterator[Problem]:
-    for given, known in ((node.inputs, node.input_ports), (node.outputs, node.OUTPUTS)):
-        fix = f"its ports are {', '.join(known)}"
-        for port in known:
-            if port not in given and port not in node.OPTIONAL_PORTS:
+    sides = (
+        (node.inputs, node.input_ports, node.OPTIONAL_INPUTS),
+        (node.outputs, node.output_ports, node.OPTIONAL_OUTPUTS),
+    )
+    for given, required, optional in sides:
+        fix = f"its ports are {', '.join((*required, *optional))}"
+        for port in required:
+            if port not in given:
                 yield Problem(node.label, f"port {port} has no tensor", fix, node.source)
         for port in given:
-            if port not in known:
+            if port not in (*required, *optional):
                 yield Problem(node.label, f"there is no port {port!r}", fix, node.source)

@@ -10,6 +10,7 @@ from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.nodes.tensor import Tensor, may_overlap
+from sdpa_graph.passes.validate.ragged import Finding, ragged_findings
 
 # Indices along an axis are 32-bit, with room left for a tile that overhangs the end.
 MAX_AXIS_SIZE = 2**30
@@ -18,9 +19,6 @@ MAX_SPAN_BYTES = 2**62
 # The largest number that rounds to a finite FLOAT.
 FLOAT_MAX = float.fromhex("0x1.fffffefffffffp127")
 SCALAR_TYPES = (FLOAT, INT32, INT64)
-
-# (message, fix, unsupported)
-Finding = tuple[str, str, bool]
 
 
 def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
@@ -37,11 +35,12 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
         users_of_uid[tensor.uid].append(position)
         if position not in subjects:
             continue
-        is_result = position in graph.producers
+        is_result = position in graph.producers or position in graph.suppliers
         findings = [
             *_layout(tensor, is_result),
             *_element_type(tensor, target),
             *_role(tensor, is_result),
+            *ragged_findings(graph, position),
         ]
         problem = partial(Problem, subjects[position], source=tensor.source)
         for message, fix, unsupported in findings:
@@ -63,11 +62,15 @@ def _subjects(graph: Graph) -> dict[int, str]:
     for node in graph.ordered_nodes:
         for port, position in (*node.inputs.items(), *node.outputs.items()):
             subjects.setdefault(position, f"{graph.label(position)}, {port} of {node.label}")
+    for position, subject in list(subjects.items()):
+        if (offsets := graph.tensors[position].ragged_offset) is not None:
+            subjects.setdefault(offsets, f"{graph.label(offsets)}, the ragged offset of {subject}")
     return subjects
 
 
 def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
     dim, stride = tensor.dim, tensor.stride
+    first = int(tensor.is_ragged)  # offsets stand in for the batch stride
     if not dim:
         if not is_result:
             yield "it has no dim", "pass dim, or call set_dim", False
@@ -86,7 +89,7 @@ def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
     elif tensor.span_bytes > MAX_SPAN_BYTES:
         message = f"dim {dim} and stride {stride} span more than {MAX_SPAN_BYTES} bytes"
         yield message, "strides count elements; check them", False
-    elif is_result and not tensor.is_virtual and may_overlap(dim, stride):
+    elif is_result and not tensor.is_virtual and may_overlap(dim[first:], stride[first:]):
         message = f"an output with dim {dim} and stride {stride} may overwrite its own elements"
         yield message, "make each axis step over all the axes inside it", False
 

@@ -17,3 +17,7 @@ class Executable(Protocol):
 
 class KernelCompileError(RuntimeError):
     """Triton could not compile one of a plan's stages."""
+
+
+class SharedMemoryError(KernelCompileError):
+    """A stage compiled, but needs more shared memory than its target has."""

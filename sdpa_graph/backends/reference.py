@@ -5,18 +5,22 @@ Every float is held in fp32, so a cast to a narrower type only rounds.
 
 import ctypes
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import reduce
 from types import SimpleNamespace
 
 import torch
 
+from sdpa_graph.backends import reference_philox
 from sdpa_graph.backends.torch_interop import on_stream, torch_dtype
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,
+    Gather,
     Index,
     Input,
     Matmul,
@@ -24,11 +28,12 @@ from sdpa_graph.nodes.primitives import (
     Reduce,
     Repeat,
     Reshape,
+    Scatter,
     Slice,
     Transpose,
 )
-from sdpa_graph.nodes.tensor import Tensor
-from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
+from sdpa_graph.nodes.tensor import Shape, Tensor
+from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, walk
 
 
 class ReferenceExecutable:
@@ -41,20 +46,24 @@ class ReferenceExecutable:
         self._device = torch.device(device)
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
+        outputs = self._program.outputs
         with nullcontext() if self._device.type == "cpu" else on_stream(stream, self._device):
-            results = self._evaluate(addresses)
-            for position, value in self._program.outputs.items():
-                output = _view(addresses[position], self._program.tensors[position], self._device)
-                output.copy_(results[value])
+            results = self._evaluate(list(outputs.values()), addresses)
+            for position, value in outputs.items():
+                for part, memory in self._parts(position, addresses):
+                    memory.copy_(results[value][part])
 
-    def _evaluate(self, addresses: Mapping[int, int]) -> dict[Value, torch.Tensor]:
-        """The outputs' values. Every other value is dropped after its last use."""
-        uses = Counter(operand for value in self._program.values for operand in value.operands)
-        uses.update(self._program.outputs.values())
+    def _evaluate(
+        self, roots: Sequence[Value], addresses: Mapping[int, int]
+    ) -> dict[Value, torch.Tensor]:
+        """The values of `roots`. Every other value is dropped after its last use."""
+        values = walk(roots)
+        uses = Counter(operand for value in values for operand in value.operands)
+        uses.update(roots)
         live: dict[Value, torch.Tensor] = {}
-        for value in self._program.values:
+        for value in values:
             if isinstance(value, Input):
-                live[value] = self._read(value, addresses[value.position])
+                live[value] = self._read(value, addresses)
             elif value.operands:
                 live[value] = _compute(value, [live[operand] for operand in value.operands])
             else:
@@ -65,10 +74,36 @@ class ReferenceExecutable:
                     del live[operand]
         return live
 
-    def _read(self, value: Input, address: int) -> torch.Tensor:
-        tensor = self._program.tensors[value.position]
-        home = torch.device("cpu") if tensor.is_pass_by_value else self._device
-        return _view(address, tensor, home).to(self._device, _held_as(value.dtype))
+    def _read(self, value: Input, addresses: Mapping[int, int]) -> torch.Tensor:
+        dense = torch.zeros(value.shape, dtype=_held_as(value.dtype), device=self._device)
+        for part, memory in self._parts(value.position, addresses):
+            dense[part] = memory.to(dense)
+        return dense
+
+    def _parts(
+        self, position: int, addresses: Mapping[int, int]
+    ) -> Iterator[tuple[tuple[slice, ...], torch.Tensor]]:
+        """Which elements of a tensor exist, and their memory: all at once, or by sequence."""
+        tensor, ragged = self._program.tensors[position], self._program.ragged.get(position)
+        if ragged is None:
+            home = torch.device("cpu") if tensor.is_pass_by_value else self._device
+            yield (), _view(addresses[position], tensor, home)
+            return
+        numbers = self._evaluate([ragged.start, *ragged.lengths.values()], addresses)
+        for b, start in enumerate(numbers[ragged.start].flatten().tolist()):
+            dim = [1, *tensor.dim[1:]]
+            for axis, length in ragged.lengths.items():
+                dim[axis] = min(dim[axis], int(numbers[length][b]))
+            if min(dim) < 1:
+                continue
+            if start < 0 or start % tensor.offset_unit:
+                raise ValueError(
+                    f"sequence {b} of tensor {tensor.name!r} starts at element {start}, which is "
+                    f"no multiple of {tensor.offset_unit} from 0 up: move it, or call set_alignment"
+                )
+            address = addresses[position] + start * tensor.data_type.itemsize
+            sequence = replace(tensor, dim=tuple(dim), stride=(0, *tensor.stride[1:]))
+            yield (slice(b, b + 1), *map(slice, dim[1:])), _view(address, sequence, self._device)
 
 
 def _view(address: int, tensor: Tensor, device: torch.device) -> torch.Tensor:
@@ -108,6 +143,10 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     match value:
         case Pointwise(op=Op.CAST):
             result = _cast(x, value.dtype)
+        case Pointwise(op=Op.RANDOM_KEY):
+            result = reference_philox.head_key(*operands)
+        case Pointwise(op=Op.RANDOM_BITS):
+            result = reference_philox.bits(*operands)
         case Pointwise(op=op):
             result = getattr(torch, op.torch_name)(*operands)
         case Matmul():
@@ -117,7 +156,20 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
             groups = x.reshape(*x.shape[:axis], size, value.group, *x.shape[axis + 1 :])
             result = getattr(torch, kind.torch_name)(groups, axis + 1)
         case Amax():
-            result = x.abs().amax().reshape(value.shape)
+            sizes = zip(x.shape, value.shape, strict=True)
+            groups = x.reshape([n for whole, size in sizes for n in (size, whole // size)])
+            result = groups.abs().amax(tuple(range(1, groups.ndim, 2)))
+        case Gather():
+            place, exists = _place(operands[1:], tuple(x.shape))
+            result = torch.where(exists, x[place], x.new_zeros(()))
+        case Scatter():
+            place, exists = _place([index.expand(x.shape) for index in operands[1:]], value.shape)
+            terms = torch.where(exists, x, 0).to(
+                torch.float64 if x.is_floating_point() else x.dtype
+            )
+            result = (
+                terms.new_zeros(value.shape).index_put_(place, terms, accumulate=True).to(x.dtype)
+            )
         case Transpose(permutation=permutation):
             result = x.permute(permutation)
         case Reshape():
@@ -131,6 +183,16 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         case _:
             raise TypeError(f"the reference back end cannot compute a {type(value).__name__}")
     return result
+
+
+def _place(
+    indices: Sequence[torch.Tensor], shape: Shape
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+    """Indices that are all in range, and where those given were."""
+    sized = zip(indices, shape, strict=True)
+    place = tuple(index.long().clamp(0, size - 1) for index, size in sized)
+    matches = (near == index for near, index in zip(place, indices, strict=True))
+    return place, reduce(torch.logical_and, matches)
 
 
 def _sliced(x: torch.Tensor, ranges: Sequence[range]) -> torch.Tensor:

@@ -1,16 +1,23 @@
 """The graph's four attention methods, with cuDNN frontend's arguments in its order."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from sdpa_graph.frontend.attention_options import read_options
 from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.enums import AttentionImplementation, DiagonalAlignment
+from sdpa_graph.frontend.enums import AttentionImplementation
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
+from sdpa_graph.nodes.enums import DiagonalAlignment
+from sdpa_graph.nodes.operations import IndexNode
+from sdpa_graph.nodes.tensor import Tensor
 
 Dropout: TypeAlias = tuple[float | GraphTensor, ...]
-ScoreMod: TypeAlias = Callable[[Any, GraphTensor], GraphTensor]
+ScoreMod: TypeAlias = Callable[[Any, GraphTensor], GraphTensor | float]
+MaskMod: TypeAlias = Callable[
+    [Any, GraphTensor, GraphTensor, GraphTensor, GraphTensor], GraphTensor
+]
 # Tensors, but for a None in place of Stats that were not asked for.
 Results: TypeAlias = list[Any]
 
@@ -55,6 +62,13 @@ class AttentionMethods(Builder):
         cu_seq_len_q: GraphTensor | None = None,
         cu_seq_len_kv: GraphTensor | None = None,
         stats_use_log2: bool | None = False,
+        alibi_slopes: GraphTensor | None = None,
+        attn_mask: GraphTensor | None = None,
+        mask_mod: MaskMod | None = None,
+        kv_splits: int | None = None,
+        kv_split_size: int | None = None,
+        descale_k: GraphTensor | None = None,
+        descale_v: GraphTensor | None = None,
     ) -> Results:
         """Returns [O, Stats or None]. Without `attn_scale` the scale is 1, not 1/sqrt(d)."""
         return self._attention(Sdpa, locals())
@@ -91,6 +105,20 @@ class AttentionMethods(Builder):
         score_mod_bprop: ScoreMod | None = None,
         sink_token: GraphTensor | None = None,
         dSink_token: GraphTensor | None = None,
+        *,
+        cu_seq_len_q: GraphTensor | None = None,
+        cu_seq_len_kv: GraphTensor | None = None,
+        paged_attention_k_table: GraphTensor | None = None,
+        paged_attention_v_table: GraphTensor | None = None,
+        paged_attention_max_seq_len_kv: int | None = None,
+        block_mask: GraphTensor | None = None,
+        alibi_slopes: GraphTensor | None = None,
+        attn_mask: GraphTensor | None = None,
+        mask_mod: MaskMod | None = None,
+        dStats: GraphTensor | None = None,
+        captured_gradients: Mapping[GraphTensor, GraphTensor] | None = None,
+        descale_k: GraphTensor | None = None,
+        descale_v: GraphTensor | None = None,
     ) -> Results:
         """Returns [dQ, dK, dV]. dK and dV are summed over each group of query heads."""
         return self._attention(SdpaBackward, locals())
@@ -139,6 +167,13 @@ class AttentionMethods(Builder):
         stats_use_log2: bool | None = False,
         unfuse_fma: bool | None = False,
         implementation: AttentionImplementation = AttentionImplementation.AUTO,
+        score_mod: ScoreMod | None = None,
+        block_mask: GraphTensor | None = None,
+        alibi_slopes: GraphTensor | None = None,
+        attn_mask: GraphTensor | None = None,
+        mask_mod: MaskMod | None = None,
+        kv_splits: int | None = None,
+        kv_split_size: int | None = None,
     ) -> Results:
         """Returns [O, Stats or None, amax_s, amax_o]."""
         return self._attention(SdpaFp8, locals())
@@ -181,6 +216,24 @@ class AttentionMethods(Builder):
         *,
         max_total_seq_len_q: int | None = None,
         max_total_seq_len_kv: int | None = None,
+        bias: GraphTensor | None = None,
+        dBias: GraphTensor | None = None,
+        use_alibi_mask: bool | None = False,
+        sliding_window: int | None = None,
+        rng_dump: GraphTensor | None = None,
+        score_mod: ScoreMod | None = None,
+        score_mod_bprop: ScoreMod | None = None,
+        cu_seq_len_q: GraphTensor | None = None,
+        cu_seq_len_kv: GraphTensor | None = None,
+        paged_attention_k_table: GraphTensor | None = None,
+        paged_attention_v_table: GraphTensor | None = None,
+        paged_attention_max_seq_len_kv: int | None = None,
+        block_mask: GraphTensor | None = None,
+        alibi_slopes: GraphTensor | None = None,
+        attn_mask: GraphTensor | None = None,
+        mask_mod: MaskMod | None = None,
+        dStats: GraphTensor | None = None,
+        captured_gradients: Mapping[GraphTensor, GraphTensor] | None = None,
     ) -> Results:
         """Returns [dQ, dK, dV, amax_dQ, amax_dK, amax_dV, amax_dP]."""
         return self._attention(SdpaFp8Backward, locals())
@@ -189,24 +242,47 @@ class AttentionMethods(Builder):
     scaled_dot_product_flash_attention_backward = sdpa_backward
 
     def _attention(self, kind: type[AttentionNode], arguments: Mapping[str, Any]) -> Results:
-        """Takes a method's whole argument list, so that whatever is not read gets refused."""
+        """Takes a method's whole argument list, so that none can go unread."""
         unread = {name: value for name, value in arguments.items() if name != "self"}
-        inputs = {
-            port: tensor
-            for port in kind.INPUTS
-            if (tensor := unread.pop(port)) is not None or port not in kind.OPTIONAL_PORTS
-        }
         compute_data_type, name = unread.pop("compute_data_type"), unread.pop("name")
         options = read_options(kind, unread)
-        results = self._add_node(
-            kind,
-            kind.KIND,
-            inputs,
-            compute_data_type,
-            name,
-            result_ports=[port for port in kind.OUTPUTS if port != "Stats" or options.has_stats],
-            attn_scale=options.attn_scale,
-            right_bound=options.right_bound,
-            use_padding_mask=options.use_padding_mask,
-        )
-        return [results.get(port) for port in kind.OUTPUTS]
+        ports = list(kind.OUTPUTS)
+        if issubclass(kind, Sdpa):
+            ports.insert(1, "Stats")
+        with self._undone_on_error():
+            results = self._add_node(
+                kind,
+                kind.KIND,
+                options.inputs,
+                compute_data_type,
+                name,
+                result_ports=[port for port in ports if port != "Stats" or options.has_stats],
+                declared_results=options.outputs,
+                **options.fields,
+            )
+            node = len(self._nodes) - 1
+            for port, callback in options.callbacks.items():
+                self._trace(node, port, callback)
+        return [results.get(port) for port in ports]
+
+    def _trace(self, node: int, port: str, callback: Callable[..., Any]) -> None:
+        """Lets a callback add its nodes, between tensors that the attention node holds."""
+        arguments = [self._supplied(node, "dScore" if port == "score_mod_bprop" else "score")]
+        if port == "mask_mod":
+            scores = {"input": arguments[0]}
+            arguments = [
+                self._add_node(IndexNode, IndexNode.KIND, scores, NOT_SET, "", axis=axis)["output"]
+                for axis in range(4)
+            ]
+        self._connect(node, port, self._operand(callback(self, *arguments), f"{port}'s result"))
+
+    def _supplied(self, node: int, port: str) -> GraphTensor:
+        if port not in self._nodes[node].inputs:
+            name = f"{self._nodes[node].name}::{port}"
+            self._connect(node, port, self._add_tensor(Tensor(name=name, is_virtual=True)))
+        return self._views[self._nodes[node].inputs[port]]
+
+    def _connect(self, node: int, port: str, tensor: GraphTensor) -> None:
+        inputs = {**self._nodes[node].inputs, port: tensor._position}
+        self._nodes[node] = replace(self._nodes[node], inputs=inputs)
+        self._changed()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -28,7 +29,7 @@ from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.errors import cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.operations import MatmulNode, Node, PointwiseMode, PointwiseNode
+from sdpa_graph.nodes.operations import GatherNode, MatmulNode, Node, PointwiseMode, PointwiseNode
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate.structure import structure_problems
@@ -79,15 +80,7 @@ class Builder:
     ) -> GraphTensor:
         """Declares an input. Strides count elements, and are row-major if left out."""
         as_member(reordering_type, TensorReordering, "reordering_type")
-        multiplier = as_int(ragged_offset_multiplier, "ragged_offset_multiplier")
-        refuse(
-            "tensor",
-            {
-                "ragged_offset": ragged_offset is not None,
-                "reordering_type": reordering_type is not TensorReordering.NONE,
-                "ragged_offset_multiplier": multiplier != 1,
-            },
-        )
+        refuse("tensor", {"reordering_type": reordering_type is not TensorReordering.NONE})
         declaration = Tensor(
             name=as_name(name),
             dim=as_ints(dim, "dim"),
@@ -96,6 +89,8 @@ class Builder:
             uid=as_uid(uid),
             is_virtual=as_flag(is_virtual, "is_virtual"),
             is_pass_by_value=as_flag(is_pass_by_value, "is_pass_by_value"),
+            ragged_offset=self._offsets_position(ragged_offset),
+            ragged_offset_multiplier=as_int(ragged_offset_multiplier, "ragged_offset_multiplier"),
         )
         return self._add_tensor(declaration)
 
@@ -154,6 +149,23 @@ class Builder:
             )
         return tensor._position
 
+    def _offsets_position(self, offsets: object) -> int | None:
+        return None if offsets is None else self._position_of(offsets, "ragged_offset")
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """A call that fails halfway leaves the graph as it was."""
+        tensors, nodes = list(self._tensors), list(self._nodes)
+        try:
+            yield
+        except BaseException:
+            self._tensors, self._nodes = tensors, nodes
+            for orphan in self._views[len(tensors) :]:
+                orphan._graph = Builder()
+            del self._views[len(tensors) :]
+            self._changed()
+            raise
+
     def _add_node(
         self,
         kind: type[Node],
@@ -162,9 +174,13 @@ class Builder:
         compute_data_type: object,
         name: object,
         result_ports: Iterable[str] = ("output",),
+        declared_results: Mapping[str, object] | None = None,
         **fields: Any,
     ) -> dict[str, GraphTensor]:
         positions = {port: self._position_of(tensor, port) for port, tensor in inputs.items()}
+        declared = {
+            port: self._position_of(x, port) for port, x in (declared_results or {}).items()
+        }
         compute_type = as_data_type(compute_data_type, "compute_data_type")
         node_name = as_name(name) or f"{method}.{len(self._nodes)}"
         results = {
@@ -174,7 +190,7 @@ class Builder:
         node = kind(
             name=node_name,
             inputs=positions,
-            outputs={port: result._position for port, result in results.items()},
+            outputs={port: result._position for port, result in results.items()} | declared,
             compute_data_type=compute_type,
             source=user_line(),
             **fields,
@@ -205,6 +221,12 @@ class Builder:
         if isinstance(operand, numbers.Real):
             return self.tensor_scalar(cast(float, operand))
         return self._views[self._position_of(operand, argument)]
+
+    def _gather(self, table: object, indices: Iterable[object], name: str = "") -> GraphTensor:
+        with self._undone_on_error():
+            inputs = {"input": table}
+            inputs |= {f"index_{n}": self._operand(x, "each index") for n, x in enumerate(indices)}
+            return self._add_node(GatherNode, GatherNode.KIND, inputs, NOT_SET, name)["output"]
 
     def _matmul(
         self, left: object, right: object, compute_data_type: AnyDataType = NOT_SET, name: str = ""

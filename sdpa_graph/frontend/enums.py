@@ -5,11 +5,6 @@ from enum import auto
 from sdpa_graph.nodes.enums import PublicEnum
 
 
-class DiagonalAlignment(PublicEnum):
-    TOP_LEFT = auto()
-    BOTTOM_RIGHT = auto()
-
-
 class AttentionImplementation(PublicEnum):
     """cuDNN's engines for one formula. Here all three compile alike."""
 

@@ -1,7 +1,7 @@
-"""The graph's methods for products, reductions, indices and views."""
+"""The graph's methods for products, reductions, indices, gathers and views."""
 
 import builtins
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sdpa_graph.frontend.arguments import as_float, as_int, as_ints, as_member, refuse, wrong_type
@@ -51,6 +51,17 @@ class OperationMethods(Builder):
     ) -> GraphTensor:
         """Each element's position along `axis`."""
         return self._unary(IndexNode, input, compute_data_type, name, axis=as_int(axis, "axis"))
+
+    def gather(
+        self, input: GraphTensor, indices: Sequence[GraphTensor | int], name: str = ""
+    ) -> GraphTensor:
+        """`input[indices]`, with one integer tensor or number for each axis.
+
+        A negative index counts from the end, and one that is out of range reads 0.
+        """
+        if not isinstance(indices, list | tuple):
+            raise wrong_type("indices", "a list with an index for each axis", indices)
+        return self._gather(input, indices, name)
 
     def reshape(
         self, input: GraphTensor, name: str = "", reshape_mode: ReshapeMode = ReshapeMode.VIEW_ONLY

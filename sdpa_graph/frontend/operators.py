@@ -22,6 +22,8 @@ class Operators:
 
     # Makes `numpy_scalar * tensor` call `__rmul__`.
     __array_ufunc__ = None
+    # Or Python would iterate by indexing, which has no end.
+    __iter__ = None
 
     def _apply(self, mode: Mode, *operands: Operand) -> GraphTensor:
         return self._graph._pointwise(mode, dict(zip(_ROLES, operands, strict=False)))
@@ -55,6 +57,15 @@ class Operators:
 
     def __rtruediv__(self, other: float) -> GraphTensor:
         return self._apply(Mode.DIV, other, self)
+
+    def __floordiv__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.FLOOR_DIV, self, other)
+
+    def __rfloordiv__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.FLOOR_DIV, other, self)
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> GraphTensor:
+        return self._graph._gather(self, indices if isinstance(indices, tuple) else (indices,))
 
     def __mod__(self, other: Operand) -> GraphTensor:
         return self._floored_remainder(self, other)

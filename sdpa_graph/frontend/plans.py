@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
-from sdpa_graph.backends import Executable, KernelCompileError, driver
+from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryError, driver
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.targeting import Backend, current_gpu
@@ -15,6 +16,9 @@ from sdpa_graph.nodes.primitives import Program
 from sdpa_graph.nodes.targets import Target
 
 Compiled = TypeVar("Compiled")
+
+# The scheduler only estimates what Triton will need of shared memory.
+_TILE_SHRINKAGE, _SMALLEST_TILE_FRACTION = 0.6, 0.15
 
 
 class ExecutionPlan:
@@ -80,16 +84,21 @@ class ExecutionPlan:
                 self.executables[device] = ReferenceExecutable(self._program, device_name(device))
 
     def _with_fallback(self, compile_kernels: Callable[[Plan], Compiled]) -> Compiled:
-        try:
-            return compile_kernels(self.kernels)
-        except KernelCompileError as error:
-            if self.kernels.family != "hopper":
-                raise
-            message = f"the Hopper kernels did not compile, so the portable ones are used: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self._portable = True
-        del self.kernels
-        return compile_kernels(self.kernels)
+        """Plans again without the Hopper kernels, or with smaller tiles, until one compiles."""
+        while True:
+            try:
+                return compile_kernels(self.kernels)
+            except KernelCompileError as error:
+                fraction = self._target.tile_fraction
+                if isinstance(error, SharedMemoryError) and fraction > _SMALLEST_TILE_FRACTION:
+                    self._target = replace(self._target, tile_fraction=fraction * _TILE_SHRINKAGE)
+                elif self.kernels.family == "hopper":
+                    message = "the Hopper kernels did not compile, so the portable ones are used"
+                    warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=1)
+                    self._portable = True
+                else:
+                    raise
+            del self.kernels
 
 
 def device_name(device: int) -> str:

@@ -186,6 +186,12 @@ class PointwiseMethods(Builder):
             Mode.MOD, {"input0": input0, "input1": input1}, compute_data_type, name
         )
 
+    def floor_div(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        """The quotient, rounded down as in Python. An integer over 0 gives 0."""
+        return self._pointwise(Mode.FLOOR_DIV, {"a": a, "b": b}, compute_data_type, name)
+
     def pow(
         self,
         input0: Operand,

@@ -104,9 +104,12 @@ def _names(graph: Graph) -> dict[int, str]:
             names.setdefault(position, f"{node.name}::{port}")
     for node in graph.nodes:
         if isinstance(node, AttentionNode):
-            for port in node.INPUTS:
+            for port in (*node.INPUTS, *node.OPTIONAL_INPUTS):
                 if port in node.inputs:
                     names.setdefault(node.inputs[port], port)
+    for position, tensor in enumerate(graph.tensors):
+        if tensor.ragged_offset is not None and position in names:
+            names.setdefault(tensor.ragged_offset, f"{names[position]}_ragged_offset")
     return names
 
 
@@ -121,7 +124,8 @@ def _slot(graph: Graph, position: int, view: GraphTensor, name: str) -> Slot:
         name=name,
         label=f"tensor {name!r}" if name else graph.label(position),
         is_output=position in graph.producers,
-        span_bytes=tensor.span_bytes,
+        # How far a ragged tensor reaches is known only on the device.
+        span_bytes=0 if tensor.is_ragged else tensor.span_bytes,
         alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,
     )
 

@@ -123,5 +123,8 @@ class GraphTensor(Operators):
         return self
 
     def set_ragged_offset(self, ragged_offset: GraphTensor | None) -> Self:
-        refuse("tensor", {"ragged_offset": ragged_offset is not None})
-        return self
+        """Sequence b then starts `ragged_offset[b]` elements into the buffer."""
+        return self._set(ragged_offset=self._graph._offsets_position(ragged_offset))
+
+    def set_ragged_offset_multiplier(self, multiplier: int) -> Self:
+        return self._set(ragged_offset_multiplier=as_int(multiplier, "ragged_offset_multiplier"))

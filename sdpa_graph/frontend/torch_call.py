@@ -11,7 +11,7 @@ from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.plans import device_name
 from sdpa_graph.frontend.signature import Signature, Slot
 from sdpa_graph.frontend.targeting import Backend
-from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.tensor import Shape, Tensor
 
 Tensors = dict[str, torch.Tensor]
 
@@ -39,6 +39,10 @@ def checked(
     for name, slot in slots.items():
         if name in tensors:
             mismatches += _mismatches(slot, tensors[name], device)
+        elif slot.is_output and slot.tensor.is_ragged:
+            mismatches.append(
+                f"the output {name!r} is ragged, so its size is not known: pass it in"
+            )
         elif not slot.is_output:
             mismatches.append(f"the input {name!r} is missing")
     if mismatches:
@@ -103,7 +107,13 @@ def _mismatches(slot: Slot, tensor: torch.Tensor, device: int) -> Iterator[str]:
         yield f"{name} has dtype {tensor.dtype}, but is declared as {dtype}"
 
     shape, stride = tuple(tensor.shape), tensor.stride()
-    if not _same_shape(shape, declared.dim):
+    if declared.is_ragged:
+        if not _has_rows_of(tensor, declared):
+            yield (
+                f"{name} has shape {shape} and strides {stride}, "
+                f"which is not how stride {declared.stride} lays out dim {declared.dim}"
+            )
+    elif not _same_shape(shape, declared.dim):
         yield f"{name} has shape {shape}, but is declared with dim {declared.dim}"
     elif stride != declared.stride:
         if _steps(shape, stride) != _steps(declared.dim, declared.stride):
@@ -116,6 +126,12 @@ def _mismatches(slot: Slot, tensor: torch.Tensor, device: int) -> Iterator[str]:
         yield f"{name} is on {tensor.device}, which is neither a GPU nor the CPU"
     elif tensor.get_device() != device:
         yield f"{name} is on {tensor.device}, but the first tensor is on {device_name(device)}"
+
+
+def _has_rows_of(tensor: torch.Tensor, declared: Tensor) -> bool:
+    """A flat buffer will do for a ragged tensor. Any other must have the declared strides."""
+    steps = {step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1}
+    return steps <= {1} or steps <= set(declared.stride)
 
 
 def _same_shape(shape: Shape, dim: Shape) -> bool:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -31,6 +31,7 @@ class Codec:
 
     read: Callable[[Any, str], Any]
     write: Callable[[Any], Any] = lambda value: value
+    first_version: int = 1
 
 
 def malformed(path: str, message: str) -> GraphFormatError:
@@ -122,6 +123,10 @@ def one_of(choices: Collection[str]) -> Codec:
 def member_of(enum: type[Enum]) -> Codec:
     name = one_of(enum.__members__)
     return Codec(lambda value, path: enum[name.read(value, path)], lambda member: member.name)
+
+
+def since(version: int, codec: Codec) -> Codec:
+    return replace(codec, first_version=version)
 
 
 def optional(codec: Codec) -> Codec:

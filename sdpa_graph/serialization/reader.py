@@ -1,6 +1,8 @@
 """Reads a saved graph. Its form is checked here, and its meaning is left to `validate`."""
 
 import json
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from sdpa_graph.nodes.errors import GraphFormatError
 from sdpa_graph.nodes.graph import Graph
@@ -33,9 +35,10 @@ _NODE_KINDS = {kind.KIND: kind for kind in NODE_FIELDS}
 
 def read_graph(text: str | bytes) -> Graph:
     document = read_object(_parse(text), _ROOT)
-    _check_format(document)
+    version = _read_version(document)
     envelope = {"format": STRING, "version": INTEGER}
-    contents = {"tensors": array_of(Codec(_read_tensor)), "nodes": array_of(Codec(_read_node))}
+    readers = {"tensors": _read_tensor, "nodes": _read_node}
+    contents = {key: array_of(Codec(partial(read, version))) for key, read in readers.items()}
     fields = read_record(document, _ROOT, envelope | GRAPH_FIELDS | contents)
     graph = Graph(**{key: value for key, value in fields.items() if key not in envelope})
     _check_references(graph)
@@ -60,12 +63,12 @@ def _parse(text: str | bytes) -> object:
         raise GraphFormatError(f"the JSON cannot be read: {error}") from None
 
 
-def _check_format(document: JsonObject) -> None:
+def _read_version(document: JsonObject) -> int:
     """Comes first, because another format or a newer version explains any other surprise."""
     if "format" not in document and "json_version" in document:
         raise malformed(_ROOT, "this is cuDNN frontend's JSON; only what to_json writes is read")
     read_field(document, _ROOT, "format", one_of([FORMAT]))
-    version = read_field(document, _ROOT, "version", INTEGER)
+    version: int = read_field(document, _ROOT, "version", INTEGER)
     if version > VERSION:
         raise malformed(
             f"{_ROOT}.version",
@@ -74,26 +77,37 @@ def _check_format(document: JsonObject) -> None:
         )
     if version < 1:
         raise malformed(f"{_ROOT}.version", f"there is no version {version}")
+    return version
 
 
-def _read_tensor(value: object, path: str) -> Tensor:
-    return Tensor(**read_record(value, path, TENSOR_FIELDS))
+def _known_to(version: int, fields: Mapping[str, Codec]) -> dict[str, Codec]:
+    return {key: codec for key, codec in fields.items() if codec.first_version <= version}
 
 
-def _read_node(value: object, path: str) -> Node:
+def _read_tensor(version: int, value: object, path: str) -> Tensor:
+    return Tensor(**read_record(value, path, _known_to(version, TENSOR_FIELDS)))
+
+
+def _read_node(version: int, value: object, path: str) -> Node:
     kind = _NODE_KINDS[read_field(read_object(value, path), path, "kind", one_of(_NODE_KINDS))]
-    fields = read_record(value, path, {"kind": STRING} | NODE_FIELDS[kind])
+    fields = read_record(value, path, {"kind": STRING} | _known_to(version, NODE_FIELDS[kind]))
     del fields["kind"]
     return kind(**fields)
 
 
-def _check_references(graph: Graph) -> None:
+def _references(graph: Graph) -> Iterator[tuple[str, int]]:
+    for index, tensor in enumerate(graph.tensors):
+        if tensor.ragged_offset is not None:
+            yield f"tensors[{index}].ragged_offset", tensor.ragged_offset
     for index, node in enumerate(graph.nodes):
         for side, ports in (("inputs", node.inputs), ("outputs", node.outputs)):
-            for port, position in ports.items():
-                if not 0 <= position < len(graph.tensors):
-                    raise malformed(
-                        f"{_ROOT}.nodes[{index}].{side}.{port}",
-                        f"there is no tensor {position}: the file has {len(graph.tensors)}, "
-                        "counted from 0",
-                    )
+            yield from ((f"nodes[{index}].{side}.{port}", at) for port, at in ports.items())
+
+
+def _check_references(graph: Graph) -> None:
+    for path, position in _references(graph):
+        if not 0 <= position < len(graph.tensors):
+            raise malformed(
+                f"{_ROOT}.{path}",
+                f"there is no tensor {position}: the file has {len(graph.tensors)}, counted from 0",
+            )

@@ -1,12 +1,13 @@
 """The keys of the format, in the order that they are written.
 
-Files outlive releases: a new key needs a new VERSION, and a default for the files that lack it.
+Files outlive releases: a new key needs a new VERSION. In older files it takes its field's default.
 """
 
 from sdpa_graph.nodes.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
 from sdpa_graph.nodes.dtypes import DataType
-from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode, ScalarType
+from sdpa_graph.nodes.enums import DiagonalAlignment, ReductionMode, ReshapeMode, ScalarType
 from sdpa_graph.nodes.operations import (
+    GatherNode,
     IndexNode,
     MatmulNode,
     Node,
@@ -28,10 +29,11 @@ from sdpa_graph.serialization.codecs import (
     member_of,
     object_of,
     optional,
+    since,
 )
 
 FORMAT = "sdpa_graph"
-VERSION = 1
+VERSION = 2
 
 _DATA_TYPE = member_of(DataType)
 
@@ -53,6 +55,8 @@ TENSOR_FIELDS = {
     "alignment": INTEGER,
     "value": optional(NUMBER),
     "scalar_type": member_of(ScalarType),
+    "ragged_offset": since(2, optional(INTEGER)),
+    "ragged_offset_multiplier": since(2, INTEGER),
 }
 
 _COMMON = {
@@ -61,20 +65,36 @@ _COMMON = {
     "outputs": object_of(INTEGER),
     "compute_data_type": _DATA_TYPE,
 }
+_COUNT, _SWITCH = since(2, optional(INTEGER)), since(2, FLAG)
 _ATTENTION = _COMMON | {
     "attn_scale": FLOAT,
     "right_bound": optional(INTEGER),
     "use_padding_mask": FLAG,
+    "left_bound": _COUNT,
+    "diagonal_alignment": since(2, member_of(DiagonalAlignment)),
+    "use_alibi_mask": _SWITCH,
+    "dropout_probability": since(2, optional(FLOAT)),
+    "paged_attention_max_seq_len_kv": _COUNT,
+    "max_total_seq_len_q": _COUNT,
+    "max_total_seq_len_kv": _COUNT,
 }
+_FORWARD = _ATTENTION | {
+    "stats_use_log2": _SWITCH,
+    "unfuse_fma": _SWITCH,
+    "kv_splits": _COUNT,
+    "kv_split_size": _COUNT,
+}
+_BACKWARD = _ATTENTION | {"use_deterministic_algorithm": _SWITCH}
 
 NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
-    Sdpa: _ATTENTION,
-    SdpaBackward: _ATTENTION,
-    SdpaFp8: _ATTENTION,
-    SdpaFp8Backward: _ATTENTION,
+    Sdpa: _FORWARD,
+    SdpaBackward: _BACKWARD,
+    SdpaFp8: _FORWARD,
+    SdpaFp8Backward: _BACKWARD,
     PointwiseNode: _COMMON | {"mode": member_of(PointwiseMode), "parameters": object_of(FLOAT)},
     IndexNode: _COMMON | {"axis": INTEGER},
     MatmulNode: _COMMON,
+    GatherNode: _COMMON,
     ReductionNode: _COMMON | {"mode": member_of(ReductionMode)},
     ReshapeNode: _COMMON | {"mode": member_of(ReshapeMode)},
     TransposeNode: _COMMON | {"permutation": array_of(INTEGER)},

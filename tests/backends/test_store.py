@@ -81,7 +81,10 @@ def keys_of(monkeypatch):
     def keys(add_nodes, case, portable):
         return compile_plan(rig_of(add_nodes, case).plan_for(portable=portable))
 
-    monkeypatch.setattr(store, "read", lambda key: key)
+    class Entry(str):
+        shared_bytes = 0
+
+    monkeypatch.setattr(store, "read", Entry)
     monkeypatch.delattr(compiler, "_compile")
     return keys
 
@@ -96,8 +99,8 @@ directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, add_nodes, portable):
     first = keys_of(add_nodes, case, portable)
     for other in (
-        case.but(s_q=4096, s_kv=8192),
-        case.but(s_q=2, s_kv=1001, b=7, attn_scale=-0.3),
+        case.but(s_q=8192, s_kv=16384),
+        case.but(s_q=65, s_kv=1001, b=7, attn_scale=-0.3),
         case.but(layout="packed", attn_scale=1.0),
     ):
         assert keys_of(add_nodes, other, portable) == first, other

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sdpa_graph.nodes.primitives import Input, Matmul
-from sdpa_graph.passes.expand import attention
+from sdpa_graph.passes.expand.scores import Scores
 from sdpa_graph.passes.pipeline import lower
 from tests.support import checks
 from tests.support.cases import add_backward, add_forward, rig_of
@@ -36,8 +36,8 @@ def test_every_fp8_scale_is_read(add_nodes, count):
 @on(*CPU, HOPPER)
 def test_an_edit_to_the_expansion_changes_the_result(runner, monkeypatch):
     case = PLAIN.but(s_q=30, s_kv=40)
-    scores = attention._Attention.scores
-    monkeypatch.setattr(attention._Attention, "scores", lambda self: scores(self) * -1.0)
+    plain = Scores.plain.func
+    monkeypatch.setattr(Scores, "plain", property(lambda self: plain(self) * -1.0))
     original, negated = Trial(case, runner), Trial(case.but(attn_scale=-case.scale), runner)
 
     edited = negated.check(original.run(add_forward))

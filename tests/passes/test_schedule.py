@@ -123,9 +123,9 @@ def test_explain_says_why_a_lone_matmul_is_outside_every_region():
 
 
 def test_explain_says_that_a_head_is_too_wide_for_a_region():
-    rig = rig_of(add_forward_by_hand, PLAIN.but(d=512))
+    rig = rig_of(add_forward_by_hand, PLAIN.but(d=640))
     assert "fwd" not in rig.stage_names
-    assert "'mix' is outside every region: it has 512 features" in explanation(rig)
+    assert "'mix' is outside every region: it has 640 features" in explanation(rig)
 
 
 def test_explain_says_why_a_reduction_of_the_scores_is_outside_the_region():

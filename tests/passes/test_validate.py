@@ -169,10 +169,10 @@ def test_a_graph_needs_an_output_and_types():
 
 
 def test_all_problems_come_at_once_and_invalid_outweighs_unsupported():
-    graph, tensors = attention(dim=(2, 4, 16, 512))
+    graph, tensors = attention(dim=(2, 4, 16, 640))
     with pytest.raises(sg.cudnnGraphNotSupportedError, match="2 problems"):
         graph.validate()
-    tensors["k"].set_dim([2, 3, 16, 512])
+    tensors["k"].set_dim([2, 3, 16, 640])
     with pytest.raises(sg.InvalidGraphError, match="3 problems") as error:
         graph.validate()
     assert error.value.problems == graph.check().problems

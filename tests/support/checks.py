@@ -4,6 +4,8 @@ import torch
 
 # What fp32 sums may leave where plain attention happens to be exact, as with a single key.
 CANCELLATION_NOISE = 1e-4
+# Tensor cores sum FP8 products in fewer bits than fp32 has.
+FP8_SUM_NOISE = 2e-3
 
 
 def largest_error(got, want):
@@ -34,6 +36,5 @@ def assert_amax(name, got, emulations):
 
 
 def assert_stats(got, exact, *, is_fp8=False):
-    # Tensor cores sum FP8 products in fewer bits than fp32 has.
-    tolerance = 2e-3 if is_fp8 else 2e-5
+    tolerance = FP8_SUM_NOISE if is_fp8 else 2e-5
     torch.testing.assert_close(got, exact, rtol=tolerance, atol=tolerance)

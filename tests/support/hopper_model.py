@@ -23,7 +23,7 @@ from sdpa_graph.backends.triton.compiler import named_tuple
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
 
 MODULES = (
-    *("memory", "rings", "layouts", "magnitudes"),
+    *("memory", "rings", "layouts", "magnitudes", "philox"),
     *("forward_step", "forward", "backward_step", "backward"),
 )
 
@@ -89,7 +89,10 @@ class TensorMap:
             index = _number(first) + steps
             inside &= (index >= 0) & (index < size)
             offsets += index.astype(np.uint64) * np.uint64(stride * self._itemsize)
-        raw = (ctypes.c_char * view.buffer.span_bytes).from_address(self._address)
+        # A ragged tensor's size is known to nobody.
+        size = int(offsets[inside].max(initial=0)) + self._itemsize
+        assert size <= (2**40 if view.buffer.is_ragged else view.buffer.span_bytes)
+        raw = (ctypes.c_char * size).from_address(self._address)
         memory = np.frombuffer(raw, _get_np_dtype(self.dtype))
         return memory, inside, offsets[inside] // np.uint64(self._itemsize)
 
@@ -203,7 +206,7 @@ class Machine:
 
     def warpgroup_mma(self, left, right, acc, use_acc=True, is_async=True):
         assert is_async
-        assert left.dtype == right.dtype
+        assert left.dtype == right.dtype or (left.dtype.is_fp8() and right.dtype.is_fp8())
         self._role.products.append(Product(left, right, acc if use_acc else None))
         return self._role.products[-1]
 

@@ -52,13 +52,40 @@ LAYOUTS = {
 }
 
 
+def _span(dim, strides):
+    return (
+        1 + sum((size - 1) * step for size, step in zip(dim, strides, strict=True))
+        if math.prod(dim)
+        else 0
+    )
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How a ragged tensor's sequences follow one another: `gap` elements apart, in either order."""
+
+    lengths: tuple[int, ...]
+    gap: int = 0
+    is_reversed: bool = False
+
+    def dims(self, dim):
+        return [(dim[1], length, dim[3]) for length in self.lengths]
+
+    def offsets(self, dim, strides):
+        """Each start, and then the end."""
+        starts, end, unit = {}, self.gap, math.gcd(16, dim[3])
+        for b, own in list(enumerate(self.dims(dim)))[:: -1 if self.is_reversed else 1]:
+            starts[b] = end
+            end += -(-_span(own, strides[1:]) // unit) * unit + self.gap
+        return [*(starts[b] for b in range(dim[0])), end]
+
+
 class Guarded:
     """A strided `tensor` in the middle of poisoned memory."""
 
     def __init__(self, dim, strides, dtype, device, is_aligned=True):
-        span = 1 + sum((size - 1) * step for size, step in zip(dim, strides, strict=True))
         start = GUARD_BYTES // dtype.itemsize + (not is_aligned)
-        size = (start + (span if math.prod(dim) else 0)) * dtype.itemsize + GUARD_BYTES
+        size = (start + _span(dim, strides)) * dtype.itemsize + GUARD_BYTES
         self._bytes = torch.full((size,), POISON, dtype=torch.uint8, device=device)
         self.tensor = self._bytes.view(dtype).as_strided(dim, strides, start)
 
@@ -73,9 +100,40 @@ class Guarded:
 
     def is_intact(self):
         """Whether every byte outside the tensor is still poison."""
-        tensor, itemsize = self.tensor, self.tensor.itemsize
-        outside = self._bytes.clone()
-        strides = [step * itemsize for step in tensor.stride()]
-        start = tensor.storage_offset() * itemsize
-        outside.as_strided((*tensor.shape, itemsize), (*strides, 1), start).fill_(POISON)
+        outside, itemsize = self._bytes.clone(), self.tensor.itemsize
+        for part in self._parts():
+            strides = [step * itemsize for step in part.stride()]
+            start = part.storage_offset() * itemsize
+            outside.as_strided((*part.shape, itemsize), (*strides, 1), start).fill_(POISON)
         return bool((outside == POISON).all())
+
+    def _parts(self):
+        return [self.tensor]
+
+    def read(self):
+        return self.tensor.double()
+
+
+class GuardedRagged(Guarded):
+    """`tensor` is the flat buffer. Rows past a length do not exist, and read as zero."""
+
+    def __init__(self, dim, strides, dtype, device, is_aligned, sequences):
+        self._dim, self._strides, self._sequences = dim, strides, sequences
+        *self._starts, end = sequences.offsets(dim, strides)
+        super().__init__((max(end, 1),), (1,), dtype, device, is_aligned)
+
+    def _parts(self):
+        places = zip(self._sequences.dims(self._dim), self._starts, strict=True)
+        first = self.tensor.storage_offset()
+        return [self.tensor.as_strided(dim, self._strides[1:], first + at) for dim, at in places]
+
+    def fill(self, values):
+        dense = torch.as_tensor(values).expand(self._dim)
+        for part, sequence in zip(self._parts(), dense, strict=True):
+            part.copy_(sequence[:, : part.shape[1]].to(part.dtype))
+
+    def read(self):
+        dense = self.tensor.new_zeros(self._dim, dtype=torch.float64)
+        for part, sequence in zip(self._parts(), dense, strict=True):
+            sequence[:, : part.shape[1]] = part.double()
+        return dense

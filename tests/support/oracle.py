@@ -67,7 +67,7 @@ def _fp8_scores(q, k, keep, scale, scales):
     return s.masked_fill(~keep, -torch.inf)
 
 
-def _running_peak(s, tile):
+def running_peak(s, tile):
     """For each score, the largest that a pass over tiles has met. A negative `tile` runs back."""
     peaks = torch.cat([part.amax(-1, keepdim=True) for part in s.split(abs(tile), -1)], -1)
     peaks = peaks.cummax(-1).values if tile > 0 else peaks.flip(-1).cummax(-1).values.flip(-1)
@@ -82,7 +82,7 @@ def fp8_forward(q, k, v, keep, scale, scales, dtype=None, result_dtype=None, til
     s = _fp8_scores(q, k, keep, scale, scales)
     stats = s.logsumexp(-1, keepdim=True)
     normaliser = stats.nan_to_num(neginf=torch.inf)
-    peak = _running_peak(s, tile or s.shape[-1])
+    peak = running_peak(s, tile or s.shape[-1])
     weights = rounded(WEIGHT_UNIT * (s - peak).exp(), dtype) / WEIGHT_UNIT
     o = (weights * (peak - normaliser).exp()) @ shared(v, q.shape[1])
     o = o * (scales["scale_s"] * scales["descale_s"] * scales["descale_v"])

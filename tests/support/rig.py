@@ -8,7 +8,7 @@ import torch
 import sdpa_graph
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower, make_plan
-from tests.support.memory import DENSE, Guarded
+from tests.support.memory import DENSE, Guarded, GuardedRagged
 from tests.support.runners import REFERENCE
 
 
@@ -19,6 +19,14 @@ class _Port:
     strides: tuple[int, ...]
     dtype: torch.dtype
     is_aligned: bool
+    sequences: object
+    on_host: bool
+
+    def memory(self, device):
+        layout = self.dim, self.strides, self.dtype, "cpu" if self.on_host else device
+        if self.sequences:
+            return GuardedRagged(*layout, self.is_aligned, self.sequences)
+        return Guarded(*layout, self.is_aligned)
 
 
 class Rig:
@@ -36,25 +44,42 @@ class Rig:
         )
         self._inputs = {}
         self._outputs = {}
+        self._offsets = {}
 
-    def input(self, name, dim=(1, 1, 1, 1), dtype=torch.float32, layout=DENSE):
+    def input(
+        self,
+        name,
+        dim=(1, 1, 1, 1),
+        dtype=torch.float32,
+        layout=DENSE,
+        sequences=None,
+        on_host=False,
+    ):
         """Declares an input, or returns the one that has this name already."""
         if name not in self._inputs:
             tensor = self.graph.tensor(dim, layout.strides(dim), dtype, name=name)
-            self._inputs[name] = self._port(tensor, dim, dtype, layout)
+            tensor.set_is_pass_by_value(on_host)
+            self._inputs[name] = self._port(tensor, dim, dtype, layout, sequences, on_host)
         return self._inputs[name].tensor
 
-    def output(self, name, tensor, dim=(1, 1, 1, 1), dtype=torch.float32, layout=DENSE):
+    def output(
+        self, name, tensor, dim=(1, 1, 1, 1), dtype=torch.float32, layout=DENSE, sequences=None
+    ):
         tensor.set_output(True).set_name(name).set_data_type(dtype)
         tensor.set_dim(dim).set_stride(layout.strides(dim))
-        self._outputs[name] = self._port(tensor, dim, dtype, layout)
+        self._outputs[name] = self._port(tensor, dim, dtype, layout, sequences)
         return tensor
 
-    @staticmethod
-    def _port(tensor, dim, dtype, layout):
+    def _port(self, tensor, dim, dtype, layout, sequences, on_host=False):
+        strides = layout.strides(dim)
         if not layout.is_aligned:
             tensor.set_alignment(dtype.itemsize)
-        return _Port(tensor, tuple(dim), layout.strides(dim), dtype, layout.is_aligned)
+        if sequences:
+            name = f"{tensor.get_name()}_offsets"
+            self._offsets[name] = torch.tensor(sequences.offsets(dim, strides)).view(-1, 1, 1, 1)
+            index_type = torch.int64 if sequences.is_reversed else torch.int32
+            tensor.set_ragged_offset(self.input(name, (dim[0] + 1, 1, 1, 1), index_type))
+        return _Port(tensor, tuple(dim), strides, dtype, layout.is_aligned, sequences, on_host)
 
     def plan_for(self, target="sm_90", *, portable=False):
         """Needs no GPU, and compiles nothing."""
@@ -73,11 +98,8 @@ class Rig:
 
     @cached_property
     def _memory(self):
-        device = self.runner.device
-        return {
-            name: Guarded(port.dim, port.strides, port.dtype, device, port.is_aligned)
-            for name, port in (self._inputs | self._outputs).items()
-        }
+        ports = self._inputs | self._outputs
+        return {name: port.memory(self.runner.device) for name, port in ports.items()}
 
     @cached_property
     def _workspace(self):
@@ -90,7 +112,7 @@ class Rig:
             for memory in (self._workspace, *self._memory.values()):
                 memory.poison()
         for name in self._inputs:
-            self._memory[name].fill(values[name])
+            self._memory[name].fill((self._offsets | values)[name])
 
     def buffer(self, name):
         return self._memory[name].tensor
@@ -104,7 +126,7 @@ class Rig:
         """The outputs in float64, once it is clear that nothing around them was written."""
         for name, memory in (self._memory | {"the workspace": self._workspace}).items():
             assert memory.is_intact(), f"memory outside {name} was written"
-        return {name: self.buffer(name).double() for name in self._outputs}
+        return {name: self._memory[name].read() for name in self._outputs}
 
     def run(self, values):
         self.load(values)

@@ -11,7 +11,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sdpa_graph.backends import KernelCompileError
+from sdpa_graph.backends import KernelCompileError, SharedMemoryError
 from sdpa_graph.backends.triton import language_lock, store
 from sdpa_graph.backends.triton.emit import HookSource, emit
 from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton, skeleton_digest
@@ -71,6 +71,11 @@ def _compile_stage(stage: Stage, target: Target) -> Binary:
                 f"stage {stage.name} for {target.name}: {error}"
             ) from error
         store.write(key, binary)
+    if binary.shared_bytes > target.shared_memory:
+        raise SharedMemoryError(
+            f"the {stage.skeleton.family} stage {stage.name} needs {binary.shared_bytes} bytes "
+            f"of shared memory, and {target.name} has {target.shared_memory}"
+        )
     return binary
 
 
@@ -113,10 +118,6 @@ def _compile(
     kernel = triton.compile(request, gpu, options)
 
     facts = kernel.metadata
-    if facts.shared > target.shared_memory:
-        raise ValueError(
-            f"it needs {facts.shared} bytes of shared memory, of {target.shared_memory}"
-        )
     if getattr(facts, "global_scratch_size", 0) or getattr(facts, "profile_scratch_size", 0):
         raise ValueError("it needs scratch memory from Triton's own launcher")
     return Binary(

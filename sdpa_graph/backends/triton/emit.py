@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import INT32, INT64, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update
-from sdpa_graph.nodes.plan import Hook, Results, Stage, flatten
+from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update, is_per_head
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
 from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.nodes.values import (
     TRUE,
     Constant,
@@ -19,7 +21,6 @@ from sdpa_graph.nodes.values import (
     constant,
     walk,
 )
-from sdpa_graph.passes.schedule.hooks import is_per_head
 from sdpa_graph.passes.simplify.identities import simplify
 
 _HEADER = """\
@@ -27,6 +28,7 @@ import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import lib
+from sdpa_graph.backends.triton.kernels{family} import philox
 """
 _TYPES = {
     "fp32": "tl.float32",
@@ -36,9 +38,9 @@ _TYPES = {
     "fp8e5": "tl.float8e5",
     "i32": "tl.int32",
     "i64": "tl.int64",
+    "u8": "tl.uint8",
     "u1": "tl.int1",
 }
-_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,17 @@ def emit(stage: Stage, target: Target) -> HookSource:
     # Three TF32 products are as good as fp32, and far quicker to compile and to run.
     precision = "tf32x3" if target.is_nvidia else "ieee"
     # Only the Hopper kernels fix which rows a warp holds.
-    bands = stage.warps if stage.skeleton.family == "hopper" else 1
-    settings = {"amax_bands": bands, **stage.settings, "fp32_precision": precision}
-    lines = (f"{name} = tl.constexpr({value!r})" for name, value in settings.items())
-    preamble = "\n".join([_HEADER, *lines])
+    is_hopper = stage.skeleton.family == "hopper"
+    settings = {"amax_bands": stage.warps if is_hopper else 1, **stage.settings}
+    texts = {name: _setting(value) for name, value in settings.items()}
+    texts["fp32_precision"] = repr(precision)
+    lines = (f"{name} = tl.constexpr({text})" for name, text in texts.items())
+    preamble = "\n".join([_HEADER.format(family=".hopper" * is_hopper), *lines])
     return HookSource("\n\n\n".join([preamble, *functions]) + "\n", table.arguments())
+
+
+def _setting(value: Setting) -> str:
+    return _type(value) if isinstance(value, DataType) else repr(value)
 
 
 class _ArgumentTable:
@@ -87,9 +95,10 @@ class _ArgumentTable:
     def offset(self, access: Load | Store) -> Value:
         """In elements, and 64-bit if the buffer is large enough to need it."""
         buffer = access.buffer
-        dtype = INT64 if buffer.span_bytes // buffer.dtype.itemsize >= 2**31 else INT32
+        is_large = buffer.is_ragged or buffer.span_bytes // buffer.dtype.itemsize >= 2**31
+        dtype = INT64 if is_large else INT32
         if not buffer.on_host:
-            self._multiples[buffer] = min(buffer.alignment, _VECTOR_BYTES)
+            self._multiples[buffer] = min(buffer.alignment, VECTOR_BYTES)
         is_tile = not all(map(is_per_head, access.indices))
         offset: Value = constant(0, dtype)
         for axis, (index, step) in enumerate(zip(access.indices, buffer.strides, strict=True)):
@@ -98,7 +107,7 @@ class _ArgumentTable:
                 stride = Parameter(f"{buffer.name}_stride_{axis}", step, dtype)
                 # Only rows of features are read as vectors. Other strides change with the length.
                 if 1 in buffer.strides and buffer.shape[-1] > 1 and is_tile:
-                    lanes = _VECTOR_BYTES // buffer.dtype.itemsize
+                    lanes = VECTOR_BYTES // buffer.dtype.itemsize
                     self._multiples[stride] = math.gcd(step, lanes)
             offset = offset + cast(index, dtype) * stride
         return simplify(offset)
@@ -181,6 +190,10 @@ class _Body:
                 return self._assign(buffer.name, f"tl.load({self._address(value)}{guard})")
             case Fold(kind=kind, term=term):
                 return self._assign(kind.name.lower(), kind.source.format(self._name(term)))
+            case Pointwise(op=Op.RANDOM_BITS, args=(key, Axis() as i, Axis() as j)):
+                return self._assign(
+                    "bits", f"philox.tile_bits({self._name(key)}, {i.name}, {j.name})"
+                )
             case Pointwise(op=op, args=args):
                 names = [self._name(arg) for arg in args]
                 if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it
@@ -213,7 +226,7 @@ class _Body:
             operands.append(self._name(write.mask))
         function = {
             Update.SET: "tl.store({})",
-            Update.ADD: 'tl.atomic_add({}, sem="relaxed")',
+            Update.ADD: "lib.atomic_add({})",
             Update.AMAX: "lib.atomic_amax({}, amax_bands)",
         }[write.update]
         self._lines.append(function.format(", ".join(operands)))

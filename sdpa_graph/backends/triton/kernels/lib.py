@@ -56,3 +56,10 @@ def atomic_amax(pointer: tl.tensor, value: tl.tensor, BANDS: tl.constexpr) -> No
         else:
             bits = tl.max(tl.max(bits, 1), 0)
     tl.atomic_max(address, bits, sem="relaxed")
+
+
+@triton.jit
+def atomic_add(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """`mask` spans the tile. Elements that share an address each add their own term."""
+    nothing = mask.to(tl.int32) * 0
+    tl.atomic_add(pointer + nothing, value + nothing.to(value.dtype), mask, sem="relaxed")

@@ -41,7 +41,7 @@ def _exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _or_zero(x: tl.tensor) -> tl.tensor:
+def or_zero(x: tl.tensor) -> tl.tensor:
     return tl.where(x == float("-inf"), 0.0, x)
 
 
@@ -58,9 +58,9 @@ def rise(rows: tl.tuple, tile_peak: tl.tensor, factor: tl.tensor, K: tl.constexp
     peak = tl.maximum(peak, tile_peak)
     if K.has_plain_scores:
         _slope, new_shift = _exponent(peak, factor, K)
-        return (peak, new_shift, total), tl.exp2(shift - _or_zero(new_shift))
+        return (peak, new_shift, total), tl.exp2(shift - or_zero(new_shift))
     else:
-        return (peak, peak, total), tl.exp2((shift - _or_zero(peak)) * LOG2_E)
+        return (peak, peak, total), tl.exp2((shift - or_zero(peak)) * LOG2_E)
 
 
 @triton.jit
@@ -69,9 +69,9 @@ def exponentials(
 ) -> tl.tensor:
     if K.has_plain_scores:
         slope, shift = _exponent(peak, factor, K)
-        return tl.exp2(tl.fma(scores, slope[:, None], -_or_zero(shift)[:, None]))
+        return tl.exp2(tl.fma(scores, slope[:, None], -or_zero(shift)[:, None]))
     else:
-        return tl.exp2(tl.fma(scores - _or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
+        return tl.exp2(tl.fma(scores - or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """(peak, total, unit), where `unit` rescales the sums so that the peak's weight is 1."""
     peak, _, total = rows
     if K.has_plain_scores:
-        slope, shift = _exponent(_or_zero(peak), factor, K)
-        return peak * factor, total, tl.exp2(-tl.fma(_or_zero(peak), slope, -shift))
+        slope, shift = _exponent(or_zero(peak), factor, K)
+        return peak * factor, total, tl.exp2(-tl.fma(or_zero(peak), slope, -shift))
     else:
         return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)

@@ -27,7 +27,7 @@ from sdpa_graph.backends.triton.kernels.hopper.memory import (
     load_rows,
     store_rows,
 )
-from sdpa_graph.backends.triton.kernels.loops import key_tile, tile_ranges
+from sdpa_graph.backends.triton.kernels.loops import key_tile
 
 
 class Shared(NamedTuple):
@@ -57,22 +57,23 @@ def _load_role(
 ) -> None:
     D: gl.constexpr = maps.q.block_type.shape[4]
     TILE_BYTES: gl.constexpr = maps.q.block_type.nbytes
-    b, group, own_tile = key_tile(sizes)
+    b, group, own_tile = key_tile(gl.program_id(0), sizes)
     first_key, first_head = own_tile * KEYS, group * sizes.group
     keys_full = shared.keys_full.index(0)
-    mbarrier.expect(keys_full, (3 if K.is_fp8 else 2) * maps.k.block_type.nbytes)
+    mbarrier.expect(keys_full, (3 if K.is_fp8 and K.has_dq else 2) * maps.k.block_type.nbytes)
     load_rows(maps.k, K.locate_k(args, b, first_head), first_key, keys_full, shared.k.index(0))
     load_rows(maps.v, K.locate_v(args, b, first_head), first_key, keys_full, shared.v.index(0))
-    if K.is_fp8:
+    if K.is_fp8 and K.has_dq:
         for half in gl.static_range(2):
             kt_row = K.locate_kt(args, b, first_head) + (2 * own_tile + half) * D
             tma_load(maps.kt, [kt_row, 0], keys_full, shared.kt.index(half))
 
     count = 0
     for h in range(first_head, first_head + sizes.group):
-        start, _low, _high, stop = tile_ranges(args, b, h, first_key, KEYS, QUERIES, K)
+        start, _low, _high, stop = K.bounds(args, b, h, first_key)
         q_at, do_at = K.locate_q(args, b, h), K.locate_do(args, b, h)
-        for tile in range(start, stop):
+        for place in range(start, stop):
+            tile = K.tile(args, b, h, first_key, place)
             slot, first = count % K.ring, tile * QUERIES
             q_full, do_full = shared.q_full.index(slot), shared.do_full.index(slot)
             mbarrier.wait(shared.free.index(slot), (count // K.ring & 1) ^ 1)
@@ -102,9 +103,9 @@ def _take_head(
     GROUP: gl.constexpr,
     K: gl.constexpr,
 ) -> gl.tuple:
-    start, low, high, stop = tile_ranges(args, b, h, own_tile * KEYS, KEYS, QUERIES, K)
-    first_key = own_tile * KEYS + GROUP * WARPGROUP_ROWS
-    own = (K.uniforms(args, b, h), b, h, first_key, K.locate_dq(args, b, h))
+    start, low, high, stop = K.bounds(args, b, h, own_tile * KEYS)
+    dq_row = K.locate_dq(args, b, h) if K.has_dq else own_tile
+    own = (K.uniforms(args, b, h), b, h, own_tile * KEYS, dq_row)
     mbarrier.wait(shared.keys_full.index(0), 0)
     # Written out, because a loop around these makes the interior spill registers.
     state = accumulate(args, maps, shared, own, state, start, low, GROUP, True, K)
@@ -124,7 +125,7 @@ def _math_role(
     D: gl.constexpr = maps.q.block_type.shape[4]
     SCORES: gl.constexpr = accumulator_layout(QUERIES, maps.q.dtype)
     RESULT: gl.constexpr = accumulator_layout(D, maps.q.dtype)
-    b, group, own_tile = key_tile(sizes)
+    b, group, own_tile = key_tile(gl.program_id(0), sizes)
     first_key, first_head = own_tile * KEYS + GROUP * WARPGROUP_ROWS, group * sizes.group
     zeros = gl.zeros([WARPGROUP_ROWS, D], gl.float32, RESULT)
     no_amax = thread_amax(gl.zeros([WARPGROUP_ROWS, QUERIES], gl.float32, SCORES))
@@ -152,7 +153,7 @@ def _math_role(
         )
     if K.has_amax:
         per_key = gl.convert_layout(row_amax(largest), gl.SliceLayout(1, RESULT))
-        K.finish_amax(args, j, per_key[:, None])
+        K.finish_amax(args, b, group, j, per_key[:, None])
     tma.store_wait(0)
 
 
@@ -160,7 +161,7 @@ def _math_role(
 def backward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.constexpr) -> None:
     k, q, do = buffers(maps.k, 1), buffers(maps.q, K.ring), buffers(maps.do, K.ring)
     if K.is_fp8:
-        kt = buffers(maps.kt, 2)
+        kt = buffers(maps.kt, 2) if K.has_dq else k
         dv_operand, dk_operand = buffers(maps.dot, K.ring), buffers(maps.qt, K.ring)
         # [query, pair of keys] for each warpgroup, twice over.
         ds = gl.allocate_shared_memory(gl.int16, [4, QUERIES, 32], gl.NVMMASharedLayout(64, 16))
@@ -177,7 +178,7 @@ def backward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.const
         dk_operand,
         buffers(maps.rows, K.ring * K.row_vectors),
         ds,
-        buffers(maps.dq, 2),
+        buffers(maps.dq, 2) if K.has_dq else ds,
         barriers(1, 1),
         barriers(K.ring, 1),
         barriers(K.ring, 1),

@@ -55,10 +55,10 @@ def _begin_product(
 
 @gluon.jit
 def _begin_drain(
-    weights: gl.tensor, operand: gl.shared_memory_descriptor, acc: gl.tensor
+    weights: gl.tensor, dtype: gl.constexpr, operand: gl.shared_memory_descriptor, acc: gl.tensor
 ) -> gl.base_value:
     RESULT: gl.constexpr = acc.type.layout
-    left = as_operand(weights, operand.dtype, RESULT)
+    left = as_operand(weights, dtype, RESULT)
     if operand.dtype.is_fp8():
         return warpgroup_mma(left, operand.permute((1, 0)), acc, is_async=True)
     else:
@@ -67,7 +67,7 @@ def _begin_drain(
 
 @gluon.jit
 def _share_ds(ds: gl.tensor, shared: gl.tuple, side: gl.tensor, GROUP: gl.constexpr) -> None:
-    dtype: gl.constexpr = shared.q.dtype
+    dtype: gl.constexpr = shared.do.dtype
     if dtype.is_fp8():
         # A thread holds keys r and r + 8 of a query. Packed into 16 bits, stmatrix transposes them.
         pairs = ds.reshape([4, 2, 8, QUERIES]).permute((3, 0, 2, 1)).reshape([QUERIES, 32, 2])
@@ -87,7 +87,7 @@ def _share_ds(ds: gl.tensor, shared: gl.tuple, side: gl.tensor, GROUP: gl.conste
 def _begin_dq(
     shared: gl.tuple, count: gl.tensor, zero: gl.tensor, GROUP: gl.constexpr
 ) -> gl.base_value:
-    dtype: gl.constexpr = shared.q.dtype
+    dtype: gl.constexpr = shared.do.dtype
     HALF: gl.constexpr = shared.dq.shape[2]
     side = count & 1
     dq = gl.zeros([QUERIES, HALF], gl.float32, accumulator_layout(HALF, dtype))
@@ -128,15 +128,20 @@ def accumulate(
     EDGE: gl.constexpr,
     K: gl.constexpr,
 ) -> gl.tuple:
-    """Query tiles `start` to `stop`. `count` is the number of tiles that came before."""
+    """The query tiles at places `start` to `stop`. `count` tiles came before.
+
+    P is rounded to the type of Q, and dS to that of dO.
+    """
     SCORES: gl.constexpr = accumulator_layout(QUERIES, maps.q.dtype)
-    u, b, h, first_key, dq_row = own
+    u, b, h, origin, dq_row = own
+    first_key = origin + GROUP * WARPGROUP_ROWS
     dv, dk, largest, count = state
-    for tile in range(start, stop):
+    for place in range(start, stop):
+        tile = K.tile(args, b, h, origin, place)
         turn = (count.to(gl.uint32) // K.ring).to(gl.int32)  # unsigned, which is quicker
         slot, phase = count - turn * K.ring, turn & 1
         # LLVM cannot tell that this is 0. It would hoist K's and V's descriptors, which then spill.
-        zero = tile >> 30
+        zero = place >> 30
         i, j = row(tile * QUERIES, QUERIES, SCORES), column(first_key, SCORES)
         mbarrier.wait(shared.q_full.index(slot), phase)
         # Rows are loaded ahead of the products, which leave shared memory no time for a load.
@@ -148,30 +153,37 @@ def accumulate(
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
         rows = _row_vectors(shared, slot, SCORES, K)
         if K.is_fp8:
-            dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
+            dv_token = _begin_drain(p, maps.q.dtype, shared.dv_operand.index(slot), dv)
             dp = warpgroup_mma_wait(1, deps=[dp_token])
         else:
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
             mbarrier.wait(shared.do_full.index(slot), phase)
             dp = warpgroup_mma_wait(0, deps=[dp_token])
         ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
-        _share_ds(ds, shared, count & 1, GROUP)
+        if K.has_dq:
+            _share_ds(ds, shared, count & 1, GROUP)
 
+        dk_operand = shared.dk_operand.index(slot)
         if K.is_fp8:
             # dK goes first, and the amax fills the wait for the other warpgroup's dS.
-            dk_token = _begin_drain(ds, shared.dk_operand.index(slot), dk)
+            dk_token = _begin_drain(ds, maps.do.dtype, dk_operand, dk)
         else:
-            dv_token = _begin_drain(p, shared.dv_operand.index(slot), dv)
+            dv_token = _begin_drain(p, maps.q.dtype, shared.dv_operand.index(slot), dv)
         if K.has_amax:
             largest = larger(largest, thread_amax(watched) * factor)
-        dq_token = _begin_dq(shared, count, zero, GROUP)
-        if K.is_fp8:
+        if not K.has_dq:
+            if not K.is_fp8:
+                dk_token = _begin_drain(ds, maps.do.dtype, dk_operand, dk)
+            dk, dv = warpgroup_mma_wait(0, deps=[dk_token, dv_token])
+        elif K.is_fp8:
+            dq_token = _begin_dq(shared, count, zero, GROUP)
             tma.store_wait(0)
             dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
             _add_dq(K.dq_term(args, u, dq), maps, shared, dq_row + tile * QUERIES, GROUP)
         else:
             # dK goes last, and runs while dQ is sent off.
-            dk_token = _begin_drain(ds, shared.dk_operand.index(slot), dk)
+            dq_token = _begin_dq(shared, count, zero, GROUP)
+            dk_token = _begin_drain(ds, maps.do.dtype, dk_operand, dk)
             tma.store_wait(0)
             dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
             _add_dq(K.dq_term(args, u, dq), maps, shared, dq_row + tile * QUERIES, GROUP)

@@ -17,6 +17,7 @@ from sdpa_graph.backends.triton.kernels import softmax
 from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load
 from sdpa_graph.backends.triton.kernels.hopper.forward_step import (
     KEYS,
+    Own,
     attend,
     begin_scores,
     end_pipeline,
@@ -35,7 +36,6 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
 from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
 from sdpa_graph.backends.triton.kernels.hopper.memory import buffers, load_rows, store_rows
 from sdpa_graph.backends.triton.kernels.hopper.rings import Ring, acquire, claim, release, ring_of
-from sdpa_graph.backends.triton.kernels.loops import tile_ranges
 
 QUERIES = gl.constexpr(128)
 
@@ -71,8 +71,8 @@ def _work(args: gl.tuple, sizes: gl.tuple, step: gl.tensor, K: gl.constexpr) -> 
     head, place = number // sizes.row_tiles, number % sizes.row_tiles
     b, h = head // sizes.heads, head % sizes.heads
     first = gl.where(place % 2 == 0, sizes.row_tiles - 1 - place // 2, place // 2) * QUERIES
-    start, low, high, stop = tile_ranges(args, b, h, first, QUERIES, KEYS, K)
-    # Key tiles go from `top` down. The top one starts the pipeline, masked, even for empty rows.
+    start, low, high, stop = K.bounds(args, b, h, first)
+    # Places go from `top` down. The top one starts the pipeline, masked, even for empty rows.
     top = gl.maximum(stop - 1, start)
     return b, h, first, start, gl.minimum(low, top), gl.minimum(high, top), top
 
@@ -89,12 +89,14 @@ def _load_role(
             full, block = claim(shared.q, 2 * step + group, maps.q)
             load_rows(maps.q, q_at, first + group * WARPGROUP_ROWS, full, block)
         full, block = claim(shared.k, count, maps.k)
-        load_rows(maps.k, k_at, top * KEYS, full, block)
+        load_rows(maps.k, k_at, K.tile(args, b, h, first, top) * KEYS, full, block)
         for done in range(top + 1 - start):
-            tile = top - done
-            if tile > start:  # K is used a tile ahead of V
+            place = top - done
+            tile = K.tile(args, b, h, first, place)
+            if place > start:  # K is used a tile ahead of V
+                next_tile = K.tile(args, b, h, first, place - 1)
                 k_full, k = claim(shared.k, count + 1, maps.k)
-                load_rows(maps.k, k_at, (tile - 1) * KEYS, k_full, k)
+                load_rows(maps.k, k_at, next_tile * KEYS, k_full, k)
             v_full, v = claim(shared.v, count, maps.v)
             if maps.v.dtype.is_fp8():
                 tma_load(maps.v, [v_at + tile * maps.v.block_type.shape[0], 0], v_full, v)
@@ -107,15 +109,16 @@ def _load_role(
 def _finish(
     args: gl.tuple, maps: gl.tuple, own: gl.tuple, acc: gl.tensor, rows: gl.tuple, K: gl.constexpr
 ) -> gl.tensor:
-    _u, b, h, first, _q, _factor = own
-    peak, total, unit = rows
+    peak, total, heaviest, unit = rows
     # The same registers, but a column such as Stats is then stored twice and not D / 4 times.
     NARROW: gl.constexpr = accumulator_layout(8, maps.q.dtype)
     acc = gl.convert_layout(acc, NARROW, assert_trivial=True)
-    i, d = column(first, NARROW), row(0, acc.shape[1], NARROW)
+    i, d = column(own.first, NARROW), row(0, acc.shape[1], NARROW)
     peak, total, unit = beside(peak, acc), beside(total, acc), beside(unit, acc)
     largest = beside(row_amax(thread_amax(acc)), acc)
-    return K.finish(args, b, h, i, d, acc, peak, total, unit, largest)
+    return K.finish(
+        args, own.b, own.h, i, d, acc, peak, total, beside(heaviest, acc), unit, largest
+    )
 
 
 @gluon.jit
@@ -133,7 +136,6 @@ def _math_role(
     count = 0
     for step in range(_step_count(sizes)):
         b, h, first, start, low, high, top = _work(args, sizes, step, K)
-        first += GROUP * WARPGROUP_ROWS
         u, factor = K.uniforms(args, b, h), K.factor(args, b, h)
         q_count = 2 * step + GROUP
         q_block = acquire(shared.q, q_count)
@@ -141,7 +143,7 @@ def _math_role(
             q_block.store(softmax.signed(q_block.load(RESULT), factor))
             fence_async_shared()
         q = q_block.load(operand_layout(SCORES, maps.q.dtype)) if K.q_in_registers else q_block
-        own = (u, b, h, first, q, softmax.positive(factor))
+        own = Own(u, b, h, first, first + GROUP * WARPGROUP_ROWS, q, softmax.positive(factor))
 
         s = warpgroup_mma_wait(0, deps=[begin_scores(q, shared, count)])
         release(shared.k, count)
@@ -161,7 +163,7 @@ def _math_role(
         o = _finish(args, maps, own, acc, rows, K)
         if K.copies_o:
             tma.store_wait(0)
-            store_rows(maps.o, K.locate_o(args, b, h), first, o, shared.o.index(GROUP))
+            store_rows(maps.o, K.locate_o(args, b, h), own.first, o, shared.o.index(GROUP))
     tma.store_wait(0)
 
 

@@ -4,6 +4,8 @@ It is a pipeline. A tile's maxima are found while the previous tile's weights me
 (softmax rows, those weights, the decay of the sums before them, the sums, the count of tiles).
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
@@ -24,6 +26,18 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
 from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, release
 
 KEYS = gl.constexpr(128)
+
+
+class Own(NamedTuple):
+    """A warpgroup's queries start at `first`, and those of its program at `origin`."""
+
+    u: gl.tuple
+    b: gl.tensor
+    h: gl.tensor
+    origin: gl.tensor
+    first: gl.tensor
+    q: gl.tensor
+    factor: gl.tensor
 
 
 @gluon.jit
@@ -61,6 +75,12 @@ def _thread_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _thread_maxima(tile: gl.tensor) -> gl.tensor:
+    """Pairs first: one long chain of maxima would stall on every step."""
+    return gl.max(gl.max(by_thread(tile), 3), 1)
+
+
+@gluon.jit
 def _score(
     args: gl.tuple,
     own: gl.tuple,
@@ -71,15 +91,15 @@ def _score(
     K: gl.constexpr,
 ) -> gl.tuple:
     """The softmax up to the exponentials: (rows, scores, the old sums' decay)."""
-    u, b, h, first, _q, factor = own
+    u, b, h, _origin, first, _q, factor = own
     SCORES: gl.constexpr = s.type.layout
     i, j = column(first, SCORES), row(tile * KEYS, KEYS, SCORES)
     scores = K.score(args, u, b, h, i, for_masking(j) if EDGE else j, s, EDGE)
     if K.has_softmax:
-        # Pairs first: one long chain of maxima would stall on every step.
-        peaks = gl.max(gl.max(gl.max(by_thread(scores), 3), 1), 1)
+        peaks = gl.max(_thread_maxima(scores), 1)
         peaks = gl.convert_layout(peaks, gl.SliceLayout(1, SCORES), assert_trivial=True)
-        rows, decay = softmax.rise(rows, peaks, factor, K)
+        risen, decay = softmax.rise((rows[0], rows[1], rows[2]), peaks, factor, K)
+        rows = (risen[0], risen[1], rows[2], rows[3])
     else:
         decay = gl.zeros_like(rows[0]) + 1.0
     return rows, scores, decay
@@ -97,17 +117,19 @@ def _weigh(
     K: gl.constexpr,
 ) -> gl.tuple:
     """The rest of it: (rows, weights that can be added to `acc`, decay)."""
-    u, b, h, first, q, factor = own
+    u, b, h, _origin, first, q, factor = own
     rows, e, decay = scored
+    peak, shift, totals, heaviest = rows
     if K.has_softmax:
-        peak, shift, totals = rows
         e = softmax.exponentials(peak, e, factor, K)
-        rows = (peak, shift, gl.fma(totals, beside(decay, totals), _thread_sums(e)))
+        totals = gl.fma(totals, beside(decay, totals), _thread_sums(e))
     SCORES: gl.constexpr = s.type.layout
     RESULT: gl.constexpr = acc.type.layout
     i, j = column(first, SCORES), row(tile * KEYS, KEYS, SCORES)
-    weights = K.weight(args, u, b, h, i, for_masking(j) if EDGE else j, s, e, EDGE)
-    return rows, packed(as_operand(weights, q.dtype, RESULT)), decay
+    weights = K.weight(args, u, b, h, i, for_masking(j) if EDGE else j, s, s, e, EDGE)
+    if K.has_heaviest:
+        heaviest = gl.maximum(heaviest * beside(decay, heaviest), _thread_maxima(weights))
+    return (peak, shift, totals, heaviest), packed(as_operand(weights, q.dtype, RESULT)), decay
 
 
 @gluon.jit
@@ -115,7 +137,7 @@ def start_pipeline(
     args: gl.tuple,
     own: gl.tuple,
     s: gl.tensor,
-    tile: gl.tensor,
+    place: gl.tensor,
     acc: gl.tensor,
     count: gl.tensor,
     K: gl.constexpr,
@@ -125,7 +147,8 @@ def start_pipeline(
     peak, shift, _ = softmax.start(
         gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     )
-    scored = _score(args, own, (peak, shift, _thread_sums(gl.zeros_like(s))), s, tile, True, K)
+    zeros, tile = _thread_sums(gl.zeros_like(s)), K.tile(args, own.b, own.h, own.origin, place)
+    scored = _score(args, own, (peak, shift, zeros, zeros), s, tile, True, K)
     rows, weights, decay = _weigh(args, own, scored, s, tile, acc, True, K)
     return rows, weights, decay, acc, count
 
@@ -141,11 +164,11 @@ def attend(
     EDGE: gl.constexpr,
     K: gl.constexpr,
 ) -> gl.tuple:
-    """Key tiles `stop - 1` down to `start`."""
-    _u, _b, _h, _first, q, _factor = own
+    """The key tiles at places `stop - 1` down to `start`."""
+    q = own.q
     rows, weights, decay, acc, count = state
     for done in range(stop - start):
-        tile = stop - 1 - done
+        tile = K.tile(args, own.b, own.h, own.origin, stop - 1 - done)
         s_token = begin_scores(q, shared, count + 1)
         acc_token = _begin_drain(weights, acc, shared, count)
         s = warpgroup_mma_wait(1, deps=[s_token])
@@ -165,12 +188,11 @@ def attend(
 
 @gluon.jit
 def end_pipeline(shared: gl.tuple, own: gl.tuple, state: gl.tuple, K: gl.constexpr) -> gl.tuple:
-    """Takes in the last weights. Returns (what `softmax.finish` does, the sums, the count)."""
-    _u, _b, _h, _first, q, factor = own
+    """Takes in the last weights. Returns (each row's numbers, the sums, the count)."""
     rows, weights, decay, acc, count = state
-    peak, shift, totals = rows
+    peak, shift, totals, heaviest = rows
     acc_token = _begin_drain(weights, acc, shared, count)
-    finished = softmax.finish((peak, shift, gl.sum(totals, 1)), factor, K)
-    acc = _summed(warpgroup_mma_wait(0, deps=[acc_token]), acc, decay, q.dtype)
+    peak, total, unit = softmax.finish((peak, shift, gl.sum(totals, 1)), own.factor, K)
+    acc = _summed(warpgroup_mma_wait(0, deps=[acc_token]), acc, decay, own.q.dtype)
     release(shared.v, count)
-    return finished, acc, count + 1
+    return (peak, total, gl.max(heaviest, 1), unit), acc, count + 1

@@ -42,8 +42,8 @@ def load_rows(
     block: gl.shared_memory_descriptor,
 ) -> None:
     """Rows past the live ones arrive as zeros, whatever memory holds."""
-    head, live = location
-    tma_load(tensor_map, [WRAP, live, head, WRAP - live + row, 0], barrier, block)
+    head, live, slide = location
+    tma_load(tensor_map, [WRAP, slide, head, WRAP - live + row, 0], barrier, block)
 
 
 @gluon.jit
@@ -54,7 +54,7 @@ def store_rows(
     tile: gl.tensor,
     block: gl.shared_memory_descriptor,
 ) -> None:
-    head, live = location
+    head, live, slide = location
     matrix(block).store(tile)
     fence_async_shared()
-    tma_store(tensor_map, [WRAP, live, head, WRAP - live + row, 0], block)
+    tma_store(tensor_map, [WRAP, slide, head, WRAP - live + row, 0], block)

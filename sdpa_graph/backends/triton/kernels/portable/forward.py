@@ -4,54 +4,64 @@ import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import softmax
-from sdpa_graph.backends.triton.kernels.loops import tile_ranges
-from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, row
+from sdpa_graph.backends.triton.kernels.loops import own_tile
+from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
 
 
 @triton.jit
 def _attend(
     args: tl.tuple,
     own: tl.tuple,
-    rows: tl.tuple,
-    acc: tl.tensor,
+    state: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
     EDGE: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tuple:
-    u, b, h, i, q, factor = own
-    for tile in range(start, stop):
-        keys, j = column(tile * K.block_j, K.block_j), row(tile * K.block_j, K.block_j)
-        k = K.k(args, b, h, keys, row(0, K.d_qk))
-        s = dot(q, tl.trans(k), tl.zeros([K.block_i, K.block_j], tl.float32), K)
+    u, b, h, first, d, q, dp_rows, factor = own
+    rows, heaviest, acc = state
+    i = column(first, K.block_i)
+    for place in range(start, stop):
+        first_key = K.tile(args, b, h, first, place) * K.block_j
+        keys, j = column(first_key, K.block_j), row(first_key, K.block_j)
+        at = (args, b, h, i, keys)
+        s = held_product(q, at, K.s_rows, K.s_columns, K.s_steps, K)
+        dp = s
+        if K.dp_steps:
+            dp = held_product(dp_rows, at, K.dp_rows, K.dp_columns, K.dp_steps, K)
         rows, e, decay = softmax.advance(rows, K.score(args, u, b, h, i, j, s, EDGE), factor, K)
-        v = K.v(args, b, h, keys, row(0, K.d_v))
-        weight = K.weight(args, u, b, h, i, j, s, e, EDGE)
-        acc = dot(weight.to(v.dtype), v, acc * decay[:, None], K)
-    return rows, acc
+        v = K.v(args, b, h, keys, d)
+        weight = K.weight(args, u, b, h, i, j, s, dp, e, EDGE)
+        if K.has_heaviest:
+            heaviest = tl.maximum(heaviest * decay, tl.max(weight, 1))
+        acc = dot(weight.to(K.weight_type), v, acc * decay[:, None], K)
+    return rows, heaviest, acc
 
 
 @triton.jit
 def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    program = tl.program_id(0)
-    head = program // sizes.row_tiles
-    b, h = head // sizes.heads, head % sizes.heads
+    b, h, row_tile, v_slice = own_tile(sizes)
     # Last rows first: under a causal mask they have the most work.
-    first = (sizes.row_tiles - 1 - program % sizes.row_tiles) * K.block_i
-    i = column(first, K.block_i)
-    q, factor = K.q(args, b, h, i, row(0, K.d_qk)), tl.cast(K.factor(args, b, h), tl.float32)
+    first = (sizes.row_tiles - 1 - row_tile) * K.block_i
+    i, d = column(first, K.block_i), row(v_slice * K.v_width, K.v_width)
+    q, factor = (
+        K.s_rows(args, b, h, i, row(0, K.s_width)),
+        tl.cast(K.factor(args, b, h), tl.float32),
+    )
     if factor <= 0.0:
         q = softmax.signed(q, factor)
     factor = softmax.positive(factor)
-    own = (K.uniforms(args, b, h), b, h, i, q, factor)
+    dp_rows = K.dp_rows(args, b, h, i, row(0, K.dp_width)) if K.dp_steps else q
+    own = (K.uniforms(args, b, h), b, h, first, d, q, dp_rows, factor)
 
-    rows = softmax.start(tl.zeros([K.block_i], tl.float32))
-    acc = tl.zeros([K.block_i, K.d_v], tl.float32)
-    start, low, high, stop = tile_ranges(args, b, h, first, K.block_i, K.block_j, K)
-    rows, acc = _attend(args, own, rows, acc, low, high, False, K)
+    zeros = tl.zeros([K.block_i], tl.float32)
+    state = (softmax.start(zeros), zeros, tl.zeros([K.block_i, K.v_width], tl.float32))
+    start, low, high, stop = K.bounds(args, b, h, first)
+    state = _attend(args, own, state, low, high, False, K)
     for side in range(2):
         edge_start, edge_stop = tl.where(side == 0, start, high), tl.where(side == 0, low, stop)
-        rows, acc = _attend(args, own, rows, acc, edge_start, edge_stop, True, K)
+        state = _attend(args, own, state, edge_start, edge_stop, True, K)
 
+    rows, heaviest, acc = state
     peak, total, unit = softmax.finish(rows, factor, K)
-    K.finish(args, b, h, i, row(0, K.d_v), acc, peak[:, None], total[:, None], unit[:, None])
+    K.finish(args, b, h, i, d, acc, peak[:, None], total[:, None], heaviest[:, None], unit[:, None])

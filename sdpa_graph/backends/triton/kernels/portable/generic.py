@@ -3,17 +3,14 @@
 import triton
 import triton.language as tl
 
+from sdpa_graph.backends.triton.kernels.loops import own_tile
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, row
 
 
 @triton.jit
 def _own_tile(sizes: tl.tuple, K: tl.constexpr) -> tl.tuple:
-    program = tl.program_id(0)
-    tile_row = program // sizes.column_tiles
-    head = tile_row // sizes.row_tiles
-    i = column(tile_row % sizes.row_tiles * K.block_i, K.block_i)
-    d = row(program % sizes.column_tiles * K.block_j, K.block_j)
-    return head // sizes.heads, head % sizes.heads, i, d
+    b, h, row_tile, column_tile = own_tile(sizes)
+    return b, h, column(row_tile * K.block_i, K.block_i), row(column_tile * K.block_j, K.block_j)
 
 
 @triton.jit

@@ -1,0 +1,148 @@
+"""For a mask that reads data, or that no range describes: stages that list the tiles to visit."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
+from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
+from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.regions import WHOLE, Domain
+from sdpa_graph.nodes.values import ZERO, Parameter, Value, all_of, cast, constant, substitute
+from sdpa_graph.passes.schedule.bounds import FIRST, Tiles
+from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.tile_sizes import tile_count
+from sdpa_graph.passes.simplify.groups import group_size
+
+# How many tiles the listing kernel looks at in one step.
+_STEP = 128
+_SHOWS, _HIDES = constant(0), constant(1)
+_FULL, _PARTIAL = constant(0), constant(1)
+
+
+def _narrowed(domain: Domain, value: Value) -> Domain:
+    """The domain, less the batches, heads and parts that would only repeat `value`."""
+    b, h = (a if a in value.axes else runtime_axis(a.name, 1) for a in (domain.b, domain.h))
+    return replace(domain, b=b, h=h, part=domain.part if domain.part in value.axes else WHOLE)
+
+
+@dataclass(frozen=True)
+class BlockMap:
+    """The mask is `tiles.keep`, which is solved, and `unsolved`.
+
+    A program's list has its full tiles below the middle and its partial ones from there up. A zero
+    follows them, for the kernels that visit one masked tile even when there is none.
+    """
+
+    name: str
+    domain: Domain
+    tiles: Tiles
+    unsolved: Value
+
+    @cached_property
+    def _owners(self) -> Domain:
+        return _narrowed(self.domain, self.tiles.keep & self.unsolved)
+
+    @cached_property
+    def _middle(self) -> Parameter:
+        return Parameter("middle", tile_count(self.tiles.along, self.tiles.step), INT32)
+
+    def _per_program(self, name: str, entries: int) -> Buffer:
+        owners, programs = self._owners, tile_count(self.tiles.across, self.tiles.own)
+        shape = owners.b.size, owners.h.size, owners.part.size, programs, entries
+        return scratch(name, INT32, shape)
+
+    @cached_property
+    def _lists(self) -> Buffer:
+        return self._per_program("tile_lists", 2 * int(self._middle.number) + 1)
+
+    @cached_property
+    def _counts(self) -> Buffer:
+        return self._per_program("tile_counts", 2)
+
+    def _entry(self, buffer: Buffer, place: Value) -> tuple[Value, ...]:
+        domain = self.domain
+        return load(
+            buffer, (domain.b, domain.h, domain.part, FIRST // self.tiles.own, place)
+        ).indices
+
+    def bounds(self) -> tuple[Value, Value, Value, Value]:
+        full, partial = (
+            load(self._counts, self._entry(self._counts, n)) for n in (_FULL, _PARTIAL)
+        )
+        return self._middle - full, self._middle - full, self._middle, self._middle + partial
+
+    def tile(self, place: Value) -> Value:
+        return load(self._lists, self._entry(self._lists, place))
+
+    def stages(self) -> list[Stage]:
+        tiles = self.tiles
+        tile = runtime_axis("tile", int(self._middle.number))
+        sides = (tiles.along, tiles.step), (tiles.across, tiles.own)
+        if all(group_size(self.unsolved, axis) % size == 0 for axis, size in sides):
+            # One element speaks for its whole tile.
+            shows = substitute(self.unsolved, {tiles.along: tile * tiles.step, tiles.across: FIRST})
+            return [self._listing(Hooks({tile: _STEP}, self._owners), tile, shows, ~shows)]
+        kinds, classifying = self._classifying()
+        at = self.domain.b, self.domain.h, FIRST // tiles.own, tile
+        shows, hides = (cast(load(kinds, (*at, n)), BOOLEAN) for n in (_SHOWS, _HIDES))
+        return [classifying, self._listing(Hooks({tile: _STEP}, self._owners), tile, shows, hides)]
+
+    def _classifying(self) -> tuple[Buffer, Stage]:
+        """A program for each tile finds whether the unsolved mask shows, and hides, any of it."""
+        along, across = self.tiles.along, self.tiles.across
+        owners = _narrowed(self.domain, self.unsolved)
+        programs, count = tile_count(across, self.tiles.own), int(self._middle.number)
+        kinds = scratch(
+            "tile_kinds", DataType.UINT8, (owners.b.size, owners.h.size, programs, count, 2)
+        )
+
+        hooks, tile = (
+            Hooks({along: self.tiles.step, across: self.tiles.own}),
+            Slot("tile", INT32, ()),
+        )
+        axes = self.unsolved.axes | {along, across}
+        shared = all_of(each for each in conjuncts(self.tiles.keep) if each.axes <= axes)
+        start, _, _, stop = replace(self.tiles, keep=shared).bounds()
+        hooks.add("is_reached", "b h first tile", (tile >= start) & (tile < stop))
+        inside = along.in_range & across.in_range
+        hooks.add("mask", "b h i j", (inside & self.unsolved, inside & ~self.unsolved))
+        at = self.domain.b, self.domain.h, FIRST // self.tiles.own, tile
+        stores = [
+            store(kinds, load(kinds, (*at, n)).indices, cast(Slot(name, INT32, ()), kinds.dtype))
+            for n, name in ((_SHOWS, "shows"), (_HIDES, "hides"))
+        ]
+        hooks.add("record", "b h first tile shows hides", stores=stores)
+        return kinds, Stage(
+            f"{self.name}_classify_tiles",
+            Skeleton.CLASSIFY_TILES,
+            owners.b.size * owners.h.size * programs * count,
+            hooks.finished(),
+            {"own": self.tiles.own, "step": self.tiles.step, "owns_rows": across is self.domain.i},
+            {"heads": owners.h.size, "row_tiles": programs, "column_tiles": count},
+        )
+
+    def _listing(self, hooks: Hooks, tile: Axis, shows: Value, hides: Value) -> Stage:
+        lists, counts, owners = self._lists, self._counts, self._owners
+        hooks.add("bounds", "b h first", self.tiles.bounds())
+        hooks.add("kind", "b h first tile", (shows, hides))
+        place, is_listed = (
+            Slot(name, dtype, (tile,)) for name, dtype in (("place", INT32), ("is_listed", BOOLEAN))
+        )
+        entry = store(lists, self._entry(lists, self._middle + place), tile, mask=is_listed)
+        hooks.add("put", "b h first tile place is_listed", stores=[entry])
+        full, partial = Slot("full", INT32, ()), Slot("partial", INT32, ())
+        totals = [
+            store(counts, self._entry(counts, _FULL), full),
+            store(counts, self._entry(counts, _PARTIAL), partial),
+            store(lists, self._entry(lists, self._middle + partial), ZERO),
+        ]
+        hooks.add("finish", "b h first full partial", stores=totals)
+        programs = tile_count(self.tiles.across, self.tiles.own)
+        return Stage(
+            f"{self.name}_list_tiles",
+            Skeleton.LIST_TILES,
+            owners.b.size * owners.heads * programs,
+            hooks.finished(),
+            {"own": self.tiles.own, "step": _STEP},
+            {"heads": owners.heads, "row_tiles": programs, "column_tiles": 1},
+        )

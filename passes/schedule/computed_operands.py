@@ -1,0 +1,72 @@
+"""Operands that take arithmetic are computed once, and not again for each tile that meets them."""
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+
+from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, ForwardRegion, Product
+from sdpa_graph.nodes.values import Pointwise, Value, walk
+from sdpa_graph.passes.schedule.staging import Staging, heads_sharing
+
+_ROW_BLOCK = 64
+
+
+def _takes_arithmetic(operand: Value, d: Axis) -> bool:
+    return any(
+        isinstance(x, Pointwise) and x.op not in (Op.CAST, Op.SELECT)
+        for x in walk([operand])
+        if x.dtype.is_float and d in x.axes
+    )
+
+
+class ComputedOperands:
+    """Writes them, and the `wanted` ones, to workspace. Gives regions that read them there."""
+
+    def __init__(self, domain: Domain, wanted: Container[Value] = ()) -> None:
+        self._domain = domain
+        self._wanted = wanted
+        self._copies: dict[Value, Value] = {}
+        self._stagings: dict[tuple[Axis, int], Staging] = {}
+
+    def _operand(self, operand: Value, row: Axis, d: Axis) -> Value:
+        if operand not in self._copies and (
+            operand in self._wanted or _takes_arithmetic(operand, d)
+        ):
+            group = heads_sharing(operand, self._domain.h)
+            staging = Staging(self._domain, row, _ROW_BLOCK, group=group)
+            self._copies[operand] = self._stagings.setdefault((row, group), staging).copy(
+                operand, d
+            )
+        return self._copies.get(operand, operand)
+
+    def _products(self, products: Iterable[Product]) -> tuple[Product, ...]:
+        return tuple(
+            replace(
+                product,
+                rows=self._operand(product.rows, self._domain.i, product.feature),
+                columns=self._operand(product.columns, self._domain.j, product.feature),
+            )
+            for product in products
+        )
+
+    def _drain(self, drain: Drain, summed: Axis) -> Drain:
+        return replace(drain, operand=self._operand(drain.operand, summed, drain.feature))
+
+    def forward(self, region: ForwardRegion) -> ForwardRegion:
+        drain = self._drain(region.drain, self._domain.j)
+        return replace(region, products=self._products(region.products), drain=drain)
+
+    def backward(self, region: BackwardRegion) -> BackwardRegion:
+        drains = (
+            (region.dv, self._domain.i),
+            (region.dk, self._domain.i),
+            (region.dq, self._domain.j),
+        )
+        dv, dk, dq = (drain and self._drain(drain, summed) for drain, summed in drains)
+        return replace(region, products=self._products(region.products), dv=dv, dk=dk, dq=dq)
+
+    def stages(self, name: str) -> list[Stage]:
+        stagings = self._stagings.values()
+        return [stage for each in stagings for stage in each.stages(f"{name}_operands")]

@@ -1,0 +1,63 @@
+"""For decoding: the few queries of a head group share a tile, so its keys are read only once."""
+
+import math
+from dataclasses import replace
+
+from sdpa_graph.nodes.elements import Slot, Store, Update, runtime_axis
+from sdpa_graph.nodes.regions import ForwardRegion, Softmax
+from sdpa_graph.nodes.values import Value, walk
+from sdpa_graph.passes.schedule.staging import heads_sharing
+from sdpa_graph.passes.simplify.groups import in_groups
+from sdpa_graph.passes.simplify.identities import simplify
+
+# With more queries than this, each head fills enough of a tile by itself.
+_MAX_QUERIES = 32
+
+
+def packable_heads(region: ForwardRegion) -> int:
+    """How many heads' queries can share their tiles."""
+    h = region.domain.h
+    if region.domain.i.size > _MAX_QUERIES:
+        return 1
+    # An amax has one address for a whole tile.
+    amaxes = (write for write in region.drain.stores if write.update is Update.AMAX)
+    shared = [
+        *(product.columns for product in region.products),
+        region.drain.operand,
+        *(simplify(index) for write in amaxes for index in write.indices),
+    ]
+    return math.gcd(*(heads_sharing(value, h) for value in shared))
+
+
+def packed(region: ForwardRegion, group: int) -> ForwardRegion:
+    """The same work, with row `i * group + n` for query i of a group's nth head."""
+    if group == 1:
+        return region
+    h, i = region.domain.h, region.domain.i
+    groups, rows = runtime_axis("h", h.size // group), runtime_axis("i", i.size * group)
+    domain = replace(region.domain, h=groups, i=rows)
+
+    def moved_slot(slot: Slot) -> Slot:
+        return Slot(slot.name, slot.type, tuple(rows if a is i else a for a in slot.varies_along))
+
+    def moved(value: Value) -> Value:
+        value = simplify(value)
+        slots: dict[Value, Value] = {x: moved_slot(x) for x in walk([value]) if isinstance(x, Slot)}
+        axes: dict[Value, Value] = {h: groups * group + rows % group, i: rows // group}
+        return simplify(value, slots | axes | in_groups(value, h, group, groups))
+
+    products = tuple(
+        replace(
+            each, result=moved_slot(each.result), rows=moved(each.rows), columns=moved(each.columns)
+        )
+        for each in region.products
+    )
+    drain = replace(
+        region.drain,
+        result=moved_slot(region.drain.result),
+        weight=moved(region.drain.weight),
+        operand=moved(region.drain.operand),
+        stores=tuple(x for x in map(moved, region.drain.stores) if isinstance(x, Store)),
+    )
+    softmax = region.softmax and Softmax(moved(region.softmax.score), domain)
+    return ForwardRegion(domain, products, softmax, drain)

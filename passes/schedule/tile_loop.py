@@ -1,0 +1,48 @@
+"""The tiles that a program visits: a range where the mask can be solved, and else a list."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from sdpa_graph.nodes.dtypes import INT32
+from sdpa_graph.nodes.elements import Slot
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.regions import Domain
+from sdpa_graph.nodes.values import TRUE, Value, all_of, walk, where
+from sdpa_graph.passes.schedule.block_map import BlockMap
+from sdpa_graph.passes.schedule.bounds import FIRST, Tiles, is_solvable
+from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+
+_PLACE = Slot("place", INT32, ())
+
+
+@dataclass(frozen=True)
+class TileLoop:
+    """A program goes through the places `start..stop`, of which `low..high` need no mask."""
+
+    name: str
+    domain: Domain
+    tiles: Tiles
+
+    @cached_property
+    def _map(self) -> BlockMap | None:
+        tiles = self.tiles
+        conditions = conjuncts(tiles.keep)
+        unsolved = [each for each in conditions if not is_solvable(each, tiles.along, tiles.across)]
+        if not unsolved:
+            return None
+        solved = all_of(each for each in conditions if each not in unsolved)
+        return BlockMap(self.name, self.domain, replace(tiles, keep=solved), all_of(unsolved))
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Those that must run first."""
+        return self._map.stages() if self._map else []
+
+    @property
+    def is_uneven(self) -> bool:
+        return self._map is not None or FIRST in walk(self.tiles.bounds())
+
+    def add_hooks(self, hooks: Hooks, may_skip_masks: Value = TRUE) -> None:
+        start, low, high, stop = (self._map or self.tiles).bounds()
+        hooks.add("bounds", "b h first", (start, low, where(may_skip_masks, high, low), stop))
+        hooks.add("tile", "b h first place", self._map.tile(_PLACE) if self._map else _PLACE)

@@ -1,0 +1,170 @@
+"""Rules on the shape and the type of each tensor of an attention node."""
+
+import math
+from collections.abc import Iterator
+
+from sdpa_graph.nodes.attention import (
+    CALLBACKS,
+    HEADS,
+    MASK_BLOCK,
+    PAGE_TABLES,
+    ROWS,
+    AttentionNode,
+    is_scale_port,
+)
+from sdpa_graph.nodes.dtypes import (
+    BOOLEAN,
+    FLOAT,
+    FP8,
+    INT32,
+    INT64,
+    INTEGERS,
+    SIXTEEN_BIT,
+    SUPPORTED,
+    DataType,
+)
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.targets import MAX_FEATURES
+from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.passes.validate.node_view import NodeView
+
+_AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
+_OPERAND_PORTS = ("q", "k", "v", "dO")
+_WIDE = (*SIXTEEN_BIT, FLOAT)
+_FLOATS = (*FP8, *_WIDE)
+
+_TYPES: dict[str, tuple[DataType, ...]] = {
+    **dict.fromkeys(("seq_len_q", "seq_len_kv", *PAGE_TABLES.values()), (INT32,)),
+    **dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv", "seed", "offset"), INTEGERS),
+    **dict.fromkeys(("attn_scale", "alibi_slopes", "sink_token", "dSink_token"), _WIDE),
+    **dict.fromkeys(("dropout_scale", "dropout_scale_inv"), _WIDE),
+    **dict.fromkeys(("dropout_mask", "rng_dump", *CALLBACKS), SUPPORTED),
+    "bias": (*_FLOATS, BOOLEAN),
+    "dBias": _FLOATS,
+    "attn_mask": (BOOLEAN, DataType.UINT8, INT32, INT64),
+    "block_mask": (DataType.UINT8,),
+}
+
+
+def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    dims = view.dims
+    ranked = ("q", "k", "v", *PAGE_TABLES.values())
+    misshapen = [port for port in ranked if port in dims and len(dims[port]) != 4]
+    for port in misshapen:
+        yield view.invalid(f"{port} has dim {dims[port]}, but needs 4 axes", _AXES_HINT)
+    if misshapen:
+        return
+    scores = node.score_shape(dims)
+    yield from _operands(view, node, scores)
+    yield from _pages(view, scores)
+    for port, dim in dims.items():
+        if dim and min(dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
+            yield view.invalid(f"{port} has dim {dim}, but must {expected}", _AXES_HINT)
+
+
+def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Problem]:
+    dims, (batch, heads, queries, keys) = view.dims, scores
+    features = {"k": dims["q"][-1], "v": dims["v"][-1]}
+    expected: dict[str, Shape] = {
+        **dict.fromkeys(("o", "dO"), (batch, heads, queries, features["v"])),
+        **dict.fromkeys(("stats", "dStats"), (batch, heads, queries, 1)),
+    }
+    for port, role in (("k", "key"), ("v", "value")):
+        pages, shared, page_size, _ = dims[port]
+        rows = (pages, page_size) if node.is_paged(port) else (batch, keys)
+        expected[port] = rows[0], shared, rows[1], features[port]
+        if heads % shared:
+            yield view.invalid(
+                f"{heads} query heads cannot share {shared} {role} heads evenly",
+                f"use a number of {role} heads that divides {heads}; {_AXES_HINT}",
+            )
+    for port, dim in expected.items():
+        if dims.get(port, dim) != dim:
+            yield view.invalid(
+                f"{port} has dim {dims[port]}, but beside q {dims['q']} it must be {dim}",
+                _AXES_HINT,
+            )
+    for port in "qv":
+        if dims[port][-1] > MAX_FEATURES:
+            yield view.unsupported(
+                f"{port} has {dims[port][-1]} features a head, and the limit is {MAX_FEATURES}",
+                f"use narrower heads; {_AXES_HINT}",
+            )
+
+
+def _pages(view: NodeView, scores: Shape) -> Iterator[Problem]:
+    batch, _, _, keys = scores
+    if keys < 1:
+        yield view.invalid(f"paged_attention_max_seq_len_kv is {keys}", "use 1 or more")
+    for port, table in PAGE_TABLES.items():
+        if table in view.dims:
+            dim, page_size = view.dims[table], view.dims[port][ROWS]
+            pages = -(-keys // page_size)
+            if dim != (batch, 1, max(dim[ROWS], pages), 1):
+                yield view.invalid(
+                    f"{table} has dim {dim}, but {keys} keys in pages of {page_size} "
+                    f"need {(batch, 1, pages, 1)}",
+                    "give each sequence a row with an entry for each of its pages",
+                )
+
+
+def _broadcasts(dim: Shape, shape: Shape) -> bool:
+    aligned = zip(dim[::-1], shape[::-1], strict=False)
+    return len(dim) <= len(shape) and all(size in (1, whole) for size, whole in aligned)
+
+
+def _expectation(port: str, dim: Shape, dims: dict[str, Shape], scores: Shape) -> str:
+    """What an option's tensor must be, if it is not."""
+    batch, heads, queries, keys = scores
+    is_one = math.prod(dim) == 1 and len(dim) <= 4
+    if port in ("bias", "dBias", "attn_mask", "dropout_mask", *CALLBACKS):
+        return "" if _broadcasts(dim, scores) else f"broadcast to the scores' {scores}"
+    if port in ("attn_scale", "alibi_slopes", "sink_token"):
+        shape = batch, heads, 1, 1
+        return "" if _broadcasts(dim, shape) else f"broadcast to {shape}"
+    if port in ("seed", "offset", "dropout_scale", "dropout_scale_inv"):
+        return "" if is_one else "be (1, 1, 1, 1)"
+    if port in ("seq_len_q", "seq_len_kv"):
+        return "" if dim == (batch, 1, 1, 1) else f"be {(batch, 1, 1, 1)}"
+    if port in ("cu_seq_len_q", "cu_seq_len_kv"):
+        return "" if dim in ((batch + 1,), (batch + 1, 1, 1, 1)) else f"be {(batch + 1, 1, 1, 1)}"
+    if port == "block_mask":
+        blocks = -(-queries // MASK_BLOCK), -(-keys // (8 * MASK_BLOCK))
+        fits = len(dim) == 4 and dim[ROWS:] == blocks and _broadcasts(dim[:ROWS], (batch, heads))
+        return "" if fits else f"be {(batch, heads, *blocks)}, or 1 along the batch or the heads"
+    if is_scale_port(port) and not is_one:
+        owner = port[-1].lower()
+        heads = dims[owner][HEADS] if owner in "kv" else heads
+        fits = len(dim) == 4 and dim[0] in (1, batch) and heads % dim[HEADS] == 0
+        if not fits or dim[ROWS:] != (1, 1):
+            return f"be per tensor, (1, 1, 1, 1), or per head, (1 or {batch}, {heads}, 1, 1)"
+    return ""
+
+
+def _allowed_types(port: str, node: AttentionNode, query_type: DataType) -> tuple[DataType, ...]:
+    if port == "q":
+        return (*FP8, *SIXTEEN_BIT) if node.IS_FP8 else _WIDE
+    if port in _OPERAND_PORTS:
+        if query_type not in _allowed_types("q", node, query_type):
+            return SUPPORTED  # q is reported
+        if query_type in FP8 or (node.IS_FP8 and port != "dO"):
+            return FP8
+        return (query_type,) if port == "dO" else (query_type, *FP8)
+    if port in ("o", "O", "dQ", "dK", "dV"):
+        return _FLOATS if node.IS_FP8 else _WIDE
+    return _FLOATS if "aptured_" in port else _TYPES.get(port, (FLOAT,))
+
+
+def type_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    for port, tensor in view.ports.items():
+        allowed = _allowed_types(port, node, view.inputs["q"].data_type)
+        if tensor.data_type in (*allowed, DataType.NOT_SET) or allowed == SUPPORTED:
+            continue
+        names = " or ".join(dtype.name for dtype in allowed)
+        fix = f"call set_data_type on {port}"
+        if port in _OPERAND_PORTS:
+            fix += "; sdpa takes a 16-bit or FLOAT q, and sdpa_fp8 an FP8 k and v"
+        elif port == "attn_mask":
+            fix += "; numbers to add to the scores go in bias"
+        problem = view.unsupported if port in _OPERAND_PORTS else view.invalid
+        yield problem(f"{port} is {tensor.data_type.name}, but must be {names}", fix)
