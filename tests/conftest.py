@@ -2,8 +2,15 @@ import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("tests.support")
+
+_SLOW_EXAMPLES = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=4, **_SLOW_EXAMPLES)
+# On a GPU, each step of shrinking would compile kernels.
+settings.register_profile("thorough", max_examples=24, phases=[Phase.generate], **_SLOW_EXAMPLES)
+settings.load_profile("quick")
 
 
 def pytest_configure():

@@ -111,9 +111,10 @@ def _contraction(value: Matmul, indexer: Indexer) -> Draft:
 
 
 def _reduction(name: str, value: Reduce, indexer: Indexer) -> Draft:
-    if value.axis == len(value.shape) - 1 and value.size == 1:
-        domain, term_at = _domain(value.x.shape)
-        over, at, total = domain.j, (*term_at[:-1], ZERO), slot("acc", domain.i)
+    if max(value.shape[value.axis :]) == 1:
+        domain, leading = _domain(value.x.shape[: value.axis + 1])
+        term_at = (*leading, *[ZERO] * (len(value.shape) - len(leading)))
+        over, at, total = domain.j, replaced(term_at, value.axis, ZERO), slot("acc", domain.i)
     else:
         domain, at = _domain(value.shape)
         over, total = runtime_axis("r", value.group), slot("acc", domain.i, domain.j)

@@ -8,7 +8,7 @@ from sdpa_graph.nodes.elements import slot
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Reduce, Scatter
 from sdpa_graph.nodes.regions import Sweep
-from sdpa_graph.nodes.values import ZERO, Value, cast, constant
+from sdpa_graph.nodes.values import ZERO, Value, cast, constant, maximum
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result
 from sdpa_graph.passes.fuse.generic import amax_result, scatter_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
@@ -55,7 +55,8 @@ class Recomputed:
         if isinstance(value, Scatter):
             term, result = constant(0.0), scatter_result(value, inner, at, domain)
         elif isinstance(value, Amax):
-            kind, term, result = ReduceKind.MAX, abs(term), amax_result(value, per_row, at)
+            largest = maximum(per_row, 0.0)  # a row whose tiles were all skipped has -inf
+            kind, term, result = ReduceKind.MAX, abs(term), amax_result(value, largest, at)
         elif isinstance(value, Reduce) and value.axis >= rank - 2:
             result = Result(per_row, replaced(at, value.axis, ZERO))
         else:

@@ -69,6 +69,8 @@ def _conditions(root: Value, root_fill: float) -> Conditions:
                 passing = [x]
             case Op.ADD, args if fill == -INFINITY:
                 passing = list(args)
+            case Op.ADD | Op.SUB, (x, y) if fill == 0:
+                return tuple(each for each in needed(x, fill) if each in needed(y, fill))
             case Op.SUB, (x, _) if fill == -INFINITY:
                 passing = [x]
             case Op.MUL, (x, Constant(number=factor)) if factor > 0:

@@ -104,9 +104,10 @@ class Reassociation:
         for weight in dict.fromkeys(weights):
             form, stand_in = forms[weight], slot(f"weight {len(finished)}", self.i, self.j)
             core, factor = split_factor(form, self.i, self.j)
-            scaled = None if factor is ONE else self._absorb(core, factor)
+            uses: dict[Value, Value] = {}
+            scaled = None if factor is ONE else self._absorb(core, factor, uses)
             finished[stand_in] = substitute(form if scaled is None else scaled, finished)
-            uses: dict[Value, Value] = {form: stand_in}
+            uses[form] = stand_in
             if scaled is not None:
                 low, high = _TAME_FACTOR
                 self.conditions += [abs(factor) > low, abs(factor) < high]
@@ -135,8 +136,11 @@ class Reassociation:
                     return apply(Op.EXP2, product * (factor * LOG2_E) + offset * LOG2_E)
         return value
 
-    def _absorb(self, core: Value, factor: Value) -> Value | None:
-        """`core * factor` for no more work than `core`, or None."""
+    def _absorb(self, core: Value, factor: Value, uses: dict[Value, Value]) -> Value | None:
+        """`core * factor` for no more work than `core`, or None.
+
+        `uses` learns how to get the exponential that took the factor in from its scaled form.
+        """
         if not isinstance(core, Pointwise):
             return None
         if affine := self._affine(core):
@@ -145,10 +149,13 @@ class Reassociation:
         if core.op is Op.EXP2 and (affine := self._affine(core.args[0])):
             term, own_factor, offset = affine
             self.conditions.append(factor > 0.0)
-            return apply(Op.EXP2, term * own_factor + (offset + apply(Op.LOG2, factor)))
+            offset += apply(Op.LOG2, factor)
+            exponential = fold_factors(apply(Op.EXP2, term * own_factor + offset), self.i, self.j)
+            uses[core] = exponential / factor
+            return exponential
         if core.op is Op.MUL and not _is_power(*core.args):
             for other, absorber in (core.args, core.args[::-1]):
-                scaled = self._absorb(absorber, factor)
+                scaled = self._absorb(absorber, factor, uses)
                 if scaled is not None:
                     return other * scaled
         return None

@@ -3,12 +3,12 @@
 import torch
 
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
-_ROUNDS = 10
+_ROUNDS = 7
 _WORD = 2**32 - 1
 
 
 def philox(key: torch.Tensor, *counter: torch.Tensor) -> list[torch.Tensor]:
-    """Philox4x32-10. Each 32-bit word is held in an int64."""
+    """Philox4x32-7. Each 32-bit word is held in an int64."""
     k0, k1 = key & _WORD, key >> 32 & _WORD
     c0, c1, c2, c3 = (word.long() & _WORD for word in counter)
     for _ in range(_ROUNDS):
@@ -32,4 +32,4 @@ def bits(key: torch.Tensor, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
     is_left = j & 8 == 0
     word = torch.where(i & 8 == 0, torch.where(is_left, w0, w1), torch.where(is_left, w2, w3))
     turn = (i & 1) * 16 + (j & 1) * 8
-    return (word << turn | word >> (32 - turn)).int()
+    return (word >> turn | word << (32 - turn)).int()

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.cases import BF16, FP16, Case, add_backward, add_forward
 from tests.support.kinds import CAUSAL_GQA, CAUSAL_PADDED_MQA, ONE_TOKEN, PADDED, PLAIN
-from tests.support.runners import ALL, CPU, GPU, cases_on, on
+from tests.support.runners import ALL, CPU, GPU, NOT_HOPPER, cases_on, on
 from tests.support.trial import Trial
 
 
@@ -43,7 +43,7 @@ def test_a_batch_with_nothing_in_it(runner, case, lengths):
     (ALL, [PADDED.but(s_q=5, s_kv=7, lengths=((0, 5), (7, 5)))]),
     (ALL, [PADDED.but(s_q=8, s_kv=8, lengths=((4, 4), (4, 4)))]),
     (ALL, [CAUSAL_PADDED_MQA.but(b=4, s_q=2, s_kv=5, lengths=((0, 1, 0, 1), (0, 3, 0, 5)))]),
-    (CPU, [Case(BF16, 4, (4, 1, 1), 12, 30, 256, lengths=((0, 12, 8, 0), (25, 17, 8, 30)))]),
+    (NOT_HOPPER, [Case(BF16, 4, (4, 1, 1), 12, 30, 256, lengths=((0, 12, 8, 0), (25, 17, 8, 30)))]),
     (CPU, [Case(BF16, 4, (9, 3, 3), 1, 5, causal=True, lengths=((0, 1, 0, 1), (0, 3, 0, 5)))]),
 )
 def test_empty_sequences_beside_live_ones(runner, case):
@@ -155,7 +155,7 @@ def test_garbage_in_padding_changes_nothing(runner, case, garbage):
         assert torch.equal(clean[name], dirty[name]), name
 
 
-@on(*CPU)
+@on(*NOT_HOPPER)
 @pytest.mark.parametrize("d", [40, 72, 80, 96])
 def test_garbage_after_each_row_of_an_odd_head_size(runner, d):
     case = Case(BF16, b=1, heads=(4, 2, 2), s_q=1, s_kv=70, d=d, layout="gapped")

@@ -6,6 +6,7 @@ import torch
 CANCELLATION_NOISE = 1e-4
 # Tensor cores sum FP8 products in fewer bits than fp32 has.
 FP8_SUM_NOISE = 2e-3
+AMAX_TOLERANCE = 0.01
 
 
 def largest_error(got, want):
@@ -32,7 +33,11 @@ def assert_as_good_as_emulated(name, got, exact, emulations):
 
 def assert_amax(name, got, emulations):
     wanted = [emulated.item() for emulated in emulations]
-    assert any(abs(got.item() - want) <= 0.01 * want for want in wanted), (name, got.item(), wanted)
+    assert any(abs(got.item() - want) <= AMAX_TOLERANCE * want for want in wanted), (
+        name,
+        got.item(),
+        wanted,
+    )
 
 
 def assert_stats(got, exact, *, is_fp8=False):

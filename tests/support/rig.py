@@ -70,6 +70,12 @@ class Rig:
         self._outputs[name] = self._port(tensor, dim, dtype, layout, sequences)
         return tensor
 
+    def redeclare(self, name, buffer_dim, strides, offsets):
+        """Makes a tensor ragged, in a dense buffer whose layout the test sees for itself."""
+        ports = self._inputs if name in self._inputs else self._outputs
+        ports[name].tensor.set_stride(strides).set_ragged_offset(offsets)
+        ports[name] = replace(ports[name], dim=buffer_dim, strides=(1,), sequences=None)
+
     def _port(self, tensor, dim, dtype, layout, sequences, on_host=False):
         strides = layout.strides(dim)
         if not layout.is_aligned:

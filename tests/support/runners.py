@@ -16,7 +16,7 @@ class Runner:
     name: str
     backend: str
     device: str
-    plan_name: str
+    plan_name: str | None  # None takes whichever family the graph gets
 
     def build(self, graph):
         """Fails unless the plan that was built is this runner's, so no fallback can pass for it."""
@@ -26,7 +26,7 @@ class Runner:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message="(?s).*portable")
             graph.build([modes.FALLBACK if self.name == "portable" else modes.A])
-        assert graph.get_plan_name_at_index(0) == self.plan_name
+        assert self.plan_name in (None, graph.get_plan_name_at_index(0))
 
     @property
     def marks(self):
@@ -40,7 +40,7 @@ class ModelledRunner(Runner):
         graph.build()
         (plan,) = graph._plans
         plan.kernels = make_plan(lower(graph._declared()), plan.kernels.target)
-        assert plan.kernels.family == self.plan_name
+        assert self.plan_name in (None, plan.kernels.family)
         plan.executables = dict.fromkeys(plan.executables, ModelledExecutable(plan.kernels))
 
 
@@ -49,6 +49,8 @@ INTERPRETER = Runner("interpreter", "interpreter", "cpu", "portable")
 PORTABLE = Runner("portable", "triton", "cuda", "portable")
 HOPPER = Runner("hopper", "triton", "cuda", "hopper")
 MODELLED = ModelledRunner("modelled", "interpreter", "cpu", "hopper")
+FASTEST = Runner("fastest", "triton", "cuda", None)
+FASTEST_MODELLED = ModelledRunner("fastest_modelled", "interpreter", "cpu", None)
 
 CPU = (REFERENCE, INTERPRETER)
 GPU = (PORTABLE, HOPPER)

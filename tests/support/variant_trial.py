@@ -311,7 +311,8 @@ class VariantTrial:
         if self.case.dtype is torch.float32:
             budget, floor = 0.0, FP32_TOLERANCE * max(1.0, size)
         elif self.case.is_fp8:
-            floor = max(floor, checks.FP8_SUM_NOISE * size)
+            noise = checks.AMAX_TOLERANCE if name.startswith("amax") else checks.FP8_SUM_NOISE
+            floor = max(floor, noise * size)
         error = checks.largest_error(got, exact[name])
         assert error <= max(budget, floor), f"{name}: {error:.3g} is over {max(budget, floor):.3g}"
 

@@ -22,6 +22,7 @@ class Variant(Case):
     bottom_right: bool = False
     mask: str | None = None  # "blocks", a name in MASKS, or the axes of a tensor, such as "bij"
     bias: str | None = None  # its axes, from "bhij"
+    bias_dtype: torch.dtype | None = None  # None is Q's if that has 16 bits, and else fp32
     alibi: str | None = None  # "built_in", or the axes of the slopes
     sink: bool = False
     dropout: str | None = None  # "random" or "given"
@@ -87,7 +88,9 @@ class Variant(Case):
         return dims
 
     def parameter_dtype(self, name):
-        return self.dtype if name == "bias" and self.dtype.itemsize == 2 else torch.float32
+        if name != "bias":
+            return torch.float32
+        return self.bias_dtype or (self.dtype if self.dtype.itemsize == 2 else torch.float32)
 
 
 # Each function serves both sides. `ops` is a graph or the torch module, and `t` finds a tensor.
@@ -100,6 +103,8 @@ def _relative(ops, s, h, i, j, t):
 # name: (function, its parameters' dims for a number of heads)
 SCORE_MODS = {
     "softcap": (lambda ops, s, h, i, j, t: ops.tanh(s / 2.0) * 2.0, lambda heads: {}),
+    "unit_cap": (lambda ops, s, h, i, j, t: ops.tanh(s), lambda heads: {}),
+    "distance": (lambda ops, s, h, i, j, t: s + (i - j), lambda heads: {}),
     "relative": (_relative, lambda heads: {"table": (heads, TABLE_ENTRIES)}),
     "gated": (
         lambda ops, s, h, i, j, t: s * ops.sigmoid(s * t("gain")),

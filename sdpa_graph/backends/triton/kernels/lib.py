@@ -6,11 +6,13 @@ import triton.language as tl
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    large = 1.0 - 2.0 / (1.0 + tl.exp2(tl.abs(x) * 2.8853900817779268))
+    # 1 - 2 / (1 + exp(2x)), with a reciprocal square root, which is far quicker than a division.
+    root = tl.rsqrt(1.0 + tl.exp2(x * 2.8853900817779268))
+    large = tl.fma(root * -2.0, root, 1.0)
     # Near zero that form cancels, and the Taylor series takes over.
     square = x * x
-    small = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
-    return tl.where(square < 0.04, small, tl.where(x < 0.0, -large, large))
+    series = tl.fma(square, tl.fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0)
+    return tl.where(square < 0.06, tl.fma(x * square, series, x), large)
 
 
 @triton.jit

@@ -1,32 +1,36 @@
-"""Random bits from Philox4x32-10. They depend on a score's coordinates, and never on its tile.
+"""Random bits from Philox4x32-7. They depend on a score's coordinates, and never on its tile.
 
 One call serves 16 scores: rows r, r + 1, r + 8 and r + 9 of the same four columns. A thread holds
 8 of those whether its tile has queries or keys down the side. Bit 3 of the row and of the column
-pick one of the four words. Bit 0 of each picks the byte of it that is rotated to the top.
+pick one of the four words. Bit 0 of each picks how many bytes it is rotated by.
 """
 
 import triton
 import triton.language as tl
 
+# The fewest that pass the BigCrush tests.
+_ROUNDS = tl.constexpr(7)
 _SHARED_BITS = tl.constexpr(9)
 
 
 @triton.jit
 def head_key(seed: tl.tensor, offset: tl.tensor, b: tl.tensor, h: tl.tensor) -> tl.tensor:
-    low, high, _, _ = tl.philox(seed, offset.to(tl.int32), (offset >> 32).to(tl.int32), b, h)
+    low, high, _, _ = tl.philox(
+        seed, offset.to(tl.int32), (offset >> 32).to(tl.int32), b, h, _ROUNDS
+    )
     return (high.to(tl.int64) << 32) | low.to(tl.int64)
 
 
 @triton.jit
 def _words(key: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
-    return tl.philox(key, i | _SHARED_BITS, j | _SHARED_BITS, 0, 0)
+    return tl.philox(key, i | _SHARED_BITS, j | _SHARED_BITS, 0, 0, _ROUNDS)
 
 
 @triton.jit
 def rotated(word: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """The other bytes only break a tie, which makes a probability exact to 32 bits and not 8."""
-    turn = ((i & 1) * 16 + (j & 1) * 8).to(tl.uint32)
-    return ((word << turn) | (word >> ((32 - turn) & 31))).to(tl.int32, bitcast=True)
+    twice = (word.to(tl.uint64) << 32) | word.to(tl.uint64)
+    return (twice >> ((i & 1) * 16 + (j & 1) * 8).to(tl.uint64)).to(tl.int32)
 
 
 @triton.jit

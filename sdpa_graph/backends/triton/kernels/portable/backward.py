@@ -18,6 +18,16 @@ def _features(WIDTH: tl.constexpr, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _dq_term(weight: tl.tensor, operand: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    zeros = tl.zeros([K.block_i, K.dq_width], tl.float32)
+    if operand.dtype.is_fp8():
+        # ptxas 12.8 can move an FP8 conversion past one of two uses. Negated, this one is not dK's.
+        return -dot(tl.trans((-weight).to(K.dq_type)), operand, zeros, K)
+    else:
+        return dot(tl.trans(weight.to(K.dq_type)), operand, zeros, K)
+
+
+@triton.jit
 def _accumulate(
     args: tl.tuple,
     own: tl.tuple,
@@ -48,8 +58,7 @@ def _accumulate(
             dk_operand = K.dk_operand(args, b, h, queries, _features(K.dk_width, K))
             dk = dot(dk_weight.to(K.dk_type), dk_operand, dk, K)
         if K.dq_width:
-            dq = tl.zeros([K.block_i, K.dq_width], tl.float32)
-            dq = dot(tl.trans(dq_weight.to(K.dq_type)), dq_operand, dq, K)
+            dq = _dq_term(dq_weight, dq_operand, K)
             K.add_dq(args, b, h, queries, _features(K.dq_width, K), dq)
         if K.has_amax:
             tile_largest = lib.row_max(tl.abs(watched)) * factor
