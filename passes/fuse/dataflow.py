@@ -1,23 +1,26 @@
 """Which values must be finished by one kernel before another can start."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import networkx as nx
 
 from sdpa_graph.nodes.elements import load, scratch
+from sdpa_graph.nodes.ops import TypeRule
 from sdpa_graph.nodes.primitives import (
     Amax,
+    Broadcast,
     Gather,
     Input,
     Matmul,
     Program,
     Reduce,
+    Repeat,
     Reshape,
     Scatter,
     Slice,
 )
-from sdpa_graph.nodes.values import Value
+from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 
@@ -31,12 +34,26 @@ _Route = tuple[Value, ...]
 _DIRECT: frozenset[_Route] = frozenset({()})
 
 
+def _compared_with_own_extreme(value: Value) -> Iterator[Value]:
+    """Such a value is kept in memory: computed twice, it might equal its maximum nowhere."""
+    if not isinstance(value, Pointwise) or value.op.rule is not TypeRule.COMPARISON:
+        return
+    for x, other in (value.args, value.args[::-1]):
+        is_extreme = False
+        while isinstance(other, Reduce | Amax | Broadcast | Repeat):
+            is_extreme |= isinstance(other, Reduce | Amax)
+            other = other.x
+        has_product = is_extreme and any(isinstance(part, Matmul) for part in walk([other]))
+        if has_product and other in (x, *x.operands):
+            yield other
+
+
 class Dataflow:
     """Anchors are the values that cannot be recomputed element by element where they are read."""
 
     def __init__(self, program: Program) -> None:
         self.values = program.values
-        self.cuts: set[Value] = set()
+        self.cuts = {x for value in self.values for x in _compared_with_own_extreme(value)}
         self._outputs = set(program.outputs.values())
         self._users: dict[Value, list[Value]] = defaultdict(list)
         # For each anchor, the nearest anchors that it reads.

@@ -25,10 +25,10 @@ def flipped(sources: Sources, flip: bool = True) -> Sources:
 def find_tiles(values: Iterable[Value], cuts: Container[Value]) -> dict[Value, Sources]:
     tiles: dict[Value, Sources] = {}
     for value in values:
+        if value in cuts:
+            continue
         if isinstance(value, Matmul):
             tiles[value] = {value: False}
-        elif value in cuts:
-            continue
         elif isinstance(value, Transpose) and value.x in tiles:
             if value.permutation == last_two_swapped(len(value.shape)):
                 tiles[value] = flipped(tiles[value.x])

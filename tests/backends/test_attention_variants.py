@@ -58,6 +58,7 @@ ON_HOPPER = [*MASKED, *CHANGED_SCORES, *DROPPED, *RAGGED, *SPLIT, *OTHER_TYPES]
 
 PORTABLE_ONLY = [
     DECODE.but(pages=(16, 48), cache_dtype=E4M3, per_head=True),
+    SMALL.but(cache_dtype=E5M2, fp8_node=True, causal=True),
     PACKED.but(pages=(1, 0), causal=True, bottom_right=True, dtype=E4M3),
     SMALL.but(dtype=torch.float32, heads=(6, 2, 3), d=24, d_v=40, causal=True, bias="hj"),
     SMALL.but(heads=(2, 1, 1), s_q=20, s_kv=40, d=512, d_v=300, mask="ij"),

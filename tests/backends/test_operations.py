@@ -380,3 +380,28 @@ def test_names_stay_text(runner, name):
     total = rig.graph.reduction(x, reduction_mode.ADD, name=name).set_dim((*DIM[:3], 1))
     rig.output(f"{name} ", rig.graph.sub(x, total, name=f" {name}"), DIM)
     assert_close(rig.run({name: noise()})[f"{name} "], noise() - noise().sum(-1, keepdim=True))
+
+
+@on(*NOT_HOPPER)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, E4M3, torch.int64, torch.uint8, torch.bool], ids=str
+)
+def test_gather_counts_negative_indices_from_the_end_and_reads_zero_out_of_range(runner, dtype):
+    rig, table = Rig(runner), torch.arange(1.0, 13).view(3, 4).to(dtype).double()
+    rows, columns = torch.tensor([[2], [-3], [3], [-4]]), torch.tensor([0, -1, 4, 2**40, 1])
+    indices = rig.input("rows", (4, 1), torch.int32), rig.input("columns", (5,), torch.int64)
+    source = rig.input("table", (3, 4), dtype)
+    rig.output("y", source[indices], (4, 5))
+    rig.output("last_row", rig.graph.gather(source, [-1, indices[1]]), (5,))
+    want = torch.zeros(4, 5).double()
+    want[:2, [0, 1, 4]] = table[[2, 0]][:, [0, 3, 1]]
+    results = rig.run({"table": table, "rows": rows, "columns": columns})
+    assert_close(results["y"], want)
+    assert_close(results["last_row"], want[0])
+
+
+@on(*NOT_HOPPER)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
+def test_floor_division_rounds_down(runner, dtype):
+    a, b = torch.arange(-7, 8).view(-1, 1), torch.tensor([-3, -1, 2, 5])
+    run_one(runner, lambda g, x, y: g.identity(x // y), a // b, a, b, dtype=dtype)

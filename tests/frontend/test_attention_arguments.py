@@ -30,25 +30,27 @@ CUDNN_ORDER = {
         diagonal_alignment left_bound right_bound use_deterministic_algorithm dropout
         compute_data_type name sink_token dSink_token""",
 }
-ALWAYS_HONOURED = """self is_inference generate_stats use_padding_mask seq_len_q seq_len_kv
-    use_causal_mask compute_data_type name implementation""".split()  # noqa: SIM905
+NOT_OPTIONS = ("self", "is_inference", "generate_stats", "implementation")
 
 
 def parameters(method):
     return inspect.signature(getattr(sg.pygraph, method)).parameters
 
 
-def unsupported_value(argument, tensor):
+def some_value(argument, tensor):
     if argument.startswith("use_") or argument in ("unfuse_fma", "stats_use_log2"):
         return True
-    if argument == "diagonal_alignment":
-        return sg.diagonal_alignment.BOTTOM_RIGHT
-    if argument == "dropout":
-        return 0.1, tensor, tensor
-    if argument in ("fn", "score_mod", "score_mod_bprop"):
-        return lambda graph, scores: scores
-    is_count = any(word in argument for word in ("bound", "window", "max_seq", "max_total"))
-    return 3 if is_count else tensor
+    is_count = any(
+        word in argument for word in ("bound", "window", "max_seq", "max_total", "split")
+    )
+    is_callback = argument in ("fn", "score_mod", "score_mod_bprop", "mask_mod")
+    return {
+        "diagonal_alignment": sg.diagonal_alignment.BOTTOM_RIGHT,
+        "compute_data_type": sg.data_type.FLOAT,
+        "name": "attention",
+        "dropout": (0.1, tensor, tensor),
+        "captured_gradients": {tensor: tensor},
+    }.get(argument, 3 if is_count else (lambda graph, x, *_: x) if is_callback else tensor)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -63,29 +65,54 @@ def test_positional_arguments_are_in_cudnn_order(method):
         (method, argument)
         for method in METHODS
         for argument in parameters(method)
-        if argument not in (*ALWAYS_HONOURED, *required_ports(method))
+        if argument not in (*NOT_OPTIONS, *required_ports(method))
     ],
 )
-def test_an_unsupported_argument_is_refused_by_name_and_adds_nothing(method, argument):
-    graph, arguments = attention_inputs(method)
-    before = graph.to_json()
-    with pytest.raises(sg.cudnnGraphNotSupportedError, match=rf"{method} .*\b{argument}\b"):
-        getattr(graph, method)(
-            **arguments, **{argument: unsupported_value(argument, arguments["q"])}
+def test_each_argument_leaves_its_mark_on_the_graph(method, argument):
+    texts = []
+    for is_given in (False, True):
+        graph, arguments = attention_inputs(method)
+        option = {argument: some_value(argument, arguments["q"])} if is_given else {}
+        getattr(graph, method)(**arguments, **option)
+        texts.append(graph.to_json())
+    assert texts[0] != texts[1]
+
+
+def test_all_four_methods_take_the_same_options():
+    spellings = {"left_bound", "right_bound", "sliding_window", "fn"}
+    for wide, narrow in (("sdpa", "sdpa_fp8"), ("sdpa_backward", "sdpa_fp8_backward")):
+        difference = parameters(wide).keys() ^ parameters(narrow).keys()
+        assert all(
+            any(word in name for word in spellings) or name in required_ports(narrow)
+            for name in difference
         )
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [lambda g, s: g.exp(s) + None, lambda g, s: "s", 7],
+    ids=["raises", "text", "no function"],
+)
+def test_a_callback_that_fails_adds_nothing(callback):
+    graph, arguments = attention_inputs()
+    before = graph.to_json()
+    with pytest.raises(TypeError, match=r"score_mod|operand"):
+        graph.sdpa(**arguments, score_mod=callback)
     assert graph.to_json() == before
 
 
-def test_one_error_names_every_refused_argument():
-    graph, arguments = attention_inputs()
-    with pytest.raises(sg.cudnnGraphNotSupportedError, match="bias, use_alibi_mask") as refusal:
-        graph.sdpa(**arguments, bias=arguments["q"], use_alibi_mask=True)
-    assert [__file__ in problem.source for problem in refusal.value.problems] == [True, True]
+def test_a_callback_sees_the_shape_of_the_scores():
+    seen = []
+    attention(options={"score_mod": lambda g, s: seen.append(s.get_dim()) or s})
+    assert seen == [[2, 4, 16, 16]]
 
 
-def test_a_left_bound_of_zero_is_not_mistaken_for_none():
-    with pytest.raises(sg.cudnnGraphNotSupportedError, match="diagonal_band_left_bound"):
-        attention(options={"diagonal_band_left_bound": 0})
+def test_in_sdpa_backward_the_later_of_two_bounds_wins():
+    late, both = (
+        attention("sdpa_backward", options={"diagonal_band_left_bound": 5} | more)[0].to_json()
+        for more in ({}, {"sliding_window_length": 9})
+    )
+    assert late == both
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -108,6 +135,12 @@ def test_right_bound_zero_is_the_causal_mask(method):
         ({"use_causal_mask": True, "diagonal_band_right_bound": 0}, "same edge"),
         ({"use_causal_mask": True, "use_causal_mask_bottom_right": True}, "same edge"),
         ({"sliding_window_length": 4, "diagonal_band_left_bound": 4}, "same edge"),
+        (
+            {"use_causal_mask": True, "diagonal_alignment": sg.diagonal_alignment.BOTTOM_RIGHT},
+            "top left",
+        ),
+        ({"dropout": 0.1}, "dropout must be"),
+        ({"dropout": (0.1, 7, 0)}, "dropout must be"),
     ],
 )
 def test_malformed_options_raise_as_in_cudnn(options, message):

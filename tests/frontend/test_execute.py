@@ -4,7 +4,13 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
-from tests.frontend.graphs import DIM, attention, doubling, new_graph
+from tests.frontend.graphs import (
+    DIM,
+    attention,
+    doubling,
+    new_graph,
+    required_ports,
+)
 
 X = torch.arange(32.0).view(4, 8)
 
@@ -200,3 +206,48 @@ def test_a_call_runs_in_order_on_the_stream_of_its_handle():
     stream.synchronize()
     sg.destroy_handle(handle)
     assert torch.equal(y.cpu(), 2 * (X + 1))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("scale_s", torch.float64), ("amax", torch.float16)])
+def test_a_scale_or_an_amax_of_another_type_is_refused_before_the_launch(name, dtype):
+    graph, tensors = attention("sdpa_fp8")
+    tensors["amax_o"].set_name("amax")
+    arguments = {port: torch.ones(1) for port in required_ports("sdpa_fp8")}
+    arguments |= {port: torch.zeros(DIM).to(torch.float8_e4m3fn) for port in "qkv"}
+    with pytest.raises(
+        ValueError, match=f"^{name} has dtype {dtype}, but is declared as torch.float32$"
+    ):
+        graph(**arguments | {name: torch.ones(1, dtype=dtype)})
+
+
+def packed_attention():
+    graph = new_graph()
+    offsets = graph.tensor([3], data_type=data_type.INT32, name="tokens")
+    layout = {"stride": (0, 8, 16, 1), "ragged_offset": offsets, "ragged_offset_multiplier": 16}
+    x = graph.tensor((2, 2, 5, 8), **layout, name="x")
+    lengths = {"cu_seq_len_q": offsets, "cu_seq_len_kv": offsets, "use_padding_mask": True}
+    o, _ = graph.sdpa(x, x, x, is_inference=True, **lengths)
+    o.set_output(True).set_name("o").set_stride(layout["stride"])
+    o.set_ragged_offset(offsets).set_ragged_offset_multiplier(16)
+    return graph
+
+
+def test_a_call_takes_packed_tensors_in_their_own_shape():
+    x, tokens = torch.randn(7, 2, 8), torch.tensor([0, 2, 7], dtype=torch.int32)
+    o = packed_attention()(x=x, tokens=tokens, o=torch.empty_like(x))["o"]
+    for got, sequence in zip(o.split([2, 5]), x.transpose(0, 1).split([2, 5], 1), strict=True):
+        torch.testing.assert_close(
+            got.transpose(0, 1), (sequence @ sequence.mT).softmax(-1) @ sequence
+        )
+    with pytest.raises(ValueError, match="'o' is ragged, so its size is not known"):
+        packed_attention()(x=x, tokens=tokens)
+    with pytest.raises(ValueError, match=r"x has shape .* which is not how stride"):
+        packed_attention()(x=x.transpose(0, 1).contiguous(), tokens=tokens, o=o)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_call_runs_where_its_tensors_are():
+    graph, _, _ = doubling(backend="triton")
+    with torch.cuda.device(0):
+        assert torch.equal(graph(x=X.to("cuda:1"))["y"], 2 * X.to("cuda:1"))

@@ -106,9 +106,6 @@ def test_a_wrong_type_is_named(misuse, message):
 @pytest.mark.parametrize(
     ("argument", "use"),
     [
-        ("ragged_offset", lambda g, x: g.tensor([1], ragged_offset=x)),
-        ("ragged_offset", lambda g, x: x.set_ragged_offset(x)),
-        ("ragged_offset_multiplier", lambda g, x: g.tensor([1], ragged_offset_multiplier=2)),
         ("reordering_type", lambda g, x: x.set_reordering_type(sg.tensor_reordering.F16x16)),
         (
             "reordering_type",

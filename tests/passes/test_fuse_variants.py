@@ -17,7 +17,7 @@ from tests.support.cases import (
     rig_of,
 )
 from tests.support.kinds import CAUSAL_GQA, FP8_PLAIN, PLAIN
-from tests.support.runners import ALL, CPU, GPU, HOPPER, INTERPRETER, MODELLED, on
+from tests.support.runners import ALL, CPU, FASTEST, GPU, HOPPER, INTERPRETER, MODELLED, on
 from tests.support.trial import Trial
 
 CASE = CAUSAL_GQA.but(heads=(2, 1, 1), d=64)
@@ -282,3 +282,18 @@ def test_one_graph_of_both_directions_has_the_stages_of_each(case):
 def test_one_graph_of_both_directions(runner):
     trial = Trial(PLAIN, runner)
     trial.check(trial.run(add_both_directions))
+
+
+@on(INTERPRETER, FASTEST)
+def test_a_score_equals_the_maximum_that_it_is(runner):
+    """Two kernels may sum a product in two orders."""
+
+    def add_hard_attention(rig, case):
+        a = ByHand(rig, case)
+        s = a.scores()
+        result(rig, case, "O", a.times_v(rig.graph.cmp_eq(s, a.along_keys(s, reduction_mode.MAX))))
+
+    trial = Trial(PLAIN.but(d=200), runner)
+    q, k, v, _ = trial.data.values()
+    best = (q @ k.mT).argmax(-1, keepdim=True)
+    assert torch.equal(trial.run(add_hard_attention)["O"], v.take_along_dim(best, 2))

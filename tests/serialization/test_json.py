@@ -13,13 +13,18 @@ from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.serialization.schema import NODE_FIELDS, TENSOR_FIELDS
 from tests.frontend.graphs import doubling, required_ports
+from tests.support import variants
+from tests.support.cases import rig_of
+from tests.support.runners import REFERENCE
+from tests.support.variant_trial import VariantTrial
 
-# Users have files like this one. It must stay readable, so it is never written again.
+# Users have files like these. They must stay readable, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version_1.json")
+VERSION_2 = VERSION_1.with_name("version_2.json")
 
 
-def every_kind():
-    """Every kind of node, with each field away from its default somewhere."""
+def of_version_1():
+    """Every kind of node that it has, with each field away from its default somewhere."""
     graph = sg.pygraph("naïve", data_type.BFLOAT16, data_type.FLOAT, data_type.FLOAT)
     dim = (1, 2, 4, 16)
     x = graph.tensor(dim, (128, 16, 32, 1), name="x", uid=0).set_alignment(4)
@@ -43,6 +48,46 @@ def every_kind():
     peak = graph.reduction(clipped, sg.reduction_mode.MAX).set_dim((1, 2, 4, 1))
     flat = graph.reshape(peak, reshape_mode=sg.reshape_mode.LOGICAL).set_dim([8])
     graph.slice(flat, [slice(None, 1, -2)]).set_output(True).set_name("y")
+    return graph
+
+
+def every_kind():
+    graph = of_version_1()
+    offsets, sums = (
+        graph.tensor([3], data_type=data_type.INT64, name=n) for n in ("starts", "sums")
+    )
+    packed = graph.tensor((2, 2, 4, 16), ragged_offset=offsets, ragged_offset_multiplier=32)
+    pages, table = (
+        graph.tensor((3, 2, 2, 16)),
+        graph.tensor((2, 1, 3, 1), data_type=data_type.INT32),
+    )
+    seed, weights = graph.tensor([1], data_type=data_type.INT64), graph.tensor([9], name="weights")
+    options = {
+        "use_padding_mask": True,
+        "cu_seq_len_q": sums,
+        "cu_seq_len_kv": sums,
+        "max_total_seq_len_q": 7,
+        "max_total_seq_len_kv": 8,
+        "use_alibi_mask": True,
+        "paged_attention_k_table": table,
+        "paged_attention_v_table": table,
+        "paged_attention_max_seq_len_kv": 5,
+        "dropout": (0.25, seed, seed),
+        "sliding_window_length": 3,
+        "use_causal_mask_bottom_right": True,
+        "score_mod": lambda g, s: s + weights[g.gen_index(s, 3) // 2],
+        "mask_mod": lambda g, b, h, i, j: i + h < j,
+    }
+    operands = packed, pages, pages
+    o, stats = graph.sdpa(*operands, generate_stats=True, kv_splits=2, unfuse_fma=True, **options)
+    other, _ = graph.sdpa(*operands, False, stats_use_log2=True, kv_split_size=4, **options)
+    graph.sdpa_backward(
+        *(*operands, o, other.set_data_type(data_type.BFLOAT16), stats),
+        use_deterministic_algorithm=True,
+        captured_gradients={weights: graph.tensor([9])},
+        score_mod_bprop=lambda g, ds: -ds,
+        **options,
+    )
     return graph
 
 
@@ -77,9 +122,12 @@ def test_a_round_trip_loses_nothing_and_validating_changes_nothing():
     assert loaded.to_json() == graph.to_json() == text
 
 
-def test_version_1_stays_readable():
-    loaded = sg.from_json(VERSION_1.read_bytes())
-    assert contents(loaded) == contents(every_kind())
+@pytest.mark.parametrize(
+    ("path", "build"), [(VERSION_1, of_version_1), (VERSION_2, every_kind)], ids=["1", "2"]
+)
+def test_each_version_stays_readable(path, build):
+    loaded = sg.from_json(path.read_bytes())
+    assert contents(loaded) == contents(build())
     assert loaded.check("sm_90").ok
 
 
@@ -117,12 +165,26 @@ def test_a_loaded_graph_runs_and_can_be_extended():
     assert torch.equal(z, 2 * x + 1)
 
 
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+def test_a_loaded_ragged_graph_with_callbacks_gives_the_same_bits(add_nodes):
+    case = variants.Variant(
+        lengths=((70, 3), (9, 150)), ragged="gaps", score_mod="relative", mask="document"
+    )
+    inputs, rig = VariantTrial(case, REFERENCE).inputs(), rig_of(add_nodes, case)
+    original = rig.run(inputs)
+    loaded = sg.from_json(rig.graph.to_json(), backend="reference")
+    loaded.build()
+    rig.load(inputs)
+    loaded.execute({name: rig.buffer(name) for name in rig.names})
+    assert all(torch.equal(x, original[name]) for name, x in rig.results().items())
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2, "more": 0', "$.version: version 2 is newer than 1"),
-        ('"version": 1', '"version": 0', "$.version: there is no version 0"),
-        ('"version": 1', '"version": "1"', '$.version: expected an integer, found "1"'),
+        ('"version": 2', '"version": 3, "more": 0', "$.version: version 3 is newer than 2"),
+        ('"version": 2', '"version": 0', "$.version: there is no version 0"),
+        ('"version": 2', '"version": "1"', '$.version: expected an integer, found "1"'),
         ('"sdpa_graph"', '"onnx"', '$.format: expected one of sdpa_graph, found "onnx"'),
         ('"format"', '"json_version"', "$: this is cuDNN frontend's JSON"),
         ('"uid": 7', '"uid": 7, "colour": 1', "$.tensors[2]: unknown key 'colour'"),
@@ -138,7 +200,9 @@ def test_a_loaded_graph_runs_and_can_be_extended():
         ('"in_1": 1', '"in_1": 3', "$.nodes[0].inputs.in_1: there is no tensor 3"),
         ('"in_1": 1', '"in_1": -1', "$.nodes[0].inputs.in_1: there is no tensor -1"),
         ('"in_1": 1', '"in_0": 1', "$.nodes[0].inputs: duplicate key 'in_0'"),
-        ('"version": 1,', '"version": 1', "line 4, column 3: not JSON"),
+        ('"version": 2', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
+        ('"ragged_offset": null', '"ragged_offset": 9', "ragged_offset: there is no tensor 9"),
+        ('"version": 2,', '"version": 2', "line 4, column 3: not JSON"),
     ],
 )
 def test_a_malformed_file_is_refused_with_the_place(old, new, message):

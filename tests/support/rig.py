@@ -120,6 +120,10 @@ class Rig:
         for name in self._inputs:
             self._memory[name].fill((self._offsets | values)[name])
 
+    @property
+    def names(self):
+        return list(self._memory)
+
     def buffer(self, name):
         return self._memory[name].tensor
 

@@ -9,6 +9,8 @@ from tests.support.kinds import CAUSAL_GQA, CAUSAL_PADDED_MQA, FP8_CAUSAL_PADDED
 from tests.support.memory import LAYOUTS, Guarded
 from tests.support.runners import REFERENCE
 from tests.support.trial import Trial
+from tests.support.variant_trial import ORACLE_NAMES, VariantTrial
+from tests.support.variants import Variant
 
 
 def test_the_oracle_agrees_with_torchs_attention():
@@ -57,3 +59,34 @@ def test_a_write_before_between_or_after_the_rows_shows(offset):
     assert memory.is_intact()
     memory.tensor.as_strided((1,), (1,), memory.tensor.storage_offset() + offset).zero_()
     assert not memory.is_intact()
+
+
+EVERYTHING = Variant(
+    heads=(6, 2, 3),
+    lengths=((70, 20), (9, 150)),
+    bottom_right=True,
+    left=30,
+    bias="hij",
+    alibi="h",
+    sink=True,
+    dropout="given",
+    score_mod="relative",
+    row_outputs=True,
+)
+
+
+def test_the_formulas_for_every_option_agree_with_autograd():
+    trial = VariantTrial(EVERYTHING, REFERENCE)
+    formulas = trial.forward_results(tile=32) | trial.backward_results()
+    for name in ("O", "Stats", "dQ", "dK", "dV", "d_bias", "d_table", "d_sink_token"):
+        torch.testing.assert_close(formulas[name], trial.exact[ORACLE_NAMES.get(name, name)])
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 0.01), (torch.float8_e4m3fn, 0.3)])
+def test_a_variants_result_that_is_off_fails(dtype, error):
+    trial = VariantTrial(EVERYTHING.but(dtype=dtype), REFERENCE)
+    for right in (trial.forward_results(True), trial.backward_results(True)):
+        trial.check(right)
+        for name, x in right.items():
+            with pytest.raises(AssertionError):
+                trial.check(right | {name: (1 + error) * x})

@@ -37,8 +37,13 @@ class Variant(Case):
     deterministic: bool = False
     gradient_dtype: torch.dtype | None = None
     cache_dtype: torch.dtype | None = None
+    fp8_node: bool = False  # even if Q is not FP8
     per_head: bool = False
     row_outputs: bool = False  # score_max and score_sum_exp, and dStats
+
+    @property
+    def is_fp8(self):
+        return self.fp8_node or super().is_fp8
 
     def dtype_of(self, name):
         if name in ("k", "v"):
