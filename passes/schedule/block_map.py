@@ -7,7 +7,16 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import WHOLE, Domain
-from sdpa_graph.nodes.values import ZERO, Parameter, Value, all_of, cast, constant, substitute
+from sdpa_graph.nodes.values import (
+    ZERO,
+    Parameter,
+    Value,
+    all_of,
+    cast,
+    constant,
+    substitute,
+    where,
+)
 from sdpa_graph.passes.schedule.bounds import FIRST, Tiles
 from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
@@ -29,8 +38,8 @@ def _narrowed(domain: Domain, value: Value) -> Domain:
 class BlockMap:
     """The mask is `tiles.keep`, which is solved, and `unsolved`.
 
-    A program's list has its full tiles below the middle and its partial ones from there up. A zero
-    follows them, for the kernels that visit one masked tile even when there is none.
+    A program's list has its full tiles below the middle and its partial ones from there up. Place 0
+    holds tile 0, for the kernels that visit one masked tile even when there is none.
     """
 
     name: str
@@ -42,9 +51,13 @@ class BlockMap:
     def _owners(self) -> Domain:
         return _narrowed(self.domain, self.tiles.keep & self.unsolved)
 
-    @cached_property
+    @property
+    def _count(self) -> int:
+        return tile_count(self.tiles.along, self.tiles.step)
+
+    @property
     def _middle(self) -> Parameter:
-        return Parameter("middle", tile_count(self.tiles.along, self.tiles.step), INT32)
+        return Parameter("middle", self._count + 1, INT32)
 
     def _per_program(self, name: str, entries: int) -> Buffer:
         owners, programs = self._owners, tile_count(self.tiles.across, self.tiles.own)
@@ -53,7 +66,7 @@ class BlockMap:
 
     @cached_property
     def _lists(self) -> Buffer:
-        return self._per_program("tile_lists", 2 * int(self._middle.number) + 1)
+        return self._per_program("tile_lists", 2 * self._count + 1)
 
     @cached_property
     def _counts(self) -> Buffer:
@@ -65,18 +78,19 @@ class BlockMap:
             buffer, (domain.b, domain.h, domain.part, FIRST // self.tiles.own, place)
         ).indices
 
-    def bounds(self) -> tuple[Value, Value, Value, Value]:
+    def bounds(self, may_skip_masks: Value) -> tuple[Value, Value, Value, Value]:
         full, partial = (
             load(self._counts, self._entry(self._counts, n)) for n in (_FULL, _PARTIAL)
         )
-        return self._middle - full, self._middle - full, self._middle, self._middle + partial
+        start = self._middle - full
+        return start, start, where(may_skip_masks, self._middle, start), self._middle + partial
 
     def tile(self, place: Value) -> Value:
         return load(self._lists, self._entry(self._lists, place))
 
     def stages(self) -> list[Stage]:
         tiles = self.tiles
-        tile = runtime_axis("tile", int(self._middle.number))
+        tile = runtime_axis("tile", self._count)
         sides = (tiles.along, tiles.step), (tiles.across, tiles.own)
         if all(group_size(self.unsolved, axis) % size == 0 for axis, size in sides):
             # One element speaks for its whole tile.
@@ -91,7 +105,7 @@ class BlockMap:
         """A program for each tile finds whether the unsolved mask shows, and hides, any of it."""
         along, across = self.tiles.along, self.tiles.across
         owners = _narrowed(self.domain, self.unsolved)
-        programs, count = tile_count(across, self.tiles.own), int(self._middle.number)
+        programs, count = tile_count(across, self.tiles.own), self._count
         kinds = scratch(
             "tile_kinds", DataType.UINT8, (owners.b.size, owners.h.size, programs, count, 2)
         )
@@ -134,7 +148,7 @@ class BlockMap:
         totals = [
             store(counts, self._entry(counts, _FULL), full),
             store(counts, self._entry(counts, _PARTIAL), partial),
-            store(lists, self._entry(lists, self._middle + partial), ZERO),
+            store(lists, self._entry(lists, ZERO), ZERO),
         ]
         hooks.add("finish", "b h first full partial", stores=totals)
         programs = tile_count(self.tiles.across, self.tiles.own)

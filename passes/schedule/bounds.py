@@ -187,16 +187,18 @@ class Tiles:
     step: int
     own: int
 
-    def bounds(self) -> tuple[Value, Value, Value, Value]:
-        """`loop_bounds`, in tiles. All are 0 if there is nothing to visit."""
+    def bounds(self, may_skip_masks: Value = TRUE) -> tuple[Value, Value, Value, Value]:
+        """`loop_bounds`, in tiles."""
         last = FIRST + (self.own - 1)
         if self.across.in_range not in conjuncts(self.keep):  # nothing is kept of the overhang
             last = minimum(last, self.across.extent - 1)
         bounds = loop_bounds(self.keep, self.along, self.across)
         start, low, high, stop = (substitute(bound, {LAST: last}) for bound in bounds)
-        has_work = stop > start
-        start = where(has_work, start // self.step, 0)
-        stop = where(has_work, ceil_div(stop, self.step), 0)
+        high = where(may_skip_masks, high, 0)
+        start, stop = (
+            start // self.step,
+            where(stop > start, ceil_div(stop, self.step), start // self.step),
+        )
         low = minimum(maximum(ceil_div(low, self.step), start), stop)
         return start, low, minimum(maximum(high // self.step, low), stop), stop
 

@@ -7,7 +7,7 @@ from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
-from sdpa_graph.nodes.values import TRUE, Value, all_of, walk, where
+from sdpa_graph.nodes.values import TRUE, Value, all_of, walk
 from sdpa_graph.passes.schedule.block_map import BlockMap
 from sdpa_graph.passes.schedule.bounds import FIRST, Tiles, is_solvable
 from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
@@ -43,6 +43,5 @@ class TileLoop:
         return self._map is not None or FIRST in walk(self.tiles.bounds())
 
     def add_hooks(self, hooks: Hooks, may_skip_masks: Value = TRUE) -> None:
-        start, low, high, stop = (self._map or self.tiles).bounds()
-        hooks.add("bounds", "b h first", (start, low, where(may_skip_masks, high, low), stop))
+        hooks.add("bounds", "b h first", (self._map or self.tiles).bounds(may_skip_masks))
         hooks.add("tile", "b h first place", self._map.tile(_PLACE) if self._map else _PLACE)

@@ -69,11 +69,15 @@ class Signature:
         return addresses, device
 
     def _refuse_shared_outputs(self, addresses: Mapping[int, int]) -> None:
-        """Only starts are compared, because tensors packed into one buffer may interleave."""
+        """Only starts are compared, because tensors packed into one buffer may interleave.
+
+        Ragged tensors with offsets of their own may even share a start.
+        """
         owners: dict[int, Slot] = {}
         for slot in self.slots:  # inputs come first
             owner = owners.setdefault(addresses[slot.position], slot)
-            if slot.is_output and owner is not slot:
+            offsets = {each.tensor.ragged_offset for each in (owner, slot)}
+            if slot.is_output and owner is not slot and (len(offsets) == 1 or None in offsets):
                 raise ValueError(
                     f"{slot.label} is an output, and would overwrite {owner.label}, "
                     "which is bound to the same address: give it a buffer of its own"

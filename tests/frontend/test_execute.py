@@ -251,3 +251,15 @@ def test_a_call_runs_where_its_tensors_are():
     graph, _, _ = doubling(backend="triton")
     with torch.cuda.device(0):
         assert torch.equal(graph(x=X.to("cuda:1"))["y"], 2 * X.to("cuda:1"))
+
+
+def test_ragged_tensors_with_offsets_of_their_own_may_share_a_buffer():
+    graph, memory = packed_attention(), torch.randn(14, 2, 8)
+    later = graph.tensor([3], data_type=data_type.INT32, name="later")
+    (o,) = (slot.view for slot in graph._signature().slots if slot.is_output)
+    tokens = torch.tensor([0, 2, 7], dtype=torch.int32)
+    apart = graph(x=memory, tokens=tokens, o=torch.empty(7, 2, 8))["o"]
+    with pytest.raises(ValueError, match="same address"):
+        graph(x=memory, tokens=tokens, o=memory)
+    o.set_ragged_offset(later)
+    assert torch.equal(graph(x=memory, tokens=tokens, later=tokens + 7, o=memory)["o"][7:], apart)

@@ -98,8 +98,9 @@ def _score(
     if K.has_softmax:
         peaks = gl.max(_thread_maxima(scores), 1)
         peaks = gl.convert_layout(peaks, gl.SliceLayout(1, SCORES), assert_trivial=True)
-        risen, decay = softmax.rise((rows[0], rows[1], rows[2]), peaks, factor, K)
-        rows = (risen[0], risen[1], rows[2], rows[3])
+        peak, shift, totals, heaviest = rows
+        risen, decay = softmax.rise((peak, shift, totals), peaks, factor, K)
+        rows = (risen[0], risen[1], totals, heaviest)
     else:
         decay = gl.zeros_like(rows[0]) + 1.0
     return rows, scores, decay
