@@ -82,15 +82,12 @@ def _scores(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
         yield view.invalid("attn_scale is both a number and a tensor", "keep only one")
     if "alibi_slopes" in view.inputs and not node.use_alibi_mask:
         yield view.invalid("alibi_slopes would have no effect", "set use_alibi_mask")
-    if node.right_bound is not None and node.right_bound < 0:
-        yield view.invalid(
-            f"the right bound is {node.right_bound}", "use 0 (causal) or more, or None for no bound"
-        )
-    if node.left_bound is not None and node.left_bound < 1:
-        yield view.invalid(
-            f"the left bound is {node.left_bound}, but counts the diagonal itself",
-            "use 1 (the diagonal) or more, or None for no bound",
-        )
+    # Other libraries write -1 for no bound, so a negative one is more likely a slip than meant.
+    for side, bound in (("left", node.left_bound), ("right", node.right_bound)):
+        if bound is not None and bound < 0:
+            yield view.invalid(
+                f"the {side} bound is {bound}", "use 0 or more, or None for no bound"
+            )
     bias = view.inputs.get("bias")
     if "dBias" in view.outputs and bias and bias.data_type is BOOLEAN:
         yield view.invalid("a BOOLEAN bias is a mask, and has no gradient", "leave out dBias")

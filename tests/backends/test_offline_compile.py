@@ -3,12 +3,20 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
+from sdpa_graph.backends import SharedMemoryError
 from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.frontend.plans import ExecutionPlan
+from sdpa_graph.frontend.targeting import Backend
 from sdpa_graph.nodes.targets import TARGETS
+from sdpa_graph.passes.pipeline import lower
+from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
+from tests.support.variants import Variant
 
 pytestmark = pytest.mark.offline
 
@@ -83,6 +91,50 @@ def test_portable_kernels_fit_their_target_and_use_its_matrix_units(target, add_
     assembly = attention_kernel(compiled(plan)).assembly
     assert target in assembly
     assert ("mma" if plan.target.is_nvidia else "v_mfma") in assembly
+
+
+EVERY_OPTION = Variant(
+    heads=(4, 2, 2),
+    lengths=LENGTHS,
+    ragged="gaps",
+    has_totals=True,
+    layout="bshd",
+    left=9,
+    mask="document",
+    bias="hij",
+    alibi="built_in",
+    sink=True,
+    dropout="random",
+    score_mod="relative",
+)
+
+
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+def test_the_hopper_kernels_compile_with_every_option(add_nodes):
+    plan = rig_of(add_nodes, EVERY_OPTION).plan
+    assert "wgmma.mma_async" in attention_kernel(compiled(plan)).assembly
+
+
+@pytest.mark.parametrize(
+    ("target", "add_nodes", "case"),
+    [
+        ("sm_86", variants.add_backward, Variant(torch.float32, d=512, deterministic=True)),
+        ("gfx942", variants.add_forward, Variant(s_q=2, d=576, d_v=512, pages=(16, 16), splits=2)),
+    ],
+    ids=["sm_86", "gfx942"],
+)
+def test_the_widest_heads_fit_the_smallest_targets(target, add_nodes, case):
+    assert compiled(rig_of(add_nodes, case).plan_for(target))
+
+
+def test_tiles_shrink_if_the_estimate_of_shared_memory_was_too_low():
+    graph = rig_of(add_forward, Case(BF16, s_q=128, d=128)).graph
+    hopeful = replace(TARGETS["gfx942"], shared_memory=2**14, tile_fraction=4.0)
+    plan = ExecutionPlan(lower(graph._declared()), hopeful, Backend.TRITON, portable=True)
+    with pytest.raises(SharedMemoryError, match="and gfx942 has 16384"):
+        compile_plan(plan.kernels)
+    plan.compile()
+    assert compiled(plan.kernels)
 
 
 def test_a_fresh_process_compiles_its_stages_side_by_side(tmp_path):

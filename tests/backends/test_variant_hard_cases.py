@@ -235,6 +235,8 @@ def test_a_bias_of_more_than_two_to_the_31_elements(runner):
         ({"causal": True, "left": 2}, 7, 6.5),
         ({"causal": True, "left": 3}, 7, 6),
         ({"left": 3, "right": 0}, 0, 0),
+        ({"left": 0, "right": 2}, 4, 5.5),
+        ({"left": 2**40, "right": 2**40}, 0, 3.5),
     ],
     ids=str,
 )

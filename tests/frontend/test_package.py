@@ -1,3 +1,4 @@
+import inspect
 import re
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import sdpa_graph as sg
+from tests.frontend.graphs import METHODS, attention_inputs
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,9 +32,11 @@ def test_building_validating_explaining_and_saving_import_neither_torch_nor_trit
 
 
 def test_the_manual_has_every_public_name():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
+    pages = (ROOT / "docs" / page for page in ("api.md", "attention.md"))
+    words = set(re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in pages)))
     methods = [name for cls in (sg.pygraph, sg.tensor) for name in dir(cls) if name[0] != "_"]
-    assert {*sg.__all__, *methods} - words == set()
+    options = (inspect.signature(getattr(sg.pygraph, method)).parameters for method in METHODS)
+    assert {*sg.__all__, *methods}.union(*options) - words == {"self"}
 
 
 def test_the_version_is_the_distribution_s():
@@ -47,3 +51,11 @@ def test_the_example_in_the_manual_runs():
     assert names["out"].shape == names["q"].shape
     assert names["out"].abs().max() <= 1
     assert [stage.name for stage in names["graph"]._plan().stages] == ["fwd"]
+
+
+def test_the_score_mod_in_the_manual_is_valid():
+    manual = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
+    graph, names = attention_inputs("sdpa_backward")
+    names |= {"graph": graph, "table": graph.tensor((4, 32))}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    graph.validate()

@@ -38,7 +38,7 @@ def finished(method, options):
         (lambda g: {"alibi_slopes": floats(g, 4)}, r"broadcast to \(2, 4, 1, 1\)"),
         (lambda g: {"sink_token": floats(g, 1, 2, 1, 1)}, "sink_token has dim"),
         (lambda g: {"block_mask": ints(g, 2, 4, 1, 2, dtype=data_type.UINT8)}, r"\(2, 4, 1, 1\)"),
-        (lambda g: {"diagonal_band_left_bound": 0}, "left bound is 0"),
+        (lambda g: {"diagonal_band_left_bound": -1}, "left bound is -1"),
         (lambda g: {"diagonal_band_right_bound": -1}, "right bound is -1"),
         (lambda g: {"dropout": (1.0, ints(g, 1), ints(g, 1))}, "probability is 1.0"),
         (lambda g: {"dropout": (0.5, floats(g, 1), ints(g, 1))}, "seed is FLOAT"),
