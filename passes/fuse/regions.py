@@ -49,10 +49,11 @@ class RegionFinder:
         self.sweeps = list(self._sweeps())
 
     def recomputed(self, tile: Value, *members: Value) -> Recomputed | None:
-        """A second pass over `tile`, if it comes from a region's products."""
+        """A second pass over `tile`, if it comes from a region's product, or else from two."""
         sources = self._tiles.get(tile, {})
         is_narrow = all(product.depth <= MAX_FEATURES for product in sources)
-        if len(sources) > 2 or not is_narrow or self.products().isdisjoint(sources):
+        is_worthwhile = len(sources) == 2 or not self.products().isdisjoint(sources)
+        if len(sources) > 2 or not is_narrow or not is_worthwhile:
             return None
         return Recomputed(tile, sources, frozenset(self._cone(tile)), members)
 
@@ -185,7 +186,7 @@ class RegionFinder:
                 if not grown.amax and region.sources.keys() & sources.keys():
                     watched = replace(region, amax=(value, sources))
                     grown = watched if self._fits(watched, value, replacing=region) else grown
-        if len(grown.outlets) == len(grown.sources) == 1 and not grown.amax:
+        if len(grown.outlets) == 1 and not grown.amax:
             return Forward(grown.outlets[0], {})
         if sums := self._group_sums(grown):
             summed = replace(grown, group_sums=sums)

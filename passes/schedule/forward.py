@@ -41,7 +41,7 @@ def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
 def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     if len(region.products) > 1:
-        raise NotForHopperError("it sums a function of two products in a fixed order")
+        raise NotForHopperError("it sums a function of two products row by row")
     return _spread(region, target.processors, partial(_hopper, target=target), copies_rows=True)
 
 
@@ -52,7 +52,7 @@ def _spread(
     copies_rows: bool,
 ) -> list[Stage]:
     """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
-    domain, name = region.domain, "fwd" if len(region.products) == 1 else "bwd_dq"
+    domain, name = region.domain, "bwd_dq" if region.drain.summation.is_repeatable else "fwd"
     group = packable_heads(region)
     programs = domain.b.size * domain.h.size // group * -(-domain.i.size * group // _QUERY_BLOCK)
     remarks, combining = [], []

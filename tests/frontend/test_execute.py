@@ -227,7 +227,7 @@ def packed_attention():
     x = graph.tensor((2, 2, 5, 8), **layout, name="x")
     lengths = {"cu_seq_len_q": offsets, "cu_seq_len_kv": offsets, "use_padding_mask": True}
     o, _ = graph.sdpa(x, x, x, is_inference=True, **lengths)
-    o.set_output(True).set_name("o").set_stride(layout["stride"])
+    o.set_output(True).set_name("o").set_uid(7).set_stride(layout["stride"])
     o.set_ragged_offset(offsets).set_ragged_offset_multiplier(16)
     return graph
 
@@ -256,7 +256,7 @@ def test_a_call_runs_where_its_tensors_are():
 def test_ragged_tensors_with_offsets_of_their_own_may_share_a_buffer():
     graph, memory = packed_attention(), torch.randn(14, 2, 8)
     later = graph.tensor([3], data_type=data_type.INT32, name="later")
-    (o,) = (slot.view for slot in graph._signature().slots if slot.is_output)
+    o = graph.query_tensor_attributes_of_uid(7)
     tokens = torch.tensor([0, 2, 7], dtype=torch.int32)
     apart = graph(x=memory, tokens=tokens, o=torch.empty(7, 2, 8))["o"]
     with pytest.raises(ValueError, match="same address"):

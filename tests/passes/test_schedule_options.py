@@ -11,9 +11,9 @@ from sdpa_graph.nodes.plan import flatten
 from sdpa_graph.nodes.values import walk
 from tests.passes.test_fuse_variants import add_squashed_weights
 from tests.support.cases import BF16, E4M3, Case, rig_of
-from tests.support.runners import GPU, INTERPRETER, MODELLED, on
+from tests.support.runners import FASTEST, GPU, INTERPRETER, MODELLED, on
 from tests.support.variant_trial import VariantTrial
-from tests.support.variants import Variant, add_backward, add_forward
+from tests.support.variants import Variant, add_backward, add_forward, variant_arguments
 
 PREFILL = Variant(BF16, heads=(4, 4, 4), s_q=8192, s_kv=8192, d=128)
 DECODE = Variant(BF16, b=1, heads=(32, 8, 8), s_q=1, s_kv=32768, d=128)
@@ -167,7 +167,7 @@ def test_explain_says_why_a_deterministic_dq_takes_the_portable_kernel():
     text = explanation(PREFILL.but(deterministic=True), add_backward)
     assert "bwd_dq: portable kernel" in text
     assert "bwd_dk_dv: hopper kernel" in text
-    assert "two products in a fixed order" in text
+    assert "two products row by row" in text
 
 
 @families
@@ -183,3 +183,29 @@ def test_a_deterministic_plan_adds_no_floats_atomically(portable):
 def test_a_function_of_the_normalised_weights_takes_two_passes_and_keeps_no_scores():
     plan = rig_of(add_squashed_weights, Case(BF16, s_q=4096, s_kv=4096)).plan
     assert max(math.prod(buffer.shape) for buffer in plan.buffers) < 4096**2
+
+
+def add_low_rank_bias(rig, case):
+    q = variant_arguments(rig, case, "q", ())["q"]
+    add_forward(rig, case, bias=q @ rig.input("basis", (case.d, case.s_kv), case.dtype))
+
+
+def test_a_bias_that_is_a_product_is_never_stored_and_needs_no_atomics():
+    plan = rig_of(add_low_rank_bias, PREFILL).plan
+    assert [stage.name for stage in plan.stages if stage.flop] == ["sweep", "fwd", "sweep"]
+    assert plan.workspace_bytes < PREFILL.s_q * PREFILL.s_kv
+
+
+@on(INTERPRETER, FASTEST)
+def test_a_bias_that_is_a_product(runner):
+    case, basis = Variant(BF16, bias="bhij", bias_dtype=torch.float32), torch.eye(64, 150)
+    bias = VariantTrial(case, runner).values["q"] @ basis.double().to(runner.device)
+    trial = VariantTrial(case, runner, bias=bias)
+    trial.check(trial.run(add_low_rank_bias, basis=basis))
+
+
+def test_dbias_alone_needs_no_room_for_the_scores():
+    rig = rig_of(add_backward, PREFILL.but(bias="ij"))
+    for name in ("dQ", "dK", "dV"):
+        rig.tensor(name).set_output(False)
+    assert rig.stage_names == ["reduce", "sweep"]

@@ -70,6 +70,9 @@ class Rig:
         self._outputs[name] = self._port(tensor, dim, dtype, layout, sequences)
         return tensor
 
+    def tensor(self, name):
+        return (self._inputs | self._outputs)[name].tensor
+
     def redeclare(self, name, buffer_dim, strides, offsets):
         """Makes a tensor ragged, in a dense buffer whose layout the test sees for itself."""
         ports = self._inputs if name in self._inputs else self._outputs
