@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sdpa_graph.nodes.elements import Axis, Load
+from sdpa_graph.nodes.elements import Axis, Load, Slot
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, ForwardRegion, Product
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, walk
@@ -67,8 +67,8 @@ def forward_tiling(target: Target, region: ForwardRegion) -> Tiling:
     fitting = max(_MIN_ROWS, power_of_two(region.domain.i.size))
     table = [replace(t, block_i=fitting, warps=4) if fitting < t.block_i else t for t in _FORWARD]
     scores = [region.softmax.score] if region.softmax else []
-    loaded = _tile_bytes(region.domain, [region.drain.weight, *scores])
-    return _first_fit(target, table, rows, [*region.products, region.drain], loaded)
+    loads = _tile_loads(region.domain, [region.drain.weight, *scores])
+    return _first_fit(target, table, rows, [*region.products, region.drain], loads)
 
 
 def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
@@ -76,8 +76,8 @@ def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
         return 3 * t.block_j + 2 * (t.pipeline_depth + 1) * t.block_i
 
     drains = list(region.drains.values())
-    loaded = _tile_bytes(region.domain, (drain.weight for drain in drains))
-    return _first_fit(target, _BACKWARD, rows, [*region.products, *drains], loaded)
+    loads = _tile_loads(region.domain, (drain.weight for drain in drains))
+    return _first_fit(target, _BACKWARD, rows, [*region.products, *drains], loads)
 
 
 def sweep_tiling(products: Sequence[Product]) -> Tiling:
@@ -91,10 +91,9 @@ def _element_bytes(matmuls: Iterable[Product | Drain]) -> int:
     return 8 if any(operand.dtype.itemsize == 4 for operand in operands) else 2
 
 
-def _tile_bytes(domain: Domain, roots: Iterable[Value]) -> int:
+def _tile_loads(domain: Domain, roots: Iterable[Value]) -> list[Load]:
     """What the loop loads for each score, such as a bias."""
-    loads = (x for x in walk(roots) if isinstance(x, Load) and {domain.i, domain.j} <= x.axes)
-    return sum(each.dtype.itemsize for each in loads)
+    return [x for x in walk(roots) if isinstance(x, Load) and {domain.i, domain.j} <= x.axes]
 
 
 def _first_fit(
@@ -102,8 +101,12 @@ def _first_fit(
     table: Sequence[Tiling],
     operand_rows: Callable[[Tiling], int],
     matmuls: Sequence[Product | Drain],
-    loaded_bytes: int,
+    loads: Sequence[Load],
 ) -> Tiling:
+    loaded_bytes = sum(load.dtype.itemsize for load in loads)
+    if any(isinstance(x, Slot) for x in walk(loads)):
+        # Triton's pipeliner fails on a load whose address comes from the same step's product.
+        table = [replace(t, pipeline_depth=1) for t in table]
     widest, itemsize = max(feature_block(each.feature) for each in matmuls), _element_bytes(matmuls)
     for limit in _WIDTHS:
         width = min(widest, limit)

@@ -16,6 +16,7 @@ from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
+from tests.support.rig import Rig
 from tests.support.variants import Variant
 
 pytestmark = pytest.mark.offline
@@ -125,6 +126,16 @@ def test_the_hopper_kernels_compile_with_every_option(add_nodes):
 )
 def test_the_widest_heads_fit_the_smallest_targets(target, add_nodes, case):
     assert compiled(rig_of(add_nodes, case).plan_for(target))
+
+
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+def test_a_gather_by_the_scores_compiles(add_nodes):
+    def by_sign(g, s):
+        return s + rig.input("table", (2,))[g.identity(s > 0.0).set_data_type(torch.int32)]
+
+    rig = Rig()
+    add_nodes(rig, Variant(s_q=16, d=32), score_mod=by_sign)
+    assert compiled(rig.plan)
 
 
 def test_tiles_shrink_if_the_estimate_of_shared_memory_was_too_low():
