@@ -39,7 +39,7 @@ class BlockMap:
     """The mask is `tiles.keep`, which is solved, and `unsolved`.
 
     A program's list has its full tiles below the middle and its partial ones from there up. Place 0
-    holds tile 0, for the kernels that visit one masked tile even when there is none.
+    holds tile 0, for a kernel that reads one even when the list is empty.
     """
 
     name: str
@@ -82,8 +82,11 @@ class BlockMap:
         full, partial = (
             load(self._counts, self._entry(self._counts, n)) for n in (_FULL, _PARTIAL)
         )
-        start = self._middle - full
-        return start, start, where(may_skip_masks, self._middle, start), self._middle + partial
+        middle = (
+            where(full + partial > 0, self._middle, 0) if self.tiles.always_reads else self._middle
+        )
+        start = middle - full
+        return start, start, where(may_skip_masks, middle, start), middle + partial
 
     def tile(self, place: Value) -> Value:
         return load(self._lists, self._entry(self._lists, place))

@@ -186,6 +186,8 @@ class Tiles:
     across: Axis
     step: int
     own: int
+    # Such a kernel reads a masked tile even when it has none to visit, and is sent to place 0.
+    always_reads: bool = False
 
     def bounds(self, may_skip_masks: Value = TRUE) -> tuple[Value, Value, Value, Value]:
         """`loop_bounds`, in tiles."""
@@ -195,10 +197,9 @@ class Tiles:
         bounds = loop_bounds(self.keep, self.along, self.across)
         start, low, high, stop = (substitute(bound, {LAST: last}) for bound in bounds)
         high = where(may_skip_masks, high, 0)
-        start, stop = (
-            start // self.step,
-            where(stop > start, ceil_div(stop, self.step), start // self.step),
-        )
+        has_work = stop > start
+        start = where(has_work, start // self.step, 0) if self.always_reads else start // self.step
+        stop = where(has_work, ceil_div(stop, self.step), 0 if self.always_reads else start)
         low = minimum(maximum(ceil_div(low, self.step), start), stop)
         return start, low, minimum(maximum(high // self.step, low), stop), stop
 

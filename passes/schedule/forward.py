@@ -112,7 +112,7 @@ def _hopper(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     i, j, d = domain.i, domain.j, drain.feature
     dtypes = [product.rows.dtype, product.columns.dtype, drain.operand.dtype, drain.weight_type]
     dtype = check_operands(dtypes, [product.feature, d])
-    loop = ForwardLoop(name, region, _QUERY_BLOCK, KEY_BLOCK)
+    loop = ForwardLoop(name, region, _QUERY_BLOCK, KEY_BLOCK, always_reads=True)
     copies = Copies(domain)
     copies.operand("q", product.rows, i, d, WARPGROUP_ROWS)
     copies.operand("k", product.columns, j, d, KEY_BLOCK)

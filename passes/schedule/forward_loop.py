@@ -30,6 +30,7 @@ class ForwardLoop:
     region: ForwardRegion
     block_i: int
     block_j: int
+    always_reads: bool = False
 
     @cached_property
     def keep(self) -> Value:
@@ -38,7 +39,7 @@ class ForwardLoop:
     @cached_property
     def tiles(self) -> TileLoop:
         domain = self.region.domain
-        tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i)
+        tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i, self.always_reads)
         return TileLoop(self.name, domain, tiles)
 
     def add_hooks(self, hooks: Hooks, holds_q: bool = True) -> dict[str, Setting]:

@@ -73,8 +73,8 @@ def _work(args: gl.tuple, sizes: gl.tuple, step: gl.tensor, K: gl.constexpr) -> 
     first = gl.where(place % 2 == 0, sizes.row_tiles - 1 - place // 2, place // 2) * QUERIES
     start, low, high, stop = K.bounds(args, b, h, first)
     # Places go from `top` down. The top one starts the pipeline, masked, even for empty rows.
-    top = gl.where(stop > start, stop - 1, 0)
-    return b, h, first, gl.minimum(start, top), gl.minimum(low, top), gl.minimum(high, top), top
+    top = gl.maximum(stop - 1, start)
+    return b, h, first, start, gl.minimum(low, top), gl.minimum(high, top), top
 
 
 @gluon.jit
