@@ -98,10 +98,14 @@ class Load(Value):
         return self.buffer.dtype
 
 
-def load(buffer: Buffer, indices: Sequence[Value], mask: Value = TRUE) -> Load:
-    """An axis of size 1 is read at 0, so the element is seen not to vary along it."""
+def broadcast_into(buffer: Buffer, indices: Sequence[Value]) -> tuple[Value, ...]:
+    """An axis of size 1 is addressed at 0, so the element is seen not to vary along it."""
     sized = zip(indices, buffer.shape, strict=True)
-    return Load(buffer, tuple(ZERO if size == 1 else index for index, size in sized), mask)
+    return tuple(ZERO if size == 1 else index for index, size in sized)
+
+
+def load(buffer: Buffer, indices: Sequence[Value], mask: Value = TRUE) -> Load:
+    return Load(buffer, broadcast_into(buffer, indices), mask)
 
 
 @dataclass(frozen=True, eq=False)

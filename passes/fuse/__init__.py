@@ -50,11 +50,7 @@ class _Fusion:
                 origins = self._program.origins
                 names = (name for value, name in origins.items() if value in values)
                 node_names[work] = tuple(dict.fromkeys(names))
-                if isinstance(cluster, Single | Recomputed) and (
-                    reason := self._why_alone(cluster)
-                ):
-                    kind, name = type(cluster.value).__name__.lower(), origins[cluster.value]
-                    notes.append(f"a {kind} of node {name!r} is outside every region: {reason}")
+                notes += self._notes(cluster)
         return FusedProgram(
             tuple(reversed(node_names)), node_names, tuple(dict.fromkeys(reversed(notes)))
         )
@@ -179,6 +175,12 @@ class _Fusion:
         if isinstance(value, Amax):
             return amax_result(value, epilogue.read(source, at), at, placement.part)
         return Result(epilogue.read(source, at), at, placement.part)
+
+    def _notes(self, cluster: Cluster) -> list[str]:
+        if not isinstance(cluster, Single | Recomputed) or not (reason := self._why_alone(cluster)):
+            return []
+        kind, name = type(cluster.value).__name__.lower(), self._program.origins[cluster.value]
+        return [f"a {kind} of node {name!r} is outside every region: {reason}"]
 
     def _why_alone(self, cluster: Single | Recomputed) -> str:
         value = cluster.value

@@ -4,7 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
+from sdpa_graph.nodes.elements import (
+    Axis,
+    Buffer,
+    Slot,
+    broadcast_into,
+    load,
+    runtime_axis,
+    scratch,
+    store,
+)
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import WHOLE, Domain
 from sdpa_graph.nodes.values import (
@@ -73,18 +82,19 @@ class BlockMap:
         return self._per_program("tile_counts", 2)
 
     def _entry(self, buffer: Buffer, place: Value) -> tuple[Value, ...]:
-        domain = self.domain
-        return load(
-            buffer, (domain.b, domain.h, domain.part, FIRST // self.tiles.own, place)
-        ).indices
+        domain, program = self.domain, FIRST // self.tiles.own
+        return broadcast_into(buffer, (domain.b, domain.h, domain.part, program, place))
+
+    def _kind(self, kinds: Buffer, tile: Value, flag: Value) -> tuple[Value, ...]:
+        program = FIRST // self.tiles.own
+        return broadcast_into(kinds, (self.domain.b, self.domain.h, program, tile, flag))
 
     def bounds(self, may_skip_masks: Value) -> tuple[Value, Value, Value, Value]:
-        full, partial = (
-            load(self._counts, self._entry(self._counts, n)) for n in (_FULL, _PARTIAL)
-        )
-        middle = (
-            where(full + partial > 0, self._middle, 0) if self.tiles.always_reads else self._middle
-        )
+        counts = self._counts
+        full, partial = (load(counts, self._entry(counts, n)) for n in (_FULL, _PARTIAL))
+        middle: Value = self._middle
+        if self.tiles.always_reads:
+            middle = where(full + partial > 0, middle, 0)
         start = middle - full
         return start, start, where(may_skip_masks, middle, start), middle + partial
 
@@ -98,35 +108,30 @@ class BlockMap:
         if all(group_size(self.unsolved, axis) % size == 0 for axis, size in sides):
             # One element speaks for its whole tile.
             shows = substitute(self.unsolved, {tiles.along: tile * tiles.step, tiles.across: FIRST})
-            return [self._listing(Hooks({tile: _STEP}, self._owners), tile, shows, ~shows)]
+            return [self._listing(tile, shows, ~shows)]
         kinds, classifying = self._classifying()
-        at = self.domain.b, self.domain.h, FIRST // tiles.own, tile
-        shows, hides = (cast(load(kinds, (*at, n)), BOOLEAN) for n in (_SHOWS, _HIDES))
-        return [classifying, self._listing(Hooks({tile: _STEP}, self._owners), tile, shows, hides)]
+        flags = (load(kinds, self._kind(kinds, tile, flag)) for flag in (_SHOWS, _HIDES))
+        shows, hides = (cast(flag, BOOLEAN) for flag in flags)
+        return [classifying, self._listing(tile, shows, hides)]
 
     def _classifying(self) -> tuple[Buffer, Stage]:
         """A program for each tile finds whether the unsolved mask shows, and hides, any of it."""
         along, across = self.tiles.along, self.tiles.across
         owners = _narrowed(self.domain, self.unsolved)
         programs, count = tile_count(across, self.tiles.own), self._count
-        kinds = scratch(
-            "tile_kinds", DataType.UINT8, (owners.b.size, owners.h.size, programs, count, 2)
-        )
+        shape = owners.b.size, owners.h.size, programs, count, 2
+        kinds, tile = scratch("tile_kinds", DataType.UINT8, shape), Slot("tile", INT32, ())
 
-        hooks, tile = (
-            Hooks({along: self.tiles.step, across: self.tiles.own}),
-            Slot("tile", INT32, ()),
-        )
+        hooks = Hooks({along: self.tiles.step, across: self.tiles.own})
         axes = self.unsolved.axes | {along, across}
         shared = all_of(each for each in conjuncts(self.tiles.keep) if each.axes <= axes)
         start, _, _, stop = replace(self.tiles, keep=shared).bounds()
         hooks.add("is_reached", "b h first tile", (tile >= start) & (tile < stop))
         inside = along.in_range & across.in_range
         hooks.add("mask", "b h i j", (inside & self.unsolved, inside & ~self.unsolved))
-        at = self.domain.b, self.domain.h, FIRST // self.tiles.own, tile
         stores = [
-            store(kinds, load(kinds, (*at, n)).indices, cast(Slot(name, INT32, ()), kinds.dtype))
-            for n, name in ((_SHOWS, "shows"), (_HIDES, "hides"))
+            store(kinds, self._kind(kinds, tile, flag), cast(Slot(name, INT32, ()), kinds.dtype))
+            for flag, name in ((_SHOWS, "shows"), (_HIDES, "hides"))
         ]
         hooks.add("record", "b h first tile shows hides", stores=stores)
         return kinds, Stage(
@@ -138,8 +143,9 @@ class BlockMap:
             {"heads": owners.h.size, "row_tiles": programs, "column_tiles": count},
         )
 
-    def _listing(self, hooks: Hooks, tile: Axis, shows: Value, hides: Value) -> Stage:
+    def _listing(self, tile: Axis, shows: Value, hides: Value) -> Stage:
         lists, counts, owners = self._lists, self._counts, self._owners
+        hooks = Hooks({tile: _STEP}, owners)
         hooks.add("bounds", "b h first", self.tiles.bounds())
         hooks.add("kind", "b h first tile", (shows, hides))
         place, is_listed = (

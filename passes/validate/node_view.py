@@ -1,5 +1,6 @@
 """A node together with its tensors, as the rules look at it."""
 
+from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
@@ -16,7 +17,10 @@ class NodeView:
 
     @property
     def inputs_have_shapes(self) -> bool:
-        return all(tensor.dim and min(tensor.dim) > 0 for tensor in self.inputs.values())
+        """The shapes in an attention node's callbacks come from the node, so they do not count."""
+        own = self.graph.scoped if isinstance(self.node, AttentionNode) else {}
+        dims = (self.dims[port] for port, at in self.node.inputs.items() if at not in own)
+        return all(dim and min(dim) > 0 for dim in dims)
 
     def is_used(self, port: str) -> bool:
         """Whether a result is an output of the graph, or is read by another node."""

@@ -50,6 +50,7 @@ def finished(method, options):
         (lambda g: {"paged_attention_max_seq_len_kv": 9}, "nothing is paged"),
         (lambda g: {"paged_attention_k_table": ints(g, 3, 1, 1, 1)}, "pages of 16 need"),
         (lambda g: {"paged_attention_k_table": ints(g, 2)}, "needs 4 axes"),
+        (lambda g: {"k": g.tensor(DIM[1:]), "score_mod": lambda g, s: s * 2}, "needs 4 axes"),
         (lambda g: {"score_mod": lambda g, s: floats(g, 5)}, "score_mod has dim"),
         (lambda g: {"descale_k": floats(g, 1, 3, 1, 1)}, "or per head"),
     ],
