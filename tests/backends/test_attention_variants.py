@@ -84,9 +84,9 @@ every_case = cases_on(
 
 @every_case
 def test_forward(runner, case):
-    VariantTrial(case, runner).forward()
+    VariantTrial(case, runner, is_strict=True).forward()
 
 
 @every_case
 def test_backward(runner, case):
-    VariantTrial(case, runner).backward()
+    VariantTrial(case, runner, is_strict=True).backward()

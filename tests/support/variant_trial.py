@@ -36,10 +36,15 @@ def random_mask(dim, p=variants.DROPOUT, seed=SEED, offset=OFFSET):
 
 
 class VariantTrial:
-    """`given` replaces any random input by name."""
+    """`given` replaces any random input by name.
 
-    def __init__(self, case, runner, *, seed=0, **given):
-        self.case, self.runner = case, runner
+    A result may have twice the error of plain attention: autograd in the same type, or the formulas
+    with the roundings that the types force. Over few elements, either may be exact by luck, so the
+    worse one counts. If `is_strict`, a 16-bit result but the sink's is held to autograd alone.
+    """
+
+    def __init__(self, case, runner, *, seed=0, is_strict=False, **given):
+        self.case, self.runner, self._is_strict = case, runner, is_strict
         self._generator = torch.Generator().manual_seed(seed)
         self._given = given
         self.values = {}  # the inputs by name, dense and with no garbage
@@ -294,12 +299,13 @@ class VariantTrial:
         return results
 
     def _check_error(self, name, got, exact, emulations):
-        """Plain attention is the formulas with each rounding that the types force, or autograd."""
         assert got.isfinite().all(), f"{name} is not finite"
         source = name.removeprefix("amax_").replace("o", "O")
         baselines = [emulation[name] for emulation in emulations]
         if self.case.dtype.itemsize == 2 and self.case.cache_dtype is None:
-            baselines.append(self.plain[ORACLE_NAMES.get(name, name)])
+            plain = self.plain[ORACLE_NAMES.get(name, name)]
+            is_alone = self._is_strict and name != "d_sink_token"
+            baselines = [plain] if is_alone else [plain, *baselines]
         budget = 2 * max(checks.largest_error(each, exact[name]) for each in baselines)
         size = exact[name].abs().max().item()
         if name.startswith("amax") and source in exact:
