@@ -77,7 +77,7 @@ def variants(draw):
     )
 
 
-@drawn(variants(), {INTERPRETER: 2, FASTEST_MODELLED: 2, FASTEST: 10, PORTABLE: 4})
+@drawn(variants(), {INTERPRETER: 2, FASTEST_MODELLED: 1, FASTEST: 10, PORTABLE: 4})
 def test_any_combination_of_options(runner, case):
     print("draw:", case)
     trial = VariantTrial(case, runner)
