@@ -43,8 +43,8 @@ def _compared_with_own_extreme(value: Value) -> Iterator[Value]:
         while isinstance(other, Reduce | Amax | Broadcast | Repeat):
             is_extreme |= isinstance(other, Reduce | Amax)
             other = other.x
-        has_product = is_extreme and any(isinstance(part, Matmul) for part in walk([other]))
-        if has_product and other in (x, *x.operands):
+        is_own_extreme = is_extreme and other in (x, *x.operands)
+        if is_own_extreme and any(isinstance(part, Matmul) for part in walk([other])):
             yield other
 
 

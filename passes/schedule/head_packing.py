@@ -31,8 +31,6 @@ def packable_heads(region: ForwardRegion) -> int:
 
 def packed(region: ForwardRegion, group: int) -> ForwardRegion:
     """The same work, with row `i * group + n` for query i of a group's nth head."""
-    if group == 1:
-        return region
     h, i = region.domain.h, region.domain.i
     groups, rows = runtime_axis("h", h.size // group), runtime_axis("i", i.size * group)
     domain = replace(region.domain, h=groups, i=rows)
