@@ -9,12 +9,13 @@ from sdpa_graph.frontend.execution import Execution
 from sdpa_graph.frontend.handles import get_stream
 from sdpa_graph.frontend.operations import OperationMethods
 from sdpa_graph.frontend.pointwise import PointwiseMethods
+from sdpa_graph.frontend.saving import Saving
 from sdpa_graph.frontend.targeting import Targeting
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.serialization import read_graph, write_graph
+from sdpa_graph.serialization import read_graph
 
 
-class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution):
+class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution, Saving):
     """A graph of tensors and nodes, to validate, explain, save, compile and run.
 
     A tensor with no type takes `intermediate_data_type` if it is virtual, else `io_data_type`.
@@ -64,14 +65,6 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution):
             nodes=(),
         )
         self._start_from(empty)
-
-    def __repr__(self) -> str:
-        counts = f"{len(self._nodes)} nodes, {len(self._tensors)} tensors"
-        return f"<pygraph {self._header.name!r}: {counts}>"
-
-    def to_json(self) -> str:
-        """The declarations, which need not be valid. Target, back end and handle are not saved."""
-        return write_graph(self._declared())
 
     def key(self) -> int:
         """A 64-bit hash of the declarations and the target options, alike in every process."""
