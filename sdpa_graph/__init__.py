@@ -2,6 +2,7 @@
 
 # ruff: noqa: N813 (cuDNN frontend spells its classes in lower case)
 
+from sdpa_graph.compat.versions import backend_version, backend_version_string
 from sdpa_graph.frontend.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
@@ -32,6 +33,8 @@ __all__ = [
     "Report",
     "__version__",
     "attention_implementation",
+    "backend_version",
+    "backend_version_string",
     "build_plan_policy",
     "create_handle",
     "cudnnGraphNotSupportedError",
