@@ -2,7 +2,9 @@
 
 # ruff: noqa: N813 (cuDNN frontend spells its classes in lower case)
 
+from sdpa_graph.compat.functions import graph, graph_cache, jit
 from sdpa_graph.compat.versions import backend_version, backend_version_string
+from sdpa_graph.compat.wrapper import Graph
 from sdpa_graph.frontend.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
@@ -27,6 +29,7 @@ from sdpa_graph.nodes.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Graph",
     "GraphFormatError",
     "InvalidGraphError",
     "Problem",
@@ -43,7 +46,10 @@ __all__ = [
     "diagonal_alignment",
     "from_json",
     "get_stream",
+    "graph",
+    "graph_cache",
     "heur_mode",
+    "jit",
     "pygraph",
     "reduction_mode",
     "reshape_mode",

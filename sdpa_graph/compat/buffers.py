@@ -1,0 +1,50 @@
+"""The torch tensors that the `Graph` wrapper allocates for a call."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.frontend import torch_call
+from sdpa_graph.frontend.dlpack import CPU
+from sdpa_graph.frontend.handles import get_stream
+from sdpa_graph.frontend.memory import locate
+from sdpa_graph.frontend.plans import device_name
+from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.tensor import Tensor, span
+
+
+def allocate(
+    graph: PyGraph,
+    given: Mapping[GraphTensor, object],
+    outputs: Sequence[GraphTensor],
+    workspace_bytes: int,
+    handle: int | None,
+) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+    """The outputs and a workspace, on the device of the given buffers and the handle's stream."""
+    device = _device(graph, given)
+    with torch_call.allocating_on(device, None if handle is None else get_stream(handle)):
+        buffers = [_empty(output._inferred, device) for output in outputs]
+        return buffers, torch_call.workspace(workspace_bytes, device)
+
+
+def _device(graph: PyGraph, given: Mapping[GraphTensor, object]) -> int:
+    for slot in graph._signature().slots:
+        if given.get(slot.view) is not None and not slot.tensor.is_pass_by_value:
+            _, device, _ = locate(given[slot.view], 0, slot.label)
+            if device is not None:
+                return device
+    return next(iter(graph._selected_plan().executables), CPU)
+
+
+def _empty(tensor: Tensor, device: int) -> torch.Tensor:
+    # The stride of an axis of size 1 may be negative, which torch forbids.
+    dim, stride = tensor.dim, tuple(map(abs, tensor.stride))
+    elements = span(dim, stride)
+    if tensor.is_ragged:  # its batch stride is unused, and so need not leave room for anything
+        sequence = max(size * step for size, step in zip(dim[1:], stride[1:], strict=True))
+        elements = max(elements, dim[0] * sequence)
+    memory = torch.empty(elements, dtype=torch_dtype(tensor.data_type), device=device_name(device))
+    # A view could not be changed in place once a custom autograd function had returned it.
+    return memory.set_(memory.untyped_storage(), 0, dim, stride)
