@@ -16,6 +16,8 @@ class Target:
     has_fp8: bool
     # How much of the shared memory tiles may take. Triton keeps some for changes of layout.
     tile_fraction: float = 0.8
+    # Whether idle processors take a share of the keys, which costs workspace.
+    splits_keys: bool = True
 
     @property
     def is_nvidia(self) -> bool:

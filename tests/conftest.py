@@ -30,3 +30,18 @@ def _release_gpu_memory():
     """Some tests take gigabytes, and other workers share the card."""
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Grows by one each time that Triton is asked to compile."""
+    from sdpa_graph.backends.triton import compiler
+
+    calls, run_passes = [], compiler._run_passes
+
+    def counted(*args):
+        calls.append(args)
+        return run_passes(*args)
+
+    monkeypatch.setattr(compiler, "_run_passes", counted)
+    return calls

@@ -35,14 +35,19 @@ _PORTABLE_OCCUPANCY = 2
 
 
 def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    capacity = _PORTABLE_OCCUPANCY * target.processors
+    capacity = _PORTABLE_OCCUPANCY * _sharers(target)
     return _spread(region, capacity, partial(_portable, target=target), copies_rows=False)
 
 
 def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     if len(region.products) > 1:
         raise NotForHopperError("it sums a function of two products row by row")
-    return _spread(region, target.processors, partial(_hopper, target=target), copies_rows=True)
+    return _spread(region, _sharers(target), partial(_hopper, target=target), copies_rows=True)
+
+
+def _sharers(target: Target) -> int:
+    """How many processors a split of the keys is to fill."""
+    return target.processors if target.splits_keys else 0
 
 
 def _spread(

@@ -47,6 +47,11 @@ class Driver:
             cause = text.value.decode() if text.value else f"error {status}"
             raise RuntimeError(f"the GPU driver's {self._prefix}{name} failed: {cause}")
 
+    def device_count(self) -> int:
+        count = c_int()
+        self._call("DeviceGetCount", byref(count))
+        return count.value
+
     def attribute(self, ordinal: int, attribute: int) -> int:
         value = c_int()
         self._call("DeviceGetAttribute", byref(value), attribute, ordinal)
@@ -132,16 +137,20 @@ def driver() -> Driver:
 
 
 def present_device() -> Device | None:
-    """The current GPU, found without importing torch. An AMD one is seen once torch is imported."""
+    """The current GPU."""
     torch = sys.modules.get("torch")
-    if torch and torch.version.hip and torch.cuda.is_available():
-        ordinal = torch.cuda.current_device()
+    return find_device(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
+
+
+def find_device(ordinal: int) -> Device | None:
+    """Imports no torch. An AMD GPU is seen once torch is imported."""
+    torch = sys.modules.get("torch")
+    if torch and torch.version.hip and 0 <= ordinal < torch.cuda.device_count():
         card = torch.cuda.get_device_properties(ordinal)
         return Device(ordinal, card.gcnArchName.partition(":")[0], card.multi_processor_count)
     cuda = _cuda()
-    if cuda is None:
+    if cuda is None or not 0 <= ordinal < cuda.device_count():
         return None
-    ordinal = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
     major, minor, processors = (
         cuda.attribute(ordinal, attribute)
         for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _PROCESSORS)

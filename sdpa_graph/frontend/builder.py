@@ -75,7 +75,7 @@ class Builder:
         ragged_offset: GraphTensor | None = None,
         reordering_type: TensorReordering = TensorReordering.NONE,
         name: str = "",
-        uid: int = UNSET_UID,
+        uid: int | None = UNSET_UID,
         ragged_offset_multiplier: int = 1,
     ) -> GraphTensor:
         """Declares an input. Strides count elements, and are row-major if left out."""
@@ -94,15 +94,21 @@ class Builder:
         )
         return self._add_tensor(declaration)
 
-    def tensor_like(self, template: object, name: str = "") -> GraphTensor:
+    def tensor_like(
+        self, template: object, name: str = "", is_virtual: bool = False
+    ) -> GraphTensor:
         """Declares an input like a torch tensor, a DLPack array or a tensor of any graph.
 
         One FLOAT, INT32 or INT64 element on the CPU is passed by value.
         """
-        return self._add_tensor(replace(_declaration_like(template), name=as_name(name)))
+        own: dict[str, Any] = {
+            "name": as_name(name),
+            "is_virtual": as_flag(is_virtual, "is_virtual"),
+        }
+        return self._add_tensor(replace(_declaration_like(template), **own))
 
     def tensor_scalar(
-        self, value: float, scalar_type: ScalarType = ScalarType.COMPILE_TIME_CONST
+        self, value: float, scalar_type: ScalarType = ScalarType.COMPILE_TIME_CONST, name: str = ""
     ) -> GraphTensor:
         """Embeds a number, which needs no buffer. A RUNTIME_PARAM is not compiled into kernels."""
         as_member(scalar_type, ScalarType, "scalar_type")
@@ -112,6 +118,7 @@ class Builder:
         else:
             value, data_type = as_float(value, "value"), DataType.FLOAT
         declaration = Tensor(
+            name=as_name(name),
             dim=(1,),
             stride=(1,),
             data_type=data_type,

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 
+from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend import targeting
 from sdpa_graph.frontend.arguments import as_int, as_member, refuse, wrong_type
 from sdpa_graph.frontend.builder import Builder
 from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode
+from sdpa_graph.frontend.log import log_graph
 from sdpa_graph.frontend.plans import ExecutionPlan, execution_plans
 from sdpa_graph.nodes.errors import Report
+from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 
 
 class LifeCycle(Builder):
     _targeting: targeting.Targeting
+    _binaries: dict[str, Binary]  # by key
     _modes: tuple[HeurMode, ...] = (HeurMode.A,)
 
     def _changed(self) -> None:
@@ -31,13 +35,14 @@ class LifeCycle(Builder):
     def validate(self) -> None:
         """Raises InvalidGraphError, or cudnnGraphNotSupportedError if nothing is invalid."""
         if not self._is_validated:
-            self.check().raise_problems()
+            self._raise_problems(self._declared())
             self._is_validated = True
 
     def build_operation_graph(self) -> None:
         self.validate()
 
-    def create_execution_plans(self, modes: Iterable[HeurMode]) -> None:
+    def create_execution_plans(self, modes: Iterable[HeurMode] | None = None) -> None:
+        modes = self._modes if modes is None else modes
         if not isinstance(modes, Iterable):
             raise wrong_type("modes", "a list such as [heur_mode.A]", modes)
         modes = tuple(as_member(mode, HeurMode, "each entry of modes") for mode in modes)
@@ -58,20 +63,14 @@ class LifeCycle(Builder):
 
     def build(self, modes: Iterable[HeurMode] | None = None) -> None:
         """Takes every step from `validate` to `build_plans`."""
-        self.create_execution_plans(self._modes if modes is None else modes)
+        self.create_execution_plans(modes)
         self.build_plans()
-
-    def get_workspace_size(self) -> int:
-        return self._selected_plan().workspace_bytes
 
     def get_execution_plan_count(self) -> int:
         return len(self._plans)
 
     def get_plan_name_at_index(self, index: int) -> str:
         return self._plan_at(index).name
-
-    def get_workspace_size_plan_at_index(self, index: int) -> int:
-        return self._plan_at(index).workspace_bytes
 
     def build_plan_at_index(self, index: int) -> None:
         """Builds one plan, and makes it the one that the graph runs."""
@@ -89,11 +88,17 @@ class LifeCycle(Builder):
         self._selected_plan().compile()
         return [stage.name for stage in self._plan().stages]
 
+    def _raise_problems(self, graph: Graph) -> None:
+        targeting.check(graph, self._targeting.target_name()).raise_problems()
+
     def _created_plans(self) -> list[ExecutionPlan]:
         if not self._plans:
             self.validate()
             target, backend = self._targeting.target(), self._targeting.backend()
-            self._plans = execution_plans(self._declared(), target, backend, self._modes)
+            log_graph(self)
+            self._plans = execution_plans(
+                self._declared(), target, backend, self._modes, self._binaries
+            )
         return self._plans
 
     def _selected_plan(self) -> ExecutionPlan:

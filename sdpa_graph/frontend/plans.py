@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryError, driver
+from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.targeting import Backend, current_gpu
@@ -24,10 +25,18 @@ _TILE_SHRINKAGE, _SMALLEST_TILE_FRACTION = 0.6, 0.15
 class ExecutionPlan:
     """Back ends are imported on first use, because they import torch and triton."""
 
-    def __init__(self, program: Program, target: Target, backend: Backend, portable: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        backend: Backend,
+        portable: bool,
+        binaries: dict[str, Binary] | None = None,
+    ) -> None:
         self._program = program
         self._target = target
-        self._portable = portable
+        self._binaries = {} if binaries is None else binaries
+        self.is_portable = portable
         self.backend = backend
         self.executables: dict[int, Executable] = {}  # by device
 
@@ -36,7 +45,7 @@ class ExecutionPlan:
         """The reference back end needs these only to explain or compile them."""
         from sdpa_graph.passes.pipeline import make_plan
 
-        return make_plan(self._program, self._target, portable=self._portable)
+        return make_plan(self._program, self._target, portable=self.is_portable)
 
     @property
     def name(self) -> str:
@@ -48,26 +57,41 @@ class ExecutionPlan:
             return max(executable.workspace_bytes for executable in self.executables.values())
         return 0 if self.backend is Backend.REFERENCE else self.kernels.workspace_bytes
 
-    def build(self) -> None:
-        """Builds for the current GPU, or for the CPU, or on the reference back end for both."""
+    @cached_property
+    def frugal(self) -> "ExecutionPlan":
+        """The plan that needs the least workspace: it splits no keys unless it is told to."""
+        return self._like(self._program, replace(self._target, splits_keys=False))
+
+    def reshaped(self, graph: Graph) -> "ExecutionPlan":
+        """The same choices, for a valid graph of other shapes."""
+        from sdpa_graph.passes.pipeline import lower
+
+        return self._like(lower(graph), self._target)
+
+    def _like(self, program: Program, target: Target) -> "ExecutionPlan":
+        return ExecutionPlan(program, target, self.backend, self.is_portable, self._binaries)
+
+    def build(self, gpu: int | None = None) -> None:
+        """Builds for a GPU, the current one by default, or for the CPU, or for both."""
         if self.backend is Backend.TRITON:
-            self._build_for_gpu(current_gpu(self._target))
+            self._build_for_gpu(current_gpu(self._target) if gpu is None else gpu)
         elif self.backend is Backend.INTERPRETER:
             self._build_interpreted()
         else:
-            self._build_reference()
+            self._build_reference(gpu)
 
-    def compile(self) -> None:
+    def compile(self) -> tuple[Binary, ...]:
         from sdpa_graph.backends.triton.compiler import compile_plan
 
-        self._with_fallback(compile_plan)
+        return self._with_fallback(lambda kernels: compile_plan(kernels, self._binaries))
 
     def _build_for_gpu(self, ordinal: int) -> None:
         from sdpa_graph.backends.triton.launcher import GpuExecutable
 
         if ordinal not in self.executables:
-            executable = self._with_fallback(lambda kernels: GpuExecutable(kernels, ordinal))
-            self.executables[ordinal] = executable
+            self.executables[ordinal] = self._with_fallback(
+                lambda kernels: GpuExecutable(kernels, ordinal, self._binaries)
+            )
 
     def _build_interpreted(self) -> None:
         from sdpa_graph.backends.triton.interpreter import InterpretedExecutable
@@ -75,11 +99,13 @@ class ExecutionPlan:
         if not self.executables:
             self.executables[CPU] = InterpretedExecutable(self.kernels)
 
-    def _build_reference(self) -> None:
+    def _build_reference(self, ordinal: int | None) -> None:
         from sdpa_graph.backends.reference import ReferenceExecutable
 
-        gpu = driver.present_device()
-        for device in (gpu.ordinal, CPU) if gpu else (CPU,):
+        if ordinal is None:
+            gpu = driver.present_device()
+            ordinal = gpu.ordinal if gpu else CPU
+        for device in (ordinal, CPU):
             if device not in self.executables:
                 self.executables[device] = ReferenceExecutable(self._program, device_name(device))
 
@@ -95,7 +121,7 @@ class ExecutionPlan:
                 elif self.kernels.family == "hopper":
                     message = "the Hopper kernels did not compile, so the portable ones are used"
                     warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=1)
-                    self._portable = True
+                    self.is_portable = True
                 else:
                     raise
             del self.kernels
@@ -106,16 +132,20 @@ def device_name(device: int) -> str:
 
 
 def execution_plans(
-    graph: Graph, target: Target, backend: Backend, modes: Sequence[HeurMode]
+    graph: Graph,
+    target: Target,
+    backend: Backend,
+    modes: Sequence[HeurMode],
+    binaries: dict[str, Binary],
 ) -> list[ExecutionPlan]:
     """In the order of `modes`. FALLBACK stands for the portable plan, any other for all plans."""
     from sdpa_graph.passes.pipeline import lower
 
     program = lower(graph)
-    portable = ExecutionPlan(program, target, backend, portable=True)
+    portable = ExecutionPlan(program, target, backend, portable=True, binaries=binaries)
     if backend is Backend.INTERPRETER or set(modes) == {HeurMode.FALLBACK}:
         return [portable]
-    best = ExecutionPlan(program, target, backend, portable=False)
+    best = ExecutionPlan(program, target, backend, portable=False, binaries=binaries)
     if best.name != "hopper":
         return [best]
     return [portable, best] if modes[0] is HeurMode.FALLBACK else [best, portable]

@@ -2,20 +2,22 @@
 
 import hashlib
 
-from sdpa_graph.frontend.arguments import as_data_type, as_flag, as_name, refuse
+from sdpa_graph.frontend.arguments import as_data_type, as_flag, as_name, wrong_type
 from sdpa_graph.frontend.attention import AttentionMethods
 from sdpa_graph.frontend.builder import NOT_SET, AnyDataType
-from sdpa_graph.frontend.execution import Execution
+from sdpa_graph.frontend.device_properties import DeviceProperties
 from sdpa_graph.frontend.handles import get_stream
+from sdpa_graph.frontend.kernel_cache import KernelCache
 from sdpa_graph.frontend.operations import OperationMethods
 from sdpa_graph.frontend.pointwise import PointwiseMethods
 from sdpa_graph.frontend.saving import Saving
+from sdpa_graph.frontend.serializing import Serializing
 from sdpa_graph.frontend.targeting import Targeting
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.serialization import read_graph
 
 
-class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution, Saving):
+class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Serializing, Saving):
     """A graph of tensors and nodes, to validate, explain, save, compile and run.
 
     A tensor with no type takes `intermediate_data_type` if it is virtual, else `io_data_type`.
@@ -32,30 +34,26 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Execution, S
         handle: int | None = None,
         sm_count: int | None = None,
         sm_version: int | None = None,
-        kernel_cache: object = None,
-        device_property: object = None,
+        kernel_cache: KernelCache | None = None,
+        device_property: DeviceProperties | None = None,
         is_dynamic_shape_enabled: bool = False,
         is_override_shape_enabled: bool = False,
         *,
         target: str | None = None,
         backend: str = "auto",
     ) -> None:
-        flags = {
-            "is_dynamic_shape_enabled": is_dynamic_shape_enabled,
-            "is_override_shape_enabled": is_override_shape_enabled,
-        }
-        refuse(
-            "pygraph",
-            {
-                "kernel_cache": kernel_cache is not None,
-                "device_property": device_property is not None,
-                **{flag: as_flag(value, flag) for flag, value in flags.items()},
-            },
-        )
+        # Any graph shares kernels among its shapes and takes overrides, so both always hold.
+        as_flag(is_dynamic_shape_enabled, "is_dynamic_shape_enabled")
+        as_flag(is_override_shape_enabled, "is_override_shape_enabled")
+        if not isinstance(kernel_cache, KernelCache | None):
+            raise wrong_type("kernel_cache", "from create_kernel_cache()", kernel_cache)
+        self._binaries = (kernel_cache or KernelCache())._binaries
         if handle is not None:
             get_stream(handle)
         self._handle = handle
-        self._targeting = Targeting.from_arguments(target, sm_version, sm_count, backend)
+        self._targeting = Targeting.from_arguments(
+            target, sm_version, sm_count, device_property, backend
+        )
         empty = Graph(
             name=as_name(name),
             io_data_type=as_data_type(io_data_type, "io_data_type"),

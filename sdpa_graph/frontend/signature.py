@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+from sdpa_graph.frontend.arguments import as_ints, wrong_type
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.memory import locate
 from sdpa_graph.frontend.plans import device_name
@@ -13,6 +14,24 @@ from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.tensor import Tensor
+
+Pack: TypeAlias = Mapping[Any, Any] | Sequence[Any]
+
+
+def as_pack(buffers: Pack, uids: Iterable[int] | None) -> Mapping[Any, Any]:
+    if uids is None:
+        if not isinstance(buffers, Mapping):
+            expected = "a dict from tensors to buffers, or a list of them with tensor_uids"
+            raise wrong_type("the first argument", expected, buffers)
+        return buffers
+    if not isinstance(buffers, list | tuple):
+        raise wrong_type("with tensor_uids, the first argument", "a list of buffers", buffers)
+    keys = as_ints(uids, "tensor_uids")
+    if not len(set(keys)) == len(keys) == len(buffers):
+        raise ValueError(
+            f"tensor_uids is {list(keys)}, but each of {len(buffers)} buffers needs its own uid"
+        )
+    return dict(zip(keys, buffers, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +95,10 @@ class Signature:
         owners: dict[int, Slot] = {}
         for slot in self.slots:  # inputs come first
             owner = owners.setdefault(addresses[slot.position], slot)
-            offsets = {each.tensor.ragged_offset for each in (owner, slot)}
-            if slot.is_output and owner is not slot and (len(offsets) == 1 or None in offsets):
+            if owner is slot or not slot.is_output:
+                continue
+            offsets = {owner.tensor.ragged_offset, slot.tensor.ragged_offset}
+            if len(offsets) == 1 or None in offsets:
                 raise ValueError(
                     f"{slot.label} is an output, and would overwrite {owner.label}, "
                     "which is bound to the same address: give it a buffer of its own"
@@ -89,6 +110,8 @@ class Signature:
             buffer = pack.get(slot.tensor.uid)
         if buffer is None and slot.name in self.by_name:
             buffer = pack.get(slot.name)
+        if buffer is None:
+            buffer = next((pack[key] for key in pack if _is_twin(key, slot)), None)
         return buffer
 
     def _missing(self, pack: Mapping[Any, Any]) -> str:
@@ -98,6 +121,14 @@ class Signature:
         if any(slot.name in pack for slot in missing if slot in self.nameless):
             message += "; tensors that share a name must be bound by tensor or by uid"
         return message
+
+
+def _is_twin(key: object, slot: Slot) -> bool:
+    """Whether it is the same tensor in another copy of the graph, as before `deserialize`."""
+    if not isinstance(key, GraphTensor):
+        return False
+    twin, own = key._inferred, slot.tensor
+    return (twin.uid, twin.name, twin.data_type) == (own.uid, own.name, own.data_type)
 
 
 def _names(graph: Graph) -> dict[int, str]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from sdpa_graph.backends import driver
-from sdpa_graph.frontend.arguments import as_int
+from sdpa_graph.frontend.arguments import as_int, wrong_type
+from sdpa_graph.frontend.device_properties import DeviceProperties
 from sdpa_graph.nodes.errors import Problem, Report, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS, Target
@@ -31,7 +32,12 @@ class Targeting:
 
     @classmethod
     def from_arguments(
-        cls, target: str | None, sm_version: int | None, sm_count: int | None, backend: str
+        cls,
+        target: str | None,
+        sm_version: int | None,
+        sm_count: int | None,
+        device: DeviceProperties | None,
+        backend: str,
     ) -> "Targeting":
         if target not in (None, *TARGETS):
             raise ValueError(f"target must be one of {_KNOWN_TARGETS}, not {target!r}")
@@ -44,7 +50,15 @@ class Targeting:
                     f"sm_version={sm_version} is none of the targets {_KNOWN_TARGETS}"
                 )
             target = implied
-        processors = None if sm_count is None else as_int(sm_count, "sm_count")
+        if device is not None:
+            if not isinstance(device, DeviceProperties):
+                raise wrong_type("device_property", "from create_device_properties()", device)
+            if target not in (None, device._architecture):
+                raise ValueError(f"device_property is of {device._architecture}, not of {target}")
+            target = device._architecture
+            sm_count = device._processors if sm_count is None else sm_count
+        # cuDNN's own dumps and defaults write -1 for the whole GPU.
+        processors = None if sm_count in (None, -1) else as_int(sm_count, "sm_count")
         if processors is not None and processors < 1:
             raise ValueError(f"sm_count must be 1 or more, not {sm_count}")
         backends = ["auto", *(known.value for known in Backend)]
@@ -56,6 +70,11 @@ class Targeting:
         if self.requested_backend:
             return self.requested_backend
         return Backend.TRITON if driver.present_device() else Backend.REFERENCE
+
+    def is_for_gpu(self) -> bool:
+        """Whether it runs on one here, or leaves the back end open and names a target."""
+        is_ahead_of_time = self.requested_backend is None and self.requested_target is not None
+        return is_ahead_of_time or self.backend() is Backend.TRITON
 
     def target_name(self) -> str:
         """May name a GPU that is no target, which `check` then reports."""

@@ -28,7 +28,7 @@ UNSET_UID = -1
 
 
 def as_uid(uid: object) -> int | None:
-    number = as_int(uid, "uid")
+    number = UNSET_UID if uid is None else as_int(uid, "uid")
     return None if number == UNSET_UID else number
 
 

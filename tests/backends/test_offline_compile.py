@@ -155,5 +155,5 @@ from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support.cases import E4M3, Case, add_forward, rig_of
 assert len(compile_plan(rig_of(add_forward, Case(E4M3)).plan)) > 1
 """
-    caches = {name: str(tmp_path / name) for name in ("SDPA_GRAPH_CACHE_DIR", "TRITON_CACHE_DIR")}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | caches, check=True)
+    empty_store = {"SDPA_GRAPH_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | empty_store, check=True)

@@ -1,10 +1,17 @@
 """The kernel store: what makes a new kernel, and what happens to a damaged one."""
 
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
 import pytest
 import torch
 import triton
 
-from sdpa_graph.backends.triton import compiler, store
+from sdpa_graph.backends import store
+from sdpa_graph.backends.triton import compiler
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support import kinds
 from tests.support.cases import FP16, add_backward, add_forward, rig_of
@@ -14,20 +21,8 @@ from tests.support.rig import Rig
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SDPA_GRAPH_CACHE_DIR", str(tmp_path / "store"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return tmp_path / "store"
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """Grows by one each time that Triton is asked to compile."""
-    calls, compile_kernel = [], triton.compile
-
-    def counted(*args, **options):
-        calls.append(args)
-        return compile_kernel(*args, **options)
-
-    monkeypatch.setattr(triton, "compile", counted)
-    return calls
 
 
 def small_plan(op="exp", target="sm_90"):
@@ -50,8 +45,7 @@ def test_another_op_target_or_triton_release_is_another_kernel(folder, monkeypat
 
 
 def flip_a_byte_of_the_image(data):
-    at = data.index(b"\x7fELF") + 100
-    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
 
 
 @pytest.mark.parametrize(
@@ -61,17 +55,111 @@ def flip_a_byte_of_the_image(data):
 )
 def test_a_damaged_entry_is_compiled_again_and_repaired(folder, compilations, damage):
     original = compile_plan(small_plan())
-    (entry,) = folder.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
     assert compile_plan(small_plan()) == compile_plan(small_plan()) == original
     assert len(compilations) == 2
 
 
-def test_a_store_that_cannot_be_written_costs_only_a_warning(folder):
+def entry(key="k"):
+    return store.Binary(key, "kernel", b"image" * 9, "assembly", "hooks", 128, 0, [[8, 8]])
+
+
+def test_no_damaged_byte_gives_another_kernel():
+    packed = store.pack(entry())
+    for at, byte in enumerate(packed):
+        for wrong in (byte ^ 1, byte ^ 0xFF):
+            assert store.unpack(packed[:at] + bytes([wrong]) + packed[at + 1 :]) in (None, entry())
+
+
+def test_an_entry_under_another_key_is_not_taken(folder):
+    store.write(entry("a"))
+    (folder / "a.zip").rename(folder / "b.zip")
+    assert store.read("b") is None
+
+
+def test_a_store_that_cannot_be_written_gives_way_to_a_temporary_one(folder, compilations):
     folder.write_text("a file, where the folder should be")
-    with pytest.warns(UserWarning, match="SDPA_GRAPH_CACHE_DIR"):
-        (binary,) = compile_plan(small_plan())
-    assert binary.image.startswith(b"\x7fELF")
+    with pytest.warns(UserWarning, match=r"go to .*sdpa_graph-\d+ instead"):
+        first = compile_plan(small_plan())
+    assert compile_plan(small_plan()) == first
+    assert len(compilations) == 1
+
+
+def test_a_read_only_store_is_still_read(folder, monkeypatch):
+    store.write(entry("old"))
+    write_into = store._write_into
+
+    def read_only(where, binary):  # permissions would not stop root
+        if where == folder:
+            raise OSError(30, "Read-only file system")
+        write_into(where, binary)
+
+    monkeypatch.setattr(store, "_write_into", read_only)
+    with pytest.warns(UserWarning, match="Read-only"):
+        store.write(entry("new"))
+    assert (store.read("old"), store.read("new")) == (entry("old"), entry("new"))
+
+
+def test_a_temporary_store_that_others_can_write_is_not_trusted(folder, tmp_path):
+    folder.write_text("")
+    shared = tmp_path / f"sdpa_graph-{os.getuid()}"
+    shared.mkdir()
+    shared.chmod(0o777)
+    (shared / "k.zip").write_bytes(store.pack(entry()))
+    assert store.read("k") is None
+    with pytest.warns(UserWarning, match="are not being kept"):
+        store.write(entry())
+
+
+def python(script):
+    return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+
+
+def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
+    script = """
+import os, pathlib, signal
+from sdpa_graph.backends import store
+
+def write_half(path, data):
+    path.open("wb", buffering=0).write(data[: len(data) // 2])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+pathlib.Path.write_bytes = write_half
+store.write(store.Binary("k", "", bytes(99), "", "", 1, 0, []))
+"""
+    with python(script) as writer:
+        assert writer.wait() == -signal.SIGKILL
+    assert not (folder / "k.zip").exists()
+    store.write(entry())
+    assert store.read("k") == entry()
+
+
+def test_eight_processes_fill_one_store_at_once(folder):
+    """Once a key has been written, no reader finds it missing or in part."""
+    script = """
+import random, warnings
+from sdpa_graph.backends import store
+
+warnings.simplefilter("error")
+for turn in range(100):
+    key = str(turn % 4)
+    binary = store.Binary(key, "", random.Random(key).randbytes(20_000), "", "", 1, 0, [])
+    store.write(binary)
+    assert store.read(key) == binary
+"""
+    writers = [python(script) for _ in range(8)]
+    for writer in writers:
+        writer.communicate()
+    assert [writer.returncode for writer in writers] == [0] * 8
+    assert sorted(path.name for path in folder.iterdir()) == [f"{n}.zip" for n in range(4)]
+
+
+def test_compiling_leaves_the_cache_of_triton_alone(tmp_path, monkeypatch, compilations):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    compile_plan(small_plan())
+    assert compilations
+    assert not (tmp_path / "triton").exists()
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def machine(monkeypatch):
     state = SimpleNamespace(gpu=driver.Device(0, "sm_90", 114), broken=(), built=[], launches=[])
 
     class Recorder:
-        def __init__(self, plan, ordinal):
+        def __init__(self, plan, ordinal, binaries):
             if plan.family in state.broken:
                 raise KernelCompileError(f"no {plan.family} today")
             self.family = plan.family

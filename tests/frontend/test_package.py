@@ -32,7 +32,7 @@ def test_building_validating_explaining_and_saving_import_neither_torch_nor_trit
 
 
 def test_the_manual_has_every_public_name():
-    pages = (ROOT / "docs" / page for page in ("api.md", "attention.md"))
+    pages = (ROOT / "docs" / page for page in ("api.md", "attention.md", "cudnn.md", "json.md"))
     words = set(re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in pages)))
     methods = [name for cls in (sg.pygraph, sg.tensor) for name in dir(cls) if name[0] != "_"]
     options = (inspect.signature(getattr(sg.pygraph, method)).parameters for method in METHODS)

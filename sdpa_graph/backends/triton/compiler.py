@@ -4,18 +4,20 @@ import hashlib
 import os
 import threading
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 
-from sdpa_graph.backends import KernelCompileError, SharedMemoryError
-from sdpa_graph.backends.triton import language_lock, store
+from sdpa_graph.backends import KernelCompileError, SharedMemoryError, store
+from sdpa_graph.backends.store import Binary
+from sdpa_graph.backends.triton import language_lock
 from sdpa_graph.backends.triton.emit import HookSource, emit
 from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton, skeleton_digest
-from sdpa_graph.backends.triton.store import Binary
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
@@ -23,9 +25,13 @@ from sdpa_graph.nodes.targets import Target
 _front_end = threading.Lock()
 
 
-def compile_plan(plan: Plan) -> tuple[Binary, ...]:
+def compile_plan(plan: Plan, known: dict[str, Binary] | None = None) -> tuple[Binary, ...]:
+    """`known` holds kernels by key. It is asked before the store, and is added to."""
+    compile_stage = partial(
+        _compile_stage, target=plan.target, known={} if known is None else known
+    )
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return tuple(pool.map(lambda stage: _compile_stage(stage, plan.target), plan.stages))
+        return tuple(pool.map(compile_stage, plan.stages))
 
 
 def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -34,7 +40,7 @@ def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
     return namedtuple("Fields", fields)(*items.values())
 
 
-def _compile_stage(stage: Stage, target: Target) -> Binary:
+def _compile_stage(stage: Stage, target: Target, known: dict[str, Binary]) -> Binary:
     source = emit(stage, target)
     # The signature is explicit, or Triton would specialise the kernel on the integers' values.
     signature: dict[str, Any] = {
@@ -60,31 +66,24 @@ def _compile_stage(stage: Stage, target: Target) -> Binary:
     key = hashlib.sha256(
         repr((request, skeleton_digest(), triton.__version__)).encode()
     ).hexdigest()
-    binary = store.read(key)
+    binary = known.get(key) or store.read(key)
     if binary is None:
         try:
             with language_lock.compiling():
-                binary = _compile(stage, target, source, signature, attributes, options)
+                binary = _compile(key, stage, target, source, signature, attributes, options)
         except Exception as error:
             raise KernelCompileError(
                 f"Triton {triton.__version__} could not compile the {stage.skeleton.family} "
                 f"stage {stage.name} for {target.name}: {error}"
             ) from error
-        store.write(key, binary)
+        store.write(binary)
+    known[key] = binary
     if binary.shared_bytes > target.shared_memory:
         raise SharedMemoryError(
             f"the {stage.skeleton.family} stage {stage.name} needs {binary.shared_bytes} bytes "
             f"of shared memory, and {target.name} has {target.shared_memory}"
         )
     return binary
-
-
-def _one_at_a_time(step: Callable[..., Any]) -> Callable[..., Any]:
-    def locked(*args: object, **kwargs: object) -> Any:
-        with _front_end:
-            return step(*args, **kwargs)
-
-    return locked
 
 
 def _tensor_map_type(tensor_map: TensorMap) -> str:
@@ -94,6 +93,7 @@ def _tensor_map_type(tensor_map: TensorMap) -> str:
 
 
 def _compile(
+    key: str,
     stage: Stage,
     target: Target,
     source: HookSource,
@@ -114,18 +114,41 @@ def _compile(
             source_type = GluonASTSource
         skeleton, hooks = load_skeleton(stage.skeleton), {"K": load_hooks(source.text)}
     request = source_type(skeleton, signature | {"K": "constexpr"}, hooks, attributes)
-    request.hash, request.make_ir = _one_at_a_time(request.hash), _one_at_a_time(request.make_ir)
-    kernel = triton.compile(request, gpu, options)
-
-    facts = kernel.metadata
-    if getattr(facts, "global_scratch_size", 0) or getattr(facts, "profile_scratch_size", 0):
+    forms, facts = _run_passes(request, gpu, options)
+    if facts.get("global_scratch_size") or facts.get("profile_scratch_size"):
         raise ValueError("it needs scratch memory from Triton's own launcher")
+    assembly, image = ("ptx", "cubin") if target.is_nvidia else ("amdgcn", "hsaco")
     return Binary(
-        name=facts.name,
-        image=kernel.kernel,
-        assembly=kernel.asm["ptx" if target.is_nvidia else "amdgcn"],
+        key=key,
+        name=facts["name"],
+        image=forms[image],
+        assembly=forms[assembly],
         hook_source=source.text,
-        threads=facts.num_warps * gpu.warp_size,
-        shared_bytes=facts.shared,
-        boxes=[list(each["block_size"]) for each in getattr(facts, "tensordesc_meta", None) or ()],
+        threads=facts["num_warps"] * gpu.warp_size,
+        shared_bytes=facts["shared"],
+        boxes=[list(each["block_size"]) for each in facts.get("tensordesc_meta") or ()],
     )
+
+
+def _run_passes(
+    request: Any, gpu: GPUTarget, settings: dict[str, int]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernel in each form that it goes through, and what the passes found out about it.
+
+    `triton.compile` would also go through Triton's cache, which must be writable and is trusted.
+    """
+    backend, context = triton.compiler.make_backend(gpu), ir.context()
+    options = backend.parse_options(settings)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    with _front_end:
+        helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+        form = request.make_ir(gpu, options, *helpers, context)
+    passes: dict[str, Any] = {}
+    backend.add_stages(passes, options, request.language)
+    forms, facts = {}, {"target": gpu, **vars(options)}
+    for name, run in passes.items():
+        form = run(form, facts)
+        if isinstance(form, str | bytes):  # a module must not outlive its context
+            forms[name] = form
+    return forms, facts

@@ -6,12 +6,13 @@ import struct
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from sdpa_graph.backends import KernelCompileError
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES, driver
+from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.backends.triton.emit import emit
-from sdpa_graph.backends.triton.store import Binary
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
 
@@ -22,14 +23,16 @@ _TRAILING_POINTERS = 2
 
 
 class GpuExecutable:
-    def __init__(self, plan: Plan, device_ordinal: int) -> None:
+    def __init__(
+        self, plan: Plan, device_ordinal: int, known: dict[str, Binary] | None = None
+    ) -> None:
         self._plan = plan
         self._ordinal = device_ordinal
         self._lock = threading.Lock()
-        binaries = compile_plan(plan)
+        binaries = compile_plan(plan, known)
         with driver().current(device_ordinal):
             self._launches = [
-                _Launch(stage, binary, plan)
+                _Launch(stage, binary, plan, device_ordinal)
                 for stage, binary in zip(plan.stages, binaries, strict=True)
             ]
 
@@ -43,6 +46,12 @@ class GpuExecutable:
         with self._lock, driver().current(self._ordinal):
             for launch in self._launches:
                 launch(located, stream)
+
+
+@cache
+def _function(_ordinal: int, image: bytes, name: str, shared_bytes: int) -> int:
+    """Each GPU loads a kernel once, however many graphs and shapes use it."""
+    return driver().load(image, name, shared_bytes)
 
 
 @dataclass
@@ -71,10 +80,10 @@ class _MapParameter:
 class _Launch:
     """A stage's parameters, laid out once. A call fills in only the addresses."""
 
-    def __init__(self, stage: Stage, binary: Binary, plan: Plan) -> None:
+    def __init__(self, stage: Stage, binary: Binary, plan: Plan, ordinal: int) -> None:
         self._stage = stage
         self._binary = binary
-        self._function = driver().load(binary.image, binary.name, binary.shared_bytes)
+        self._function = _function(ordinal, binary.image, binary.name, binary.shared_bytes)
         self._storage: list[ctypes.Array[ctypes.c_char]] = []
         self._pointers: list[tuple[Buffer, ctypes.c_uint64]] = []
         self._host_scalars: list[tuple[Buffer, int]] = []
