@@ -40,6 +40,10 @@ class GraphFormatError(ValueError):
     """The text is not a saved graph."""
 
 
+class LossyDumpWarning(UserWarning):
+    """A dump of cuDNN frontend's has lost something, and the reader has filled the gap."""
+
+
 @dataclass(frozen=True)
 class Report:
     """Every problem of a graph on one target."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 
 import networkx as nx
 
@@ -10,6 +11,8 @@ from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, SHAPING_PORTS, Attent
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
+
+_LONGEST_PATH_SHOWN = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,25 @@ class Graph:
             if position in self.producers
         )
         return edges
+
+    @cached_property
+    def cycle(self) -> list[Node]:
+        """Nodes that each feed the next, from the first declared back to it. Empty if none do."""
+        try:
+            # networkx's search takes quadratic time on a chain that is listed backwards.
+            TopologicalSorter(self.dependencies.pred).prepare()
+        except CycleError as error:
+            ring: list[Node] = error.args[1][:-1]
+            first = ring.index(next(filter(set(ring).__contains__, self.nodes)))
+            return [*ring[first:], *ring[: first + 1]]
+        return []
+
+    @property
+    def cycle_path(self) -> str:
+        names = [repr(node.name) for node in self.cycle]
+        if len(names) > _LONGEST_PATH_SHOWN:
+            names[_LONGEST_PATH_SHOWN - 2 : -1] = ["..."]
+        return " -> ".join(names)
 
     @cached_property
     def ordered_nodes(self) -> tuple[Node, ...]:

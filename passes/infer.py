@@ -39,7 +39,7 @@ def infer(graph: Graph) -> Graph:
         if position not in graph.producers and position not in graph.suppliers:
             tensors[position] = _completed(graph, tensor, (), None)
     for node in graph.ordered_nodes:
-        for position in graph.suppliers.keys() & node.inputs.values():
+        for position in filter(graph.suppliers.__contains__, node.inputs.values()):
             supplier = graph.suppliers[position]
             shape = supplier.score_shape(port_dims(supplier, tensors))
             tensors[position] = _completed(graph, tensors[position], shape, FLOAT)
@@ -49,11 +49,13 @@ def infer(graph: Graph) -> Graph:
             tensor = tensors[position]
             dtype = _natural_type(node, port, inputs, tensor.is_virtual)
             tensors[position] = _completed(graph, tensor, shapes.get(port, ()), dtype)
+    return replace(graph, tensors=with_uids(tensors))
 
+
+def with_uids(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     taken = {tensor.uid for tensor in tensors}
     free_uids = (uid for uid in count(1) if uid not in taken)
-    tensors = [replace(t, uid=next(free_uids)) if t.uid is None else t for t in tensors]
-    return replace(graph, tensors=tuple(tensors))
+    return tuple(replace(t, uid=next(free_uids)) if t.uid is None else t for t in tensors)
 
 
 def port_dims(node: Node, tensors: Sequence[Tensor]) -> dict[str, Shape]:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-
-import networkx as nx
+from itertools import islice
 
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
+
+_MOST_PORTS_SHOWN = 64
 
 
 def structure_problems(graph: Graph) -> Iterator[Problem]:
@@ -25,15 +26,9 @@ def structure_problems(graph: Graph) -> Iterator[Problem]:
                 graph.tensors[position].source,
             )
 
-    if not nx.is_directed_acyclic_graph(graph.dependencies):
-        cycle = [edge[0] for edge in nx.find_cycle(graph.dependencies)]
-        path = " -> ".join(repr(node.name) for node in [*cycle, cycle[0]])
-        yield Problem(
-            cycle[0].label,
-            f"it depends on its own result: {path}",
-            "break the cycle",
-            cycle[0].source,
-        )
+    if cycle := graph.cycle:
+        message = f"it depends on its own result: {graph.cycle_path}"
+        yield Problem(cycle[0].label, message, "break the cycle", cycle[0].source)
 
 
 def _port_problems(node: Node) -> Iterator[Problem]:
@@ -42,10 +37,11 @@ def _port_problems(node: Node) -> Iterator[Problem]:
         (node.outputs, node.output_ports, node.OPTIONAL_OUTPUTS),
     )
     for given, required, optional in sides:
-        fix = f"its ports are {', '.join((*required, *optional))}"
+        known = dict.fromkeys((*required, *optional))
+        fix = f"its ports are {', '.join(islice(known, _MOST_PORTS_SHOWN))}"
         for port in required:
             if port not in given:
                 yield Problem(node.label, f"port {port} has no tensor", fix, node.source)
         for port in given:
-            if port not in (*required, *optional):
+            if port not in known:
                 yield Problem(node.label, f"there is no port {port!r}", fix, node.source)

@@ -25,17 +25,22 @@ from sdpa_graph.serialization.codecs import (
     NUMBER,
     STRING,
     Codec,
+    Fields,
     array_of,
     member_of,
     object_of,
+    one_of,
     optional,
     since,
 )
+from sdpa_graph.serialization.limits import MAX_NODES, MAX_TENSORS
 
 FORMAT = "sdpa_graph"
 VERSION = 2
 
 _DATA_TYPE = member_of(DataType)
+
+ENVELOPE = {"format": one_of([FORMAT]), "version": INTEGER}
 
 GRAPH_FIELDS = {
     "name": STRING,
@@ -61,8 +66,8 @@ TENSOR_FIELDS = {
 
 _COMMON = {
     "name": STRING,
-    "inputs": object_of(INTEGER),
-    "outputs": object_of(INTEGER),
+    "inputs": object_of(INTEGER, MAX_TENSORS),
+    "outputs": object_of(INTEGER, MAX_TENSORS),
     "compute_data_type": _DATA_TYPE,
 }
 _COUNT, _SWITCH = since(2, optional(INTEGER)), since(2, FLAG)
@@ -100,3 +105,14 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     TransposeNode: _COMMON | {"permutation": array_of(INTEGER)},
     SliceNode: _COMMON | {"slices": array_of(array_of(optional(INTEGER), length=3))},
 }
+
+
+def contents(tensor: Codec, node: Codec) -> dict[str, Codec]:
+    return {
+        "tensors": array_of(tensor, limit=MAX_TENSORS),
+        "nodes": array_of(node, limit=MAX_NODES),
+    }
+
+
+def known_to(version: int, fields: Fields) -> dict[str, Codec]:
+    return {key: codec for key, codec in fields.items() if codec.first_version <= version}

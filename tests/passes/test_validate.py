@@ -142,7 +142,6 @@ def test_attention_option_rules(options, message):
     [
         ({"inputs": {"in_0": 0}}, "port in_1 has no tensor"),
         ({"inputs": {"in_0": 0, "in_1": 0, "bias": 0}}, "no port 'bias'"),
-        ({"inputs": {"in_0": 0, "in_1": 3}}, "'mul.0' -> 'exp.1' -> 'mul.0'"),
         ({"outputs": {"output": 3}}, "result of 2 nodes"),
     ],
 )

@@ -1,0 +1,12 @@
+"""How large a graph file may be. Past these it is refused before any work is done on it."""
+
+MAX_FILE_SIZE = 2**27
+MAX_NESTING = 16
+# Objects and arrays, each of which takes far more memory than its two brackets.
+MAX_CONTAINERS = 2_000_000
+MAX_NODES = 100_000
+MAX_TENSORS = 200_000
+# Of any other array, such as a dim.
+MAX_ENTRIES = 64
+MAX_NAME_LENGTH = 4096
+MAX_DIGITS = 40
