@@ -23,6 +23,7 @@ from sdpa_graph.nodes.enums import ScalarType as scalar_type
 from sdpa_graph.nodes.errors import (
     GraphFormatError,
     InvalidGraphError,
+    LossyDumpWarning,
     Problem,
     Report,
     cudnnGraphNotSupportedError,
@@ -34,6 +35,7 @@ __all__ = [
     "Graph",
     "GraphFormatError",
     "InvalidGraphError",
+    "LossyDumpWarning",
     "Problem",
     "Report",
     "__version__",
