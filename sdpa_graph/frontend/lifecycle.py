@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend import targeting
-from sdpa_graph.frontend.arguments import as_int, as_member, refuse, wrong_type
+from sdpa_graph.frontend.arguments import as_int, as_member, wrong_type
 from sdpa_graph.frontend.builder import Builder
 from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode
 from sdpa_graph.frontend.log import log_graph
@@ -25,12 +25,14 @@ class LifeCycle(Builder):
         self._selected_index = 0
 
     def check(self, target: str | None = None, rules: str = "native") -> Report:
-        """Reports every problem on `target`, or on the graph's own. No graph makes it raise."""
-        refuse("check", {'rules="cudnn"': rules == "cudnn"})
-        if rules != "native":
-            raise ValueError(f'rules must be "native", not {rules!r}')
+        """Reports every problem on `target`, or on the graph's own. No graph makes it raise.
+
+        With `rules="cudnn"` the verdict is cuDNN's, whatever sdpa_graph can run.
+        """
+        if rules not in ("native", "cudnn"):
+            raise ValueError(f'rules must be "native" or "cudnn", not {rules!r}')
         target_name = self._targeting.target_name() if target is None else str(target)
-        return targeting.check(self._declared(), target_name)
+        return targeting.check(self._declared(), target_name, rules)
 
     def validate(self) -> None:
         """Raises InvalidGraphError, or cudnnGraphNotSupportedError if nothing is invalid."""

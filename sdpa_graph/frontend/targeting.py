@@ -10,6 +10,7 @@ from sdpa_graph.nodes.errors import Problem, Report, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.passes.validate import validate
+from sdpa_graph.passes.validate.cudnn_rules import validate_as_cudnn
 
 DEFAULT_TARGET = "sm_90"
 
@@ -92,7 +93,9 @@ class Targeting:
         return replace(target, processors=self.processors or target.processors)
 
 
-def check(graph: Graph, target_name: str) -> Report:
+def check(graph: Graph, target_name: str, rules: str = "native") -> Report:
+    if rules == "cudnn":
+        return validate_as_cudnn(graph, target_name)
     if target_name in TARGETS:
         return validate(graph, TARGETS[target_name])
     unknown = Problem(

@@ -113,7 +113,6 @@ def test_a_wrong_type_is_named(misuse, message):
         ),
         ("torch.complex64", lambda g, x: x.set_data_type(torch.complex64)),
         ("padding", lambda g, x: g.matmul(x, x, padding=1.0)),
-        ('rules="cudnn"', lambda g, x: g.check(rules="cudnn")),
     ],
 )
 def test_an_unsupported_argument_is_refused_by_name(argument, use):

@@ -1,0 +1,64 @@
+"""What only sdpa_graph can say or run, and cuDNN has no argument, type or node for."""
+
+from collections.abc import Callable, Iterator
+
+from sdpa_graph.nodes.attention import PAGE_TABLES
+from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.operations import GatherNode, PointwiseMode, PointwiseNode
+from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
+from sdpa_graph.passes.validate.cudnn_rules.rule import ALL, B8, F8, B, F, Rule
+from sdpa_graph.passes.validate.node_view import NodeView
+
+_OPERANDS = ("q", "k", "v", "dO")
+
+_OPTIONS = (
+    (ALL, ("mask_mod", "attn_mask", "alibi_slopes")),
+    (F + F8, ("kv_splits", "kv_split_size")),
+    (F + B, ("descale_k", "descale_v")),
+    (B + F8 + B8, ("block_mask",)),
+    (B + B8, ("dStats", "captured_gradients", "cu_seq_len_q", "cu_seq_len_kv")),
+    (B + B8, (*PAGE_TABLES.values(), "paged_attention_max_seq_len_kv")),
+    (B8, ("bias", "dBias", "use_alibi_mask", "rng_dump", "score_mod", "score_mod_bprop")),
+)
+
+
+def _lacks(option: str) -> Callable[[Facts], str]:
+    return lambda n: n.given(option)
+
+
+EXTENSIONS = (
+    *(
+        Rule(nodes, _lacks(option), "{found} is not in cuDNN's {n.node.KIND}", "leave it out")
+        for nodes, options in _OPTIONS
+        for option in options
+    ),
+    Rule(
+        F + B,
+        lambda n: n.typed(
+            _OPERANDS, lambda dtype: dtype not in SIXTEEN_BIT or dtype is not n.ports["q"].data_type
+        ),
+        "{found}, which is not in cuDNN's {n.node.KIND}",
+        "make the operands all HALF or all BFLOAT16",
+    ),
+    Rule(
+        F8 + B8,
+        lambda n: n.typed(_OPERANDS, lambda dtype: dtype not in FP8),
+        "{found}, which is not in cuDNN's {n.node.KIND}",
+        "make the operands FP8_E4M3 or FP8_E5M2",
+    ),
+    Rule(
+        ALL,
+        lambda n: n.scales_per_head(),
+        "{found}, but a scale or an amax for each head is not in cuDNN",
+        "use one for the whole tensor, with dim (1, 1, 1, 1)",
+    ),
+)
+
+
+def foreign_operations(view: NodeView) -> Iterator[Problem]:
+    match view.node:
+        case GatherNode():
+            yield view.unsupported("gather is not in cuDNN", "pass the gathered values as a tensor")
+        case PointwiseNode(mode=PointwiseMode.FLOOR_DIV):
+            yield view.unsupported("floor_div is not in cuDNN", "use div and floor")
