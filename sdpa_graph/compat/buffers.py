@@ -9,33 +9,35 @@ from sdpa_graph.frontend import torch_call
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.handles import get_stream
 from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.plans import device_name
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.plans import ExecutionPlan, device_name
+from sdpa_graph.frontend.signature import Signature
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.tensor import Tensor, span
 
 
 def allocate(
-    graph: PyGraph,
+    signature: Signature,
+    plan: ExecutionPlan,
     given: Mapping[GraphTensor, object],
     outputs: Sequence[GraphTensor],
     workspace_bytes: int,
     handle: int | None,
 ) -> tuple[list[torch.Tensor], torch.Tensor | None]:
     """The outputs and a workspace, on the device of the given buffers and the handle's stream."""
-    device = _device(graph, given)
+    device = _device(signature, plan, given)
+    layouts = {slot.view: slot.tensor for slot in signature.slots}
     with torch_call.allocating_on(device, None if handle is None else get_stream(handle)):
-        buffers = [_empty(output._inferred, device) for output in outputs]
+        buffers = [_empty(layouts[output], device) for output in outputs]
         return buffers, torch_call.workspace(workspace_bytes, device)
 
 
-def _device(graph: PyGraph, given: Mapping[GraphTensor, object]) -> int:
-    for slot in graph._signature().slots:
+def _device(signature: Signature, plan: ExecutionPlan, given: Mapping[GraphTensor, object]) -> int:
+    for slot in signature.slots:
         if given.get(slot.view) is not None and not slot.tensor.is_pass_by_value:
             _, device, _ = locate(given[slot.view], 0, slot.label)
             if device is not None:
                 return device
-    return next(iter(graph._selected_plan().executables), CPU)
+    return next(iter(plan.executables), CPU)
 
 
 def _empty(tensor: Tensor, device: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from sdpa_graph.compat.recorder import NODE_METHODS, Recorder, is_array
 from sdpa_graph.frontend.enums import HeurMode
+from sdpa_graph.frontend.overrides import Layouts, Uids
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.frontend.tensor import GraphTensor
 
@@ -93,13 +94,20 @@ class Graph:
         self._io_tuples = taken, returned
 
     def __call__(
-        self, *buffers: Any, handle: Handle = None, workspace: object = None, **overrides: Any
+        self,
+        *buffers: Any,
+        handle: Handle = None,
+        workspace: object = None,
+        override_uids: Uids = None,
+        override_shapes: Layouts = None,
+        override_strides: Layouts = None,
     ) -> Any:
         """Takes a buffer for each of `inputs`, and returns the one output or a list of them.
 
         Or takes a dict, keyed as in `set_io_tuples`, adds the outputs it lacks, and returns it.
         """
         recorder = self._built()
+        overrides = override_uids, override_shapes, override_strides
         run = partial(self._run, recorder.graph, handle, workspace, overrides)
         if len(buffers) == 1 and isinstance(buffers[0], dict):
             given, missing = _read_dict(recorder, buffers[0])
@@ -125,7 +133,7 @@ class Graph:
         graph: PyGraph,
         handle: Handle,
         workspace: object,
-        overrides: Mapping[str, Any],
+        overrides: tuple[Uids, Layouts, Layouts],
         given: dict[GraphTensor, object],
         outputs: Sequence[GraphTensor],
     ) -> list[torch.Tensor]:
@@ -138,11 +146,12 @@ class Graph:
             raise RuntimeError("workspace_alloc is False, so the call needs a workspace")
         if handle == "auto":
             handle = None  # a pygraph with no handle launches on torch's current stream
+        call = graph._call(graph._selected_plan(), *overrides)
         # Calls on different streams may overlap, so each has a workspace of its own.
-        size = graph.get_workspace_size() if workspace is None else 0
-        results, own_workspace = allocate(graph, given, outputs, size, handle)
+        size = call.plan.workspace_bytes if workspace is None else 0
+        results, own_workspace = allocate(call.signature, call.plan, given, outputs, size, handle)
         pack = given | dict(zip(outputs, results, strict=True))
-        graph.execute(pack, own_workspace if workspace is None else workspace, handle, **overrides)
+        graph.execute(pack, own_workspace if workspace is None else workspace, handle, *overrides)
         return results
 
 

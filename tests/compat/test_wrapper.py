@@ -113,6 +113,20 @@ def test_a_result_among_the_inputs_is_written_in_place():
     assert torch.equal(out, a - b)
 
 
+def test_outputs_take_the_overridden_shapes():
+    graph, *_ = subtraction(inputs=["sub.0::a", "sub.0::b"], outputs=["c"])
+    a, b = torch.randn(2, 32)
+    overrides = {"override_shapes": [[32]] * 2, "override_strides": [[1]] * 2}
+    assert torch.equal(graph(a, b, override_uids=[1, 2], **overrides), a - b)
+
+
+def test_a_serialized_graph_is_called_by_uid():
+    original, a, b, _ = subtraction()
+    with wrapper(inputs=[1, 2], outputs=[0]) as graph:
+        graph.deserialize(original.serialize())
+    assert torch.equal(graph(a, b), a - b)
+
+
 def test_a_dict_gains_the_outputs_that_it_lacks():
     graph, a, b, c = subtraction()
     buffers = {"sub.0::a": a, "sub.0::1": b, "surplus": 3, None: b}
