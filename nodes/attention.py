@@ -60,7 +60,7 @@ class AttentionNode(Node):
             return ()
         columns = [dims[port][-1] for port in ("bias", "rng_dump") if dims.get(port)]
         key_counts = [
-            self.paged_attention_max_seq_len_kv,
+            self.paged_attention_max_seq_len_kv if tables else None,
             *(dims[port][ROWS] for port in "kv" if port not in tables),
             *(size for size in columns if size > 1),
             min((table[ROWS] * dims[port][ROWS] for port, table in tables.items()), default=None),

@@ -14,6 +14,8 @@ class Target:
     shared_memory: int  # bytes that one program may use
     processors: int  # of a typical card; replaced by the real count where one is present
     has_fp8: bool
+    # Its matrix units read FP8 with another exponent bias, so Triton converts in software.
+    emulates_fp8: bool = False
     # How much of the shared memory tiles may take. Triton keeps some for changes of layout.
     tile_fraction: float = 0.8
     # Whether idle processors take a share of the keys, which costs workspace.
@@ -37,7 +39,7 @@ TARGETS = {
         Target("sm_90", 227 * KIB, 132, has_fp8=True),
         Target("sm_100", 227 * KIB, 148, has_fp8=True),
         Target("sm_120", 99 * KIB, 170, has_fp8=True),
-        Target("gfx942", 64 * KIB, 304, has_fp8=True),
+        Target("gfx942", 64 * KIB, 304, has_fp8=True, emulates_fp8=True),
         Target("gfx950", 160 * KIB, 256, has_fp8=True),
     )
 }

@@ -32,9 +32,12 @@ def sequence_length(node: AttentionNode, ports: Ports, side: str) -> Value | Non
     length = ports.get(f"seq_len_{side}")
     if (sums := ports.get(f"cu_seq_len_{side}")) is not None:
         batch = ports["q"].shape[BATCH]
-        length = cast(per_sequence(sums, 1, batch) - per_sequence(sums, 0, batch), INT32)
+        length = per_sequence(sums, 1, batch) - per_sequence(sums, 0, batch)
+    if length is None:
+        return None
+    length = cast(length, INT32)
     total = node.max_total_seq_len_q if side == "q" else node.max_total_seq_len_kv
-    if length is None or total is None or total >= 2**31:
+    if total is None or total >= 2**31:
         return length
     return apply(Op.SHARE, length, Parameter(f"total_{side}", total, INT32))
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Buffer, Store, Update
 from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.regions import (
@@ -36,6 +37,10 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
 
     if totals := _needing_zeros(stages):
         stages.insert(0, generic.clear_stage(totals))
+    if target.emulates_fp8 and any(x.dtype in FP8 for stage in stages for x in stage.buffers):
+        notes.append(
+            f"FP8 is converted to fp16 to be multiplied: {target.name} has other FP8 types"
+        )
     return Plan(target, tuple(stages), tuple(notes))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from sdpa_graph.nodes.attention import (
     CALLBACKS,
     HEADS,
+    LENGTH_PORTS,
     MASK_BLOCK,
     PAGE_TABLES,
     ROWS,
@@ -34,10 +35,9 @@ _WIDE = (*SIXTEEN_BIT, FLOAT)
 _FLOATS = (*FP8, *_WIDE)
 
 _TYPES: dict[str, tuple[DataType, ...]] = {
-    **dict.fromkeys(("seq_len_q", "seq_len_kv", *PAGE_TABLES.values()), (INT32,)),
-    **dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv", "seed", "offset"), INTEGERS),
+    **dict.fromkeys((*LENGTH_PORTS, *PAGE_TABLES.values(), "seed", "offset"), INTEGERS),
     **dict.fromkeys(("attn_scale", "alibi_slopes", "sink_token", "dSink_token"), _WIDE),
-    **dict.fromkeys(("dropout_scale", "dropout_scale_inv"), _WIDE),
+    **dict.fromkeys(("dropout_scale", "dropout_scale_inv", "Stats", "stats"), _WIDE),
     **dict.fromkeys(("dropout_mask", "rng_dump", *CALLBACKS), SUPPORTED),
     "bias": (*_FLOATS, BOOLEAN),
     "dBias": _FLOATS,

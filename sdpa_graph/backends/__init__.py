@@ -20,4 +20,4 @@ class KernelCompileError(RuntimeError):
 
 
 class SharedMemoryError(KernelCompileError):
-    """A stage compiled, but needs more shared memory than its target has."""
+    """A stage compiled, but needs more shared memory, or tensor memory, than its target has."""

@@ -28,6 +28,7 @@ class Binary:
     shared_bytes: int
     # For each tensor map, the piece of a block that one copy instruction moves.
     boxes: list[list[int]]
+    tensor_memory_columns: int = 0
 
 
 def pack(binary: Binary) -> bytes:

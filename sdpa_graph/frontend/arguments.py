@@ -14,6 +14,11 @@ from sdpa_graph.nodes.errors import Problem, cudnnGraphNotSupportedError
 Member = TypeVar("Member", bound=PublicEnum)
 
 _TORCH_TYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DataType if dtype.torch_name}
+# gfx942's own FP8 types, whose bits mean half as much.
+_STANDARD_FP8 = {
+    "torch.float8_e4m3fnuz": "torch.float8_e4m3fn",
+    "torch.float8_e5m2fnuz": "torch.float8_e5m2",
+}
 
 
 def wrong_type(argument: str, expected: str, value: object) -> TypeError:
@@ -68,7 +73,12 @@ def as_data_type(value: object, argument: str) -> DataType:
     if type(value).__module__ != "torch":
         raise wrong_type(argument, "a data_type or a torch dtype", value)
     if str(value) not in _TORCH_TYPES:
-        raise cudnnGraphNotSupportedError(f"{argument} is {value}, which has no data_type")
+        message = f"{argument} is {value}, which has no data_type"
+        if str(value) in _STANDARD_FP8:
+            message += (
+                f"; FP8 is OCP's on every target, so convert it to {_STANDARD_FP8[str(value)]}"
+            )
+        raise cudnnGraphNotSupportedError(message)
     return _TORCH_TYPES[str(value)]
 
 

@@ -16,6 +16,7 @@ from sdpa_graph.frontend.overrides import Layouts, Override, Uids, overridden, r
 from sdpa_graph.frontend.plans import ExecutionPlan, device_name
 from sdpa_graph.frontend.signature import Pack, Signature, as_pack
 from sdpa_graph.frontend.targeting import Backend
+from sdpa_graph.frontend.verdicts import raise_problems
 from sdpa_graph.passes.infer import infer
 
 if TYPE_CHECKING:
@@ -164,7 +165,7 @@ class Execution(LifeCycle):
         graph = overridden(self._declared(), self._inferred(), overrides)
         if graph.tensors == self._declared().tensors:
             return _Call(self._signature(), plan)
-        self._raise_problems(graph)
+        raise_problems(graph, self._targeting.target_name())
         return _Call(Signature(infer(graph), self._views), plan.reshaped(graph))
 
     def _launch(

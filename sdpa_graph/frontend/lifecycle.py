@@ -9,8 +9,8 @@ from sdpa_graph.frontend.builder import Builder
 from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode
 from sdpa_graph.frontend.log import log_graph
 from sdpa_graph.frontend.plans import ExecutionPlan, execution_plans
+from sdpa_graph.frontend.verdicts import raise_problems
 from sdpa_graph.nodes.errors import Report
-from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 
 
@@ -37,7 +37,7 @@ class LifeCycle(Builder):
     def validate(self) -> None:
         """Raises InvalidGraphError, or cudnnGraphNotSupportedError if nothing is invalid."""
         if not self._is_validated:
-            self._raise_problems(self._declared())
+            raise_problems(self._declared(), self._targeting.target_name())
             self._is_validated = True
 
     def build_operation_graph(self) -> None:
@@ -89,9 +89,6 @@ class LifeCycle(Builder):
         """Compiles the selected plan into the kernel store, with no GPU, and names its stages."""
         self._selected_plan().compile()
         return [stage.name for stage in self._plan().stages]
-
-    def _raise_problems(self, graph: Graph) -> None:
-        targeting.check(graph, self._targeting.target_name()).raise_problems()
 
     def _created_plans(self) -> list[ExecutionPlan]:
         if not self._plans:

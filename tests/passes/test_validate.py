@@ -104,7 +104,7 @@ def test_operation_rules(build, message, unsupported):
         ("sdpa", "O", [2, 16, 4, 64], "the inputs give", INVALID),
         ("sdpa", "k", data_type.HALF, "k is HALF, but must be BFLOAT16", UNSUPPORTED),
         ("sdpa", "q", data_type.FP8_E4M3, "must be HALF or BFLOAT16", UNSUPPORTED),
-        ("sdpa", "Stats", data_type.HALF, "must be FLOAT", INVALID),
+        ("sdpa", "Stats", data_type.INT32, "must be HALF or BFLOAT16 or FLOAT", INVALID),
         ("sdpa_backward", "stats", [2, 4, 16], r"must be \(2, 4, 16, 1\)", INVALID),
         ("sdpa_fp8", "descale_q", [2, 4, 16, 1], "per tensor, .* or per head", INVALID),
         ("sdpa_fp8_backward", "dO", data_type.HALF, "must be FP8_E4M3", UNSUPPORTED),

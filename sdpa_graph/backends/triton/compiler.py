@@ -23,6 +23,8 @@ from sdpa_graph.nodes.targets import Target
 
 # Triton's front end imports Gluon's circular modules and calls `ast.parse`. Neither is thread-safe.
 _front_end = threading.Lock()
+# Where sm_100 keeps its accumulators.
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 def compile_plan(plan: Plan, known: dict[str, Binary] | None = None) -> tuple[Binary, ...]:
@@ -83,6 +85,11 @@ def _compile_stage(stage: Stage, target: Target, known: dict[str, Binary]) -> Bi
             f"the {stage.skeleton.family} stage {stage.name} needs {binary.shared_bytes} bytes "
             f"of shared memory, and {target.name} has {target.shared_memory}"
         )
+    if binary.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
+        raise SharedMemoryError(
+            f"the stage {stage.name} needs {binary.tensor_memory_columns} columns of tensor memory, "
+            f"and {target.name} has {_TENSOR_MEMORY_COLUMNS}"
+        )
     return binary
 
 
@@ -127,6 +134,7 @@ def _compile(
         threads=facts["num_warps"] * gpu.warp_size,
         shared_bytes=facts["shared"],
         boxes=[list(each["block_size"]) for each in facts.get("tensordesc_meta") or ()],
+        tensor_memory_columns=facts.get("tmem_size") or 0,
     )
 
 

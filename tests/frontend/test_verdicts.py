@@ -1,0 +1,57 @@
+"""Scripts for cuDNN frontend catch the classes that it raises, and declare what it accepts."""
+
+import pytest
+import torch
+
+import sdpa_graph as sg
+from tests.frontend.graphs import DIM, attention, attention_inputs
+from tests.support.runners import CPU, FASTEST, on
+
+CLASSES = sg.cudnnGraphNotSupportedError, RuntimeError
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "also"),
+    [
+        ({}, lambda t: t["k"].set_dim((2, 3, 16, 64)), {sg.cudnnGraphNotSupportedError}),
+        ({"paged_attention_max_seq_len_kv": 99}, None, {sg.cudnnGraphNotSupportedError}),
+        ({}, lambda t: [t[port].set_uid(0) for port in "qk"], {RuntimeError}),
+        ({"diagonal_band_right_bound": -1}, None, {RuntimeError}),
+        ({"use_padding_mask": True}, None, set()),
+    ],
+    ids=["heads", "unpaged", "uid", "bound", "lengths"],
+)
+def test_an_invalid_graph_also_raises_the_class_that_cudnn_does(options, change, also):
+    graph, tensors = attention(options=options)
+    if change:
+        change(tensors)
+    with pytest.raises(sg.InvalidGraphError) as caught:
+        graph.validate()
+    assert {kind for kind in CLASSES if isinstance(caught.value, kind)} == also
+    assert caught.value.problems == graph.check().problems
+
+
+def test_a_problem_in_the_wrapper_points_at_the_line_of_the_user():
+    q = torch.zeros(DIM, dtype=torch.float16)
+    with pytest.raises(sg.InvalidGraphError, match=r"test_verdicts.py:\d+: g.sdpa"):  # noqa: SIM117
+        with sg.Graph(backend="reference") as g:
+            g.sdpa(q, q[:, :3], q, generate_stats=False)[0].set_output(True)
+
+
+@on(*CPU, FASTEST)
+def test_stats_may_have_16_bits(runner):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, dO = torch.randn(4, *DIM, generator=generator).bfloat16().to(runner.device)
+    forward, tensors = attention(options={"attn_scale": 0.125}, backend=runner.backend)
+    o, wide = forward(q=q, k=k, v=v).values()
+    tensors["Stats"].set_data_type(torch.float16)
+    _, narrow = forward(q=q, k=k, v=v).values()
+    assert torch.equal(narrow, wide.half())
+
+    gradients = []
+    for stats in (narrow, narrow.float()):
+        graph, ports = attention_inputs("sdpa_backward", backend=runner.backend)
+        ports["stats"].set_data_type(stats.dtype)
+        graph.sdpa_backward(**ports, attn_scale=0.125)[2].set_output(True)
+        gradients += graph(q=q, k=k, v=v, o=o, dO=dO, stats=stats).values()
+    assert torch.equal(*gradients)

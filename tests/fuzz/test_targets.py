@@ -1,0 +1,82 @@
+"""A graph that validates for a target compiles for it, within its shared memory, with no GPU."""
+
+import itertools
+from random import Random
+
+import pytest
+import torch
+from hypothesis import settings
+
+import sdpa_graph as sg
+from sdpa_graph.nodes.dtypes import FP8, SUPPORTED
+from sdpa_graph.nodes.operations import PointwiseMode
+from sdpa_graph.nodes.targets import TARGETS
+from tests.frontend.graphs import new_graph
+from tests.fuzz.random_attention import random_variant
+from tests.fuzz.random_primitives import RandomGraph
+from tests.support import variants
+from tests.support.cases import rig_of
+from tests.support.runners import REFERENCE
+
+pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error:.*portable")]
+
+every_target = pytest.mark.parametrize("target", TARGETS)
+
+KINDS = {
+    "forward": lambda random: rig_of(variants.add_forward, random_variant(random)).graph,
+    "backward": lambda random: rig_of(variants.add_backward, random_variant(random)).graph,
+    "primitives": lambda random: RandomGraph(random, REFERENCE).g,
+}
+
+
+def assert_compiles(graph, target):
+    plan = sg.from_json(graph.to_json(), target=target, backend="triton")._selected_plan()
+    binaries = plan.compile()
+    assert binaries
+    for binary in binaries:
+        assert binary.image.startswith(b"\x7fELF")
+        assert target in binary.assembly
+        assert binary.shared_bytes <= TARGETS[target].shared_memory
+
+
+@every_target
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("draw", range(settings().max_examples // 4))
+def test_a_drawn_graph(target, kind, draw):
+    random = Random(f"{target} {kind} {draw}")
+    graphs = (KINDS[kind](random) for _ in range(20))
+    assert_compiles(next(graph for graph in graphs if graph.check(target)), target)
+
+
+def types_of(target):
+    return [dtype for dtype in SUPPORTED if TARGETS[target].has_fp8 or dtype not in FP8]
+
+
+@every_target
+def test_every_operation_and_conversion(target):
+    graph, dim = new_graph(), (1, 2)
+    x = graph.tensor(dim)
+    for mode in PointwiseMode:
+        getattr(graph, mode.method)(*[x] * len(mode.ports)).set_output(True)
+    for source, result in itertools.product(types_of(target), repeat=2):
+        graph.identity(graph.tensor(dim, data_type=source)).set_data_type(result).set_output(True)
+    assert_compiles(graph, target)
+
+
+@pytest.mark.parametrize("target", [name for name, each in TARGETS.items() if each.has_fp8])
+def test_a_product_of_the_two_fp8_types(target):
+    graph = new_graph()
+    graph.matmul(*(graph.tensor((40, 40), data_type=dtype) for dtype in FP8)).set_output(True)
+    assert_compiles(graph, target)
+
+
+def test_fp8_means_the_same_bits_on_gfx942_which_has_other_types_of_its_own():
+    graph = new_graph(sg.data_type.FP8_E4M3, target="gfx942", backend="triton")
+    graph.matmul(graph.tensor((64, 64)), graph.tensor((64, 64))).set_output(True)
+    (binary,) = graph._selected_plan().compile()
+    matmuls = [line for line in binary.assembly.splitlines() if "v_mfma" in line]
+    assert matmuls
+    assert not any("fp8" in line or "bf8" in line for line in matmuls)
+    assert "FP8 is converted to fp16" in graph.explain()
+    with pytest.raises(sg.cudnnGraphNotSupportedError, match="convert it to torch.float8_e4m3fn$"):
+        graph.tensor((1,), data_type=torch.float8_e4m3fnuz)
