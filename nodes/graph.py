@@ -85,18 +85,27 @@ class Graph:
 
     @cached_property
     def scoped(self) -> dict[int, frozenset[int]]:
-        """For each tensor that exists only inside a callback, the arguments that it comes from."""
+        """For each tensor that exists only inside a callback, the arguments that it comes from.
+
+        Past the number that one node supplies, they are not all listed.
+        """
         scoped = {position: frozenset({position}) for position in self.suppliers}
         for node in self.ordered_nodes:
             sources = [scoped[at] for at in node.inputs.values() if at in scoped]
             if sources and not isinstance(node, AttentionNode):
-                scoped |= dict.fromkeys(node.outputs.values(), frozenset().union(*sources))
+                arguments = sorted(frozenset().union(*sources))[: len(CALLBACK_ARGUMENTS) + 1]
+                scoped |= dict.fromkeys(node.outputs.values(), frozenset(arguments))
         return scoped
+
+    @cached_property
+    def operands(self) -> frozenset[int]:
+        """Tensors that a node reads."""
+        return frozenset(position for node in self.nodes for position in node.inputs.values())
 
     @cached_property
     def inputs(self) -> tuple[int, ...]:
         """Tensors that a node reads and the caller supplies."""
-        read = {position for node in self.nodes for position in node.inputs.values()}
+        read = self.operands
         offsets = (self.tensors[position].ragged_offset for position in (*read, *self.outputs))
         supplied = read.union(at for at in offsets if at is not None) - self.producers.keys()
         return tuple(sorted(p for p in supplied if self.tensors[p].needs_buffer))

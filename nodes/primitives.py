@@ -278,7 +278,7 @@ def is_within(index: Value, size: int) -> bool:
         case Pointwise(op=Op.FLOORDIV, args=(Index() as x, Constant(number=divisor))):
             return x.size <= size * divisor
         case Pointwise(op=Op.FLOORMOD, args=(Index(), Constant(number=divisor))):
-            return divisor <= size
+            return 0 < divisor <= size
     return False
 
 

@@ -1,9 +1,12 @@
-"""Finds the lengths of a ragged tensor. They belong to an attention node, not to the tensor."""
+"""Finds the lengths of a ragged tensor. They belong to a node, not to the tensor."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, PAGE_TABLES, ROWS, AttentionNode
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import GatherNode, PointwiseNode, SliceNode
 
@@ -27,43 +30,73 @@ class Extent:
         return next((port for port in ports if port in self.node.inputs), None)
 
 
-def extents(graph: Graph, position: int) -> list[Extent]:
-    """From the ports that the tensor is on, or else the nearest tensors that share its rows."""
-    seen = nearest = {position}
-    while nearest:
-        if found := [extent for at in sorted(nearest) for extent in _own_extents(graph, at)]:
-            return found
-        nearest = {other for at in nearest for other in _sharing_rows(graph, at)} - seen
-        seen = seen | nearest
-    return []
+@dataclass(frozen=True)
+class StatedExtent:
+    """Along `axis`, each sequence reaches as far as one of an expanded node's steps says."""
+
+    node: ExpandedNode
+    axis: int
+    step: int
 
 
-def _own_extents(graph: Graph, position: int) -> Iterator[Extent]:
-    dim = graph.tensors[position].dim
-    for node in graph.nodes:
-        if not isinstance(node, AttentionNode):
-            continue
-        ports = [port for port, at in {**node.inputs, **node.outputs}.items() if at == position]
-        for port in ports:
-            if port in _QUERY_PORTS:
-                yield Extent(node, "q")
-            elif port in _KEY_PORTS and not node.is_paged(port):
-                yield Extent(node, "kv")
-            elif port in _SCORE_PORTS:
-                sides = {ROWS: "q", COLUMNS: "kv"}
-                yield from (Extent(node, sides[axis], axis) for axis in sides if dim[axis] > 1)
+class Extents:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def of(self, position: int) -> list[Extent | StatedExtent]:
+        """From the ports that the tensor is on, or else the nearest tensors that share its rows."""
+        return [x for at in sorted(self._nearest.get(position, ())) for x in self._own[at]]
+
+    @cached_property
+    def _own(self) -> dict[int, list[Extent | StatedExtent]]:
+        own: dict[int, list[Extent | StatedExtent]] = defaultdict(list)
+        for node in self._graph.nodes:
+            ports = {**node.inputs, **node.outputs}
+            for port, position in ports.items():
+                if isinstance(node, AttentionNode):
+                    own[position] += self._on_port(node, port, position)
+                elif isinstance(node, ExpandedNode):
+                    own[position] += (StatedExtent(node, *x) for x in node.lengths.get(port, ()))
+        return {position: found for position, found in own.items() if found}
+
+    def _on_port(self, node: AttentionNode, port: str, position: int) -> Iterator[Extent]:
+        dim = self._graph.tensors[position].dim
+        if port in _QUERY_PORTS:
+            yield Extent(node, "q")
+        elif port in _KEY_PORTS and not node.is_paged(port):
+            yield Extent(node, "kv")
+        elif port in _SCORE_PORTS and len(dim) == 4:
+            sides = {ROWS: "q", COLUMNS: "kv"}
+            yield from (Extent(node, sides[axis], axis) for axis in sides if dim[axis] > 1)
         for operand, table in PAGE_TABLES.items():
-            pages = graph.tensors[node.inputs[operand]].dim
-            if table in ports and len(pages) == 4:
+            pages = self._graph.tensors[node.inputs[operand]].dim
+            if port == table and len(pages) == 4:
                 yield Extent(node, "kv", per_entry=pages[ROWS])
 
+    @cached_property
+    def _nearest(self) -> dict[int, frozenset[int]]:
+        """For each tensor, the nearest ones with extents of their own: one search from them all."""
+        sharing = self._sharing_rows()
+        nearest = frontier = {position: frozenset({position}) for position in self._own}
+        while frontier:
+            reached: dict[int, frozenset[int]] = {}
+            for position, sources in frontier.items():
+                for other in sharing[position]:
+                    if other not in nearest:
+                        reached[other] = reached[other] | sources if other in reached else sources
+            nearest |= reached
+            frontier = reached
+        return nearest
 
-def _sharing_rows(graph: Graph, position: int) -> Iterator[int]:
-    def rows(at: int) -> tuple[int, ...]:
-        dim = graph.tensors[at].dim
-        return (dim[BATCH], dim[ROWS]) if len(dim) == 4 else ()
-
-    for node in graph.nodes:
-        ends = (*node.inputs.values(), *node.outputs.values())
-        if isinstance(node, PointwiseNode | SliceNode | GatherNode) and position in ends:
-            yield from (at for at in ends if rows(at) == rows(position))
+    def _sharing_rows(self) -> dict[int, set[int]]:
+        sharing: dict[int, set[int]] = defaultdict(set)
+        for node in self._graph.nodes:
+            if isinstance(node, PointwiseNode | SliceNode | GatherNode):
+                by_rows = defaultdict(set)
+                for position in (*node.inputs.values(), *node.outputs.values()):
+                    if len(dim := self._graph.tensors[position].dim) == 4:
+                        by_rows[dim[BATCH], dim[ROWS]].add(position)
+                for alike in by_rows.values():
+                    for position in alike:
+                        sharing[position] |= alike
+        return sharing

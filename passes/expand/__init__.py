@@ -1,11 +1,13 @@
 """Lowers a valid, inferred graph to primitives. Nothing later knows that a composite existed."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
 from sdpa_graph.nodes.attention import BATCH, AttentionNode, Sdpa, SdpaBackward
 from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.primitives import Input, Program, Ragged, broadcast_to
@@ -15,7 +17,7 @@ from sdpa_graph.passes.expand.operands import per_sequence, sequence_length
 from sdpa_graph.passes.expand.operations import expand_operation
 from sdpa_graph.passes.expand.scores import Scores
 from sdpa_graph.passes.infer import port_dims
-from sdpa_graph.passes.ragged import extents
+from sdpa_graph.passes.ragged import Extent, Extents, StatedExtent
 
 
 def expand(graph: Graph) -> Program:
@@ -29,15 +31,19 @@ class _Expansion:
         self._graph = graph
         self._values: dict[int, Value] = {}
         self._origins: dict[Value, str] = {}
-        self._waiting: list[Node] = []
+        self._waiting: dict[AttentionNode, list[Node]] = defaultdict(list)
+        self._steps: dict[ExpandedNode, list[Value]] = {}
+        self._extents = Extents(graph)
 
     def run(self) -> Program:
         graph = self._graph
         for node in graph.ordered_nodes:
             if graph.scoped.keys().isdisjoint(node.outputs.values()):
                 self._expand(node)
-            else:
-                self._waiting.append(node)
+                continue
+            suppliers = {graph.suppliers[at] for at in graph.scoped[node.outputs["output"]]}
+            if len(suppliers) == 1:  # or else no callback may return it
+                self._waiting[suppliers.pop()].append(node)
         outputs = {position: self._values[position] for position in graph.outputs}
         ragged = {
             position: self._ragged(position)
@@ -72,10 +78,20 @@ class _Expansion:
             else:
                 assert isinstance(node, SdpaBackward)
                 results = attention.backward(node, scores)
+        elif isinstance(node, ExpandedNode):
+            results = self._replay(node)
         else:
             results = {"output": expand_operation(self._graph, node, self._ports(node))}
         for port, position in node.outputs.items():
             self._define(position, results[port], node)
+
+    def _replay(self, node: ExpandedNode) -> dict[str, Value]:
+        ports, values = self._ports(node), self._steps.setdefault(node, [])
+        for step in node.steps:
+            values.append(step.build([values[operand] for operand in step.operands], ports))
+            if step.operands:
+                self._origins.setdefault(values[-1], step.origin)
+        return {port: values[number] for port, number in node.results.items()}
 
     def _define(self, position: int, value: Value, node: Node) -> None:
         tensor = self._graph.tensors[position]
@@ -89,10 +105,11 @@ class _Expansion:
         for port, value in arguments.items():
             if port in node.inputs:
                 self._define(node.inputs[port], value, node)
-        for inner in list(self._waiting):
+        for inner in self._waiting.pop(node, ()):
             if self._graph.scoped[inner.outputs["output"]] <= self._values.keys():
-                self._waiting.remove(inner)
                 self._expand(inner)
+            else:
+                self._waiting[node].append(inner)
         return self._value(node.inputs[callback])
 
     def _ragged(self, position: int) -> Ragged:
@@ -100,13 +117,17 @@ class _Expansion:
         assert tensor.ragged_offset is not None
         offsets = per_sequence(self._value(tensor.ragged_offset), 0, tensor.dim[BATCH])
         lengths: dict[int, Value] = {}
-        for extent in extents(self._graph, position):
-            length = sequence_length(extent.node, self._ports(extent.node), extent.side)
-            assert length is not None
-            if extent.per_entry > 1:
-                length = ceil_div(length, extent.per_entry)
+        for extent in self._extents.of(position):
+            length = self._length(extent)
             # A tensor that serves as both queries and keys holds the longer of the two.
             other = lengths.setdefault(extent.axis, length)
             if other is not length:
                 lengths[extent.axis] = maximum(other, length)
         return Ragged(cast(offsets, INT64) * tensor.ragged_offset_multiplier, lengths)
+
+    def _length(self, extent: Extent | StatedExtent) -> Value:
+        if isinstance(extent, StatedExtent):
+            return self._steps[extent.node][extent.step]
+        length = sequence_length(extent.node, self._ports(extent.node), extent.side)
+        assert length is not None
+        return ceil_div(length, extent.per_entry) if extent.per_entry > 1 else length

@@ -14,6 +14,7 @@ from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.epilogues import place
+from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.generic import Copy, Single, amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.regions import RegionFinder
@@ -44,12 +45,13 @@ class _Fusion:
 
         node_names: dict[Work, tuple[str, ...]] = {}
         notes: list[str] = []
+        origins = self._program.origins
+        ranks = {value: rank for rank, value in enumerate(origins)}
         for cluster in reversed(self._clusters):
             if cluster in self._stored:
                 work, values = self._lower(cluster)
-                origins = self._program.origins
-                names = (name for value, name in origins.items() if value in values)
-                node_names[work] = tuple(dict.fromkeys(names))
+                named = sorted(filter(ranks.__contains__, values), key=ranks.__getitem__)
+                node_names[work] = tuple(dict.fromkeys(origins[value] for value in named))
                 notes += self._notes(cluster)
         return FusedProgram(
             tuple(reversed(node_names)), node_names, tuple(dict.fromkeys(reversed(notes)))
@@ -139,7 +141,7 @@ class _Fusion:
                 return load(buffer, *self._address(buffer, at, indexer))
             if value not in self._placements or self._placements[value].cluster is cluster:
                 return None
-            if value in self._tiles and cluster in self._finder.regions:
+            if value in self._tiles and isinstance(cluster, Forward | Backward):
                 return None
             if value not in self._homes:
                 name = self._program.origins.get(value, "value")
@@ -188,6 +190,6 @@ class _Fusion:
             return self._finder.reasons[value]
         if not isinstance(value, Matmul) or isinstance(cluster, Recomputed):
             return ""
-        if value in self._finder.products():
+        if value in self._finder.products:
             return "a region recomputes it, but it is also needed whole"
         return "no later matmul uses it up tile by tile"

@@ -20,7 +20,7 @@ from sdpa_graph.nodes.primitives import (
     Scatter,
     Slice,
 )
-from sdpa_graph.nodes.values import Pointwise, Value, walk
+from sdpa_graph.nodes.values import Pointwise, Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 
@@ -43,9 +43,16 @@ def _compared_with_own_extreme(value: Value) -> Iterator[Value]:
         while isinstance(other, Reduce | Amax | Broadcast | Repeat):
             is_extreme |= isinstance(other, Reduce | Amax)
             other = other.x
-        is_own_extreme = is_extreme and other in (x, *x.operands)
-        if is_own_extreme and any(isinstance(part, Matmul) for part in walk([other])):
+        if is_extreme and other in (x, *x.operands):
             yield other
+
+
+def _after_a_matmul(values: Iterable[Value]) -> set[Value]:
+    found: set[Value] = set()
+    for value in values:
+        if isinstance(value, Matmul) or not found.isdisjoint(value.operands):
+            found.add(value)
+    return found
 
 
 class Dataflow:
@@ -53,7 +60,8 @@ class Dataflow:
 
     def __init__(self, program: Program) -> None:
         self.values = program.values
-        self.cuts = {x for value in self.values for x in _compared_with_own_extreme(value)}
+        compared = {x for value in self.values for x in _compared_with_own_extreme(value)}
+        self.cuts = compared & _after_a_matmul(self.values)
         self._outputs = set(program.outputs.values())
         self._users: dict[Value, list[Value]] = defaultdict(list)
         # For each anchor, the nearest anchors that it reads.

@@ -1,21 +1,21 @@
 """Finds regions: products whose results are used up, tile by tile, by the matmuls that follow."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-
-import networkx as nx
 
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.targets import MAX_FEATURES, Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.backward import Backward
+from sdpa_graph.passes.fuse.claims import Claims
 from sdpa_graph.passes.fuse.cluster import Cluster, UnfusableError
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep
-from sdpa_graph.passes.fuse.tiles import Frame, Outlet, find_tiles, flipped
+from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, find_tiles, flipped
 
 # About how many keys one program of a backward region takes.
 _KEYS_PER_PROGRAM = 128
@@ -28,11 +28,15 @@ class RegionFinder:
         self._flow = flow
         self._target = target
         self._tiles = find_tiles(flow.values, flow.cuts)
-        self._tile_reductions = {
-            value: self._tiles[value.x]
-            for value in flow.values
-            if isinstance(value, Reduce | Amax) and value.x in self._tiles
-        }
+        self._claims = Claims(flow)
+        # By product: the reductions of its tiles, each with its place in the program's order,
+        # and the places in `regions` of the backward regions that compute it.
+        self._reductions: dict[Matmul, dict[Reduce | Amax, int]] = defaultdict(dict)
+        self._backward: dict[Matmul, set[int]] = defaultdict(set)
+        for position, value in enumerate(flow.values):
+            if isinstance(value, Reduce | Amax):
+                for product in self._tiles.get(value.x, ()):
+                    self._reductions[product][value] = position
         self.regions: list[Forward | Backward] = []
         self.reasons: dict[Value, str] = {}
 
@@ -43,23 +47,25 @@ class RegionFinder:
         for outlet in remaining:
             self._add_drain(outlet, foldable)
         self.regions = [part for region in self.regions for part in _in_fixed_order(region)]
+        self._claims = Claims(flow, self.regions)
         for position, region in enumerate(self.regions):
             if isinstance(region, Backward):
-                self.regions[position] = self._completed(region)
+                self._take(self._completed(region), position)
+        self.products = {product for outlet in self._taken_outlets() for product in outlet.sources}
         self.sweeps = list(self._sweeps())
 
     def recomputed(self, tile: Value, *members: Value) -> Recomputed | None:
         """A second pass over `tile`, if it comes from a region's product, or else from two."""
         sources = self._tiles.get(tile, {})
         is_narrow = all(product.depth <= MAX_FEATURES for product in sources)
-        is_worthwhile = len(sources) == 2 or not self.products().isdisjoint(sources)
+        is_worthwhile = len(sources) == 2 or not self.products.isdisjoint(sources)
         if len(sources) > 2 or not is_narrow or not is_worthwhile:
             return None
         return Recomputed(tile, sources, frozenset(self._cone(tile)), members)
 
     def _sweeps(self) -> Iterator[Recomputed]:
         for value in self._flow.values:
-            if not isinstance(value, Reduce | Amax | Scatter) or self._is_claimed(value):
+            if not isinstance(value, Reduce | Amax | Scatter) or value in self._claims:
                 continue
             members: list[Value] = [value]
             match value, self._flow.users(value):
@@ -71,9 +77,6 @@ class RegionFinder:
     def interior(self) -> set[Value]:
         """The tiles that regions compute for themselves."""
         return {value for outlet in self._taken_outlets() for value in self._cone(outlet.tile)}
-
-    def products(self) -> set[Matmul]:
-        return {product for outlet in self._taken_outlets() for product in outlet.sources}
 
     def _taken_outlets(self) -> Iterator[Outlet]:
         for region in self.regions:
@@ -117,8 +120,18 @@ class RegionFinder:
                 products.update(outlet.sources)
         return [chosen[matmul] for matmul in matmuls if matmul in chosen]
 
-    def _is_claimed(self, value: Value) -> bool:
-        return any(value in region.members for region in self.regions)
+    def _take(self, region: Forward | Backward, position: int) -> None:
+        """`position` is that of the region that has grown, or the next."""
+        self.regions[position : position + 1] = [region]
+        self._claims.add(region)
+        for product in region.sources if isinstance(region, Backward) else ():
+            self._backward[product].add(position)
+
+    def _free_reductions(self, products: Sources) -> dict[Reduce | Amax, Sources]:
+        """Of tiles that come from any of `products`, in the program's order."""
+        positions = {x: at for product in products for x, at in self._reductions[product].items()}
+        ordered = sorted(positions, key=positions.__getitem__)
+        return {value: self._tiles[value.x] for value in ordered if value not in self._claims}
 
     def _is_foldable(self, value: Value, products: set[Matmul]) -> bool:
         return (
@@ -126,19 +139,16 @@ class RegionFinder:
             and value.axis == len(value.shape) - 1 > 0
             and value.size == 1
             and value.group <= MAX_FEATURES
-            and not self._is_claimed(value)
+            and value not in self._claims
             and not (value.x in self._tiles and self._tiles[value.x].keys() & products)
         )
 
-    def _fits(self, region: Cluster, about: Value, replacing: Cluster | None = None) -> bool:
+    def _fits(self, region: Cluster, about: Value) -> bool:
         """Whether `region` can be one kernel. If not, the reason is kept under `about`."""
         try:
             indexer, loaded = self._flow.trial_indexer()
             region.draft(indexer)
-            others = [other for other in self.regions if other is not replacing]
-            if not loaded.isdisjoint(region.members) or not nx.is_directed_acyclic_graph(
-                self._flow.contracted([*others, region])
-            ):
+            if not loaded.isdisjoint(region.members) or self._claims.would_wait_for_itself(region):
                 raise UnfusableError("it needs a finished result of the region that it would join")
         except UnfusableError as error:
             self.reasons[about] = str(error)
@@ -151,8 +161,8 @@ class RegionFinder:
             return False
         candidates = {
             reduction: sources
-            for reduction, sources in self._tile_reductions.items()
-            if sources.keys() == outlet.sources.keys() and not self._is_claimed(reduction)
+            for reduction, sources in self._free_reductions(outlet.sources).items()
+            if sources.keys() == outlet.sources.keys()
         }
         feeding = set(walk([outlet.tile], stop=lambda value: isinstance(value, Matmul)))
         taken = {reduction: s for reduction, s in candidates.items() if reduction in feeding}
@@ -165,32 +175,34 @@ class RegionFinder:
                 if self._fits(Forward(outlet, taken | {reduction: sources}), reduction):
                     taken[reduction] = sources
         if taken:
-            self.regions.append(Forward(outlet, taken))
+            self._take(Forward(outlet, taken), len(self.regions))
         return bool(taken)
 
     def _add_drain(self, outlet: Outlet, foldable: set[Value]) -> None:
-        for position, region in enumerate(self.regions):
-            if isinstance(region, Backward) and region.sources.keys() & outlet.sources.keys():
-                grown = replace(region, outlets=(*region.outlets, outlet))
-                if self._fits(grown, outlet.matmul, replacing=region):
-                    self.regions[position] = grown
-                    return
+        for position in sorted(
+            {at for product in outlet.sources for at in self._backward[product]}
+        ):
+            region = self.regions[position]
+            assert isinstance(region, Backward)
+            grown = replace(region, outlets=(*region.outlets, outlet))
+            if self._fits(grown, outlet.matmul):
+                self._take(grown, position)
+                return
         alone = Backward((outlet,), foldable)
         if self._fits(alone, outlet.matmul):
-            self.regions.append(alone)
+            self._take(alone, len(self.regions))
 
     def _completed(self, region: Backward) -> Forward | Backward:
         grown = region
-        for value, sources in self._tile_reductions.items():
-            if isinstance(value, Amax) and not self._is_claimed(value):
-                if not grown.amax and region.sources.keys() & sources.keys():
-                    watched = replace(region, amax=(value, sources))
-                    grown = watched if self._fits(watched, value, replacing=region) else grown
+        for value, sources in self._free_reductions(region.sources).items():
+            if isinstance(value, Amax) and not grown.amax:
+                watched = replace(region, amax=(value, sources))
+                grown = watched if self._fits(watched, value) else grown
         if len(grown.outlets) == 1 and not grown.amax:
             return Forward(grown.outlets[0], {})
         if sums := self._group_sums(grown):
             summed = replace(grown, group_sums=sums)
-            if self._fits(summed, next(iter(sums.values())), replacing=region):
+            if self._fits(summed, next(iter(sums.values()))):
                 return summed
         return grown
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op, TypeRule
 from sdpa_graph.nodes.values import (
@@ -33,8 +33,8 @@ def _simplified(value: Value) -> Value:
     numbers = [arg.number for arg in value.args if isinstance(arg, Constant)]
     if value.op.fold and len(numbers) == len(value.args) and not any(map(math.isnan, numbers)):
         try:
-            return constant(value.op.fold(*numbers), value.dtype)
-        except ZeroDivisionError:
+            return _wrapped(value.op.fold(*numbers), value.dtype)
+        except (ZeroDivisionError, ValueError):  # the second is a negative shift
             return value
     if value.op.rule is TypeRule.COMPARISON:
         return _comparison(value)
@@ -43,6 +43,14 @@ def _simplified(value: Value) -> Value:
     if value.op.rule in (TypeRule.LOGICAL, TypeRule.SELECTION):
         return _logic(value)
     return _arithmetic(value)
+
+
+def _wrapped(number: float, dtype: DataType) -> Value:
+    """Integers overflow as a kernel's do. Python's would grow without bound."""
+    if dtype in INTEGERS:
+        half = 2 ** (8 * dtype.itemsize - 1)
+        number = (number + half) % (2 * half) - half
+    return constant(number, dtype)
 
 
 def _arithmetic(value: Pointwise) -> Value:

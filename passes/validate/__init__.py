@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.errors import Problem, Report
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate.attention import attention_problems
 from sdpa_graph.passes.validate.callbacks import scope_problems
+from sdpa_graph.passes.validate.expanded import expanded_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.operations import common_problems, operation_problems
 from sdpa_graph.passes.validate.structure import structure_problems
@@ -30,6 +32,8 @@ def _problems(graph: Graph, target: Target) -> Iterator[Problem]:
             continue  # the tensor or the node that caused this has been reported
         if isinstance(node, AttentionNode):
             yield from attention_problems(view, node)
+        elif isinstance(node, ExpandedNode):
+            yield from expanded_problems(view, node, target)
         else:
             yield from operation_problems(view)
         yield from common_problems(view)

@@ -37,6 +37,8 @@ def _arguments_of(graph: Graph, node: AttentionNode, port: str) -> set[int]:
 
 
 def captured_problems(view: NodeView, node: SdpaBackward) -> Iterator[Problem]:
+    if not node.captured:
+        return
     graph = view.graph
     pending = [
         at for port, at in node.inputs.items() if port in ("score_mod", "bias", "alibi_slopes")

@@ -24,9 +24,7 @@ class NodeView:
 
     def is_used(self, port: str) -> bool:
         """Whether a result is an output of the graph, or is read by another node."""
-        readers = self.graph.dependencies.successors(self.node)
-        is_read = any(self.node.outputs[port] in reader.inputs.values() for reader in readers)
-        return is_read or not self.outputs[port].is_virtual
+        return self.node.outputs[port] in self.graph.operands or not self.outputs[port].is_virtual
 
     def invalid(self, message: str, fix: str) -> Problem:
         return Problem(self.node.label, message, fix, self.node.source)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from sdpa_graph.nodes.attention import BATCH
 from sdpa_graph.nodes.dtypes import INTEGERS
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.passes.ragged import extents
+from sdpa_graph.passes.ragged import Extent, Extents
 
 # (message, fix, unsupported)
 Finding = tuple[str, str, bool]
 
 
-def ragged_findings(graph: Graph, position: int) -> Iterator[Finding]:
+def ragged_findings(graph: Graph, position: int, extents: Extents) -> Iterator[Finding]:
     tensor = graph.tensors[position]
     multiplier = tensor.ragged_offset_multiplier
     if not 0 < multiplier < 2**62 or (multiplier != 1 and tensor.ragged_offset is None):
@@ -28,10 +28,10 @@ def ragged_findings(graph: Graph, position: int) -> Iterator[Finding]:
     if offsets.dim not in ((entries,), (entries, 1, 1, 1)) or offsets.data_type not in INTEGERS:
         message = f"its ragged offset is {offsets.data_type.name} with dim {offsets.dim}"
         yield message, f"use INT32 or INT64 with dim {(entries, 1, 1, 1)}", False
-    found = extents(graph, position)
-    ports = [(extent.node, extent.length_port) for extent in found]
+    found = extents.of(position)
+    ports = [(extent.node, extent.length_port) for extent in found if isinstance(extent, Extent)]
     lengths = [node.inputs[port] for node, port in ports if port]
-    if not found or len(lengths) < len(found):
+    if not found or len(lengths) < len(ports):
         message = "it is ragged, but no attention node gives the lengths of its sequences"
         yield message, "pass use_padding_mask=True with seq_len_q and seq_len_kv", False
     elif any(graph.tensors[node.inputs["q"]].dim[:1] != tensor.dim[:1] for node, _ in ports):

@@ -10,6 +10,7 @@ from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.nodes.tensor import Tensor, may_overlap
+from sdpa_graph.passes.ragged import Extents
 from sdpa_graph.passes.validate.ragged import Finding, ragged_findings
 
 # Indices along an axis are 32-bit, with room left for a tile that overhangs the end.
@@ -29,7 +30,7 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
             "call set_output(True) on a node's result",
             graph.nodes[-1].source if graph.nodes else "",
         )
-    subjects = _subjects(graph)
+    subjects, extents = _subjects(graph), Extents(graph)
     users_of_uid = defaultdict(list)
     for position, tensor in enumerate(graph.tensors):
         users_of_uid[tensor.uid].append(position)
@@ -38,9 +39,9 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
         is_result = position in graph.producers or position in graph.suppliers
         findings = [
             *_layout(tensor, is_result),
-            *_element_type(tensor, target),
+            *type_findings(tensor, target),
             *_role(tensor, is_result),
-            *ragged_findings(graph, position),
+            *ragged_findings(graph, position, extents),
         ]
         problem = partial(Problem, subjects[position], source=tensor.source)
         for message, fix, unsupported in findings:
@@ -100,7 +101,7 @@ def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
         yield message, f"align it to {tensor.data_type.itemsize} bytes or more", True
 
 
-def _element_type(tensor: Tensor, target: Target) -> Iterator[Finding]:
+def type_findings(tensor: Tensor, target: Target) -> Iterator[Finding]:
     dtype = tensor.data_type
     if dtype is DataType.NOT_SET:
         default = "intermediate_data_type" if tensor.is_virtual else "io_data_type"

@@ -149,6 +149,7 @@ def _write_number(number: float) -> float | str:
     return number if math.isfinite(number) else str(number)
 
 
+UNREAD = Codec(lambda value, _: value)
 STRING = Codec(_read_string, schema={"type": "string", "maxLength": MAX_NAME_LENGTH})
 INTEGER = Codec(_read_integer, schema={"type": "integer"})
 FLAG = Codec(_read_flag, schema={"type": "boolean"})

@@ -3,9 +3,13 @@
 MAX_FILE_SIZE = 2**27
 MAX_NESTING = 16
 # Objects and arrays, each of which takes far more memory than its two brackets.
-MAX_CONTAINERS = 2_000_000
+MAX_CONTAINERS = 3_000_000
 MAX_NODES = 100_000
 MAX_TENSORS = 200_000
+# Of an expanded node.
+MAX_STEPS = 500_000
+# On each side of any other node.
+MAX_PORTS = 256
 # Of any other array, such as a dim.
 MAX_ENTRIES = 64
 MAX_NAME_LENGTH = 4096

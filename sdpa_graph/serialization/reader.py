@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from sdpa_graph.nodes.errors import LossyDumpWarning
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
@@ -12,6 +13,7 @@ from sdpa_graph.serialization.codecs import (
     INTEGER,
     ROOT,
     Codec,
+    Fields,
     JsonObject,
     malformed,
     member_path,
@@ -29,10 +31,10 @@ from sdpa_graph.serialization.schema import (
     TENSOR_FIELDS,
     VERSION,
     contents,
+    kinds_of,
     known_to,
 )
 
-_KIND = named({kind.KIND: kind for kind in NODE_FIELDS})
 _DUMP_KEYS = ("json_version", "context")
 
 
@@ -50,7 +52,9 @@ def read_graph(text: str | bytes) -> Graph:
 
 def _read_native(document: JsonObject) -> Graph:
     version = _read_version(document)
-    records = contents(Codec(partial(_read_tensor, version)), Codec(partial(_read_node, version)))
+    read_tensor = partial(_read_tensor, known_to(version, TENSOR_FIELDS))
+    read_node = partial(_read_node, version, named(kinds_of(version)))
+    records = contents(Codec(read_tensor), Codec(read_node))
     fields = read_record(document, ROOT, ENVELOPE | GRAPH_FIELDS | records)
     graph = Graph(**{key: value for key, value in fields.items() if key not in ENVELOPE})
     for path, position in _references(graph):
@@ -76,15 +80,34 @@ def _read_version(document: JsonObject) -> int:
     return version
 
 
-def _read_tensor(version: int, value: object, path: str) -> Tensor:
-    return Tensor(**read_record(value, path, known_to(version, TENSOR_FIELDS)), source=path)
+def _read_tensor(fields: Fields, value: object, path: str) -> Tensor:
+    return Tensor(**read_record(value, path, fields), source=path)
 
 
-def _read_node(version: int, value: object, path: str) -> Node:
-    kind: type[Node] = read_field(read_object(value, path), path, "kind", _KIND)
-    fields = read_record(value, path, {"kind": _KIND} | known_to(version, NODE_FIELDS[kind]))
+def _read_node(version: int, kinds: Codec, value: object, path: str) -> Node:
+    kind: type[Node] = read_field(read_object(value, path), path, "kind", kinds)
+    fields = read_record(value, path, {"kind": kinds} | known_to(version, NODE_FIELDS[kind]))
     del fields["kind"]
-    return kind(**fields, source=path)
+    node = kind(**fields, source=path)
+    if isinstance(node, ExpandedNode):
+        for place, number, count in _step_references(node):
+            if not 0 <= number < count:
+                message = f"there is no step {number} among the {count} that come first"
+                raise malformed(place, message)
+    return node
+
+
+def _step_references(node: ExpandedNode) -> Iterator[tuple[str, int, int]]:
+    """The path of each, its step, and how many steps it may refer to. That rules out a cycle."""
+    for number, step in enumerate(node.steps):
+        for at, operand in enumerate(step.operands):
+            yield f"{node.source}.steps[{number}].operands[{at}]", operand, number
+    for port, number in node.results.items():
+        yield member_path(f"{node.source}.results", port), number, len(node.steps)
+    for port, lengths in node.lengths.items():
+        for at, (_, number) in enumerate(lengths):
+            path = member_path(f"{node.source}.lengths", port)
+            yield f"{path}[{at}][1]", number, len(node.steps)
 
 
 def _references(graph: Graph) -> Iterator[tuple[str, int]]:

@@ -6,6 +6,7 @@ Files outlive releases: a new key needs a new VERSION. In older files it takes i
 from sdpa_graph.nodes.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment, ReductionMode, ReshapeMode, ScalarType
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import (
     GatherNode,
     IndexNode,
@@ -33,10 +34,12 @@ from sdpa_graph.serialization.codecs import (
     optional,
     since,
 )
-from sdpa_graph.serialization.limits import MAX_NODES, MAX_TENSORS
+from sdpa_graph.serialization.limits import MAX_NODES, MAX_PORTS, MAX_STEPS, MAX_TENSORS
+from sdpa_graph.serialization.steps import STEP
 
 FORMAT = "sdpa_graph"
-VERSION = 2
+VERSION = 3
+VERSION_WITHOUT_EXPANSIONS = 2
 
 _DATA_TYPE = member_of(DataType)
 
@@ -66,8 +69,8 @@ TENSOR_FIELDS = {
 
 _COMMON = {
     "name": STRING,
-    "inputs": object_of(INTEGER, MAX_TENSORS),
-    "outputs": object_of(INTEGER, MAX_TENSORS),
+    "inputs": object_of(INTEGER, MAX_PORTS),
+    "outputs": object_of(INTEGER, MAX_PORTS),
     "compute_data_type": _DATA_TYPE,
 }
 _COUNT, _SWITCH = since(2, optional(INTEGER)), since(2, FLAG)
@@ -90,6 +93,11 @@ _FORWARD = _ATTENTION | {
     "kv_split_size": _COUNT,
 }
 _BACKWARD = _ATTENTION | {"use_deterministic_algorithm": _SWITCH}
+_EXPANDED = _COMMON | {
+    **dict.fromkeys(("inputs", "outputs", "results"), object_of(INTEGER, MAX_TENSORS)),
+    "lengths": object_of(array_of(array_of(INTEGER, length=2)), MAX_TENSORS),
+    "steps": array_of(STEP, limit=MAX_STEPS),
+}
 
 NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     Sdpa: _FORWARD,
@@ -104,6 +112,7 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     ReshapeNode: _COMMON | {"mode": member_of(ReshapeMode)},
     TransposeNode: _COMMON | {"permutation": array_of(INTEGER)},
     SliceNode: _COMMON | {"slices": array_of(array_of(optional(INTEGER), length=3))},
+    ExpandedNode: _EXPANDED,
 }
 
 
@@ -112,6 +121,11 @@ def contents(tensor: Codec, node: Codec) -> dict[str, Codec]:
         "tensors": array_of(tensor, limit=MAX_TENSORS),
         "nodes": array_of(node, limit=MAX_NODES),
     }
+
+
+def kinds_of(version: int) -> dict[str, type[Node]]:
+    has_expansions = version > VERSION_WITHOUT_EXPANSIONS
+    return {kind.KIND: kind for kind in NODE_FIELDS if has_expansions or kind is not ExpandedNode}
 
 
 def known_to(version: int, fields: Fields) -> dict[str, Codec]:

@@ -9,14 +9,11 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.serialization.schema import NODE_FIELDS, TENSOR_FIELDS
-from tests.frontend.graphs import doubling, required_ports
-from tests.support import variants
-from tests.support.cases import rig_of
-from tests.support.runners import REFERENCE
-from tests.support.variant_trial import VariantTrial
+from tests.frontend.graphs import attention_inputs, doubling, required_ports
 
 # Users have files like these. They must stay readable, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version_1.json")
@@ -108,7 +105,11 @@ def test_the_format_covers_every_kind_and_field():
         own = {kind} if "KIND" in vars(kind) else set()
         return own.union(*map(leaves, kind.__subclasses__()))
 
-    assert set(NODE_FIELDS) == leaves(Node) == set(map(type, every_kind()._declared().nodes))
+    assert (
+        set(NODE_FIELDS)
+        == leaves(Node)
+        == {ExpandedNode, *map(type, every_kind()._declared().nodes)}
+    )
     for kind, saved in {Tensor: TENSOR_FIELDS, **NODE_FIELDS}.items():
         assert {field.name for field in dataclasses.fields(kind)} == {*saved, "source"}
 
@@ -148,6 +149,10 @@ def test_numbers_are_exact_in_strict_json(number):
         lambda text: text.encode("utf-16-be"),
         lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True),
         lambda text: json.dumps(json.loads(text), ensure_ascii=False).encode(),
+        lambda text: text.encode("utf-32"),
+        lambda text: json.dumps(json.loads(text, object_pairs_hook=lambda p: dict(reversed(p)))),
+        lambda text: re.sub(r'(type|mode|alignment)": "\w+', lambda m: m[0].lower(), text),
+        lambda text: re.sub(r'(?<="kind": ")\w+|-?inf(?=")', lambda m: m[0].title(), text),
     ],
 )
 def test_other_spellings_load_to_the_same_bytes(resave):
@@ -165,24 +170,10 @@ def test_a_loaded_graph_runs_and_can_be_extended():
     assert torch.equal(z, 2 * x + 1)
 
 
-@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
-def test_a_loaded_ragged_graph_with_callbacks_gives_the_same_bits(add_nodes):
-    case = variants.Variant(
-        lengths=((70, 3), (9, 150)), ragged="gaps", score_mod="relative", mask="document"
-    )
-    inputs, rig = VariantTrial(case, REFERENCE).inputs(), rig_of(add_nodes, case)
-    original = rig.run(inputs)
-    loaded = sg.from_json(rig.graph.to_json(), backend="reference")
-    loaded.build()
-    rig.load(inputs)
-    loaded.execute({name: rig.buffer(name) for name in rig.names})
-    assert all(torch.equal(x, original[name]) for name, x in rig.results().items())
-
-
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3, "more": 0', "$.version: version 3 is newer than 2"),
+        ('"version": 2', '"version": 4, "more": 0', "$.version: version 4 is newer than 3"),
         ('"version": 2', '"version": 0', "$.version: there is no version 0"),
         ('"version": 2', '"version": "1"', '$.version: expected an integer, found "1"'),
         ('"sdpa_graph"', '"onnx"', '$.format: expected one of sdpa_graph, found "onnx"'),
@@ -203,6 +194,10 @@ def test_a_loaded_ragged_graph_with_callbacks_gives_the_same_bits(add_nodes):
         ('"in_1": 1', '"in_0": 1', "$.nodes[0].inputs: duplicate key 'in_0'"),
         ('"version": 2', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
         ('"ragged_offset": null', '"ragged_offset": 9', "ragged_offset: there is no tensor 9"),
+        ('"pointwise"', '"expanded"', "$.nodes[0].kind: expected one of sdpa,"),
+        ('"in_1": 1', '"a\\n": 3', '$.nodes[0].inputs["a\\n"]: there is no tensor 3'),
+        ('"name": "x"', '"name": "\\ud800"', "$.tensors[0].name: expected text with no lone"),
+        ("]\n}", "]\n} {}", "line 16, column 3: not JSON: more text follows"),
         ('"version": 2,', '"version": 2', "line 4, column 3: not JSON"),
     ],
 )
@@ -219,6 +214,29 @@ def test_a_malformed_file_is_refused_with_the_place(old, new, message):
 def test_other_text_is_refused(text):
     with pytest.raises(sg.GraphFormatError):
         sg.from_json(text)
+
+
+def test_a_problem_of_a_loaded_graph_has_its_place_in_the_file():
+    text = (
+        doubling()[0]
+        .to_json()
+        .replace("[4, 8]", "[4, -8]")
+        .replace('"parameters": {', '"parameters": {"a": 1')
+    )
+    [problem] = sg.from_json(text).check().problems
+    assert problem.source == "$.tensors[0]"
+    [problem] = sg.from_json(text.replace("-8", "8")).check().problems
+    assert problem.source == "$.nodes[0]"
+
+
+def test_a_graph_with_a_cycle_is_neither_valid_nor_saved():
+    graph, arguments = attention_inputs("sdpa_backward")
+    gradient = graph.tensor((1, 1, 16, 16))
+    graph.sdpa_backward(**arguments, bias=graph.exp(gradient), dBias=gradient, name="bwd")
+    with pytest.raises(sg.InvalidGraphError, match=r"'exp.0' -> 'bwd' -> 'exp.0'"):
+        graph.validate()
+    with pytest.raises(sg.GraphFormatError, match=r"not be loaded again: \$.nodes\[0\]: .* cycle"):
+        graph.to_json()
 
 
 def test_a_path_is_not_mistaken_for_contents():

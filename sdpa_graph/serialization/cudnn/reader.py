@@ -12,6 +12,7 @@ from sdpa_graph.serialization.codecs import (
     INTEGER,
     ROOT,
     STRING,
+    UNREAD,
     Codec,
     Fields,
     JsonObject,
@@ -67,16 +68,16 @@ def read_cudnn_dump(document: JsonObject) -> tuple[Graph, list[str]]:
 
 
 def _top_level(node: Codec) -> Fields:
-    already_read = Codec(lambda value, _: value)
+    """The keys that are UNREAD here have been read already."""
     return {
         "context": Codec(partial(read_record, fields=CONTEXT_FIELDS | BUILD_OPTIONS)),
-        "json_version": already_read,
+        "json_version": UNREAD,
         "cudnn_backend_version": if_present(STRING),
         "cudnn_frontend_version": if_present(INTEGER),
         "gid": if_present(INTEGER),
-        "tensors": already_read,
+        "tensors": UNREAD,
         "nodes": optional(array_of(node, limit=MAX_NODES), ()),
-        OMISSIONS: if_present(already_read),
+        OMISSIONS: if_present(UNREAD),
     }
 
 

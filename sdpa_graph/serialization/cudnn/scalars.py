@@ -9,6 +9,7 @@ from sdpa_graph.serialization.codecs import (
     FLOAT,
     INTEGER,
     STRING,
+    UNREAD,
     Codec,
     named,
     read_record,
@@ -58,7 +59,7 @@ FLOAT_BITS = Codec(
 
 
 def _read_runtime_scalar(value: object, path: str) -> Scalar:
-    record = read_record(value, path, {"index": INTEGER, "value": Codec(lambda value, _: value)})
+    record = read_record(value, path, {"index": INTEGER, "value": UNREAD})
     if record["index"] not in range(len(_TYPES)):
         raise unexpected(f"{path}.index", f"0 to {len(_TYPES) - 1}", record["index"])
     dtype = _TYPES[record["index"]]

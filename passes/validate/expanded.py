@@ -1,0 +1,108 @@
+"""Rules on an expanded node. It comes from a file, so nothing that `expand` ensures is assumed."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from sdpa_graph.nodes.attention import BATCH, COLUMNS, ROWS
+from sdpa_graph.nodes.dtypes import INT32
+from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.expanded import ExpandedNode
+from sdpa_graph.nodes.primitives import Broadcast, Input, Reshape, Slice
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.tensor import Tensor
+from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
+from sdpa_graph.passes.validate.node_view import NodeView
+from sdpa_graph.passes.validate.primitives import unmet_need
+from sdpa_graph.passes.validate.tensors import (
+    MAX_AXES,
+    MAX_AXIS_SIZE,
+    MAX_SPAN_BYTES,
+    type_findings,
+)
+
+_FIX = "expand the graph again, with to_json(expanded=True)"
+# Fusion cuts a long chain by way of memory, but neither one of scalars nor a length's.
+_MAX_SCALAR_DEPTH = 64
+_MAX_LENGTH_STEPS = 128
+
+
+def expanded_problems(view: NodeView, node: ExpandedNode, target: Target) -> Iterator[Problem]:
+    """A step cannot be judged without its operands, so only the first wrong one is reported."""
+    ports = {
+        port: Input(node.inputs[port], tensor.dim, tensor.data_type)
+        for port, tensor in view.inputs.items()
+    }
+    values: list[Value] = []
+    scalar_depths: list[int] = []
+    for number, step in enumerate(node.steps):
+        operands = [values[operand] for operand in step.operands]
+        subject = f"steps[{number}], of kind {step.primitive.__name__.lower()},"
+        if need := unmet_need(step, operands):
+            given = ", ".join(f"{x.dtype.name} {x.shape}" for x in operands) or "none"
+            yield view.invalid(f"{subject} needs {need}; its operands are {given}", _FIX)
+            return
+        value = step.build(operands, ports)
+        depth = 1 + max((scalar_depths[operand] for operand in step.operands), default=0)
+        values.append(value)
+        scalar_depths.append(0 if value.shape else depth)
+        if excess := _excess(value, scalar_depths[-1]):
+            yield view.invalid(f"{subject} {excess}", _FIX)
+            return
+    for dtype in dict.fromkeys(value.dtype for value in values if not isinstance(value, Input)):
+        for message, fix, unsupported in type_findings(Tensor(data_type=dtype), target):
+            report = view.unsupported if unsupported else view.invalid
+            yield report(f"of one of its steps, {message}", fix)
+    yield from _results(view, node, values)
+    yield from _lengths(view, node, values)
+
+
+def _excess(value: Value, scalar_depth: int) -> str:
+    shape = value.shape
+    has_sound_axes = len(shape) <= MAX_AXES and all(0 < size <= MAX_AXIS_SIZE for size in shape)
+    if not has_sound_axes or math.prod(shape) * value.dtype.itemsize > MAX_SPAN_BYTES:
+        return f"has dim {shape}, which no tensor may have"
+    if scalar_depth > _MAX_SCALAR_DEPTH:
+        return f"ends a chain of scalars that is longer than the limit of {_MAX_SCALAR_DEPTH}"
+    return ""
+
+
+def _results(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Iterator[Problem]:
+    if not view.graph.scoped.keys().isdisjoint(node.inputs.values()):
+        yield view.invalid("it reads a tensor that belongs to a callback", _FIX)
+    for port, tensor in view.outputs.items():
+        shape = values[node.results[port]].shape
+        if shape != tensor.dim or not shape:
+            yield view.invalid(f"{port} has dim {tensor.dim}, but its step gives {shape}", _FIX)
+
+
+def _lengths(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Iterator[Problem]:
+    costs = _inline_costs(view, values) if node.lengths else {}
+    for port, lengths in node.lengths.items():
+        tensor = view.ports.get(port)
+        if tensor is None or not tensor.is_ragged or not tensor.dim:
+            yield view.invalid(f"it has lengths for {port!r}, which is no ragged tensor", _FIX)
+            continue
+        shape = tensor.dim[BATCH], 1, 1, 1
+        for axis, number in lengths:
+            length = values[number]
+            if axis not in (ROWS, COLUMNS) or (length.dtype, length.shape) != (INT32, shape):
+                need = f"INT32 with dim {shape}, along axis {ROWS} or {COLUMNS}"
+                yield view.invalid(f"a length of {port} is not {need}", _FIX)
+            elif costs[length] > _MAX_LENGTH_STEPS:
+                message = f"a length of {port} is more than a little arithmetic on dense inputs"
+                yield view.invalid(message, _FIX)
+
+
+def _inline_costs(view: NodeView, values: Sequence[Value]) -> dict[Value, float]:
+    """How many steps a kernel takes to compute each value where it is read, if it can."""
+    graph = view.graph
+    costs: dict[Value, float] = {}
+    for value in values:
+        if isinstance(value, Input):
+            at = value.position
+            is_inline = at not in graph.producers and not graph.tensors[at].is_ragged
+        else:
+            kinds = Constant | Parameter | Pointwise | Broadcast | Reshape | Slice
+            is_inline = isinstance(value, kinds)
+        costs[value] = sum(map(costs.__getitem__, value.operands), 1.0) if is_inline else math.inf
+    return costs

@@ -1,0 +1,203 @@
+"""What each primitive asks of its operands: all that the later passes take for granted."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS, DataType
+from sdpa_graph.nodes.expanded import Step
+from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.primitives import (
+    Amax,
+    Broadcast,
+    Gather,
+    Index,
+    Input,
+    Matmul,
+    Reduce,
+    Repeat,
+    Reshape,
+    Scatter,
+    Slice,
+    Summation,
+    Transpose,
+)
+from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, apply, cast
+from sdpa_graph.passes.validate.tensors import FLOAT_MAX, MAX_AXES, MAX_AXIS_SIZE
+
+_FIXED_TYPES = {
+    Op.RANDOM_KEY: (INT64, (INT64, INT64, INT32, INT32)),
+    Op.RANDOM_BITS: (INT32, (INT64, INT32, INT32)),
+}
+_ON_INTEGERS = (Op.FLOORDIV, Op.FLOORMOD, Op.SHIFT_RIGHT)
+_MAX_PARTS = 2**16
+_LEAVES = (Input, Constant, Parameter, Index)
+
+
+def unmet_need(step: Step, operands: Sequence[Value]) -> str:
+    """What the step needs and lacks, or "" if it can be built."""
+    count = _operand_count(step, operands)
+    if len(operands) != count:
+        return f"{count} operand{'s' * (count != 1)}"
+    takes_scalars = step.primitive in (Pointwise, Broadcast, *_LEAVES)
+    if not takes_scalars and not operands[0].shape:
+        return "an operand that has an axis"
+    if step.primitive is Input:
+        return ""
+    return _RULES[step.primitive](*operands, **step.attributes)
+
+
+def _operand_count(step: Step, operands: Sequence[Value]) -> int:
+    if step.primitive in _LEAVES:
+        return 0
+    if step.primitive is Pointwise:
+        return sum(f"{{{number}}}" in step.attributes["op"].source for number in range(4))
+    if step.primitive is Gather:
+        return 1 + len(operands[0].shape) if operands else 2
+    if step.primitive is Scatter:
+        return 1 + len(step.attributes["dim"])
+    return 2 if step.primitive is Matmul else 1
+
+
+def _unless(holds: bool, need: str) -> str:
+    return "" if holds else need
+
+
+def _agree(*shapes: Shape) -> bool:
+    aligned = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return all(len(set(sizes) - {1}) <= 1 for sizes in aligned)
+
+
+def _stretches(shape: Shape, to: Shape) -> bool:
+    aligned = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, whole) for size, whole in aligned)
+
+
+def _divides(part: int, whole: int) -> bool:
+    return part > 0 and whole % part == 0
+
+
+def _is_integer(number: float, dtype: DataType) -> bool:
+    limit = 2 ** (8 * dtype.itemsize - 1)
+    return -limit <= number < limit and number == int(number)
+
+
+def _parameter(number: float, type: DataType, name: str = "") -> str:
+    if type is FLOAT:
+        return _unless(not FLOAT_MAX < abs(number) < math.inf, "a number that fits FLOAT")
+    is_integer = type in INTEGERS and _is_integer(number, type)
+    return _unless(is_integer, "a number of its type, which is FLOAT, INT32 or INT64")
+
+
+def _constant(number: float, type: DataType) -> str:
+    is_plain = number == 0 or (number == 1 and type is BOOLEAN)
+    return "" if is_plain else _parameter(number, type)
+
+
+def _index(rank: int, axis: int, size: int) -> str:
+    return _unless(0 <= axis < rank <= MAX_AXES, f"an axis below a rank of at most {MAX_AXES}")
+
+
+def _pointwise(*args: Value, op: Op, type: DataType) -> str:
+    if not _agree(*(arg.shape for arg in args)):
+        return "operands that broadcast"
+    if not _is_typed(op, type, tuple(arg.dtype for arg in args)):
+        return f"the types that {op.name} takes and gives, with each cast a step of its own"
+    second = args[-1]
+    if op is Op.SHARE:
+        is_total = isinstance(second, Parameter) and second.number >= 0 and type is INT32
+        return _unless(is_total, "an INT32 parameter of 0 or more as its second operand")
+    if op in _ON_INTEGERS and isinstance(second, Constant):
+        return _unless(second.number > 0, "a constant that is positive")
+    return ""
+
+
+def _is_typed(op: Op, result: DataType, dtypes: tuple[DataType, ...]) -> bool:
+    """Whether the algebra of values would make this very operation of such operands."""
+    if op.rule is TypeRule.FIXED:
+        return (result, dtypes) == _FIXED_TYPES[op]
+    if op in _ON_INTEGERS and result not in INTEGERS:
+        return False
+    args = tuple(Input(number, (), dtype) for number, dtype in enumerate(dtypes))
+    made = cast(args[0], result) if op is Op.CAST else apply(op, *args)
+    return made is Pointwise(op, result, args)
+
+
+def _matmul(left: Value, right: Value, summation: Summation) -> str:
+    dtypes = {left.dtype, right.dtype}
+    if not left.dtype.is_float or (len(dtypes) > 1 and not dtypes <= set(FP8)):
+        return "operands of one float type, or of FP8's two"
+    a, b = left.shape, right.shape
+    if not (len(a) == len(b) >= 2 and a[-1] == b[-2] and _agree(a[:-2], b[:-2])):
+        return "matrices of one rank that can be multiplied, in batches that broadcast"
+    parts, part_size = summation.parts, summation.part_size
+    if part_size is None:
+        is_sound = parts is None or 0 < parts <= _MAX_PARTS
+    else:
+        is_sound = parts is None and a[-1] <= part_size * _MAX_PARTS
+    return _unless(is_sound, f"1 to {_MAX_PARTS} parts, by their number or by their size")
+
+
+def _reduce(x: Value, kind: object, axis: int, size: int) -> str:
+    fits = x.dtype is FLOAT and 0 <= axis < len(x.shape) and _divides(size, x.shape[axis])
+    return _unless(fits, "a FLOAT operand, one of its axes, and a size that divides that axis")
+
+
+def _amax(x: Value, dim: Shape) -> str:
+    fits = len(dim) == len(x.shape) and all(map(_divides, dim, x.shape)) and max(dim[-2:]) == 1
+    return _unless(fits and x.dtype is FLOAT, "a FLOAT operand, in groups of whole matrices")
+
+
+def _gather(x: Value, *indices: Value) -> str:
+    fits = _agree(*(index.shape for index in indices))
+    are_integers = all(index.dtype in INTEGERS for index in indices)
+    return _unless(fits and are_integers, "INT32 or INT64 indices that broadcast")
+
+
+def _scatter(x: Value, *indices: Value, dim: Shape) -> str:
+    fits = all(index.dtype in INTEGERS and _stretches(index.shape, x.shape) for index in indices)
+    need = "FLOAT or INT64 terms, and INT32 or INT64 indices that broadcast to them"
+    return _unless(fits and bool(dim) and x.dtype in (FLOAT, INT64), need)
+
+
+def _transpose(x: Value, permutation: tuple[int, ...]) -> str:
+    return _unless(sorted(permutation) == list(range(len(x.shape))), "each axis once")
+
+
+def _reshape(x: Value, dim: Shape) -> str:
+    return _unless(bool(dim) and math.prod(dim) == math.prod(x.shape), "as many elements")
+
+
+def _broadcast(x: Value, dim: Shape) -> str:
+    return _unless(_stretches(x.shape, dim), "a dim that its operand broadcasts to")
+
+
+def _slice(x: Value, ranges: tuple[range, ...]) -> str:
+    fits = len(ranges) == len(x.shape) and all(
+        span and 0 <= span[0] < size <= MAX_AXIS_SIZE and 0 <= span[-1] < size
+        for span, size in zip(ranges, x.shape, strict=True)
+    )
+    return _unless(fits, "a range for each axis, that lies within it and is not empty")
+
+
+def _repeat(x: Value, axis: int, times: int) -> str:
+    return _unless(0 <= axis < len(x.shape), "one of its operand's axes")
+
+
+_RULES: dict[type[Value], Callable[..., str]] = {
+    Constant: _constant,
+    Parameter: _parameter,
+    Index: _index,
+    Pointwise: _pointwise,
+    Matmul: _matmul,
+    Reduce: _reduce,
+    Amax: _amax,
+    Gather: _gather,
+    Scatter: _scatter,
+    Transpose: _transpose,
+    Reshape: _reshape,
+    Broadcast: _broadcast,
+    Slice: _slice,
+    Repeat: _repeat,
+}
