@@ -1,6 +1,6 @@
 """A graph that validates for a target compiles for it, within its shared memory, with no GPU."""
 
-import itertools
+from functools import reduce
 from random import Random
 
 import pytest
@@ -54,12 +54,15 @@ def types_of(target):
 
 @every_target
 def test_every_operation_and_conversion(target):
-    graph, dim = new_graph(), (1, 2)
-    x = graph.tensor(dim)
-    for mode in PointwiseMode:
-        getattr(graph, mode.method)(*[x] * len(mode.ports)).set_output(True)
-    for source, result in itertools.product(types_of(target), repeat=2):
-        graph.identity(graph.tensor(dim, data_type=source)).set_data_type(result).set_output(True)
+    graph = new_graph()
+    x = graph.tensor((1, 2))
+    results = [getattr(graph, mode.method)(*[x] * len(mode.ports)) for mode in PointwiseMode]
+    for source in types_of(target):
+        typed = graph.tensor((1, 2), data_type=source)
+        results += [graph.identity(typed).set_data_type(result) for result in types_of(target)]
+    total = reduce(graph.add, results)  # so that few kernels hold them all
+    for result in types_of(target):
+        graph.identity(total).set_data_type(result).set_output(True)
     assert_compiles(graph, target)
 
 
@@ -78,5 +81,7 @@ def test_fp8_means_the_same_bits_on_gfx942_which_has_other_types_of_its_own():
     assert matmuls
     assert not any("fp8" in line or "bf8" in line for line in matmuls)
     assert "FP8 is converted to fp16" in graph.explain()
-    with pytest.raises(sg.cudnnGraphNotSupportedError, match="convert it to torch.float8_e4m3fn$"):
+    with pytest.raises(
+        sg.cudnnGraphNotSupportedError, match=r"convert it to torch\.float8_e4m3fn$"
+    ):
         graph.tensor((1,), data_type=torch.float8_e4m3fnuz)

@@ -87,7 +87,7 @@ def _compile_stage(stage: Stage, target: Target, known: dict[str, Binary]) -> Bi
         )
     if binary.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
         raise SharedMemoryError(
-            f"the stage {stage.name} needs {binary.tensor_memory_columns} columns of tensor memory, "
+            f"stage {stage.name} needs {binary.tensor_memory_columns} columns of tensor memory, "
             f"and {target.name} has {_TENSOR_MEMORY_COLUMNS}"
         )
     return binary
