@@ -1,10 +1,7 @@
-"""The benchmark from start to finish."""
+"""The race from start to finish."""
 
-import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import triton
@@ -14,6 +11,8 @@ from sdpa_graph.bench import report
 from sdpa_graph.bench.cases import Case
 from sdpa_graph.bench.entrants import Entrant, Refusal, find_cudnn
 from sdpa_graph.bench.race import Race
+from sdpa_graph.harness.launch import Engine
+from sdpa_graph.terminal import print_table, progress, say
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Machine:
     card: str
     ours: Entrant
     cudnn: Entrant | Refusal
+    is_timed: bool = True
 
     def describe(self) -> dict[str, str]:
         facts = {"card": self.card, "torch": str(torch.__version__), "Triton": triton.__version__}
@@ -31,38 +31,39 @@ class Machine:
         return facts
 
 
-def find_machine() -> Machine | None:
-    if not torch.cuda.is_available():
-        return None
-    card = torch.cuda.get_device_name()
-    return Machine("cuda", card, Entrant(sdpa_graph, backend="triton"), find_cudnn())
+def find_machine(engine: Engine) -> Machine:
+    ours = Entrant(sdpa_graph, backend=engine.backend)
+    if not engine.is_timed:
+        return Machine("cpu", "none", ours, Refusal("it needs a GPU"), is_timed=False)
+    return Machine(engine.device, torch.cuda.get_device_name(), ours, find_cudnn())
 
 
-def run_benchmark(
-    machine: Machine, cases: Sequence[Case], rounds: int, with_stages: bool, json_path: Path | None
-) -> bool:
-    """Prints the results, and returns whether all of them were right."""
-    facts = machine.describe()
-    print(f"building {len(cases)} cases", file=sys.stderr)
-    race = Race(cases, machine.ours, machine.cudnn, machine.device)
-    rows = []
-    for case in cases:
-        rows.append(race.run(case, rounds))
-        print(report.progress_line(rows[-1]), file=sys.stderr)
+def run_race(
+    machine: Machine, cases: Sequence[Case], rounds: int, with_stages: bool
+) -> tuple[bool, object]:
+    """Prints the results. Returns whether all of them were right, and their JSON."""
+    facts, rows = machine.describe(), []
+    with progress(1 + len(cases)) as start:
+        start(f"building {len(cases)} cases")
+        race = Race(cases, machine.ours, machine.cudnn, machine.device)
+        for case in cases:
+            start(str(case))
+            rows.append(race.run(case, rounds if machine.is_timed else 0))
 
     shape = cases[0].shape
-    print(", ".join(f"{name}: {value}" for name, value in facts.items()))
-    print(f"{shape.heads} query heads, {shape.kv_heads} key heads, head size {shape.head_size}")
-    report.print_table(report.results_table(rows))
-    print(*report.notes(rows), sep="\n", flush=True)
+    say(", ".join(f"{name}: {value}" for name, value in facts.items()))
+    say(f"{shape.heads} query heads, {shape.kv_heads} key heads, head size {shape.head_size}")
+    print_table(report.results_table(rows) if machine.is_timed else report.untimed_table(rows))
+    for note in report.notes(rows):
+        say(note)
+    if not machine.is_timed:
+        say("Checked on the CPU. Speed needs a GPU.")
 
     stages = {}
     if with_stages:
         # Last, because the profiler slows every launch that follows it.
-        print("microseconds by stage:")
+        say("microseconds by stage:")
         for case in cases:
             stages[case] = race.stage_microseconds(case)
-            print(report.stages_line(case, stages[case]), flush=True)
-    if json_path:
-        json_path.write_text(json.dumps(report.as_json(facts, rows, stages), indent=2) + "\n")
-    return not any(row.failures for row in rows)
+            say(report.stages_line(case, stages[case]))
+    return not any(row.failures for row in rows), report.as_json(facts, rows, stages)

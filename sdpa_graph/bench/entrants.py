@@ -14,7 +14,7 @@ from sdpa_graph.bench.cases import Case
 from sdpa_graph.bench.graphs import declare
 
 # All ones is a NaN in every float format that a case uses.
-_POISON_BYTE = 0xFF
+POISON_BYTE = 0xFF
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,6 @@ class Launch:
     def fresh_outputs(self) -> dict[str, Tensor]:
         """Runs over outputs full of NaN, so that an element left unwritten shows."""
         for output in self.outputs.values():
-            output.view(torch.uint8).fill_(_POISON_BYTE)
+            output.view(torch.uint8).fill_(POISON_BYTE)
         self()
         return self.outputs

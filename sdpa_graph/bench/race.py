@@ -17,7 +17,7 @@ OURS, CUDNN = "sdpa_graph", "cuDNN"
 
 @dataclass(frozen=True)
 class Result:
-    milliseconds: float
+    milliseconds: float | None  # None if nothing was timed
     errors: Mapping[str, float]
     workspace_bytes: int
 
@@ -29,12 +29,14 @@ class Row:
     results: Mapping[str, Result]
     refusals: Mapping[str, Refusal]
 
-    def tflops(self, entrant: str) -> float:
-        return self.case.flop / self.results[entrant].milliseconds / 1e9
+    def tflops(self, entrant: str) -> float | None:
+        milliseconds = self.results[entrant].milliseconds if entrant in self.results else None
+        return milliseconds and self.case.flop / milliseconds / 1e9
 
     @property
     def speedup(self) -> float | None:
-        return None if self.refusals else self.tflops(OURS) / self.tflops(CUDNN)
+        ours, theirs = self.tflops(OURS), self.tflops(CUDNN)
+        return ours / theirs if ours and theirs else None
 
     @property
     def failures(self) -> list[str]:
@@ -63,15 +65,17 @@ class Race:
         self._graphs = {case: {OURS: ours.build(case), CUDNN: theirs[case]} for case in cases}
 
     def run(self, case: Case, rounds: int) -> Row:
+        """With no rounds, it only checks."""
         graphs = self._graphs[case]
         workload = self._workload(case.shape, case.kind.dtype)
         inputs = workload.inputs(case.kind)
         launches = {name: Launch(g, inputs) for name, g in graphs.items() if isinstance(g, Built)}
-        stopwatches = {name: timing.cuda_graph_stopwatch(run) for name, run in launches.items()}
+        timed = launches if rounds else {}
+        stopwatches = {name: timing.cuda_graph_stopwatch(run) for name, run in timed.items()}
         times = timing.interleaved_medians(stopwatches, rounds)
         # Checked after the timing, when the workspace holds what earlier launches left in it.
         results = {
-            name: Result(times[name], workload.errors(run.fresh_outputs()), run.workspace_bytes)
+            name: Result(times.get(name), workload.errors(run.fresh_outputs()), run.workspace_bytes)
             for name, run in launches.items()
         }
         ours = graphs[OURS]

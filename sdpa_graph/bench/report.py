@@ -6,27 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from sdpa_graph.bench.cases import Case, Pass
 from sdpa_graph.bench.race import CUDNN, OURS, Row
-
-ABSENT = "-"
+from sdpa_graph.terminal import ABSENT, add_row, new_table, verdict
 
 _MIB = 2**20
-_UNLIMITED_WIDTH = 1000
-
-
-def new_table(labels: Sequence[str], figures: Sequence[str]) -> Table:
-    columns = (Column(heading, justify="right") for heading in figures)
-    return Table(*labels, *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-
-
-def print_table(table: Table) -> None:
-    """In full: at the terminal's width, rich would cut the figures short."""
-    Console(width=_UNLIMITED_WIDTH).print(table)
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[Pass, float]:
@@ -50,12 +36,12 @@ def _figures(row: Row, entrant: str) -> tuple[str, str, str]:
     if entrant in row.refusals:
         return "not run", ABSENT, ABSENT
     workspace = row.results[entrant].workspace_bytes / _MIB
-    return f"{row.tflops(entrant):.0f}", f"{_worst_error(row, entrant):.4f}", f"{workspace:.1f}"
-
-
-def progress_line(row: Row) -> str:
-    speeds = ", ".join(f"{name} {_figures(row, name)[0]}" for name in (OURS, CUDNN))
-    return f"{row.case}: {speeds}" + "".join(f"; {failure}" for failure in row.failures)
+    tflops = row.tflops(entrant)
+    return (
+        f"{tflops:.0f}" if tflops else ABSENT,
+        f"{_worst_error(row, entrant):.4f}",
+        f"{workspace:.1f}",
+    )
 
 
 def results_table(rows: Sequence[Row]) -> Table:
@@ -70,14 +56,24 @@ def results_table(rows: Sequence[Row]) -> Table:
     for row in sorted(rows, key=lambda row: list(Pass).index(row.case.kind)):
         shape = row.case.shape
         speeds, errors, workspaces = zip(_figures(row, OURS), _figures(row, CUDNN), strict=True)
-        table.add_row(
-            *(row.case.kind, shape.mask, row.family or ABSENT, str(shape.batch), str(shape.length)),
+        add_row(
+            table,
+            *(row.case.kind, shape.mask, row.family or ABSENT, shape.batch, shape.length),
             *speeds,
             f"{row.speedup:.2f}" if row.speedup else ABSENT,
             *errors,
             *workspaces,
-            "[bold red]FAILED" if row.failures else "ok",
+            verdict("FAILED" if row.failures else "ok", not row.failures),
         )
+    return table
+
+
+def untimed_table(rows: Sequence[Row]) -> Table:
+    table = new_table(("pass", "mask", "kernels"), ("batch", "length", "error", "check"))
+    for row in rows:
+        case, check = row.case, verdict("FAILED" if row.failures else "ok", not row.failures)
+        labels = case.kind, case.shape.mask, row.family or ABSENT
+        add_row(table, *labels, case.shape.batch, case.shape.length, _figures(row, OURS)[1], check)
     return table
 
 

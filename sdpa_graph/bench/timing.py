@@ -1,6 +1,7 @@
 """Times launches on the GPU."""
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -16,26 +17,53 @@ _PROFILED_LAUNCHES = 7
 
 
 def cuda_graph_stopwatch(launch: Callable[[], None]) -> Stopwatch:
-    """Replays `launch` from a CUDA graph, which leaves the host's time out."""
+    graph = _captured(launch)
+
+    def replay(count: int) -> float:
+        # An untimed replay keeps the GPU busy while the timed ones are queued.
+        return _replayed_milliseconds(graph, 1, count)
+
+    count = min(max(round(_READING_MILLISECONDS / replay(1)), _MIN_REPLAYS), _MAX_REPLAYS)
+    return lambda: replay(count)
+
+
+def gpu_milliseconds(launch: Callable[[], None], warmup: int, repeat: int) -> float:
+    return _replayed_milliseconds(_captured(launch), warmup, repeat)
+
+
+def host_milliseconds(launch: Callable[[], None], warmup: int, repeat: int) -> float:
+    """The mean by the host's clock, with the cost of each call included."""
+
+    def finish(count: int) -> float:
+        for _ in range(count):
+            launch()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = finish(warmup)
+    return (finish(repeat) - start) * 1e3 / repeat
+
+
+def _captured(launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Replaying a CUDA graph leaves the host's time out."""
     launch()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         launch()
+    return graph
 
-    def replay(count: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # An untimed replay keeps the GPU busy while the timed ones are queued.
+
+def _replayed_milliseconds(graph: torch.cuda.CUDAGraph, untimed: int, timed: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(untimed):
         graph.replay()
-        start.record()
-        for _ in range(count):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / count
-
-    count = min(max(round(_READING_MILLISECONDS / replay(1)), _MIN_REPLAYS), _MAX_REPLAYS)
-    return lambda: replay(count)
+    start.record()
+    for _ in range(timed):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / timed
 
 
 def interleaved_medians(stopwatches: Mapping[str, Stopwatch], rounds: int) -> dict[str, float]:
@@ -77,5 +105,5 @@ def medians_by_stage(
         return {name: statistics.median(durations) for name, durations in by_kernel.items()}
     totals = dict.fromkeys(stages, 0.0)
     for position, stage in enumerate(stages):
-        totals[stage] += statistics.median(time for _, time in kernels[position :: len(stages)])
+        totals[stage] += statistics.median(span for _, span in kernels[position :: len(stages)])
     return totals

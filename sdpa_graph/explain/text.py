@@ -2,33 +2,35 @@
 
 import textwrap
 
+from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.plan import Plan, Stage
+from sdpa_graph.nodes.tensor import Shape
 
 _WIDTH = 100
 
 
 def explain(plan: Plan) -> str:
-    count = len(plan.stages)
-    lines = [
-        f"{plan.family} plan for {plan.target.name}: {count} stage{'s' * (count > 1)}, "
-        f"{_quantity(plan.workspace_bytes, 'B')} of workspace"
-    ]
+    lines = [headline(plan)]
     for number, stage in enumerate(plan.stages, 1):
         lines += _describe(number, stage)
     lines += [textwrap.fill(f"note: {note}", _WIDTH, subsequent_indent="  ") for note in plan.notes]
     return "\n".join(lines)
 
 
+def headline(plan: Plan) -> str:
+    return (
+        f"{plan.family} plan for {plan.target.name}: {counted(len(plan.stages), 'stage')}, "
+        f"{quantity(plan.workspace_bytes, 'B')} of workspace"
+    )
+
+
 def _describe(number: int, stage: Stage) -> list[str]:
-    facts = [
-        f"{stage.skeleton.family} kernel",
-        f"{stage.programs} program{'s' * (stage.programs > 1)}",
-    ]
+    facts = [f"{stage.skeleton.family} kernel", counted(stage.programs, "program")]
     if stage.flop:
-        facts.append(f"{_quantity(stage.flop, 'FLOP')} before masking")
-    facts.append(f"{_quantity(sum(buffer.span_bytes for buffer in stage.buffers), 'B')} addressed")
+        facts.append(f"{quantity(stage.flop, 'FLOP')} before masking")
+    facts.append(f"{quantity(addressed_bytes(stage), 'B')} addressed")
     workspace = [
-        f"{buffer.name} ({buffer.dtype.name} {'x'.join(map(str, buffer.shape))})"
+        f"{buffer.name} ({type_and_shape(buffer.dtype, buffer.shape)})"
         for buffer in stage.buffers
         if buffer.position is None
     ]
@@ -41,7 +43,19 @@ def _describe(number: int, stage: Stage) -> list[str]:
     return lines
 
 
-def _quantity(amount: float, unit: str) -> str:
+def addressed_bytes(stage: Stage) -> int:
+    return sum(buffer.span_bytes for buffer in stage.buffers)
+
+
+def type_and_shape(dtype: DataType, shape: Shape) -> str:
+    return f"{dtype.name} {'x'.join(map(str, shape))}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def quantity(amount: float, unit: str) -> str:
     for prefix in ("", "k", "M", "G", "T"):
         if amount < 999.5:
             return f"{amount:.3g} {prefix}{unit}"

@@ -1,8 +1,7 @@
-"""`sdpa-graph bench`. On the CPU, the reference back end stands in for both entrants."""
+"""`sdpa-graph bench` as a race. On the CPU, the reference back end stands in for both entrants."""
 
 import itertools
 import json
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ import sdpa_graph
 from sdpa_graph.bench import command, entrants, timing
 from sdpa_graph.bench.entrants import Entrant, Refusal
 from sdpa_graph.cli import app
+from tests.cli.running import cli, fresh_process
 
 SMALL = "--length 48 --tokens 96 --heads 4 --kv-heads 2 --head-size 32 --rounds 2"
 
@@ -53,7 +53,8 @@ def bench(monkeypatch, tmp_path):
     def run(options="", ours=None, cudnn=None):
         machine = command.Machine("cpu", "Test card", ours or library(), cudnn or library())
         readings = itertools.cycle([1.0, 2.0])
-        monkeypatch.setattr(command, "find_machine", lambda: machine)
+        monkeypatch.setattr("sdpa_graph.cli.bench.chosen_backend", lambda *_: "triton")
+        monkeypatch.setattr(command, "find_machine", lambda _: machine)
         monkeypatch.setattr(timing, "cuda_graph_stopwatch", lambda _: next(readings).__float__)
         path = tmp_path / "results.json"
         arguments = ["bench", *f"{SMALL} {options}".split(), "--json", str(path)]
@@ -120,11 +121,31 @@ def test_stages_are_reported_by_name(bench, monkeypatch):
     assert saved["rows"][0]["stage_microseconds"]["bwd_dot_do_o"] == 7.0
 
 
-def test_no_gpu_is_a_clear_message(monkeypatch):
+def test_without_a_gpu_it_sweeps_and_checks_but_gives_no_speed(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    result = CliRunner().invoke(app, ["bench"])
+    path = tmp_path / "results.json"
+    result = cli("bench --heads 1 --mask causal --batch 1,3 --length 16 --length 40 --json", path)
+    assert result.exit_code == 0, result.output
+    assert "TFLOP" not in result.stdout
+    rows = json.loads(path.read_text())["rows"]
+    assert {(row["batch"], row["length"]) for row in rows} == {(1, 16), (3, 16), (1, 40), (3, 40)}
+    for row in rows:
+        assert row["sdpa_graph"]["tflops"] is None
+        assert 0 < max(row["sdpa_graph"]["errors"].values()) < 0.2
+
+
+@pytest.mark.parametrize("options", ["--stages", "--backend triton", "-v=0"])
+def test_what_only_a_gpu_can_do_is_refused_without_one(monkeypatch, options):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = cli(f"bench {options}")
     assert result.exit_code == 1
-    assert "needs a GPU" in result.stderr
+    assert "GPU" in result.stderr
+
+
+def test_the_race_s_plans_are_printed_for_another_target():
+    result = cli("bench --pass fp8-bwd --mask none --length 512 --plan-only --target gfx950")
+    assert result.exit_code == 0
+    assert "fp8-bwd s=512 b=32\nportable plan for gfx950" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -133,6 +154,10 @@ def test_no_gpu_is_a_clear_message(monkeypatch):
         ("--kv-heads 3", "cannot share"),
         ("--pass fp4-fwd", "fp4-fwd"),
         ("--length 0", "--length"),
+        ("--batch 1,x", "--batch"),
+        ("--batch 2 --tokens 64", "give only one"),
+        ("--target gfx950", "need --plan-only"),
+        ("--plan-only --json results.json", "runs nothing"),
         ("--json missing/results.json", "not a folder"),
     ],
 )
@@ -143,10 +168,10 @@ def test_bad_options_are_named(options, cause):
 
 
 def test_the_module_runs_and_helps_without_torch():
-    arguments = [sys.executable, "-X", "importtime", "-m", "sdpa_graph", "bench", "--help"]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    result, imported = fresh_process("bench", "--help")
     assert "cuDNN" in result.stdout
-    assert " torch\n" not in result.stderr
+    assert "-s_qpad=-1" in result.stdout
+    assert "torch" not in imported
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Takes the command lines of Composable Kernel's (CK's) attention runner, and answers alike."""

@@ -1,0 +1,61 @@
+"""`sdpa-graph explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sdpa_graph.cli import graph_file
+from sdpa_graph.cli.exits import check_outputs, reporting_failures, writing
+from sdpa_graph.cli.options import GraphFile, OneTarget, ProcessorCount
+from sdpa_graph.explain.tables import print_plan
+from sdpa_graph.nodes.plan import Plan
+from sdpa_graph.terminal import progress, say
+
+_KERNELS = "sdpa_graph.backends.triton.kernels"
+
+
+def explain(
+    file: GraphFile,
+    target: OneTarget = None,
+    sm_count: ProcessorCount = None,
+    source: Annotated[
+        bool, typer.Option("--source", help="Print the generated code in place of the tables.")
+    ] = False,
+    svg: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT", help="Also draw the graph and its fused regions to this file."),
+    ] = None,
+) -> None:
+    """Show a graph's stages, fused nodes, workspace, FLOP and bytes."""
+    from sdpa_graph.explain.diagram import diagram_of
+    from sdpa_graph.explain.svg import to_svg
+
+    check_outputs([svg], [file])
+    graph = graph_file.aimed(graph_file.load(file), target, sm_count)
+    with reporting_failures(file), progress(1 + bool(svg)) as start:
+        start("planning")
+        plan = graph._plan()
+        if svg:
+            start("drawing")
+            picture = to_svg(diagram_of(graph._inferred(), plan.target))
+    if svg:
+        with writing(svg):
+            svg.write_bytes(picture)
+    if source:
+        _print_source(plan)
+    else:
+        print_plan(plan)
+    if svg:
+        say(f"wrote {svg}", stderr=True)
+
+
+def _print_source(plan: Plan) -> None:
+    """Each stage's hooks are a module of their own, which its skeleton takes as `K`."""
+    from sdpa_graph.backends.triton.emit import emit
+
+    for number, stage in enumerate(plan.stages, 1):
+        skeleton = stage.skeleton
+        print(f"# Stage {number} of {len(plan.stages)} for {plan.target.name}: {stage.name}")
+        print(f"# Skeleton: {_KERNELS}.{skeleton.family}.{skeleton.module}.{skeleton.function}\n")
+        print(emit(stage, plan.target).text, end="\n\n")

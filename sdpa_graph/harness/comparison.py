@@ -1,0 +1,55 @@
+"""How far outputs are from the reference back end's, and how far they may be."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from sdpa_graph.harness.memory import Memory
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.graph import Graph
+
+# Both sides round, at different points, so each limit is a few roundings of its type.
+_LIMITS = {
+    DataType.FLOAT: 1e-4,
+    DataType.HALF: 2e-3,
+    DataType.BFLOAT16: 1.6e-2,
+    DataType.FP8_E4M3: 0.08,
+    DataType.FP8_E5M2: 0.16,
+}
+_WORST_ELEMENT_ALLOWANCE = 4
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float  # the difference's norm over the reference's
+    worst: float  # its largest element over the reference's
+    limit: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.limit and self.worst <= _WORST_ELEMENT_ALLOWANCE * self.limit
+
+
+def compare(graph: Graph, outputs: Memory, reference: Memory) -> dict[int, Difference]:
+    """The narrowest float that the graph uses sets the limit."""
+    used = {at for node in graph.nodes for at in (*node.inputs.values(), *node.outputs.values())}
+    limit = max(_LIMITS.get(graph.tensors[at].data_type, 0.0) for at in used)
+    return {at: _difference(outputs[at], reference[at], limit) for at in outputs}
+
+
+def _difference(got: torch.Tensor, wanted: torch.Tensor, limit: float) -> Difference:
+    """Integers, infinities and NaNs must match exactly."""
+    if not got.is_floating_point():
+        share = (got != wanted).double().mean().item()
+        return Difference(share, float(share > 0), 0.0)
+    got, wanted = got.double(), wanted.double()
+    is_same = (got == wanted) | (got.isnan() & wanted.isnan())
+    gap = torch.where(is_same, 0.0, got - wanted).nan_to_num(math.inf, math.inf, math.inf)
+    size = wanted.nan_to_num(0.0, 0.0, 0.0)
+
+    def relative(order: float) -> float:
+        top, bottom = (torch.linalg.vector_norm(x, order).item() for x in (gap, size))
+        return float(top / (bottom or 1.0))
+
+    return Difference(relative(2), relative(math.inf), limit)

@@ -1,0 +1,80 @@
+"""A graph's tensors in safetensors files. They have the declared dim there, and no strides."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.frontend.signature import Signature
+from sdpa_graph.harness.memory import Memory, as_bytes, laid_out, shaped
+from sdpa_graph.harness.ragged import addressing_inputs
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.tensor import Tensor, may_overlap
+
+_RESERVED_NAME = "__metadata__"
+
+
+class TensorFileError(Exception):
+    """The file cannot be read, or does not hold inputs of this graph."""
+
+
+def tensor_names(signature: Signature) -> dict[int, str]:
+    """As `graph(...)` knows them. One with no name of its own goes by its uid."""
+    usable = {name for name in signature.by_name if name.isprintable() and name != _RESERVED_NAME}
+    names = {}
+    for slot in signature.slots:
+        name = slot.name
+        if name not in usable:
+            name = f"uid_{slot.tensor.uid}"
+            while name in usable:
+                name += "_"
+        names[slot.position] = name
+    return names
+
+
+def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
+    try:
+        tensors = safetensors.torch.load(path.read_bytes())
+    except OSError as error:
+        raise TensorFileError(error.strerror) from None
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise TensorFileError(f"not a safetensors file that torch can read: {error}") from None
+
+    positions = {names[position]: position for position in graph.inputs}
+    faults = [
+        f"the graph has no input {name!r}; it has {', '.join(positions)}"
+        for name in tensors
+        if name not in positions
+    ]
+    given = {at: tensors[name] for name, at in positions.items() if name in tensors}
+    for position, values in given.items():
+        faults += _mismatches(names[position], values, graph.tensors[position])
+        if missing := [names[at] for at in addressing_inputs(graph, position) if at not in given]:
+            faults.append(f"{names[position]!r} is ragged, so it needs {', '.join(missing)} too")
+    if faults:
+        raise TensorFileError("\n".join(faults))
+    return {at: laid_out(values, graph.tensors[at]) for at, values in given.items()}
+
+
+def write_tensors(path: Path, graph: Graph, memory: Memory, names: Mapping[int, str]) -> None:
+    tensors = {names[at]: shaped(x, graph.tensors[at]).contiguous() for at, x in memory.items()}
+    path.write_bytes(safetensors.torch.save(tensors))
+
+
+def _mismatches(name: str, values: torch.Tensor, tensor: Tensor) -> Iterator[str]:
+    def squeezed(shape: tuple[int, ...]) -> list[int]:
+        return [size for size in shape if size != 1]
+
+    dtype, shape = torch_dtype(tensor.data_type), tuple(values.shape)
+    if values.dtype is not dtype:
+        yield f"{name!r} has dtype {values.dtype}, but is declared as {dtype}"
+    elif tensor.is_ragged:
+        return
+    elif shape != tensor.dim and (len(shape) > 1 or squeezed(shape) != squeezed(tensor.dim)):
+        yield f"{name!r} has shape {shape}, but is declared with dim {tensor.dim}"
+    elif may_overlap(tensor.dim, tensor.stride):
+        if not as_bytes(shaped(laid_out(values, tensor), tensor)).equal(as_bytes(values)):
+            yield f"{name!r} has unequal elements in one place, under stride {tensor.stride}"

@@ -1,0 +1,46 @@
+"""Runs a graph on buffers from the CPU, and brings its outputs back."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.harness.memory import Memory
+from sdpa_graph.harness.ragged import buffer_size
+from sdpa_graph.nodes.graph import Graph
+
+
+@dataclass(frozen=True)
+class Engine:
+    backend: str
+    device: str
+
+    @classmethod
+    def named(cls, backend: str) -> "Engine":
+        return cls(backend, "cuda" if backend == "triton" else "cpu")
+
+    @property
+    def is_timed(self) -> bool:
+        return self.backend == "triton"
+
+    def __str__(self) -> str:
+        place = "the CPU" if self.device == "cpu" else torch.cuda.get_device_name()
+        return f"the {self.backend} back end on {place}"
+
+    def run(self, graph: Graph, inputs: Memory) -> Memory:
+        """`graph` must be inferred. What lies between an output's elements comes back as zeros."""
+        runnable = PyGraph(backend=self.backend)
+        runnable._start_from(graph)
+        runnable.build()
+        buffers = {
+            at: inputs[at].to("cpu" if graph.tensors[at].is_pass_by_value else self.device)
+            for at in graph.inputs
+        }
+        for at in graph.outputs:
+            size, dtype = buffer_size(graph, at, inputs), torch_dtype(graph.tensors[at].data_type)
+            buffers[at] = torch.zeros(size, dtype=dtype, device=self.device)
+        size = max(runnable.get_workspace_size(), 1)
+        workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
+        runnable.execute({runnable._views[at]: x for at, x in buffers.items()}, workspace)
+        return {at: buffers[at].cpu() for at in graph.outputs}

@@ -1,0 +1,64 @@
+"""A graph's tensors as flat buffers on the CPU, by their positions in the graph."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+
+from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.nodes.attention import COLUMNS, ROWS, AttentionNode
+from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.tensor import Tensor, may_overlap, span
+from sdpa_graph.passes.infer import port_dims
+
+Memory = dict[int, torch.Tensor]
+
+SIDES = {"q": ROWS, "kv": COLUMNS}
+
+
+def shaped(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    """A view with the declared dim and strides. A ragged tensor has none, and stays flat."""
+    if tensor.is_ragged:
+        return buffer
+    # The stride of an axis of size 1 may be negative, which torch forbids.
+    return buffer.as_strided(tensor.dim, [abs(step) for step in tensor.stride])
+
+
+def laid_out(values: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    """The buffer that holds `values` under the declared type and strides."""
+    values = values.to(torch_dtype(tensor.data_type))
+    if tensor.is_ragged:
+        return values.flatten().clone()
+    buffer = values.new_zeros(span(tensor.dim, tensor.stride))
+    values = values.reshape(tensor.dim)
+    if may_overlap(tensor.dim, tensor.stride):
+        places = shaped(torch.arange(len(buffer)), tensor)
+        as_bytes(buffer)[places.flatten()] = as_bytes(values)
+    else:
+        shaped(buffer, tensor).copy_(values)
+    return buffer
+
+
+def as_bytes(values: torch.Tensor) -> torch.Tensor:
+    """A row for each element. Torch cannot index or compare every type itself."""
+    return values.contiguous().view(-1, 1).view(torch.uint8)
+
+
+def attention_nodes(graph: Graph) -> Iterator[AttentionNode]:
+    return (node for node in graph.ordered_nodes if isinstance(node, AttentionNode))
+
+
+def longest(graph: Graph, node: AttentionNode, side: str) -> int:
+    return node.score_shape(port_dims(node, graph.tensors))[SIDES[side]]
+
+
+def total_bound(node: AttentionNode, side: str) -> float:
+    bound = node.max_total_seq_len_q if side == "q" else node.max_total_seq_len_kv
+    return math.inf if bound is None else bound
+
+
+def lengths(graph: Graph, node: AttentionNode, port: str, memory: Memory) -> list[int]:
+    position = node.inputs[port]
+    entries: list[int] = shaped(memory[position], graph.tensors[position]).flatten().tolist()
+    return [end - start for start, end in pairwise(entries)] if port.startswith("cu_") else entries

@@ -1,0 +1,34 @@
+import torch
+
+from sdpa_graph.bench.ck.data import Data
+from sdpa_graph.bench.ck.graphs import Declaration
+from tests.bench.ck.test_request import problem_of
+
+
+def data_of(flags):
+    data = Data(problem_of(f"-h=2 -d=8 -s=5 {flags}"), "cpu")
+    data.bind(Declaration(data.problem, backend="reference").forward(dumps_dropout="p_" in flags))()
+    return data
+
+
+def test_each_init_fills_as_ck_does():
+    uniform, integers, cosines = (data_of(f"-init={x}").buffers["q"] for x in ("uf", "ui", "tf"))
+    assert 0 <= uniform.min() < 0.1 < 0.9 < uniform.max() <= 1
+    assert integers.unique().tolist() == [-2, -1, 0, 1, 2]
+    torch.testing.assert_close(cosines, torch.arange(160).cos().half())
+    assert not data_of("-seed=2").buffers["q"].equal(uniform)
+
+
+def test_a_group_is_packed_in_ck_s_layouts_with_nan_for_padding():
+    data = data_of("-mode=1 -s=3,2 -s_qpad=4,3 -iperm=1 -operm=0")
+    is_live = torch.tensor([1, 1, 1, 0, 1, 1, 0]).bool()
+    assert data.buffers["q"].view(2, 7, 8).isfinite().eq(is_live[:, None]).all()
+    assert data.buffers["o"].view(7, 2, 8).isfinite().eq(is_live[:, None, None]).all()
+
+
+def test_dropout_follows_its_rate_seed_and_offset():
+    flags = "", "-drop_prefs=1", "-drop_seed=2", "-drop_offset=1"
+    first, same, *others = (data_of(f"-s=40 -p_drop=0.25 {x}").buffers["rng_dump"] for x in flags)
+    assert abs(first.float().mean() - 0.75) < 0.03
+    assert first.equal(same)
+    assert not any(map(first.equal, others))
