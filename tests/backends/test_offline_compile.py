@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sdpa_graph.backends import SharedMemoryError
+from sdpa_graph.backends.triton import compiler
 from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.frontend.plans import ExecutionPlan
 from sdpa_graph.frontend.targeting import Backend
@@ -157,3 +158,12 @@ assert len(compile_plan(rig_of(add_forward, Case(E4M3)).plan)) > 1
 """
     empty_store = {"SDPA_GRAPH_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | empty_store, check=True)
+
+
+def test_a_kernel_must_also_fit_the_tensor_memory_of_sm_100(monkeypatch):
+    plan = rig_of(add_forward, Case(E5M2, d=128, causal=True)).plan_for("sm_100")
+    columns = compiled(plan)["fwd"].tensor_memory_columns
+    assert 0 < columns <= 512
+    monkeypatch.setattr(compiler, "_TENSOR_MEMORY_COLUMNS", columns - 1)
+    with pytest.raises(SharedMemoryError, match=f"needs {columns} columns of tensor memory"):
+        compile_plan(plan)
