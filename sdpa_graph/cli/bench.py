@@ -139,6 +139,8 @@ def bench(
         if is_ck:
             is_right, results = run_request(request, engine)
         else:
+            for case in cases:
+                engine.check_room(declare(sdpa_graph, case)[0]._inferred())
             machine = command.find_machine(engine)
             is_right, results = command.run_race(machine, cases, rounds or ROUNDS, stages)
     if json_path:

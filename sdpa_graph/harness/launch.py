@@ -1,14 +1,23 @@
 """Runs a graph on buffers from the CPU, and brings its outputs back."""
 
+import math
+import os
 from dataclasses import dataclass
 
 import torch
 
 from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.explain.text import quantity
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.harness.memory import Memory
 from sdpa_graph.harness.ragged import buffer_size
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.primitives import Matmul
+from sdpa_graph.nodes.values import walk
+from sdpa_graph.passes.expand import expand
+
+# At least: a product in float64 and in fp32, and one more fp32 tensor of its size.
+_BYTES_A_SCORE = 16
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,21 @@ class Engine:
         place = "the CPU" if self.device == "cpu" else torch.cuda.get_device_name()
         return f"the {self.backend} back end on {place}"
 
+    def check_room(self, graph: Graph) -> None:
+        """Linux grants more memory than it has, and then kills the process with no message."""
+        if (self.backend, self.device) != ("reference", "cpu"):
+            return
+        products = (x for x in walk(expand(graph).outputs.values()) if isinstance(x, Matmul))
+        needed = _BYTES_A_SCORE * max((math.prod(x.shape) for x in products), default=0)
+        if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise RuntimeError(
+                f"the reference back end needs over {quantity(needed, 'B')} for the scores, and "
+                f"this machine has {quantity(present, 'B')}: use smaller sizes"
+            )
+
     def run(self, graph: Graph, inputs: Memory) -> Memory:
         """`graph` must be inferred. What lies between an output's elements comes back as zeros."""
+        self.check_room(graph)
         runnable = PyGraph(backend=self.backend)
         runnable._start_from(graph)
         runnable.build()

@@ -164,6 +164,8 @@ def test_plan_only_prints_the_stages_for_any_target(flags, stages):
         ("-sink_grad=1", 2, "no option '-sink_grad=1'"),
         ("--lenght 5", 2, "no option '--lenght'"),
         ("-b=2 --heads 4", 2, "--heads belongs to the race"),
+        ("-b=1 -h=1 -d=8 -s=9000000 --backend reference", 1, "needs over 1 PB for the scores"),
+        ("--length 9000000 --heads 1 --backend reference", 1, "needs over 1 PB for the scores"),
         ("-d=600 -s=8", 1, "the limit is 576"),
     ],
 )

@@ -136,6 +136,12 @@ def test_other_files_are_refused_and_left_alone(saved, tmp_path):
     assert other.read_text() == "no tensors here"
 
 
+def test_scores_that_cannot_fit_in_memory_are_refused(run):
+    result, _ = run(attention(dim=(1, 1, 10**6, 1))[0])
+    assert result.exit_code == 1
+    assert "needs over 16 TB for the scores" in result.stderr
+
+
 def test_check_holds_the_kernels_to_the_reference(run, monkeypatch):
     graph = attention("sdpa_backward", (1, 1, 16, 16))[0]
     result, _ = run(graph, "--check --backend interpreter")

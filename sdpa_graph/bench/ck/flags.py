@@ -135,7 +135,7 @@ def read_flags(words: Iterable[str]) -> dict[str, Any]:
         if not word.startswith("-") or name not in FLAGS:
             raise FlagError(f"there is no option {word!r}: see --help")
         if not equals:
-            raise FlagError(f"{word} needs its value after an equals sign, as in {word}=1")
+            raise FlagError(f"{word} needs its value after an equals sign, as --help shows")
         try:
             values[name] = FLAGS[name].read(text)
         except ValueError as error:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from sdpa_graph.bench import timing
 from sdpa_graph.bench.ck.data import Data
@@ -47,20 +48,19 @@ def run_problem(
     problem: Problem, request: Request, engine: Engine, start: Callable[[str], None]
 ) -> Outcome:
     """Calls `start` once for each piece."""
-    whole = Declaration(problem, backend=engine.backend).measured()
+    declare = partial(Declaration, backend=engine.backend)
+    whole = declare(problem).measured()
     whole.graph.validate()
     pieces, milliseconds = pieces_of(problem, engine), None
     found: dict[str, Deviation] = defaultdict(Deviation)
     for piece in pieces:
+        measured = whole if piece is problem else declare(piece).measured()
+        engine.check_room(measured.graph._inferred())
         start(str(problem))
         data = Data(piece, engine.device)
         dumps_dropout = request.validates and piece.dropout.probability > 0
         if dumps_dropout or not piece.is_forward:
-            forward = Declaration(piece, backend=engine.backend)
-            data.bind(forward.forward(dumps_dropout=dumps_dropout))()
-        measured = (
-            whole if piece is problem else Declaration(piece, backend=engine.backend).measured()
-        )
+            data.bind(declare(piece).forward(dumps_dropout=dumps_dropout))()
         launch = data.bind(measured)
         if engine.is_timed:
             clock = timing.host_milliseconds if request.timer == "cpu" else timing.gpu_milliseconds
