@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 import sdpa_graph
 from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
 from sdpa_graph.bench.entrants import Entrant, Launch, Refusal, find_cudnn
-from sdpa_graph.bench.report import ABSENT, new_table, print_table
 from sdpa_graph.bench.workload import OPERANDS, Workload
+from sdpa_graph.terminal import ABSENT, new_table, print_table
 
 CUDNN_FP8_BACKWARD_HEAD_SIZE = 128
 
