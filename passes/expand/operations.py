@@ -101,8 +101,8 @@ def _reduction(mode: ReductionMode, x: Value, shape: Shape) -> Value:
 
 
 def _permuted(x: Value, permutation: tuple[int, ...]) -> Value:
-    if isinstance(x, Transpose):
-        return _permuted(x.x, tuple(x.permutation[axis] for axis in permutation))
+    while isinstance(x, Transpose):
+        x, permutation = x.x, tuple(x.permutation[axis] for axis in permutation)
     return x if list(permutation) == sorted(permutation) else Transpose(x, permutation)
 
 

@@ -170,7 +170,9 @@ def _reshape(x: Value, dim: Shape) -> str:
 
 
 def _broadcast(x: Value, dim: Shape) -> str:
-    return _unless(_stretches(x.shape, dim), "a dim that its operand broadcasts to")
+    return _unless(
+        _stretches(x.shape, dim) and dim != x.shape, "a larger dim that its operand broadcasts to"
+    )
 
 
 def _slice(x: Value, ranges: tuple[range, ...]) -> str:

@@ -1,0 +1,137 @@
+"""Past a limit a file is refused, and up to it the work is in proportion to the file."""
+
+import json
+import re
+import sys
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import sdpa_graph as sg
+from sdpa_graph import data_type
+from sdpa_graph.nodes.values import constant
+from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.serialization import limits
+from tests.frontend.graphs import doubling, new_graph
+
+DIM = (2, 2, 16, 16)
+
+
+def nulls(number):
+    return ", ".join(["null"] * number)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[4, 8]", lambda: "[" * 14 + "]" * 14, "line 9, column 39: it is nested deeper than"),
+        ("[4, 8]", lambda: "[" * 10**6, "nested deeper than the limit of 16"),
+        ("[4, 8]", lambda: f"[{nulls(65)}]", "dim: there are 65 entries, and the limit is 64"),
+        ("[4, 8]", lambda: f"[{'9' * 41}]", "dim[0]: the integer has more digits than the limit"),
+        ("[4, 8]", lambda: f"[-{'9' * 10**6}]", "dim[0]: the integer has more digits than"),
+        ('"x"', lambda: f'"{"x" * 4097}"', "name: expected no more than the limit of 4096"),
+        ('"nodes": [', lambda: f'"nodes": [{nulls(10**5)}, ', "$.nodes: there are 100001 entries"),
+        ('"tensors": [', lambda: f'"tensors": [{nulls(200_000)}, ', "the limit is 200000"),
+        ("{", lambda: " " * 2**27, "the file is larger than the limit of 128 MiB"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(old, new, message):
+    with pytest.raises(sg.GraphFormatError, match=re.escape(message)):
+        sg.from_json(doubling()[0].to_json().replace(old, new(), 1))
+
+
+def test_empty_arrays_are_counted_before_they_are_made(monkeypatch):
+    monkeypatch.setattr("sdpa_graph.serialization.parsing.MAX_CONTAINERS", 3)
+    with pytest.raises(sg.GraphFormatError, match="line 1, column 10: there are more objects"):
+        sg.from_json("[[], [], [], oops")
+
+
+def test_a_file_at_the_limits_loads():
+    name = '["{' * 1365 + "\\"
+    graph = sg.pygraph(name)
+    graph.tensor([1] * limits.MAX_ENTRIES, uid=10**limits.MAX_DIGITS - 1)
+    assert len(name) == limits.MAX_NAME_LENGTH
+    assert sg.from_json(graph.to_json()).to_json() == graph.to_json()
+
+
+def test_a_graph_past_a_limit_is_not_saved():
+    with pytest.raises(sg.GraphFormatError, match=r"not be loaded again: \$\.name: .* 4096"):
+        sg.pygraph("x" * 4097).to_json()
+
+
+def test_the_docs_state_every_limit():
+    page = (Path(__file__).parents[2] / "docs/json.md").read_text(encoding="utf-8")
+    stated = re.findall(r"\| ([\d,]+)( MiB)? \|\n", page.partition("## Limits")[2])
+    numbers = [int(number.replace(",", "")) << (20 * bool(unit)) for number, unit in stated]
+    assert numbers == [limit for name, limit in vars(limits).items() if name.startswith("MAX_")]
+
+
+def chain(link):
+    def build(length):
+        graph = new_graph()
+        x, other = graph.tensor(DIM), graph.tensor(DIM)
+        for _ in range(length):
+            x = link(graph, x, other)
+        x.set_output(True)
+        return graph
+
+    return build
+
+
+def ragged_sum(length):
+    graph = new_graph()
+    starts = graph.tensor([3], data_type=data_type.INT32)
+    x = sum(graph.tensor(DIM, ragged_offset=starts) for _ in range(length))
+    lengths = {"cu_seq_len_q": starts, "cu_seq_len_kv": starts, "use_padding_mask": True}
+    graph.sdpa(x, x, x, True, **lengths)[0].set_output(True)
+    return graph
+
+
+def calls_to_load_and_save(graph, plans):
+    """The nodes are listed last to first, which makes a naive search start anew at each."""
+    document = json.loads(graph.to_json())
+    text = json.dumps(document | {"nodes": document["nodes"][::-1]})
+    calls = count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        loaded = sg.from_json(text, target="sm_90", backend="interpreter")
+        repr(loaded), loaded.to_json(), loaded.to_json(expanded=True)
+        if plans:
+            loaded.explain()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize(
+    ("build", "length", "plans"),
+    [
+        pytest.param(chain(lambda g, x, y: x + y), 96, True, id="pointwise"),
+        pytest.param(chain(lambda g, x, y: x @ y), 8, True, id="matmuls"),
+        pytest.param(
+            chain(lambda g, x, y: g.sdpa(x, y, y, True, score_mod=lambda g, s: -s)[0]),
+            3,
+            True,
+            id="attention",
+        ),
+        pytest.param(ragged_sum, 32, False, id="ragged"),
+    ],
+)
+def test_each_further_link_of_a_chain_takes_as_many_calls(build, length, plans):
+    _, short, middle, long = (
+        calls_to_load_and_save(build(n), plans) for n in (1, length, 2 * length, 4 * length)
+    )
+    assert long - middle < 1.02 * 2 * (middle - short)
+
+
+def test_a_chain_of_ten_thousand_nodes_is_read_and_planned():
+    text = chain(lambda g, x, _: g.tanh(x))(10_000).to_json()
+    assert "tanh.9999" in sg.from_json(text, target="sm_90").explain()
+
+
+def test_folded_integers_wrap_around_and_do_not_grow():
+    x = constant(3)
+    for _ in range(90):
+        x = x * x
+    assert simplify(x) is constant(pow(3, 2**90, 2**32))
