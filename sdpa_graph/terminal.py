@@ -50,8 +50,11 @@ def print_table(table: Table, *, wrap: bool = False) -> None:
 
 
 @contextmanager
-def progress(steps: int | None = None) -> Iterator[Callable[[str], None]]:
-    """Gives a function to call with each step's title as it starts. Drawn only on a terminal."""
+def progress(steps: int, *, is_still: bool = False) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call with each step's title as it starts. Drawn only on a terminal.
+
+    A still bar moves only between steps, so that no thread of its own disturbs a timing.
+    """
     from rich import progress as bars  # slow to import, and `validate` has no use for it
 
     console = Console(stderr=True)
@@ -59,7 +62,12 @@ def progress(steps: int | None = None) -> Iterator[Callable[[str], None]]:
     columns = bars.SpinnerColumn(), title, bars.BarColumn(), bars.TimeElapsedColumn()
     is_hidden = not console.is_terminal
     with bars.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=is_hidden
+        *columns,
+        console=console,
+        transient=True,
+        auto_refresh=not is_still,
+        redirect_stdout=False,
+        disable=is_hidden,
     ) as bar:
         task = bar.add_task("", total=steps, completed=-1)
         yield lambda step: bar.update(task, description=printable(step), advance=1, refresh=True)

@@ -43,7 +43,7 @@ def run_race(
 ) -> tuple[bool, object]:
     """Prints the results. Returns whether all of them were right, and their JSON."""
     facts, rows = machine.describe(), []
-    with progress(1 + len(cases)) as start:
+    with progress(1 + len(cases), is_still=machine.is_timed) as start:
         start(f"building {len(cases)} cases")
         race = Race(cases, machine.ours, machine.cudnn, machine.device)
         for case in cases:

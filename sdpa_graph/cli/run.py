@@ -36,7 +36,7 @@ def run(
         typer.Option("--save-inputs", metavar="X.safetensors", help="Write the inputs here."),
     ] = None,
     seed: Annotated[
-        int, typer.Option(metavar="N", min=0, max=2**63, help="Of the random inputs.")
+        int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Of the random inputs.")
     ] = 0,
     check: Annotated[
         bool, typer.Option("--check", help="Compare the outputs with the reference back end's.")

@@ -10,7 +10,8 @@ from sdpa_graph.terminal import print_table, progress, say
 def run_request(request: Request, engine: Engine) -> tuple[bool, object]:
     """Prints the results. Returns whether all of them were right, and their JSON."""
     problems = request.problems
-    with progress(sum(len(pieces_of(problem, engine)) for problem in problems)) as start:
+    steps = sum(len(pieces_of(problem, engine)) for problem in problems)
+    with progress(steps, is_still=engine.is_timed) as start:
         outcomes = [run_problem(problem, request, engine, start) for problem in problems]
 
     say(problems[0].options, "bold")
