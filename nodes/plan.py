@@ -92,6 +92,8 @@ class Stage:
     warps: int = 4
     pipeline_depth: int = 1
     flop: int = 0
+    # Which piece of fused work it belongs to, and the nodes of that piece.
+    work_number: int | None = None
     node_names: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
 

@@ -23,7 +23,7 @@ from sdpa_graph.passes.schedule.hopper import NotForHopperError
 def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
     stages: list[Stage] = []
     notes = list(fused.notes)
-    for work in fused.work:
+    for number, work in enumerate(fused.work):
         names = fused.node_names[work]
         own: list[Stage] = []
         if target.is_hopper and not portable:
@@ -32,7 +32,7 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
             except NotForHopperError as reason:
                 notes.append(f"the region of node {names[0]!r} takes the portable kernel: {reason}")
         stages += [
-            replace(each, node_names=names) for each in own or _portable_stages(work, target)
+            replace(each, work_number=number, node_names=names) for each in own or _portable_stages(work, target)
         ]
 
     if totals := _needing_zeros(stages):

@@ -114,7 +114,9 @@ def _view(address: int, tensor: Tensor, device: torch.device) -> torch.Tensor:
     else:
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return raw.view(torch_dtype(tensor.data_type)).as_strided(tensor.dim, tensor.stride)
+    # The stride of an axis of size 1 may be negative, which torch forbids.
+    stride = [abs(step) for step in tensor.stride]
+    return raw.view(torch_dtype(tensor.data_type)).as_strided(tensor.dim, stride)
 
 
 def _held_as(dtype: DataType) -> torch.dtype:

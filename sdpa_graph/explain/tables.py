@@ -21,15 +21,18 @@ def print_plan(plan: Plan) -> None:
 def regions(plan: Plan) -> list[dict[int, Stage]]:
     """The stages of each piece of fused work, by their numbers."""
     found: list[dict[int, Stage]] = []
-    names: tuple[str, ...] | None = None
+    first: Stage | None = None
     for number, stage in enumerate(plan.stages, 1):
-        only_finishes = stage.name == "bwd_reduce_dkv" and {*stage.node_names} <= {*(names or ())}
-        # One piece's stages share one tuple, while two pieces may have equal names.
-        if stage.node_names is not names and not only_finishes:
+        if first is None or not _continues(first, stage):
             found.append({})
-            names = stage.node_names
+            first = stage
         found[-1][number] = stage
     return found
+
+
+def _continues(first: Stage, stage: Stage) -> bool:
+    only_finishes = stage.name == "bwd_reduce_dkv" and {*stage.node_names} <= {*first.node_names}
+    return only_finishes or stage.work_number == first.work_number
 
 
 def _stages(plan: Plan) -> Table:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sdpa_graph as sg
-from tests.frontend.graphs import DIM, attention, attention_inputs
+from tests.frontend.graphs import DIM, attention, attention_inputs, doubling
 from tests.support.runners import CPU, FASTEST, on
 
 CLASSES = sg.cudnnGraphNotSupportedError, RuntimeError
@@ -55,3 +55,12 @@ def test_stats_may_have_16_bits(runner):
         graph.sdpa_backward(**ports, attn_scale=0.125)[2].set_output(True)
         gradients += graph(q=q, k=k, v=v, o=o, dO=dO, stats=stats).values()
     assert torch.equal(*gradients)
+
+
+@on(*CPU, FASTEST)
+def test_an_axis_of_size_1_may_have_any_stride(runner):
+    graph, x, y = doubling((1, 8), backend=runner.backend)
+    x.set_stride((-3, 1))
+    y.set_stride((99990001, 1))
+    source = torch.arange(8.0, device=runner.device)[None]
+    assert torch.equal(graph(x=source)["y"], 2 * source)
