@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-
-import networkx as nx
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING
 
 from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, SHAPING_PORTS, AttentionNode
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _LONGEST_PATH_SHOWN = 12
 
@@ -46,28 +49,34 @@ class Graph:
                 yield from (at for port, at in supplier.inputs.items() if port in SHAPING_PORTS)
 
     @cached_property
+    def _predecessors(self) -> dict[int, list[int]]:
+        """For each node, those whose results it reads. All are positions in `nodes`."""
+        writers = {at: n for n, node in enumerate(self.nodes) for at in node.outputs.values()}
+        return {
+            number: [writers[at] for at in self._needs(node) if at in writers]
+            for number, node in enumerate(self.nodes)
+        }
+
+    @cached_property
     def dependencies(self) -> "nx.DiGraph[Node]":
         """An edge runs from each node to the nodes that read its results."""
+        import networkx as nx  # slow to import, so reading and validating do without it
+
         edges: nx.DiGraph[Node] = nx.DiGraph()
         edges.add_nodes_from(self.nodes)
-        edges.add_edges_from(
-            (self.producers[position], node)
-            for node in self.nodes
-            for position in self._needs(node)
-            if position in self.producers
-        )
+        for number, writers in self._predecessors.items():
+            edges.add_edges_from((self.nodes[writer], self.nodes[number]) for writer in writers)
         return edges
 
     @cached_property
     def cycle(self) -> list[Node]:
         """Nodes that each feed the next, from the first declared back to it. Empty if none do."""
         try:
-            # networkx's search takes quadratic time on a chain that is listed backwards.
-            TopologicalSorter(self.dependencies.pred).prepare()
+            TopologicalSorter(self._predecessors).prepare()
         except CycleError as error:
-            ring: list[Node] = error.args[1][:-1]
-            first = ring.index(next(filter(set(ring).__contains__, self.nodes)))
-            return [*ring[first:], *ring[: first + 1]]
+            ring: list[int] = error.args[1][:-1]
+            first = ring.index(min(ring))
+            return [self.nodes[number] for number in (*ring[first:], *ring[: first + 1])]
         return []
 
     @property
@@ -80,8 +89,16 @@ class Graph:
     @cached_property
     def ordered_nodes(self) -> tuple[Node, ...]:
         """Producers before consumers, and otherwise as declared."""
-        declared = {node: position for position, node in enumerate(self.nodes)}
-        return tuple(nx.lexicographical_topological_sort(self.dependencies, declared.__getitem__))
+        sorter = TopologicalSorter(self._predecessors)
+        sorter.prepare()
+        ready: list[int] = []
+        order: list[int] = []
+        while sorter.is_active():
+            for number in sorter.get_ready():
+                heappush(ready, number)
+            order.append(heappop(ready))
+            sorter.done(order[-1])
+        return tuple(self.nodes[number] for number in order)
 
     @cached_property
     def scoped(self) -> dict[int, frozenset[int]]:

@@ -102,7 +102,8 @@ def _reduction(mode: ReductionMode, x: Value, shape: Shape) -> Value:
 
 def _permuted(x: Value, permutation: tuple[int, ...]) -> Value:
     while isinstance(x, Transpose):
-        x, permutation = x.x, tuple(x.permutation[axis] for axis in permutation)
+        permutation = tuple(x.permutation[axis] for axis in permutation)
+        x = x.x
     return x if list(permutation) == sorted(permutation) else Transpose(x, permutation)
 
 

@@ -16,6 +16,7 @@ ROOT = "$"
 _NON_FINITE = ("inf", "-inf", "nan")
 _EXCERPT_LENGTH = 40
 _LARGEST_INTEGER = 10**MAX_DIGITS - 1
+_EXACT_IN_DOUBLE = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PLAIN_KEY = re.compile(rf"\w{{1,{_EXCERPT_LENGTH}}}", re.ASCII)
 
@@ -118,6 +119,8 @@ def _read_string(value: object, path: str) -> str:
 
 
 def _read_integer(value: object, path: str) -> int:
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_IN_DOUBLE:
+        return int(value)  # some tools write 2.0, which JSON Schema counts as an integer too
     if type(value) is not int:
         raise unexpected(path, "an integer", value)
     if abs(value) > _LARGEST_INTEGER:

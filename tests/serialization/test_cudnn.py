@@ -216,6 +216,7 @@ def test_what_cannot_be_recovered_is_refused_with_its_place(version, name, old, 
     [
         lambda text: f'12:00:01 {{rank 0}} [cudnn_frontend] "graph: {text}',
         lambda text: f"[cudnn_frontend] INFO: a\r\n{text}=====\n{text}[cudnn_frontend] INFO: b\n",
+        lambda text: json.dumps(json.loads(text, parse_int=float)),
         lambda text: text + re.sub(r'"gid":\d+', '"gid":99', text),
         lambda text: f"graph:\n{json.dumps(json.loads(text), indent=4)}\ndone".encode("utf-16"),
         lambda text: json.dumps(dict(reversed(json.loads(text).items()))).encode("utf-8-sig"),
@@ -242,8 +243,7 @@ def test_repr_says_what_cudnn_said(name):
         graph = sg.from_json(json.dumps(theirs))
     ours = json.loads(repr(graph))
     for our_node, their_node in zip(ours["nodes"], theirs["nodes"], strict=True):
-        assert our_node.items() <= their_node.items()
-        assert not any(their_node[key] for key in their_node.keys() - our_node.keys())
+        assert our_node == their_node
     for our_tensor, their_tensor in zip(ours["tensors"], theirs["tensors"], strict=True):
         assert our_tensor == their_tensor | {
             "data_type": their_tensor["data_type"] or theirs["context"]["io_data_type"]

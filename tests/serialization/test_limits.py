@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from itertools import count
 from pathlib import Path
@@ -135,3 +136,15 @@ def test_folded_integers_wrap_around_and_do_not_grow():
     for _ in range(90):
         x = x * x
     assert simplify(x) is constant(pow(3, 2**90, 2**32))
+
+
+def test_reading_and_validating_import_no_slow_library():
+    script = (
+        "import sys, sdpa_graph; assert sdpa_graph.from_json(sys.stdin.read()).check('sm_90');"
+        "print(sys.modules.keys() & {'networkx', 'numpy', 'torch', 'triton'})"
+    )
+    text, root = doubling()[0].to_json(expanded=True), Path(__file__).parents[2]
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], input=text, text=True, cwd=root
+    )
+    assert output == "set()\n"

@@ -16,7 +16,6 @@ from sdpa_graph.serialization.codecs import (
     object_of,
     optional,
     read_record,
-    unexpected,
 )
 from sdpa_graph.serialization.cudnn.layout import BY_NAME, TENSOR_EXTRAS, TENSOR_FIELDS
 from sdpa_graph.serialization.limits import MAX_TENSORS
@@ -51,10 +50,8 @@ class TensorTable:
             yield from ((str(record["uid"]), record) for record in records)
 
     def position(self, reference: object, path: str) -> int:
-        if not self._is_by_name:
-            INTEGER.read(reference, path)
-        elif type(reference) not in (int, str):
-            raise unexpected(path, "a tensor's uid or name", reference)
+        if not (self._is_by_name and isinstance(reference, str)):
+            reference = INTEGER.read(reference, path)
         if str(reference) not in self._positions:
             raise malformed(path, f"there is no tensor {excerpt(repr(reference))}")
         return self._positions[str(reference)]

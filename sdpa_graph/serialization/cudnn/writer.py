@@ -13,10 +13,8 @@ from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
     IndexNode,
-    MatmulNode,
     Node,
     PointwiseNode,
-    ReshapeNode,
     SliceNode,
 )
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Tensor
@@ -39,6 +37,14 @@ from sdpa_graph.serialization.limits import MAX_ENTRIES
 
 _TAG_NAMES = {tag.kind: name for name, tag in TAGS.items()} | {IndexNode: "POINTWISE"}
 _DEFAULTS = {"alignment": VECTOR_BYTES, "ragged_offset_multiplier": 1}
+# cuDNN's own reader needs these keys, whether or not a node has a use for them.
+_UNUSED = {
+    **dict.fromkeys(("axis", "elu_alpha", "softplus_beta", *PARAMETER_NAMES)),
+    **dict.fromkeys(("is_mxfp8", "is_deterministic"), False),
+    **dict.fromkeys(("dim", "stride"), ()),
+    "implementation": "UNIFIED",
+    "padding_value": 0.0,
+}
 # A node's fields that are written in another form, or say nothing of what it computes.
 _APART = ("name", "inputs", "outputs", "source", "mode", "parameters", "axis", "slices")
 
@@ -61,6 +67,7 @@ class _Dump:
         tensors = [self._tensor(position) for position in range(len(graph.tensors))]
         return {
             "context": write_record(graph, CONTEXT_FIELDS),
+            "gid": 0,
             "json_version": BY_UID,
             "nodes": nodes,
             "tensors": tensors,
@@ -101,6 +108,7 @@ class _Dump:
             "inputs": self._ports(node, node.inputs, inputs),
             "outputs": self._ports(node, node.outputs, tag.outputs),
             **{key: tag.fields[key].write(getattr(node, name)) for name, key in names.items()},
+            **{key: value for key, value in _UNUSED.items() if key in tag.extras},
             **{key: tag.extras[key].write(value) for key, value in self._extras(node).items()},
         }
 
@@ -118,23 +126,17 @@ class _Dump:
             case Sdpa():
                 return {
                     "generate_stats": "Stats" in node.outputs,
-                    "implementation": "UNIFIED",
-                    "is_mxfp8": False,
                     "mma_core_mode": DataType.FP8_E4M3 if node.IS_FP8 else DataType.HALF,
                 }
             case IndexNode(axis=axis):
                 rank = len(self._operand(node).dim)
                 axis += rank if -rank <= axis < 0 else 0
-                return {"mode": "GEN_INDEX", "axis": axis} | dict.fromkeys(PARAMETER_NAMES)
+                return {"mode": "GEN_INDEX", "axis": axis}
             case PointwiseNode(mode=mode, parameters=parameters):
                 if not parameters.keys() <= set(PARAMETER_NAMES.values()):
                     self._omit("a parameter", node)
                 numbers = {key: parameters.get(name) for key, name in PARAMETER_NAMES.items()}
-                return {"mode": mode, "axis": None} | numbers
-            case MatmulNode():
-                return {"padding_value": 0.0}
-            case ReshapeNode():
-                return {"dim": (), "stride": ()}
+                return {"mode": mode} | numbers
             case SliceNode():
                 return self._slices(node)
         return {}
