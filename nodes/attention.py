@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import ClassVar
 
-from sdpa_graph.nodes.enums import DiagonalAlignment
+from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Shape
 
@@ -76,6 +76,7 @@ class Sdpa(AttentionNode):
     OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*_OPTIONS, *_CACHE_SCALES)
     OPTIONAL_OUTPUTS = ("Stats", "score_max", "score_sum_exp", "rng_dump")
 
+    implementation: AttentionImplementation = AttentionImplementation.AUTO
     stats_use_log2: bool = False
     unfuse_fma: bool = False
     kv_splits: int | None = None

@@ -19,6 +19,14 @@ class DiagonalAlignment(PublicEnum):
     BOTTOM_RIGHT = auto()
 
 
+class AttentionImplementation(PublicEnum):
+    """cuDNN's engines for one formula. Here all three compile alike."""
+
+    AUTO = auto()
+    COMPOSITE = auto()
+    UNIFIED = auto()
+
+
 class ReductionMode(PublicEnum):
     ADD = auto()
     MUL = auto()

@@ -48,6 +48,9 @@ class Index(Value):
         return with_size((1,) * self.rank, self.axis, self.size)
 
 
+MAX_PARTS = 2**16
+
+
 @dataclass(frozen=True)
 class Summation:
     """What is asked of the order of a matmul's sum. Whatever is unset is left to the scheduler."""

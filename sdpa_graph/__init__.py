@@ -6,7 +6,6 @@ from sdpa_graph.compat.functions import graph, graph_cache, jit
 from sdpa_graph.compat.versions import backend_version, backend_version_string
 from sdpa_graph.compat.wrapper import Graph
 from sdpa_graph.frontend.device_properties import create_device_properties
-from sdpa_graph.frontend.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
 from sdpa_graph.frontend.enums import TensorReordering as tensor_reordering
@@ -16,6 +15,7 @@ from sdpa_graph.frontend.pygraph import PyGraph as pygraph
 from sdpa_graph.frontend.pygraph import from_json
 from sdpa_graph.frontend.tensor import GraphTensor as tensor
 from sdpa_graph.nodes.dtypes import DataType as data_type
+from sdpa_graph.nodes.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.nodes.enums import DiagonalAlignment as diagonal_alignment
 from sdpa_graph.nodes.enums import ReductionMode as reduction_mode
 from sdpa_graph.nodes.enums import ReshapeMode as reshape_mode

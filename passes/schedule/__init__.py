@@ -32,7 +32,8 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
             except NotForHopperError as reason:
                 notes.append(f"the region of node {names[0]!r} takes the portable kernel: {reason}")
         stages += [
-            replace(each, work_number=number, node_names=names) for each in own or _portable_stages(work, target)
+            replace(each, work_number=number, node_names=names)
+            for each in own or _portable_stages(work, target)
         ]
 
     if totals := _needing_zeros(stages):

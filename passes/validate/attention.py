@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from sdpa_graph.nodes.attention import LENGTH_PORTS, PAGE_TABLES, AttentionNode, Sdpa, SdpaBackward
 from sdpa_graph.nodes.dtypes import BOOLEAN
+from sdpa_graph.nodes.enums import AttentionImplementation
 from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.primitives import MAX_PARTS
 from sdpa_graph.passes.validate.attention_ports import shape_problems, type_problems
 from sdpa_graph.passes.validate.callbacks import captured_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.tensors import FLOAT_MAX
-
-_MAX_PARTS = 2**16
 
 # A port, and one that it cannot do without.
 _NEEDS = (
@@ -116,9 +116,16 @@ def _forward(view: NodeView, node: Sdpa) -> Iterator[Problem]:
     for name, number in given.items():
         if number < 1:
             yield view.invalid(f"{name} is {number}", "use 1 or more, or None to leave it open")
-        elif (number if name == "kv_splits" else keys[0] / number) > _MAX_PARTS:
+        elif (number if name == "kv_splits" else keys[0] / number) > MAX_PARTS:
             yield view.unsupported(
-                f"{name} is {number}, which makes more than {_MAX_PARTS} parts", "use fewer parts"
+                f"{name} is {number}, which makes more than {MAX_PARTS} parts", "use fewer parts"
             )
+    # Off the causal triangle, cuDNN's formula would reward distance, where ours penalises it.
+    is_two_sided = node.use_alibi_mask and node.right_bound != 0
+    if is_two_sided and node.implementation is not AttentionImplementation.AUTO:
+        yield view.unsupported(
+            f"cuDNN's {node.implementation.name} engine has ALiBi only under a causal mask",
+            "pass use_causal_mask=True, or leave out implementation to add -slope * |i - j|",
+        )
     if node.stats_use_log2 and "Stats" not in view.outputs:
         yield view.invalid("stats_use_log2 would have no effect", "pass generate_stats=True")

@@ -8,6 +8,7 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS,
 from sdpa_graph.nodes.expanded import Step
 from sdpa_graph.nodes.ops import Op, TypeRule
 from sdpa_graph.nodes.primitives import (
+    MAX_PARTS,
     Amax,
     Broadcast,
     Gather,
@@ -31,7 +32,6 @@ _FIXED_TYPES = {
     Op.RANDOM_BITS: (INT32, (INT64, INT32, INT32)),
 }
 _ON_INTEGERS = (Op.FLOORDIV, Op.FLOORMOD, Op.SHIFT_RIGHT)
-_MAX_PARTS = 2**16
 _LEAVES = (Input, Constant, Parameter, Index)
 
 
@@ -133,10 +133,10 @@ def _matmul(left: Value, right: Value, summation: Summation) -> str:
         return "matrices of one rank that can be multiplied, in batches that broadcast"
     parts, part_size = summation.parts, summation.part_size
     if part_size is None:
-        is_sound = parts is None or 0 < parts <= _MAX_PARTS
+        is_sound = parts is None or 0 < parts <= MAX_PARTS
     else:
-        is_sound = parts is None and a[-1] <= part_size * _MAX_PARTS
-    return _unless(is_sound, f"1 to {_MAX_PARTS} parts, by their number or by their size")
+        is_sound = parts is None and a[-1] <= part_size * MAX_PARTS
+    return _unless(is_sound, f"1 to {MAX_PARTS} parts, by their number or by their size")
 
 
 def _reduce(x: Value, kind: object, axis: int, size: int) -> str:

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 from sdpa_graph.frontend.attention_options import read_options
 from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.enums import AttentionImplementation
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
-from sdpa_graph.nodes.enums import DiagonalAlignment
+from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
 from sdpa_graph.nodes.operations import IndexNode
 from sdpa_graph.nodes.tensor import Tensor
 

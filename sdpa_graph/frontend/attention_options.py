@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdpa_graph.frontend.arguments import as_flag, as_int, as_member, wrong_type
-from sdpa_graph.frontend.enums import AttentionImplementation
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import CALLBACKS, AttentionNode, Sdpa, SdpaBackward, captured_ports
-from sdpa_graph.nodes.enums import DiagonalAlignment
+from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
 
 # The 16-bit and the FP8 methods spell these differently. Within each, the later one wins.
 _LEFT_EDGE = ("sliding_window_length", "sliding_window", "diagonal_band_left_bound", "left_bound")
@@ -43,12 +42,11 @@ def read_options(kind: type[AttentionNode], arguments: Mapping[str, Any]) -> Opt
     """Malformed and contradictory options raise RuntimeError, as they do in cuDNN frontend."""
     given = {name: value for name, value in arguments.items() if _is_given(name, value)}
     has_stats = issubclass(kind, Sdpa) and _wants_stats(kind, given)
-    implementation = given.pop("implementation", AttentionImplementation.AUTO)
-    as_member(implementation, AttentionImplementation, "implementation")
-
     fields = _take_band(kind, given) | _take_scale(kind, given) | _take_dropout(kind, given)
     fields |= {name: bool(given.pop(name)) for name in _FLAGS if name in given}
     fields |= {name: as_int(given.pop(name), name) for name in _COUNTS if name in given}
+    if (engine := given.pop("implementation", None)) is not None:
+        fields["implementation"] = as_member(engine, AttentionImplementation, "implementation")
     if "alibi_slopes" in given:
         fields["use_alibi_mask"] = True
     callbacks = _take_callbacks(kind, given)

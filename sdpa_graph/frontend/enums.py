@@ -5,14 +5,6 @@ from enum import auto
 from sdpa_graph.nodes.enums import PublicEnum
 
 
-class AttentionImplementation(PublicEnum):
-    """cuDNN's engines for one formula. Here all three compile alike."""
-
-    AUTO = auto()
-    COMPOSITE = auto()
-    UNIFIED = auto()
-
-
 class HeurMode(PublicEnum):
     A = auto()
     B = auto()

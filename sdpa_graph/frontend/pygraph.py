@@ -14,7 +14,7 @@ from sdpa_graph.frontend.saving import Saving
 from sdpa_graph.frontend.serializing import Serializing
 from sdpa_graph.frontend.targeting import Targeting
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.serialization import read_graph
+from sdpa_graph.serialization import read_graph, write_graph
 
 
 class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Serializing, Saving):
@@ -66,7 +66,7 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Serializing,
 
     def key(self) -> int:
         """A 64-bit hash of the declarations and the target options, alike in every process."""
-        text = f"{self.to_json()}{self._targeting}"
+        text = f"{write_graph(self._declared())}{self._targeting}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 

@@ -5,7 +5,13 @@ Files outlive releases: a new key needs a new VERSION. In older files it takes i
 
 from sdpa_graph.nodes.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
 from sdpa_graph.nodes.dtypes import DataType
-from sdpa_graph.nodes.enums import DiagonalAlignment, ReductionMode, ReshapeMode, ScalarType
+from sdpa_graph.nodes.enums import (
+    AttentionImplementation,
+    DiagonalAlignment,
+    ReductionMode,
+    ReshapeMode,
+    ScalarType,
+)
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import (
     GatherNode,
@@ -39,7 +45,7 @@ from sdpa_graph.serialization.steps import STEP
 
 FORMAT = "sdpa_graph"
 VERSION = 3
-VERSION_WITHOUT_EXPANSIONS = 2
+_FIRST_WITH_EXPANSIONS = 3
 
 _DATA_TYPE = member_of(DataType)
 
@@ -91,6 +97,7 @@ _FORWARD = _ATTENTION | {
     "unfuse_fma": _SWITCH,
     "kv_splits": _COUNT,
     "kv_split_size": _COUNT,
+    "implementation": since(3, member_of(AttentionImplementation)),
 }
 _BACKWARD = _ATTENTION | {"use_deterministic_algorithm": _SWITCH}
 _EXPANDED = _COMMON | {
@@ -124,7 +131,7 @@ def contents(tensor: Codec, node: Codec) -> dict[str, Codec]:
 
 
 def kinds_of(version: int) -> dict[str, type[Node]]:
-    has_expansions = version > VERSION_WITHOUT_EXPANSIONS
+    has_expansions = version >= _FIRST_WITH_EXPANSIONS
     return {kind.KIND: kind for kind in NODE_FIELDS if has_expansions or kind is not ExpandedNode}
 
 

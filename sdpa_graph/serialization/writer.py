@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.serialization.codecs import write_record
 from sdpa_graph.serialization.schema import (
@@ -13,7 +12,6 @@ from sdpa_graph.serialization.schema import (
     NODE_FIELDS,
     TENSOR_FIELDS,
     VERSION,
-    VERSION_WITHOUT_EXPANSIONS,
 )
 
 _INDENT = "  "
@@ -21,10 +19,7 @@ _ENCODER = json.JSONEncoder(allow_nan=False)
 
 
 def write_graph(graph: Graph) -> str:
-    """In the oldest version that loses nothing, so that the most releases can read it."""
-    is_expanded = any(isinstance(node, ExpandedNode) for node in graph.nodes)
-    version = VERSION if is_expanded else VERSION_WITHOUT_EXPANSIONS
-    header = {"format": FORMAT, "version": version, **write_record(graph, GRAPH_FIELDS)}
+    header = {"format": FORMAT, "version": VERSION, **write_record(graph, GRAPH_FIELDS)}
     tensors = [write_record(tensor, TENSOR_FIELDS) for tensor in graph.tensors]
     nodes = [
         {"kind": node.KIND, **write_record(node, NODE_FIELDS[type(node)])} for node in graph.nodes

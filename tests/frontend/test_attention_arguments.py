@@ -69,13 +69,13 @@ def test_positional_arguments_are_in_cudnn_order(method):
     ],
 )
 def test_each_argument_leaves_its_mark_on_the_graph(method, argument):
-    texts = []
+    keys = []
     for is_given in (False, True):
         graph, arguments = attention_inputs(method)
         option = {argument: some_value(argument, arguments["q"])} if is_given else {}
         getattr(graph, method)(**arguments, **option)
-        texts.append(graph.to_json())
-    assert texts[0] != texts[1]
+        keys.append(graph.key())
+    assert keys[0] != keys[1]
 
 
 def test_all_four_methods_take_the_same_options():

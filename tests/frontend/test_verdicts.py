@@ -64,3 +64,12 @@ def test_an_axis_of_size_1_may_have_any_stride(runner):
     y.set_stride((99990001, 1))
     source = torch.arange(8.0, device=runner.device)[None]
     assert torch.equal(graph(x=source)["y"], 2 * source)
+
+
+@pytest.mark.parametrize("method", ["sdpa", "sdpa_fp8"])
+@pytest.mark.parametrize("engine", sg.attention_implementation)
+def test_an_engine_of_cudnn_has_alibi_only_under_a_causal_mask(method, engine):
+    options = {"use_alibi_mask": True, "implementation": engine}
+    assert attention(method, options=options | {"use_causal_mask": True})[0].check().ok
+    problems = attention(method, options=options)[0].check().problems
+    assert [problem.unsupported for problem in problems] == [True] * (engine.name != "AUTO")

@@ -103,7 +103,10 @@ INVALID = [
     ((F,), "block_mask and a compute", BLOCKS | {"graph_types": [FLOAT]}, {"block_mask": None}),
     ((F,), "and a compute", BLOCKS | {"compute_data_type": HALF}, {"compute_data_type": FLOAT}),
 ]
+ENGINES = {engine.name: {"implementation": engine} for engine in sg.attention_implementation}
 UNSUPPORTED = [
+    ((F,), "COMPOSITE engine has no block_mask", BLOCKS | ENGINES["COMPOSITE"], ENGINES["UNIFIED"]),
+    ((F,), "does not take dropout and Stats", DROPOUT | ENGINES["UNIFIED"], ENGINES["COMPOSITE"]),
     (ALL, r"k has stride \(.*, 2\)", {"strided": ["k"]}, {"strided": []}),
     (ALL, "(O|dV) has stride", {"strided": ["O", "dV"]}, {"strided": ["Stats"]}),
     (ALL, "4 query heads cannot share 3 key", {"h": (4, 3, 2)}, {"h": (4, 1, 2)}),

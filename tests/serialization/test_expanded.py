@@ -13,7 +13,7 @@ from sdpa_graph.serialization.steps import ATTRIBUTES
 from tests.frontend.graphs import doubling, new_graph
 from tests.serialization.test_json import VERSION_1
 
-VERSION_3 = VERSION_1.with_name("version_3.json")
+EXPANDED_3 = VERSION_1.with_name("version_3_expanded.json")
 
 
 def every_primitive():
@@ -47,7 +47,7 @@ def inputs_of_every_primitive():
 
 def edited(kind, edit):
     """Version 3's file, with one change to the first step of this kind."""
-    document = json.loads(VERSION_3.read_bytes())
+    document = json.loads(EXPANDED_3.read_bytes())
     steps = document["nodes"][0]["steps"]
     number = next(n for n, step in enumerate(steps) if step["primitive"] == kind)
     steps[number] |= edit(steps[number], number) if callable(edit) else edit
@@ -59,13 +59,13 @@ def test_the_format_covers_every_primitive_and_attribute():
     abstract = {Value, primitives.Unary, primitives.Indexed}
     assert set(ATTRIBUTES) == {*classes, Constant, Parameter, Pointwise} - abstract
     assert all(list(saved) == attribute_names(kind) for kind, saved in ATTRIBUTES.items())
-    [node] = sg.from_json(VERSION_3.read_bytes())._declared().nodes
+    [node] = sg.from_json(EXPANDED_3.read_bytes())._declared().nodes
     assert {step.primitive for step in node.steps} == set(ATTRIBUTES)
 
 
 def test_version_3_stays_readable():
-    loaded = sg.from_json(VERSION_3.read_bytes(), backend="reference")
-    assert loaded.to_json() == VERSION_3.read_text(encoding="utf-8")
+    loaded = sg.from_json(EXPANDED_3.read_bytes(), backend="reference")
+    assert loaded.to_json() == EXPANDED_3.read_text(encoding="utf-8")
     inputs = inputs_of_every_primitive()
     torch.testing.assert_close(loaded(**inputs), every_primitive()(**inputs))
 
@@ -157,7 +157,7 @@ def test_a_step_that_does_not_fit_its_operands_never_reaches_a_kernel(kind, edit
     ],
 )
 def test_ports_results_and_lengths_must_agree(edit, message):
-    document = json.loads(VERSION_3.read_bytes())
+    document = json.loads(EXPANDED_3.read_bytes())
     document["nodes"][0] |= edit(document["nodes"][0])
     assert message in str(sg.from_json(json.dumps(document)).check())
 

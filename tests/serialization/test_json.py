@@ -13,11 +13,12 @@ from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.serialization.schema import NODE_FIELDS, TENSOR_FIELDS
-from tests.frontend.graphs import attention_inputs, doubling, required_ports
+from tests.frontend.graphs import attention, attention_inputs, doubling, required_ports
 
 # Users have files like these. They must stay readable, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version_1.json")
 VERSION_2 = VERSION_1.with_name("version_2.json")
+VERSION_3 = VERSION_1.with_name("version_3.json")
 
 
 def of_version_1():
@@ -46,6 +47,10 @@ def of_version_1():
     flat = graph.reshape(peak, reshape_mode=sg.reshape_mode.LOGICAL).set_dim([8])
     graph.slice(flat, [slice(None, 1, -2)]).set_output(True).set_name("y")
     return graph
+
+
+def of_version_3():
+    return attention(options={"implementation": sg.attention_implementation.UNIFIED})[0]
 
 
 def every_kind():
@@ -124,7 +129,9 @@ def test_a_round_trip_loses_nothing_and_validating_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("path", "build"), [(VERSION_1, of_version_1), (VERSION_2, every_kind)], ids=["1", "2"]
+    ("path", "build"),
+    [(VERSION_1, of_version_1), (VERSION_2, every_kind), (VERSION_3, of_version_3)],
+    ids=["1", "2", "3"],
 )
 def test_each_version_stays_readable(path, build):
     loaded = sg.from_json(path.read_bytes())
@@ -174,9 +181,9 @@ def test_a_loaded_graph_runs_and_can_be_extended():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 4, "more": 0', "$.version: version 4 is newer than 3"),
-        ('"version": 2', '"version": 0', "$.version: there is no version 0"),
-        ('"version": 2', '"version": "1"', '$.version: expected an integer, found "1"'),
+        ('"version": 3', '"version": 4, "more": 0', "$.version: version 4 is newer than 3"),
+        ('"version": 3', '"version": 0', "$.version: there is no version 0"),
+        ('"version": 3', '"version": "1"', '$.version: expected an integer, found "1"'),
         ('"sdpa_graph"', '"onnx"', '$.format: expected one of sdpa_graph, found "onnx"'),
         ('"format"', '"form"', "$: missing key 'format'"),
         ('"in_1": 1', '"in_1": 2', "$.nodes[0]: there is a cycle: 'mul.0' -> 'mul.0'"),
@@ -194,13 +201,13 @@ def test_a_loaded_graph_runs_and_can_be_extended():
         ('"in_1": 1', '"in_1": 3', "$.nodes[0].inputs.in_1: there is no tensor 3"),
         ('"in_1": 1', '"in_1": -1', "$.nodes[0].inputs.in_1: there is no tensor -1"),
         ('"in_1": 1', '"in_0": 1', "$.nodes[0].inputs: duplicate key 'in_0'"),
-        ('"version": 2', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
+        ('"version": 3', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
         ('"ragged_offset": null', '"ragged_offset": 9', "ragged_offset: there is no tensor 9"),
-        ('"pointwise"', '"expanded"', "$.nodes[0].kind: expected one of sdpa,"),
+        ('"pointwise"', '"softmax"', "$.nodes[0].kind: expected one of sdpa,"),
         ('"in_1": 1', '"a\\n": 3', '$.nodes[0].inputs["a\\n"]: there is no tensor 3'),
         ('"name": "x"', '"name": "\\ud800"', "$.tensors[0].name: expected text with no lone"),
         ("]\n}", "]\n} {}", "line 16, column 3: not JSON: more text follows"),
-        ('"version": 2,', '"version": 2', "line 4, column 3: not JSON"),
+        ('"version": 3,', '"version": 3', "line 4, column 3: not JSON"),
     ],
 )
 def test_a_malformed_file_is_refused_with_the_place(old, new, message):

@@ -1,5 +1,6 @@
 """Past a limit a file is refused, and up to it the work is in proportion to the file."""
 
+import gc
 import json
 import re
 import subprocess
@@ -94,6 +95,9 @@ def calls_to_load_and_save(graph, plans):
     document = json.loads(graph.to_json())
     text = json.dumps(document | {"nodes": document["nodes"][::-1]})
     calls = count()
+    # A value that is still interned costs fewer calls, so none may be collected by chance.
+    gc.collect()
+    gc.disable()
     sys.setprofile(lambda *_: next(calls))
     try:
         loaded = sg.from_json(text, target="sm_90", backend="interpreter")
@@ -102,6 +106,7 @@ def calls_to_load_and_save(graph, plans):
             loaded.explain()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return next(calls)
 
 

@@ -19,10 +19,12 @@ def test_the_published_schema_is_the_reader_s():
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_the_file_of_each_version_conforms(version):
-    document = json.loads(Path(__file__).with_name(f"version_{version}.json").read_bytes())
-    assert document["version"] == version
-    VALIDATOR.validate(document)
+def test_the_files_of_each_version_conform(version):
+    paths = Path(__file__).parent.glob(f"version_{version}*.json")
+    documents = [json.loads(path.read_bytes()) for path in paths]
+    assert {document["version"] for document in documents} == {version}
+    for document in documents:
+        VALIDATOR.validate(document)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +35,8 @@ def test_the_file_of_each_version_conforms(version):
         ("[4, 8]", "[4, 8.5]"),
         ('"MUL"', '"TIMES"'),
         ('"pointwise"', '"matmul"'),
-        ('"version": 2', '"version": 1'),
-        ('"version": 2', '"version": 4'),
+        ('"version": 3', '"version": 1'),
+        ('"version": 3', '"version": 4'),
     ],
 )
 def test_what_the_reader_refuses_does_not_conform(old, new):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from sdpa_graph.nodes.attention import PAGE_TABLES
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT
 from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import GatherNode, PointwiseMode, PointwiseNode
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 from sdpa_graph.passes.validate.cudnn_rules.rule import ALL, B8, F8, B, F, Rule
@@ -58,6 +59,8 @@ EXTENSIONS = (
 
 def foreign_operations(view: NodeView) -> Iterator[Problem]:
     match view.node:
+        case ExpandedNode():
+            yield view.unsupported("an expanded graph is not in cuDNN", "check its original")
         case GatherNode():
             yield view.unsupported("gather is not in cuDNN", "pass the gathered values as a tensor")
         case PointwiseNode(mode=PointwiseMode.FLOOR_DIV):

@@ -3,7 +3,14 @@
 import math
 from collections.abc import Callable, Container, Iterable
 
-from sdpa_graph.nodes.attention import COLUMNS, HEADS, PAGE_TABLES, AttentionNode, is_scale_port
+from sdpa_graph.nodes.attention import (
+    COLUMNS,
+    HEADS,
+    PAGE_TABLES,
+    AttentionNode,
+    Sdpa,
+    is_scale_port,
+)
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.passes.validate.node_view import NodeView
@@ -23,6 +30,7 @@ class Facts:
         self.d = view.dims["q"][COLUMNS], view.dims["v"][COLUMNS]
         self.left, self.right = node.left_bound, node.right_bound
         self.max_keys = node.paged_attention_max_seq_len_kv
+        self.engine = node.implementation.name if isinstance(node, Sdpa) else "AUTO"
         self.is_padded = node.use_padding_mask
         self.is_paged = any(map(node.is_paged, PAGE_TABLES))
         self.is_bottom_right = (

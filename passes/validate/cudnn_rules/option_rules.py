@@ -94,7 +94,19 @@ _OTHERS = (
     ),
     Rule(
         F,
-        lambda n: n.given("block_mask") and n.needs_composite_engine(),
+        lambda n: n.engine == "COMPOSITE" and n.given("block_mask"),
+        "cuDNN's COMPOSITE engine has no block_mask",
+        "leave out implementation",
+    ),
+    Rule(
+        F,
+        lambda n: n.engine == "UNIFIED" and n.needs_composite_engine(),
+        "cuDNN's UNIFIED engine does not take {found}",
+        "leave out implementation",
+    ),
+    Rule(
+        F,
+        lambda n: n.engine == "AUTO" and n.given("block_mask") and n.needs_composite_engine(),
         "no engine of cuDNN has both block_mask and {found}",
         "do without one of them",
         unsupported=False,

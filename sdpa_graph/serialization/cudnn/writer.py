@@ -46,7 +46,17 @@ _UNUSED = {
     "padding_value": 0.0,
 }
 # A node's fields that are written in another form, or say nothing of what it computes.
-_APART = ("name", "inputs", "outputs", "source", "mode", "parameters", "axis", "slices")
+_APART = (
+    "name",
+    "inputs",
+    "outputs",
+    "source",
+    "mode",
+    "parameters",
+    "axis",
+    "slices",
+    "implementation",
+)
 
 
 def write_cudnn_dump(graph: Graph) -> str:
