@@ -13,8 +13,8 @@ from sdpa_graph.backends.triton.emit import emit
 
 FOLDER = Path(__file__).parent
 SAMPLES = {
-    "declared": [FOLDER / "version_1.json", FOLDER / "version_2.json"],
-    "expanded": [FOLDER / "version_3.json"],
+    "declared": sorted(FOLDER.glob("version_?.json")),
+    "expanded": [FOLDER / "version_3_expanded.json"],
     "dumps": sorted(FOLDER.glob("cudnn_dumps/*/*.json")),
 }
 
