@@ -30,7 +30,7 @@ CUDNN_ORDER = {
         diagonal_alignment left_bound right_bound use_deterministic_algorithm dropout
         compute_data_type name sink_token dSink_token""",
 }
-NOT_OPTIONS = ("self", "is_inference", "generate_stats", "implementation")
+NOT_OPTIONS = ("self", "is_inference", "generate_stats")
 
 
 def parameters(method):
@@ -48,6 +48,7 @@ def some_value(argument, tensor):
         "diagonal_alignment": sg.diagonal_alignment.BOTTOM_RIGHT,
         "compute_data_type": sg.data_type.FLOAT,
         "name": "attention",
+        "implementation": sg.attention_implementation.UNIFIED,
         "dropout": (0.1, tensor, tensor),
         "captured_gradients": {tensor: tensor},
     }.get(argument, 3 if is_count else (lambda graph, x, *_: x) if is_callback else tensor)
