@@ -170,7 +170,7 @@ def keys_of(monkeypatch):
         return compile_plan(rig_of(add_nodes, case).plan_for(portable=portable))
 
     class Entry(str):
-        shared_bytes = 0
+        shared_bytes = tensor_memory_columns = 0
 
     monkeypatch.setattr(store, "read", Entry)
     monkeypatch.delattr(compiler, "_compile")
