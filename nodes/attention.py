@@ -53,6 +53,9 @@ class AttentionNode(Node):
     def is_paged(self, port: str) -> bool:
         return PAGE_TABLES.get(port) in self.inputs
 
+    def max_total_seq_len(self, side: str) -> int | None:
+        return self.max_total_seq_len_q if side == "q" else self.max_total_seq_len_kv
+
     def score_shape(self, dims: Mapping[str, Shape]) -> Shape:
         """(b, h_q, s_q, s_kv) from the dims on the ports, or () if those are malformed."""
         tables = {port: dims[table] for port, table in PAGE_TABLES.items() if table in dims}

@@ -1,7 +1,8 @@
-"""Tensors as a graph declares them, and facts about strided layouts."""
+"""Tensors as a graph declares them, and facts about shapes and strided layouts."""
 
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import ScalarType
@@ -56,6 +57,23 @@ class Tensor:
             step for size, step in zip(self.dim[1:-1], self.stride[1:-1], strict=True) if size > 1
         )
         return math.gcd(lanes, self.dim[-1], *steps)
+
+
+def broadcast_together(*shapes: Shape) -> bool:
+    aligned = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return all(len(set(sizes) - {1}) <= 1 for sizes in aligned)
+
+
+def broadcasts_to(shape: Shape, to: Shape) -> bool:
+    aligned = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, whole) for size, whole in aligned)
+
+
+def matches_dim(shape: Shape, dim: Shape) -> bool:
+    """A scalar or a vector may leave out the axes of size 1: lengths are (b,) or (b, 1, 1, 1)."""
+    if len(shape) > 1:
+        return shape == dim
+    return [size for size in shape if size != 1] == [size for size in dim if size != 1]
 
 
 def row_major(shape: Shape) -> Shape:

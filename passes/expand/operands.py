@@ -36,7 +36,7 @@ def sequence_length(node: AttentionNode, ports: Ports, side: str) -> Value | Non
     if length is None:
         return None
     length = cast(length, INT32)
-    total = node.max_total_seq_len_q if side == "q" else node.max_total_seq_len_kv
+    total = node.max_total_seq_len(side)
     if total is None or total >= 2**31:
         return length
     return apply(Op.SHARE, length, Parameter(f"total_{side}", total, INT32))

@@ -43,9 +43,9 @@ def attention_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]
 
 def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     given = [port for port in LENGTH_PORTS if port in view.inputs]
-    totals = {"q": node.max_total_seq_len_q, "kv": node.max_total_seq_len_kv}
     missing = []
-    for side, total in totals.items():
+    for side in ("q", "kv"):
+        total = node.max_total_seq_len(side)
         own = [port for port in given if port.endswith(f"_{side}")]
         if not own:
             missing.append(f"seq_len_{side}")

@@ -26,7 +26,7 @@ from sdpa_graph.nodes.dtypes import (
 )
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.targets import MAX_FEATURES
-from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.tensor import Shape, broadcasts_to
 from sdpa_graph.passes.validate.node_view import NodeView
 
 _AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
@@ -108,20 +108,15 @@ def _pages(view: NodeView, scores: Shape) -> Iterator[Problem]:
                 )
 
 
-def _broadcasts(dim: Shape, shape: Shape) -> bool:
-    aligned = zip(dim[::-1], shape[::-1], strict=False)
-    return len(dim) <= len(shape) and all(size in (1, whole) for size, whole in aligned)
-
-
 def _expectation(port: str, dim: Shape, dims: dict[str, Shape], scores: Shape) -> str:
     """What an option's tensor must be, if it is not."""
     batch, heads, queries, keys = scores
     is_one = math.prod(dim) == 1 and len(dim) <= 4
     if port in ("bias", "dBias", "attn_mask", "dropout_mask", *CALLBACKS):
-        return "" if _broadcasts(dim, scores) else f"broadcast to the scores' {scores}"
+        return "" if broadcasts_to(dim, scores) else f"broadcast to the scores' {scores}"
     if port in ("attn_scale", "alibi_slopes", "sink_token"):
         shape = batch, heads, 1, 1
-        return "" if _broadcasts(dim, shape) else f"broadcast to {shape}"
+        return "" if broadcasts_to(dim, shape) else f"broadcast to {shape}"
     if port in ("seed", "offset", "dropout_scale", "dropout_scale_inv"):
         return "" if is_one else "be (1, 1, 1, 1)"
     if port in ("seq_len_q", "seq_len_kv"):
@@ -130,7 +125,7 @@ def _expectation(port: str, dim: Shape, dims: dict[str, Shape], scores: Shape) -
         return "" if dim in ((batch + 1,), (batch + 1, 1, 1, 1)) else f"be {(batch + 1, 1, 1, 1)}"
     if port == "block_mask":
         blocks = -(-queries // MASK_BLOCK), -(-keys // (8 * MASK_BLOCK))
-        fits = len(dim) == 4 and dim[ROWS:] == blocks and _broadcasts(dim[:ROWS], (batch, heads))
+        fits = len(dim) == 4 and dim[ROWS:] == blocks and broadcasts_to(dim[:ROWS], (batch, heads))
         return "" if fits else f"be {(batch, heads, *blocks)}, or 1 along the batch or the heads"
     if is_scale_port(port) and not is_one:
         owner = port[-1].lower()

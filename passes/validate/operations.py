@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
@@ -19,7 +18,7 @@ from sdpa_graph.nodes.operations import (
     SliceNode,
     TransposeNode,
 )
-from sdpa_graph.nodes.tensor import memory_walk
+from sdpa_graph.nodes.tensor import broadcast_together, memory_walk
 from sdpa_graph.passes.infer import KEEP_INTEGERS, PREDICATES, result_shapes
 from sdpa_graph.passes.validate.node_view import NodeView
 
@@ -89,8 +88,7 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
 
 def _broadcasting(view: NodeView, ports: Iterable[str]) -> Iterator[Problem]:
     dims = [view.dims[port] for port in ports]
-    aligned_axes = zip_longest(*(dim[::-1] for dim in dims), fillvalue=1)
-    if any(len(set(sizes) - {1}) > 1 for sizes in aligned_axes):
+    if not broadcast_together(*dims):
         yield view.invalid(
             f"dims {' and '.join(map(str, dims))} do not broadcast",
             "on each axis the sizes must be equal or 1",

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.expanded import Step
@@ -23,7 +22,7 @@ from sdpa_graph.nodes.primitives import (
     Summation,
     Transpose,
 )
-from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.tensor import Shape, broadcast_together, broadcasts_to
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, apply, cast
 from sdpa_graph.passes.validate.tensors import FLOAT_MAX, MAX_AXES, MAX_AXIS_SIZE
 
@@ -64,16 +63,6 @@ def _unless(holds: bool, need: str) -> str:
     return "" if holds else need
 
 
-def _agree(*shapes: Shape) -> bool:
-    aligned = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return all(len(set(sizes) - {1}) <= 1 for sizes in aligned)
-
-
-def _stretches(shape: Shape, to: Shape) -> bool:
-    aligned = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(size in (1, whole) for size, whole in aligned)
-
-
 def _divides(part: int, whole: int) -> bool:
     return part > 0 and whole % part == 0
 
@@ -100,7 +89,7 @@ def _index(rank: int, axis: int, size: int) -> str:
 
 
 def _pointwise(*args: Value, op: Op, type: DataType) -> str:
-    if not _agree(*(arg.shape for arg in args)):
+    if not broadcast_together(*(arg.shape for arg in args)):
         return "operands that broadcast"
     if not _is_typed(op, type, tuple(arg.dtype for arg in args)):
         return f"the types that {op.name} takes and gives, with each cast a step of its own"
@@ -129,7 +118,7 @@ def _matmul(left: Value, right: Value, summation: Summation) -> str:
     if not left.dtype.is_float or (len(dtypes) > 1 and not dtypes <= set(FP8)):
         return "operands of one float type, or of FP8's two"
     a, b = left.shape, right.shape
-    if not (len(a) == len(b) >= 2 and a[-1] == b[-2] and _agree(a[:-2], b[:-2])):
+    if not (len(a) == len(b) >= 2 and a[-1] == b[-2] and broadcast_together(a[:-2], b[:-2])):
         return "matrices of one rank that can be multiplied, in batches that broadcast"
     parts, part_size = summation.parts, summation.part_size
     if part_size is None:
@@ -150,13 +139,13 @@ def _amax(x: Value, dim: Shape) -> str:
 
 
 def _gather(x: Value, *indices: Value) -> str:
-    fits = _agree(*(index.shape for index in indices))
+    fits = broadcast_together(*(index.shape for index in indices))
     are_integers = all(index.dtype in INTEGERS for index in indices)
     return _unless(fits and are_integers, "INT32 or INT64 indices that broadcast")
 
 
 def _scatter(x: Value, *indices: Value, dim: Shape) -> str:
-    fits = all(index.dtype in INTEGERS and _stretches(index.shape, x.shape) for index in indices)
+    fits = all(index.dtype in INTEGERS and broadcasts_to(index.shape, x.shape) for index in indices)
     need = "FLOAT or INT64 terms, and INT32 or INT64 indices that broadcast to them"
     return _unless(fits and bool(dim) and x.dtype in (FLOAT, INT64), need)
 
@@ -171,7 +160,8 @@ def _reshape(x: Value, dim: Shape) -> str:
 
 def _broadcast(x: Value, dim: Shape) -> str:
     return _unless(
-        _stretches(x.shape, dim) and dim != x.shape, "a larger dim that its operand broadcasts to"
+        broadcasts_to(x.shape, dim) and dim != x.shape,
+        "a larger dim that its operand broadcasts to",
     )
 
 

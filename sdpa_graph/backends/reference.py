@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch
 
 from sdpa_graph.backends import reference_philox
-from sdpa_graph.backends.torch_interop import on_stream, torch_dtype
+from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import (
@@ -114,8 +114,7 @@ def _view(address: int, tensor: Tensor, device: torch.device) -> torch.Tensor:
     else:
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    # The stride of an axis of size 1 may be negative, which torch forbids.
-    stride = [abs(step) for step in tensor.stride]
+    stride = torch_stride(tensor.stride)
     return raw.view(torch_dtype(tensor.data_type)).as_strided(tensor.dim, stride)
 
 

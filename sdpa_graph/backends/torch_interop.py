@@ -1,15 +1,21 @@
-"""Torch's counterparts of a data type and of a raw stream."""
+"""Torch's counterparts of a data type, a stride and a raw stream."""
 
 from contextlib import AbstractContextManager
 
 import torch
 
 from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.tensor import Shape
 
 
 def torch_dtype(dtype: DataType) -> torch.dtype:
     found: torch.dtype = getattr(torch, dtype.torch_name)
     return found
+
+
+def torch_stride(stride: Shape) -> Shape:
+    """The stride of an axis of size 1 may be negative, which torch forbids."""
+    return tuple(map(abs, stride))
 
 
 def on_stream(stream: int, gpu: torch.device | int) -> AbstractContextManager[object]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.backends.torch_interop import torch_dtype, torch_stride
 from sdpa_graph.frontend import torch_call
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.handles import get_stream
@@ -41,8 +41,7 @@ def _device(signature: Signature, plan: ExecutionPlan, given: Mapping[GraphTenso
 
 
 def _empty(tensor: Tensor, device: int) -> torch.Tensor:
-    # The stride of an axis of size 1 may be negative, which torch forbids.
-    dim, stride = tensor.dim, tuple(map(abs, tensor.stride))
+    dim, stride = tensor.dim, torch_stride(tensor.stride)
     elements = span(dim, stride)
     if tensor.is_ragged:  # its batch stride is unused, and so need not leave room for anything
         sequence = max(size * step for size, step in zip(dim[1:], stride[1:], strict=True))

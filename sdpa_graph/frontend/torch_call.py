@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from sdpa_graph.backends.torch_interop import on_stream, torch_dtype
+from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.plans import device_name
 from sdpa_graph.frontend.signature import Signature, Slot
 from sdpa_graph.frontend.targeting import Backend
-from sdpa_graph.nodes.tensor import Shape, Tensor
+from sdpa_graph.nodes.tensor import Shape, Tensor, matches_dim
 
 Tensors = dict[str, torch.Tensor]
 
@@ -77,11 +77,9 @@ def _default_device(backend: Backend) -> int:
 
 
 def _empty(slot: Slot, device: int) -> torch.Tensor:
-    # The stride of an axis of size 1 may be negative, which torch forbids.
-    stride = [abs(step) for step in slot.tensor.stride]
     return torch.empty_strided(
         slot.tensor.dim,
-        stride,
+        torch_stride(slot.tensor.stride),
         dtype=torch_dtype(slot.tensor.data_type),
         device=device_name(device),
     )
@@ -113,7 +111,7 @@ def _mismatches(slot: Slot, tensor: torch.Tensor, device: int) -> Iterator[str]:
                 f"{name} has shape {shape} and strides {stride}, "
                 f"which is not how stride {declared.stride} lays out dim {declared.dim}"
             )
-    elif not _same_shape(shape, declared.dim):
+    elif not matches_dim(shape, declared.dim):
         yield f"{name} has shape {shape}, but is declared with dim {declared.dim}"
     elif stride != declared.stride:
         if _steps(shape, stride) != _steps(declared.dim, declared.stride):
@@ -132,13 +130,6 @@ def _has_rows_of(tensor: torch.Tensor, declared: Tensor) -> bool:
     """A flat buffer will do for a ragged tensor. Any other must have the declared strides."""
     steps = {step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1}
     return steps <= {1} or steps <= set(declared.stride)
-
-
-def _same_shape(shape: Shape, dim: Shape) -> bool:
-    """A scalar or a vector may leave out the axes of size 1: lengths are (b,) or (b, 1, 1, 1)."""
-    if len(shape) > 1:
-        return shape == dim
-    return [size for size in shape if size != 1] == [size for size in dim if size != 1]
 
 
 def _steps(shape: Shape, stride: Shape) -> list[int]:

@@ -12,7 +12,7 @@ from sdpa_graph.frontend.signature import Signature
 from sdpa_graph.harness.memory import Memory, as_bytes, laid_out, shaped
 from sdpa_graph.harness.ragged import addressing_inputs
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.tensor import Tensor, may_overlap
+from sdpa_graph.nodes.tensor import Tensor, matches_dim, may_overlap
 
 _RESERVED_NAME = "__metadata__"
 
@@ -65,15 +65,12 @@ def write_tensors(path: Path, graph: Graph, memory: Memory, names: Mapping[int, 
 
 
 def _mismatches(name: str, values: torch.Tensor, tensor: Tensor) -> Iterator[str]:
-    def squeezed(shape: tuple[int, ...]) -> list[int]:
-        return [size for size in shape if size != 1]
-
     dtype, shape = torch_dtype(tensor.data_type), tuple(values.shape)
     if values.dtype is not dtype:
         yield f"{name!r} has dtype {values.dtype}, but is declared as {dtype}"
     elif tensor.is_ragged:
         return
-    elif shape != tensor.dim and (len(shape) > 1 or squeezed(shape) != squeezed(tensor.dim)):
+    elif not matches_dim(shape, tensor.dim):
         yield f"{name!r} has shape {shape}, but is declared with dim {tensor.dim}"
     elif may_overlap(tensor.dim, tensor.stride):
         if not as_bytes(shaped(laid_out(values, tensor), tensor)).equal(as_bytes(values)):

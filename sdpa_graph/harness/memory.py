@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from sdpa_graph.backends.torch_interop import torch_dtype
+from sdpa_graph.backends.torch_interop import torch_dtype, torch_stride
 from sdpa_graph.nodes.attention import COLUMNS, ROWS, AttentionNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.tensor import Tensor, may_overlap, span
@@ -21,8 +21,7 @@ def shaped(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:
     """A view with the declared dim and strides. A ragged tensor has none, and stays flat."""
     if tensor.is_ragged:
         return buffer
-    # The stride of an axis of size 1 may be negative, which torch forbids.
-    return buffer.as_strided(tensor.dim, [abs(step) for step in tensor.stride])
+    return buffer.as_strided(tensor.dim, torch_stride(tensor.stride))
 
 
 def laid_out(values: torch.Tensor, tensor: Tensor) -> torch.Tensor:
@@ -54,7 +53,7 @@ def longest(graph: Graph, node: AttentionNode, side: str) -> int:
 
 
 def total_bound(node: AttentionNode, side: str) -> float:
-    bound = node.max_total_seq_len_q if side == "q" else node.max_total_seq_len_kv
+    bound = node.max_total_seq_len(side)
     return math.inf if bound is None else bound
 
 
