@@ -155,8 +155,9 @@ class Execution(LifeCycle):
         # Taken out and put back, so that the least recently used comes first.
         call = self._reshaped_calls.pop((plan, overrides), None) or self._reshaped(plan, overrides)
         self._reshaped_calls[plan, overrides] = call
-        for stale in list(self._reshaped_calls)[:-_MAX_RESHAPED_CALLS]:
-            self._reshaped_calls.pop(stale, None)
+        if len(self._reshaped_calls) > _MAX_RESHAPED_CALLS:
+            for stale in list(self._reshaped_calls)[:-_MAX_RESHAPED_CALLS]:
+                self._reshaped_calls.pop(stale, None)
         for device in plan.executables.keys() - call.plan.executables.keys():
             call.plan.build(device)
         return call

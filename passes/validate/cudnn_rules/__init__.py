@@ -71,8 +71,11 @@ def _refusals(graph: Graph, target_name: str) -> Iterator[Problem]:
             yield from _empty_inputs(view)
         elif isinstance(node, AttentionNode) and node.score_shape(view.dims):
             facts = Facts(view, node)
+            problems = list(_broken(view, facts, target_name))
+            if not problems:
+                continue
             accepting = [name for name in _NVIDIA_TARGETS if not any(_broken(view, facts, name))]
-            for problem in _broken(view, facts, target_name):
+            for problem in problems:
                 yield _with_hint(problem, "cuDNN accepts the node", accepting)
 
 
