@@ -2,6 +2,9 @@
 
 # ruff: noqa: N813 (cuDNN frontend spells its classes in lower case)
 
+import importlib
+from typing import TYPE_CHECKING
+
 from sdpa_graph.compat.functions import graph, graph_cache, jit
 from sdpa_graph.compat.versions import backend_version, backend_version_string
 from sdpa_graph.compat.wrapper import Graph
@@ -29,9 +32,18 @@ from sdpa_graph.nodes.errors import (
     cudnnGraphNotSupportedError,
 )
 
+if TYPE_CHECKING:
+    from sdpa_graph.pytorch.distributed import ContextParallel
+    from sdpa_graph.pytorch.fp8 import Fp8Attention
+    from sdpa_graph.pytorch.function import attention
+    from sdpa_graph.pytorch.huggingface import register_transformers
+    from sdpa_graph.pytorch.merge import merge_attention
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "ContextParallel",
+    "Fp8Attention",
     "Graph",
     "GraphFormatError",
     "InvalidGraphError",
@@ -39,6 +51,7 @@ __all__ = [
     "Problem",
     "Report",
     "__version__",
+    "attention",
     "attention_implementation",
     "backend_version",
     "backend_version_string",
@@ -56,11 +69,36 @@ __all__ = [
     "graph_cache",
     "heur_mode",
     "jit",
+    "merge_attention",
     "pygraph",
     "reduction_mode",
+    "register_transformers",
     "reshape_mode",
     "scalar_type",
     "set_stream",
     "tensor",
     "tensor_reordering",
 ]
+
+# These import torch, so each is loaded from its module of `pytorch` when it is first used.
+_WITH_TORCH = {
+    "ContextParallel": "distributed",
+    "Fp8Attention": "fp8",
+    "attention": "function",
+    "merge_attention": "merge",
+    "register_transformers": "huggingface",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_WITH_TORCH})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _WITH_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.pytorch.{_WITH_TORCH[name]}")
+        globals()[name] = getattr(module, name)
+        return globals()[name]

@@ -1,0 +1,1 @@
+"""The PyTorch layer. It builds and caches graphs, and has no kernels of its own."""

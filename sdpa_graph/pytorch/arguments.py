@@ -1,0 +1,211 @@
+"""Turns the arguments of `attention` into a checked `Call`. Dynamo can trace all of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sdpa_graph.frontend.arguments import wrong_type
+from sdpa_graph.pytorch import shapes, tracing
+from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
+from sdpa_graph.pytorch.checks import (
+    FLOATS,
+    check_backend,
+    check_flag,
+    check_tensor,
+    checked_count,
+    checked_number,
+    wrong_shape,
+)
+from sdpa_graph.pytorch.sequences import Sequences
+from sdpa_graph.pytorch.shapes import Form, Operands
+
+Window = tuple[int | None, int | None]
+Mod = Callable[..., Any]
+
+_MASK_TYPES = (torch.bool, *FLOATS)
+_ALIGNMENTS = (None, "top_left", "bottom_right")
+
+
+def prepare(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window: Window | None = None,
+    alignment: str | None = None,
+    softcap: float | None = None,
+    alibi: bool | torch.Tensor = False,
+    sinks: torch.Tensor | None = None,
+    seqlens_q: torch.Tensor | None = None,
+    seqlens_kv: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_kv: torch.Tensor | None = None,
+    max_seqlen: int | None = None,
+    max_seqlen_kv: int | None = None,
+    page_table: torch.Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    deterministic: bool = False,
+    backend: str = "auto",
+) -> tuple[Call, Form]:
+    """`Form.restore` gives the call's results the caller's shapes."""
+    check_flag("is_causal", is_causal)
+    check_flag("enable_gqa", enable_gqa)
+    check_flag("deterministic", deterministic)
+    operands, device = _typed(query, key, value)
+    if backend != "auto":
+        check_backend(backend, device)
+    is_packed, is_paged = cu_seqlens is not None, page_table is not None
+    if is_packed or is_paged:
+        operands, form = shapes.listed_operands(operands, enable_gqa, is_packed, is_paged)
+    else:
+        operands, form = shapes.dense_operands(operands, enable_gqa)
+    (q, k, v), form = shapes.with_features(operands, form)
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+
+    tensors: Tensors = {"q": q, "k": k, "v": v}
+    integers: tuple[int, ...] = (0, 0)
+    given = seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen, max_seqlen_kv, page_table
+    if _has_any(given):
+        located, batch, most_queries, most_keys = Sequences(*given).checked(q, k)
+        tensors.update(located)
+        integers, keys = (most_queries, most_keys), most_keys if is_packed or is_paged else keys
+
+    if attn_mask is not None:
+        if is_packed:
+            raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
+        if hasattr(attn_mask, "seq_len_kv"):  # a CausalBias, whose module takes seconds to import
+            is_causal, alignment = True, _alignment_of(attn_mask, alignment, queries, keys)
+        else:
+            check_tensor("attn_mask", attn_mask, _MASK_TYPES, device)
+            tensors["mask"] = shapes.four_axis_mask(attn_mask, form, (batch, heads, queries, keys))
+    if sinks is not None:
+        tensors["sinks"] = _per_head("sinks", sinks, batch, heads, device)
+    if isinstance(alibi, torch.Tensor):
+        tensors["slopes"] = _per_head("alibi", alibi, batch, heads, device)
+    elif alibi is not False and alibi is not True:
+        raise wrong_type("alibi", "True, False or a tensor of slopes", alibi)
+    if type(dropout_p) is not float or dropout_p != 0:
+        dropout_p = _add_dropout(tensors, checked_number("dropout_p", dropout_p))
+
+    program = ""
+    if score_mod is not None or mask_mod is not None:
+        program, captured, numbers = tracing.trace(score_mod, mask_mod)
+        for position, tensor in enumerate(captured):
+            tensors[captured_name(position)] = _captured(tensor, device)
+        integers = (*integers, *numbers)
+
+    left, right = (None, None) if window is None else _checked_window(window)
+    if alignment not in _ALIGNMENTS:
+        raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
+    options = Options(
+        q.dtype,
+        None if scale is None else checked_number("scale", scale),
+        dropout_p,
+        left,
+        0 if is_causal else right,
+        is_paged if alignment is None else alignment == "bottom_right",
+        None if softcap is None else _checked_softcap(softcap),
+        alibi is not False,
+        deterministic,
+        program,
+        backend,
+    )
+    return Call(tensors, options, integers), form
+
+
+def _has_any(arguments: tuple[object, ...]) -> bool:
+    for argument in arguments:  # noqa: SIM110 (a generator takes three times as long)
+        if argument is not None:
+            return True
+    return False
+
+
+def _typed(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> tuple[Operands, torch.device]:
+    """The operands in the one type that autocast, or else the caller, gives them."""
+    check_tensor("query", query, FLOATS)
+    device = query.device
+    check_tensor("key", key, FLOATS, device)
+    check_tensor("value", value, FLOATS, device)
+    if not query.is_meta:
+        kind = "cuda" if query.is_cuda else "cpu"
+        if kind == "cpu" and not query.is_cpu:
+            raise ValueError(f"query is on {device}, which is neither a GPU nor the CPU")
+        if torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+            return (query.to(dtype), key.to(dtype), value.to(dtype)), device
+    dtype = query.dtype
+    if key.dtype != dtype or value.dtype != dtype:
+        name, other = ("key", key) if key.dtype != dtype else ("value", value)
+        raise TypeError(f"{name} has dtype {other.dtype}, but query has {dtype}")
+    return (query, key, value), device
+
+
+def _alignment_of(bias: Any, alignment: str | None, queries: int, keys: int) -> str:
+    if bias.seq_len_q != queries or bias.seq_len_kv != keys:
+        raise ValueError(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    own = "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
+    if alignment is not None and alignment != own:
+        raise ValueError(f"attn_mask is aligned {own}, but alignment is {alignment!r}")
+    return own
+
+
+def _per_head(
+    name: str, tensor: torch.Tensor, batch: int, heads: int, device: torch.device
+) -> torch.Tensor:
+    check_tensor(name, tensor, FLOATS, device)
+    shape = tensor.shape
+    if len(shape) == 1 or (len(shape) == 2 and (shape[0] == 1 or shape[0] == batch)):
+        if shape[-1] == heads:
+            return tensor
+    raise wrong_shape(name, tensor, f"must be ({heads},) or ({batch}, {heads}): one for each head")
+
+
+def _add_dropout(tensors: Tensors, probability: float) -> float:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p is {probability}, but must be from 0 to 1")
+    if probability == 1:
+        tensors["v"] = tensors["v"] * 0
+        return 0.0
+    if probability > 0:
+        # Drawn from torch's generator, which checkpointing restores and CUDA graphs advance.
+        tensors["seed"] = torch.randint(2**62, (1,), device=tensors["q"].device)
+    return probability
+
+
+def _captured(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device:
+        return tensor
+    if tensor.ndim == 0 and tensor.is_cpu:  # as in torch's own ops
+        return tensor.to(device, non_blocking=True)
+    raise ValueError(
+        f"score_mod or mask_mod reads a tensor of shape {tuple(tensor.shape)} on {tensor.device}, "
+        f"but query is on {device}"
+    )
+
+
+def _checked_window(window: Window) -> Window:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise wrong_type("window", "a pair (left, right)", window)
+    left, right = window
+    return (
+        None if left is None else checked_count("window's left side", left),
+        None if right is None else checked_count("window's right side", right),
+    )
+
+
+def _checked_softcap(softcap: float) -> float:
+    softcap = checked_number("softcap", softcap)
+    if softcap <= 0:
+        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
+    return softcap

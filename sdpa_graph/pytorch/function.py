@@ -1,0 +1,89 @@
+"""`sdpa_graph.attention`."""
+
+from typing import Any, Literal
+
+import torch
+
+from sdpa_graph.pytorch.arguments import Mod, Window, prepare
+from sdpa_graph.pytorch.checks import check_flag
+from sdpa_graph.pytorch.ops import attend
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window: Window | None = None,
+    alignment: Literal["top_left", "bottom_right"] | None = None,
+    softcap: float | None = None,
+    alibi: bool | torch.Tensor = False,
+    sinks: torch.Tensor | None = None,
+    seqlens_q: torch.Tensor | None = None,
+    seqlens_kv: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_kv: torch.Tensor | None = None,
+    max_seqlen: int | None = None,
+    max_seqlen_kv: int | None = None,
+    page_table: torch.Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Attention with autograd. The positional arguments are `scaled_dot_product_attention`'s.
+
+    Args:
+        window: How many keys a query sees to the (left, right) of its own. None is unbounded.
+        alignment: Where the diagonal of `is_causal`, `window` and `alibi` lies. The default is
+            "top_left", or "bottom_right" with `page_table`.
+        softcap: Scores become `softcap * tanh(score / softcap)`, before any other change.
+        alibi: True for the standard slopes, or slopes as (heads,) or (batch, heads).
+        sinks: For each head, a logit that has no value row, as (heads,) or (batch, heads).
+        seqlens_q, seqlens_kv: How many rows of each sequence are live, as (batch,).
+        cu_seqlens, cu_seqlens_kv: Where each packed sequence starts, and the last one ends. The
+            operands are then (tokens, heads, features) or (1, heads, tokens, features).
+        max_seqlen, max_seqlen_kv: Bounds on the lengths of packed or paged sequences.
+        page_table: (batch, pages a sequence). `key` and `value` are then
+            (pages, heads, page size, features).
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, which is true for the scores to keep.
+        deterministic: Makes the gradients repeat bit for bit.
+        return_lse: Also returns each row's log-sum-exp, in fp32, which is differentiable.
+        backend: "triton", "interpreter" or "reference". "auto" is the first on a GPU, and the last
+            on the CPU.
+    """
+    if (
+        type(query) is not torch.Tensor
+        or type(key) is not torch.Tensor
+        or type(value) is not torch.Tensor
+    ):
+        if _has_dtensor(query, key, value):
+            return _attend_sharded(locals())
+    check_flag("return_lse", return_lse)
+    # fmt: off
+    call, form = prepare(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
+        softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen,
+        max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
+    )
+    # fmt: on
+    results = form.restore(*attend(call))
+    return results if return_lse else results[0]
+
+
+def _has_dtensor(*operands: torch.Tensor) -> bool:
+    """By their marks, since importing the class would take half a second."""
+    return any(hasattr(x, "device_mesh") and hasattr(x, "placements") for x in operands)
+
+
+def _attend_sharded(arguments: dict[str, Any]) -> Any:
+    from sdpa_graph.pytorch.distributed.dtensor import attend_sharded
+
+    return attend_sharded(attention, arguments)

@@ -1,0 +1,142 @@
+"""Allocates a call's results and runs its graphs: what the custom ops do on real tensors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from sdpa_graph.pytorch import graphs
+from sdpa_graph.pytorch.cache import CachedGraph
+from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
+
+_FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
+
+
+def empty_results(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    """O has Q's order of axes, so that undoing a transposition copies nothing."""
+    q, features = call.tensors["q"], call.tensors["v"].shape[3]
+    batch, heads, rows, own_features = q.shape
+    if features == own_features and q.stride(3) == 1:
+        o = torch.empty_like(q, dtype=call.options.dtype)
+    else:
+        order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
+        shape = batch, heads, rows, features
+        o = torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
+    return o, q.new_empty((batch, heads, rows), dtype=torch.float32)
+
+
+def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
+    tensors, gradients = call.tensors, {}
+    for name in wanted:
+        x, dtype = tensors[name], call.options.dtype if name in ("q", "k", "v") else None
+        keeps_order = dtype is not None and x.stride(3) == 1
+        layout = torch.preserve_format if keeps_order else torch.contiguous_format
+        gradients[gradient_name(name)] = torch.empty_like(x, dtype=dtype, memory_format=layout)
+    if "descale_q" in tensors:
+        gradients["amax_dP"] = tensors["lse"].new_empty(())
+    return gradients
+
+
+def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    o, lse = empty_results(call)
+    has_queries = _has_queries(call)
+    if not has_queries or "cu_seqlens_q" in call.tensors:  # some tokens may be in no sequence
+        o.zero_()
+        lse.fill_(-math.inf)
+    if has_queries:
+        tensors, options, integers = call if _has_keys(call) else _with_one_hidden_key(call)
+        _FORWARD(options, {**_in_rows(tensors), "o": o, "lse": lse}, integers, options.backend)
+    return o, lse
+
+
+def backward(call: Call, wanted: Sequence[str]) -> Tensors:
+    tensors, options, integers = call
+    gradients = empty_gradients(call, wanted)
+    if not (_has_queries(call) and _has_keys(call)):
+        for gradient in gradients.values():
+            gradient.zero_()
+        if "sinks" in wanted and _has_queries(call):
+            gradients["d_sinks"] = backward(_with_one_hidden_key(call), ["sinks"])["d_sinks"]
+        return gradients
+
+    is_paged = "page_table" in tensors
+    results = dict(gradients)
+    if is_paged:
+        results |= {name: _unpaged_like(call, x) for name, x in _of_keys(gradients).items()}
+    else:  # the tuned kernels compute all three
+        results = empty_gradients(call, [name for name in "qkv" if name not in wanted]) | results
+    for name, side in (("d_q", "q"), ("d_k", "kv"), ("d_v", "kv")):
+        if f"cu_seqlens_{side}" in tensors and name in gradients:
+            gradients[name].zero_()
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    _BACKWARD(options, _in_rows(tensors) | results, integers, options.backend)
+    if is_paged:
+        for name, pages in _of_keys(gradients).items():
+            _add_to_pages(pages.zero_(), results[name], tensors["page_table"])
+    return gradients
+
+
+def _has_queries(call: Call) -> bool:
+    starts = call.tensors.get("cu_seqlens_q")
+    if starts is not None and (call.integers[0] == 0 or len(starts) == 1):
+        return False
+    return call.tensors["q"].numel() > 0
+
+
+def _has_keys(call: Call) -> bool:
+    is_listed = "cu_seqlens_kv" in call.tensors or "page_table" in call.tensors
+    return (call.integers[1] if is_listed else call.tensors["k"].numel()) > 0
+
+
+def _with_one_hidden_key(call: Call) -> Call:
+    """For rows that have nothing but their sinks: a graph has no empty axis."""
+    tensors, (most_queries, *_) = call.tensors, call.integers
+    q, starts = tensors["q"], tensors.get("cu_seqlens_q")
+    batch = len(q) if starts is None else len(starts) - 1
+    of_queries = (
+        "q",
+        "sinks",
+        "seqlens_q",
+        "cu_seqlens_q",
+        "o",
+        "lse",
+        "d_o",
+        "d_lse",
+        "descale_q",
+    )
+    kept = {name: tensors[name] for name in of_queries if name in tensors}
+    kept |= {name: q.new_zeros((batch, 1, 1, tensors[name].shape[3])) for name in "kv"}
+    kept["seqlens_kv"] = q.new_zeros(batch, dtype=torch.int32)
+    return Call(kept, call.options._replace(dropout_p=0.0, mods=""), (most_queries, 0))
+
+
+def _in_rows(tensors: Tensors) -> Tensors:
+    """Copies an operand whose features are not adjacent, such as the gradient of a sum.
+
+    The tuned kernels then take it, which saves far more than the copy costs. A cache may be huge.
+    """
+    for name in ("q", "d_o") if "page_table" in tensors else ("q", "k", "v", "d_o"):
+        if name in tensors and tensors[name].stride(3) != 1:
+            tensors = {**tensors, name: tensors[name].contiguous()}
+    return tensors
+
+
+def _of_keys(gradients: Tensors) -> Tensors:
+    return {name: gradients[name] for name in ("d_k", "d_v") if name in gradients}
+
+
+def _unpaged_like(call: Call, pages: torch.Tensor) -> torch.Tensor:
+    batch, (_, heads, _, features) = len(call.tensors["page_table"]), pages.shape
+    return pages.new_empty((batch, heads, call.integers[1], features), dtype=torch.float32)
+
+
+def _add_to_pages(pages: torch.Tensor, rows: torch.Tensor, table: torch.Tensor) -> None:
+    """Sequences may share a page. An entry that names no page has no gradient."""
+    count, _, page_size, _ = pages.shape
+    keys = torch.arange(rows.shape[2], device=rows.device)
+    page = table[:, keys // page_size].long()
+    exists = (page >= 0) & (page < count)
+    terms = (rows.transpose(1, 2) * exists[..., None, None]).to(pages.dtype)
+    place = page.clamp(0, count - 1), keys % page_size
+    pages.transpose(1, 2).index_put_(place, terms, accumulate=True)

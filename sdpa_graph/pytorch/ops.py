@@ -1,0 +1,156 @@
+"""The custom ops and their autograd. Plain eager calls skip the dispatcher, which takes 30 µs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+
+from sdpa_graph.pytorch import launches, tracing
+from sdpa_graph.pytorch.call import (
+    DIFFERENTIABLE,
+    Call,
+    Options,
+    Tensors,
+    captured_name,
+    gradient_name,
+)
+
+Results = tuple[torch.Tensor, torch.Tensor]
+
+_CALL = (
+    "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
+    "float dropout_p, int? left, int? right, bool bottom_right, float? softcap, bool alibi, "
+    "bool deterministic, str mods, str backend"
+)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether anything could tell a direct launch from a call of the op."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return True
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return True
+    return tensor.is_meta
+
+
+def attend(call: Call) -> Results:
+    """O and the log-sum-exp, recorded for autograd."""
+    tensors = call.tensors.values()
+    if needs_dispatcher(tensors):
+        return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
+    # Forward-mode autograd must be refused, and not lose its tangents in silence.
+    if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or _in_forward_mode():
+        return _DirectAttention.apply(call, *tensors)  # type: ignore[no-any-return]
+    return launches.forward(call)
+
+
+def forward(call: Call) -> Tensors:
+    """Returns "o" and "lse". Call it where autograd does not record."""
+    is_direct = not needs_dispatcher(call.tensors.values())
+    o, lse = launches.forward(call) if is_direct else attention_op(*op_arguments(call))
+    return {"o": o, "lse": lse}
+
+
+def backward(call: Call, wanted: Sequence[str]) -> Tensors:
+    """Returns "d_<name>" for each name that is wanted, and in FP8 "amax_dP"."""
+    if not needs_dispatcher(call.tensors.values()):
+        return launches.backward(call, wanted)
+    names = [gradient_name(name) for name in wanted] + ["amax_dP"]
+    return dict(zip(names, backward_op(" ".join(wanted), *op_arguments(call)), strict=False))
+
+
+def has_gradient(name: str, options: Options) -> bool:
+    """A tensor that only `mask_mod` reads has none."""
+    if name in DIFFERENTIABLE:
+        return True
+    return bool(options.mods) and name in map(captured_name, tracing.differentiable(options.mods))
+
+
+def op_arguments(call: Call) -> tuple[Any, ...]:
+    return list(call.tensors.values()), " ".join(call.tensors), list(call.integers), *call.options
+
+
+def _as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *options: Any) -> Call:
+    return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
+
+
+def _in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@torch.library.custom_op(
+    "sdpa_graph::attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor)"
+)
+def attention_op(*arguments: Any) -> Results:
+    return launches.forward(_as_call(*arguments))
+
+
+@attention_op.register_fake
+def _(*arguments: Any) -> Results:
+    return launches.empty_results(_as_call(*arguments))
+
+
+@torch.library.custom_op(
+    "sdpa_graph::attention_backward", mutates_args=(), schema=f"(str wanted, {_CALL}) -> Tensor[]"
+)
+def backward_op(wanted: str, *arguments: Any) -> list[torch.Tensor]:
+    return list(launches.backward(_as_call(*arguments), wanted.split()).values())
+
+
+@backward_op.register_fake
+def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
+    return list(launches.empty_gradients(_as_call(*arguments), wanted.split()).values())
+
+
+def _save(ctx: Any, call: Call, results: Results) -> None:
+    ctx.save_for_backward(*call.tensors.values(), *results)
+    ctx.set_materialize_grads(False)
+    ctx.saved_call = tuple(call.tensors), call.options, call.integers
+
+
+def _gradients(
+    ctx: Any, needs: Sequence[bool], d_o: torch.Tensor | None, d_lse: torch.Tensor | None
+) -> list[torch.Tensor | None]:
+    names, options, integers = ctx.saved_call
+    tensors = dict(zip((*names, "o", "lse"), ctx.saved_tensors, strict=True))
+    tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_o is None else d_o
+    if d_lse is not None:
+        tensors["d_lse"] = d_lse
+    wanted = [n for n, need in zip(names, needs, strict=True) if need and has_gradient(n, options)]
+    found = backward(Call(tensors, options, integers), wanted) if wanted else {}
+    return [found.get(gradient_name(name)) for name in names]
+
+
+def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    _save(ctx, _as_call(*inputs), output)
+
+
+def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
+    needs, *others = ctx.needs_input_grad
+    return _gradients(ctx, needs, *incoming), *[None] * len(others)
+
+
+attention_op.register_autograd(_op_gradients, setup_context=_save_op)
+
+
+class _DirectAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *_tensors: torch.Tensor) -> Results:
+        results = launches.forward(call)
+        _save(ctx, call, results)
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], *incoming)

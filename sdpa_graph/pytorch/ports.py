@@ -1,0 +1,94 @@
+"""Declares a call's tensors as the attention nodes take them."""
+
+import math
+from functools import cached_property
+
+from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
+from sdpa_graph.pytorch.declarations import Declarations
+
+_ONE = (1, 1, 1, 1)
+
+
+class Ports:
+    """Each method declares an input, or else makes `result` the output of that name."""
+
+    def __init__(self, declarations: Declarations) -> None:
+        self._declarations = declarations
+        self._layouts = declarations.layouts
+
+    @cached_property
+    def batch(self) -> int:
+        starts = self._layouts.get("cu_seqlens_q")
+        return self._layouts["q"].shape[0] if starts is None else starts.shape[0] - 1
+
+    def longest(self, side: str) -> int:
+        """The most queries ("q") or keys ("kv") that a sequence has."""
+        if f"cu_seqlens_{side}" in self._layouts or (
+            side == "kv" and "page_table" in self._layouts
+        ):
+            return self._declarations.integers[side == "kv"]
+        return self._layouts[side[0]].shape[2]
+
+    def rows(self, name: str, side: str, result: GraphTensor | None = None) -> GraphTensor:
+        """A tensor with a row, or one number, for each query or each key."""
+        layout = self._layouts[name]
+        _, heads, rows, features = (*layout.shape, 1)[:4]
+        stride = (*layout.stride, 1)[:4]
+        if f"cu_seqlens_{side}" not in self._layouts:
+            return self._declare(
+                name, result, (self.batch, int(heads), rows, int(features)), stride
+            )
+        dim = self.batch, int(heads), self.longest(side), int(features)
+        tensor = self._declare(name, result, dim, stride)
+        if features > 1:  # a sequence starts wherever a row does
+            tensor.set_alignment(math.gcd(layout.alignment, stride[2] * layout.dtype.itemsize))
+        return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(stride[2])
+
+    def pages(self, name: str) -> GraphTensor:
+        (pages, *sizes), stride = self._layouts[name].shape, self._layouts[name].stride
+        return self._declare(name, None, (pages, *map(int, sizes)), stride)
+
+    def page_table(self) -> GraphTensor:
+        _, (_, pages), (row, entry), _ = self._layouts["page_table"]
+        return self._declare(
+            "page_table", None, (self.batch, 1, pages, 1), (row, row, entry, entry)
+        )
+
+    def starts(self, side: str) -> GraphTensor:
+        return self._declarations.input(f"cu_seqlens_{side}")
+
+    def lengths(self, side: str) -> GraphTensor:
+        (step,) = self._layouts[f"seqlens_{side}"].stride
+        return self._declare(f"seqlens_{side}", None, (self.batch, 1, 1, 1), (step, 1, 1, 1))
+
+    def per_score(self, name: str) -> GraphTensor:
+        """An axis that was expanded is a broadcast again, so kernels load less."""
+        dtype, shape, stride, _ = self._layouts[name]
+        whole = self.batch, int(self._layouts["q"].shape[1]), self.longest("q"), self.longest("kv")
+        varies = [size > 1 and step != 0 for size, step in zip(shape, stride, strict=True)]
+        dim = tuple(size if does else 1 for size, does in zip(whole, varies, strict=True))
+        tensor = self._declare(name, None, dim, stride)
+        # Two kernels serve all lengths: one for rows of whole vectors, and one for the rest.
+        steps = [step for step, does in zip(stride[:3], varies, strict=False) if does]
+        if any(step * dtype.itemsize % VECTOR_BYTES for step in steps):
+            tensor.set_alignment(dtype.itemsize)
+        return tensor
+
+    def per_head(self, name: str) -> GraphTensor:
+        _, shape, stride, _ = self._layouts[name]
+        batch = self.batch if len(shape) == 2 and shape[0] > 1 else 1
+        return self._declare(
+            name, None, (batch, int(shape[-1]), 1, 1), (stride[0], stride[-1], 1, 1)
+        )
+
+    def number(self, name: str, result: GraphTensor | None = None) -> GraphTensor:
+        tensor = self._declare(name, result, _ONE, _ONE)
+        return tensor.set_alignment(self._layouts[name].dtype.itemsize)
+
+    def _declare(
+        self, name: str, result: GraphTensor | None, dim: Shape, stride: Shape
+    ) -> GraphTensor:
+        if result is None:
+            return self._declarations.input(name, dim, stride)
+        return self._declarations.output(name, result, dim, stride)

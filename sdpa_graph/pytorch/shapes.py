@@ -1,0 +1,147 @@
+"""Brings Q, K and V to (batch, heads, rows, features), and the results back."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from sdpa_graph.nodes.targets import MAX_FEATURES
+from sdpa_graph.pytorch.checks import broadcasts_to, wrong_shape
+
+Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+_NAMES = ("query", "key", "value")
+
+
+class Form(NamedTuple):
+    """How the caller's tensors differ from the four axes."""
+
+    leading: tuple[int, ...] | None = None  # the axes before the rows, unless batch and heads
+    tokens_first: bool = False
+    has_features: bool = True
+
+    def restore(self, o: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.has_features:
+            o = o[..., :0]
+        if self.tokens_first:
+            return o.squeeze(0).transpose(0, 1), lse.squeeze(0).transpose(0, 1)
+        if self.leading is None:
+            return o, lse
+        return o.view(*self.leading, *o.shape[2:]), lse.view(*self.leading, lse.shape[2])
+
+
+FOUR_AXES = Form()
+
+
+def dense_operands(operands: Operands, enable_gqa: bool) -> tuple[Operands, Form]:
+    """Axes before the rows broadcast, as they do in a matmul."""
+    query, key, value = operands
+    q, k, v = query.shape, key.shape, value.shape
+    if (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and (q[1] != 1 or k[1] == v[1] == 1)
+    ):
+        _check_sizes(operands, q, k, v, enable_gqa)
+        return operands, FOUR_AXES
+
+    rank = max(len(q), len(k), len(v))
+    for name, tensor in zip(_NAMES, operands, strict=True):
+        if tensor.ndim < 2:
+            raise wrong_shape(name, tensor, "must be (..., rows, features)")
+    q, k, v = (torch.Size((1,) * (max(rank, 3) - len(x)) + tuple(x)) for x in (q, k, v))
+    batch = [_common(sizes) for sizes in zip(q[:-3], k[:-3], v[:-3], strict=True)]
+    for name, tensor, shape in zip(_NAMES, operands, (q, k, v), strict=True):
+        if not broadcasts_to(shape[:-3], batch):
+            raise wrong_shape(name, tensor, f"its batch axes must broadcast to {tuple(batch)}")
+    heads = q[-3] if enable_gqa else _common((q[-3], k[-3], v[-3]))
+    q = torch.Size((heads, *q[-2:]))
+    _check_sizes(operands, q, k, v, enable_gqa)
+    query, key, value = (
+        _flattened(x, batch, shape[-3:]) for x, shape in zip(operands, (q, k, v), strict=True)
+    )
+    return (query, key, value), Form(None if rank == 4 else (*batch, heads) if rank > 2 else ())
+
+
+def listed_operands(
+    operands: Operands, enable_gqa: bool, is_packed: bool, is_paged: bool
+) -> tuple[Operands, Form]:
+    """Those whose sequences are packed along the tokens, or lie in pages."""
+    query, key, value = operands
+    if is_packed:
+        query = _packed("query", query, query.ndim)
+    elif query.ndim != 4:
+        raise wrong_shape("query", query, "with page_table must be (batch, heads, rows, features)")
+    if not is_paged:
+        key, value = _packed("key", key, operands[0].ndim), _packed("value", value, key.ndim)
+    elif key.ndim != 4 or key.shape[0] == 0 or key.shape[2] == 0:
+        raise wrong_shape("key", key, "with page_table must be (pages, heads, page size, features)")
+    elif value.ndim != 4 or value.shape[0] != key.shape[0]:
+        raise wrong_shape("value", value, f"must have the pages of key {tuple(key.shape)}")
+    _check_sizes(operands, query.shape, key.shape, value.shape, enable_gqa)
+    return (query, key, value), Form(tokens_first=operands[0].ndim == 3)
+
+
+def with_features(operands: Operands, form: Form) -> tuple[Operands, Form]:
+    """A graph has no empty axis, and a feature of zeros changes nothing."""
+    query, key, value = operands
+    if query.shape[3] == 0:
+        query, key = F.pad(query, (0, 1)), F.pad(key, (0, 1))
+    if value.shape[3] == 0:
+        value, form = F.pad(value, (0, 1)), Form(form.leading, form.tokens_first, False)
+    return (query, key, value), form
+
+
+def four_axis_mask(mask: torch.Tensor, form: Form, scores: tuple[int, ...]) -> torch.Tensor:
+    whole = scores if form.leading is None else (*form.leading, *scores[2:])
+    if not broadcasts_to(mask.shape, whole):
+        raise wrong_shape("attn_mask", mask, f"must broadcast to the scores' {whole}")
+    if mask.ndim == len(whole) == 4:
+        return mask
+    shape = (1,) * (3 - mask.ndim) + tuple(mask.shape)
+    if math.prod(shape[:-3]) == 1:
+        return mask.reshape(1, *shape[-3:])
+    return _flattened(mask, list(whole[:-3]), shape[-3:])
+
+
+def _common(sizes: tuple[int, ...]) -> int:
+    for size in sizes:
+        if size != 1:
+            return size
+    return 1
+
+
+def _flattened(tensor: torch.Tensor, batch: list[int], inner: tuple[int, ...]) -> torch.Tensor:
+    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _packed(name: str, tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    if tensor.ndim == rank == 3:
+        return tensor.transpose(0, 1).unsqueeze(0)
+    if tensor.ndim == rank == 4 and tensor.shape[0] == 1:
+        return tensor
+    forms = "(tokens, heads, features), or all (1, heads, tokens, features)"
+    raise wrong_shape(name, tensor, f"with cu_seqlens the operands must all be {forms}")
+
+
+def _check_sizes(
+    given: Operands, q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool
+) -> None:
+    """Each shape ends in (heads, rows, features). `given` is for the messages."""
+    query, key, value = given
+    if k[-1] != q[-1]:
+        raise wrong_shape("key", key, f"must have the {q[-1]} features of query")
+    if v[-2] != k[-2]:
+        raise wrong_shape("value", value, f"must have the {k[-2]} rows of key")
+    if q[-1] > MAX_FEATURES or v[-1] > MAX_FEATURES:
+        name, tensor = ("query", query) if q[-1] > MAX_FEATURES else ("value", value)
+        raise wrong_shape(name, tensor, f"a head may have at most {MAX_FEATURES} features")
+    heads = q[-3]
+    if k[-3] == heads and v[-3] == heads:
+        return
+    for name, tensor, shared in (("key", key, k[-3]), ("value", value, v[-3])):
+        if shared == 0 or heads % shared != 0:
+            raise wrong_shape(name, tensor, f"its {shared} heads must divide the {heads} of query")
+        if not enable_gqa and shared != heads and shared != 1:
+            raise wrong_shape(name, tensor, f"query has {heads} heads: pass enable_gqa=True")
