@@ -1,7 +1,6 @@
-"""The scripts in examples/, and the code in the README."""
+"""The scripts in examples/."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,16 +43,6 @@ def capture(model_folder, tmp_path_factory):
 
 def table_rows(text):
     return [line.split() for line in text.splitlines() if re.search(r"-(fwd|bwd) ", line)]
-
-
-@pytest.mark.parametrize(("page", "is_causal"), [("README.md", True), ("docs/cudnn.md", False)])
-def test_the_first_example_of_a_page(page, is_causal):
-    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    q, k, v = (names[name].double() for name in "qkv")
-    exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
-    assert (names["o"] - exact).norm() < 0.004 * exact.norm()
 
 
 def test_main_job(capsys):

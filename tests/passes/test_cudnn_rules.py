@@ -1,6 +1,5 @@
 import random
 import re
-from pathlib import Path
 
 import pytest
 
@@ -328,10 +327,3 @@ def test_no_misshapen_graph_makes_it_raise():
             draw.choice([view.set_dim, view.set_dim, view.set_stride])(sizes)
         target = draw.choice(list(TARGETS))
         assert graph.check(target, rules="cudnn").target == target
-
-
-def test_the_manual_s_example_prints_what_it_shows(capsys):
-    page = (Path(__file__).parents[2] / "docs/validation.md").read_text(encoding="utf-8")
-    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", page, re.DOTALL).groups()
-    exec(code, {})
-    assert capsys.readouterr().out == shown

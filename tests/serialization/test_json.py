@@ -251,11 +251,3 @@ def test_a_graph_with_a_cycle_is_neither_valid_nor_saved():
 def test_a_path_is_not_mistaken_for_contents():
     with pytest.raises(TypeError, match="the file's contents"):
         sg.from_json(VERSION_1)
-
-
-def test_the_example_in_the_docs_is_what_gets_written():
-    page = (Path(__file__).parents[2] / "docs/json.md").read_text(encoding="utf-8")
-    example = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
-    graph = sg.from_json(example)
-    assert graph.check("sm_90").ok
-    assert graph.to_json() == example

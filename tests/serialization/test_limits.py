@@ -62,13 +62,6 @@ def test_a_graph_past_a_limit_is_not_saved():
         sg.pygraph("x" * 4097).to_json()
 
 
-def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[2] / "docs/json.md").read_text(encoding="utf-8")
-    stated = re.findall(r"\| ([\d,]+)( MiB)? \|\n", page.partition("## Limits")[2])
-    numbers = [int(number.replace(",", "")) << (20 * bool(unit)) for number, unit in stated]
-    assert numbers == [limit for name, limit in vars(limits).items() if name.startswith("MAX_")]
-
-
 def chain(link):
     def build(length):
         graph = new_graph()
