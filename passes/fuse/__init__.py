@@ -9,7 +9,7 @@ from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
 from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
 from sdpa_graph.nodes.regions import FusedProgram, Work
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of
+from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
 from sdpa_graph.passes.fuse.dataflow import Dataflow
@@ -65,9 +65,25 @@ class _Fusion:
         elif not sweep and placement and placement.at is not None:
             # A ragged tensor lacks its padding rows, so no later kernel reads the value there.
             self._stored[placement.cluster].append((value, buffer))
+        elif not sweep and (host := self._amax_beside(value)):
+            host.riders.append(value)
+            self._stored[host].append((value, buffer))
         else:
             self._clusters.append(sweep or Copy(value))
             self._stored[self._clusters[-1]].append((value, buffer))
+
+    def _amax_beside(self, value: Value) -> Single | None:
+        """A kernel that takes the amax of an input from which `value` follows, as a cast does."""
+        sources = walk([value])
+        if any(source in self._flow.anchors for source in sources):
+            return None
+        inputs = {x for x in sources if isinstance(x, Input) and x.shape == value.shape}
+        for cluster in self._clusters:
+            if isinstance(cluster, Single) and isinstance(amax := cluster.value, Amax):
+                runs = self._placements[amax].cluster is cluster
+                if runs and amax.x.shape == value.shape and not inputs.isdisjoint(walk([amax])):
+                    return cluster
+        return None
 
     def _launch_order(self) -> list[Cluster]:
         found: list[Cluster] = [*self._finder.regions, *self._finder.sweeps]

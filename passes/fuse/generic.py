@@ -1,6 +1,6 @@
 """Clusters of one, for whatever lies outside a region."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.elements import Update, feature_axis, runtime_axis, slot
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
@@ -32,6 +32,8 @@ def _domain(shape: Shape) -> tuple[Domain, Coordinates]:
 class Single:
     value: Value
     reduction_name: str = "reduce"
+    # Outputs that an amax's kernel writes on its way, from the elements that it reads anyway.
+    riders: list[Value] = field(default_factory=list)
 
     @property
     def members(self) -> tuple[Value, ...]:
@@ -52,7 +54,8 @@ class Single:
         else:
             domain, at = _domain(value.shape)
             result = Result(indexer.compute(value, at), at)
-        return Draft({value: result}, lambda stores: Map(domain, stores["result"]))
+        results = {rider: Result(indexer.read(rider, at), at) for rider in self.riders}
+        return Draft({value: result, **results}, lambda stores: Map(domain, stores["result"]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -253,6 +253,23 @@ def test_reductions_over_many_tiles_keep_nan(runner):
     assert_all_close(runner, {"x": x}, ops)
 
 
+@on(*NOT_HOPPER)
+def test_a_cast_shares_a_pass_with_the_amax_of_its_input(runner):
+    rig, values = Rig(runner), {"x": noise((2, 3, 150, 37)), "y": noise((2, 3, 150, 37), 1)}
+    x, y = (rig.input(name, value.shape) for name, value in values.items())
+    for name, tensor in {"x": x, "y": y}.items():
+        rig.output(f"{name}_8", tensor * 4, values[name].shape, E4M3)
+        amax = rig.output(f"amax_{name}", rig.graph.reduction(tensor, reduction_mode.AMAX))
+    rig.output("late", y / amax, values["y"].shape)
+
+    got = rig.run(values)
+    assert rig.stage_names == ["clear", "pointwise", "pointwise", "pointwise"]
+    for name, value in values.items():
+        assert_close(got[f"{name}_8"], oracle.rounded(value * 4, E4M3))
+        assert got[f"amax_{name}"] == value.abs().max()
+    assert_close(got["late"], values["y"] / values["y"].abs().max())
+
+
 @on(*CPU)
 def test_a_reduction_between_pointwise_nodes(runner):
     def normalise(g, x):
