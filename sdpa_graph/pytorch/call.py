@@ -35,7 +35,7 @@ class Call(NamedTuple):
     - "cu_seqlens_q" and "cu_seqlens_kv", whose tensors are packed as (1, heads, tokens, features)
     - "seed", one integer, and the mods' "captured_0", "captured_1" and so on
     - the FP8 nodes' scales by port, each one fp32 number. "descale_q" selects those nodes, and a
-      scale that is left out is 1.
+      scale that is left out is 1. `launches.forward` overwrites an "amax_s" with that amax.
     - for backward, "o", "lse", "d_o" and perhaps "d_lse"
 
     `integers` may change without a new graph: the most queries and the most keys that a packed or

@@ -21,9 +21,11 @@ Callback = Callable[..., Any]
 def forward(declarations: Declarations, options: Options) -> None:
     node, graph = _Node(declarations, options), declarations.graph
     method = graph.sdpa_fp8 if node.is_fp8 else graph.sdpa
-    o, stats, *_ = method(**node.arguments(SdpaFp8.INPUTS), generate_stats=True)
+    o, stats, *amaxes = method(**node.arguments(SdpaFp8.INPUTS), generate_stats=True)
     node.ports.rows("o", "q", o)
     node.ports.rows("lse", "q", stats)
+    if "amax_s" in declarations.layouts:
+        node.ports.number("amax_s", amaxes[0])
 
 
 def backward(declarations: Declarations, options: Options) -> None:

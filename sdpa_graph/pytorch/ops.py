@@ -19,7 +19,7 @@ from sdpa_graph.pytorch.call import (
 
 Results = tuple[torch.Tensor, torch.Tensor]
 
-_CALL = (
+CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
     "float dropout_p, int? left, int? right, bool bottom_right, float? softcap, bool alibi, "
     "bool deterministic, str mods, str backend"
@@ -80,7 +80,7 @@ def op_arguments(call: Call) -> tuple[Any, ...]:
     return list(call.tensors.values()), " ".join(call.tensors), list(call.integers), *call.options
 
 
-def _as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *options: Any) -> Call:
+def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *options: Any) -> Call:
     return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
 
 
@@ -89,27 +89,29 @@ def _in_forward_mode() -> bool:
 
 
 @torch.library.custom_op(
-    "sdpa_graph::attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor)"
+    "sdpa_graph::attention", mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
 )
 def attention_op(*arguments: Any) -> Results:
-    return launches.forward(_as_call(*arguments))
+    return launches.forward(as_call(*arguments))
 
 
 @attention_op.register_fake
 def _(*arguments: Any) -> Results:
-    return launches.empty_results(_as_call(*arguments))
+    return launches.empty_results(as_call(*arguments))
 
 
 @torch.library.custom_op(
-    "sdpa_graph::attention_backward", mutates_args=(), schema=f"(str wanted, {_CALL}) -> Tensor[]"
+    "sdpa_graph::attention_backward",
+    mutates_args=(),
+    schema=f"(str wanted, {CALL_SCHEMA}) -> Tensor[]",
 )
 def backward_op(wanted: str, *arguments: Any) -> list[torch.Tensor]:
-    return list(launches.backward(_as_call(*arguments), wanted.split()).values())
+    return list(launches.backward(as_call(*arguments), wanted.split()).values())
 
 
 @backward_op.register_fake
 def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
-    return list(launches.empty_gradients(_as_call(*arguments), wanted.split()).values())
+    return list(launches.empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
 def _save(ctx: Any, call: Call, results: Results) -> None:
@@ -132,7 +134,7 @@ def _gradients(
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    _save(ctx, _as_call(*inputs), output)
+    _save(ctx, as_call(*inputs), output)
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
