@@ -1,0 +1,135 @@
+"""Which keys each query sees, held as arguments of `attention` and not as a matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class Band(NamedTuple):
+    """How many keys a query sees on each side of its own. None is all of them."""
+
+    left: int | None = None
+    right: int | None = None
+
+
+class Packing(NamedTuple):
+    """Where sequences start, when the rows of the batch are laid end to end."""
+
+    cu_seqlens: Tensor
+    cu_seqlens_kv: Tensor
+    max_seqlen: int | None
+    max_seqlen_kv: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """A query sees the keys that every part allows."""
+
+    band: Band | None = None
+    alignment: str = "bottom_right"
+    # (batch,): how much of a static cache is filled.
+    seqlens_kv: Tensor | None = None
+    # Boolean or additive. For padding it is (batch, 1, 1, keys).
+    mask: Tensor | None = None
+    rule: Rule | None = None
+    packing: Packing | None = None
+
+    def restricted_by(self, rule: Rule) -> "Pattern":
+        earlier = self.rule
+        if earlier is None:
+            return replace(self, rule=rule)
+        return replace(self, rule=lambda b, h, i, j: earlier(b, h, i, j) & rule(b, h, i, j))
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of `attention`."""
+        arguments: dict[str, Any] = {
+            "attn_mask": self.mask,
+            "mask_mod": self.rule,
+            "seqlens_kv": self.seqlens_kv,
+        }
+        if self.band is not None:
+            arguments.update(window=(self.band.left, self.band.right), alignment=self.alignment)
+        if self.packing is not None:
+            arguments.update(zip(Packing._fields, self.packing, strict=True))
+        return arguments
+
+
+class LazyMask:
+    """Carries a pattern through a model, in the place of its (batch, 1, queries, keys) mask.
+
+    A few models slice their mask or add to it. For those it turns into eager attention's additive
+    mask, which every model can work with. It is not a subclass of Tensor, because torch.compile
+    can build a plain object, and take one as an input, without breaking its graph.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        sizes: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        build_dense: Callable[[], Tensor],
+    ) -> None:
+        self.pattern = pattern
+        self.shape = sizes
+        self.dtype = dtype
+        self.device = device
+        self._build_dense = build_dense
+        self._dense: Tensor | None = None
+
+    def dense(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._build_dense()  # a checkpointed layer may not change what lies outside it
+        if self._dense is None:
+            self._dense = self._build_dense()
+        return self._dense
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *args: Any, **kwargs: Any) -> "LazyMask | Tensor":
+        """Stays lazy where nothing changes: Accelerate calls this before every layer."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if target.dtype == self.dtype and target.device == self.device:
+            return self
+        return self.dense().to(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"a mask has no attribute {name!r}")
+        return getattr(self.dense(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        keywords = {name: _made_dense(value) for name, value in (kwargs or {}).items()}
+        return function(*_made_dense(args), **keywords)
+
+
+def _made_dense(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_made_dense(item) for item in value])
+    return value.dense() if isinstance(value, LazyMask) else value
+
+
+def _on_dense(name: str) -> Callable[..., Any]:
+    def operator(mask: LazyMask, *operands: Any) -> Any:
+        return getattr(mask.dense(), name)(*_made_dense(operands))
+
+    return operator
+
+
+# Python looks operators up on the class, so __getattr__ never hears of them.
+for _name in (
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "neg"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "getitem"),
+):
+    setattr(LazyMask, f"__{_name}__", _on_dense(f"__{_name}__"))
