@@ -1,0 +1,118 @@
+"""Turns a program into the callbacks of a graph's attention node."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
+from sdpa_graph.pytorch.tracing import float_formulas, integer_formulas
+from sdpa_graph.pytorch.tracing.dtypes import FLOATS, INTEGER_BITS, TORCH_DTYPES
+from sdpa_graph.pytorch.tracing.program import ARGUMENTS, COMPARISONS, Step, number_in, steps_of
+
+Callback: TypeAlias = Callable[..., GraphTensor]
+
+_COMPARISONS = {name: f"cmp_{name}" for name in COMPARISONS} | {"ne": "cmp_neq"}
+
+
+def callbacks(
+    program: str, tensors: Sequence[GraphTensor], integers: Sequence[GraphTensor]
+) -> tuple[Callback | None, Callback | None]:
+    """`score_mod(graph, s)` and `mask_mod(graph, b, h, i, j)`, or None for a mod not traced."""
+    score_steps, mask_steps = steps_of(program, "score_mod"), steps_of(program, "mask_mod")
+
+    def score_mod(graph: PyGraph, s: GraphTensor) -> GraphTensor:
+        used = {operand for step in score_steps.values() for operand in step.operands}
+        indices = enumerate(ARGUMENTS["mask_mod"])
+        arguments = {name: graph.gen_index(s, axis) for axis, name in indices if name in used}
+        return _Lowering(graph, {"score": s, **arguments}, tensors, integers).run(score_steps)
+
+    def mask_mod(graph: PyGraph, *indices: GraphTensor) -> GraphTensor:
+        arguments = dict(zip(ARGUMENTS["mask_mod"], indices, strict=True))
+        return _Lowering(graph, arguments, tensors, integers).run(mask_steps)
+
+    return score_mod if score_steps else None, mask_mod if mask_steps else None
+
+
+def _register_type(dtype: str) -> DataType:
+    """The type in which values of a torch dtype are computed."""
+    if dtype in FLOATS:
+        return FLOAT
+    return {"bool": BOOLEAN, "int64": INT64}.get(dtype, INT32)
+
+
+class _Lowering:
+    def __init__(
+        self,
+        graph: PyGraph,
+        arguments: Mapping[str, GraphTensor],
+        tensors: Sequence[GraphTensor],
+        integers: Sequence[GraphTensor],
+    ) -> None:
+        self._graph = graph
+        self._tensors = tensors
+        self._values = {**arguments, **{f"n{at}": each for at, each in enumerate(integers)}}
+        self._types = dict.fromkeys(self._values, INT32) | {"score": FLOAT}
+
+    def run(self, steps: Mapping[str, Step]) -> GraphTensor:
+        for name, step in steps.items():
+            result = self._values[name] = self._lowered(step)
+            self._types[name] = _register_type(step.result_dtype)
+        return result
+
+    def _lowered(self, step: Step) -> GraphTensor:
+        graph, register = self._graph, _register_type(step.dtype)
+        if step.op == "read":
+            return self._read(step)
+        if step.op == "where":
+            holds = self._tensor(step.operands[0], BOOLEAN)
+            x, y = (self._tensor(name, register) for name in step.operands[1:])
+            if register is BOOLEAN:  # as logic, which the analysis of masks can read
+                return holds & x | ~holds & y
+            return graph.binary_select(x, y, holds)
+        if step.op in ARGUMENTS:
+            return self._tensor(step.operands[0], register)
+        if step.op == "cast":
+            return self._narrowed(self._tensor(step.operands[0], register), step.dtype)
+
+        operands = [self._operand(name, register) for name in step.operands]
+        if step.op in COMPARISONS:
+            compare: Callback = getattr(graph, _COMPARISONS[step.op])
+            return compare(*operands)
+        if register is FLOAT:
+            return float_formulas.FORMULAS[step.op](graph, *operands)
+        if register is BOOLEAN:
+            return integer_formulas.LOGIC[step.op](graph, *operands)
+        result = integer_formulas.Integers(graph, step.dtype).apply(step.op, operands)
+        return self._narrowed(self._converted(result, register), step.dtype)
+
+    def _read(self, step: Step) -> GraphTensor:
+        source, *names = step.operands
+        table = self._tensors[int(source[1:])]
+        indices: list[Any] = [self._operand(name, self._types.get(name, INT32)) for name in names]
+        element = self._graph.gather(table, indices) if indices else table
+        return self._converted(element, _register_type(step.dtype))
+
+    def _operand(self, name: str, register: DataType) -> GraphTensor | float:
+        """A number stays a number, so that a formula can take a shorter way with it."""
+        if name not in self._values:
+            number = number_in(name)
+            return {FLOAT: float, BOOLEAN: bool}.get(register, int)(number)  # type: ignore[no-any-return]
+        value = self._values[name]
+        return value if self._types[name] is register else self._converted(value, register)
+
+    def _tensor(self, name: str, register: DataType) -> GraphTensor:
+        operand = self._operand(name, register)
+        return operand if isinstance(operand, GraphTensor) else self._converted(operand, register)
+
+    def _converted(self, x: GraphTensor | float, data_type: Any) -> GraphTensor:
+        return self._graph.identity(x).set_data_type(data_type)
+
+    def _narrowed(self, x: GraphTensor, dtype: str) -> GraphTensor:
+        """Rounds or wraps a value to a dtype that is narrower than its register."""
+        if dtype in FLOATS and TORCH_DTYPES[dtype].itemsize < 4:
+            return self._converted(self._converted(x, TORCH_DTYPES[dtype]), FLOAT)
+        if (bits := INTEGER_BITS.get(dtype, 32)) < 32:
+            lowest = 0 if dtype == "uint8" else -(2 ** (bits - 1))
+            return (x - lowest) % 2**bits + lowest
+        return x

@@ -1,0 +1,128 @@
+"""The light objects that a mod is given in eager mode, in the place of tensors."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from sdpa_graph.pytorch.tracing.dtypes import FLOATS, TORCH_DTYPES
+from sdpa_graph.pytorch.tracing.errors import UntraceableError
+from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, name_of, record, unknown
+from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
+
+NO_TRUTH = (
+    "a traced value has no truth, so if, and, or, not, a < b < c and Python's min and max "
+    "cannot be traced; use torch.where, &, |, ~ and clamp"
+)
+NO_NUMBER = (
+    "a traced value is not a Python number, so it cannot go to item, int, float, range or math, "
+    "nor index a list or bound a slice; use torch's ops, and index a tensor"
+)
+
+
+class Proxy:
+    __slots__ = ("traced",)
+
+    # Makes `numpy_scalar * proxy` call `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, traced: Value | Row) -> None:
+        self.traced = traced
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _call(name_of(function), args, kwargs or {})
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return TORCH_DTYPES[self.traced.dtype]
+
+    @property
+    def device(self) -> torch.device:
+        return self.traced.tape.recording.device
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.traced.shape if isinstance(self.traced, Row) else ())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def is_floating_point(self) -> bool:
+        return self.traced.dtype in FLOATS
+
+    def __getitem__(self, key: Any) -> Any:
+        return _call("__getitem__", (self, key), {})
+
+    def __bool__(self) -> NoReturn:
+        raise UntraceableError(NO_TRUTH)
+
+    def item(self) -> NoReturn:
+        raise UntraceableError(NO_NUMBER)
+
+    __index__ = __int__ = __float__ = item
+
+    def __iter__(self) -> NoReturn:
+        raise unknown("iteration")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise unknown("matmul")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        raise unknown(name)
+
+    def __repr__(self) -> str:
+        return f"traced({self.traced.dtype})"
+
+
+def _call(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    tapes: list[Tape] = []
+    operands = [_unwrapped(arg, tapes) for arg in args]
+    options = {key: _unwrapped(arg, tapes) for key, arg in kwargs.items()} if kwargs else {}
+    if not tapes:  # the proxies are in a list, as for stack
+        raise unknown(name)
+    result, is_in_place = record(tapes[0], name, operands, options)
+    if is_in_place:
+        args[0].traced = result
+        return args[0]
+    return Proxy(result) if isinstance(result, (Value, Row)) else result
+
+
+def _unwrapped(arg: Any, tapes: list[Tape]) -> Any:
+    if type(arg) is Proxy:
+        tapes.append(arg.traced.tape)
+        return arg.traced
+    return tuple([_unwrapped(entry, tapes) for entry in arg]) if type(arg) is tuple else arg
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _call(name, args, kwargs)
+
+
+def _operator(op: Op) -> Callable[[Proxy, Any], Proxy]:
+    """Operators are most of a mod, and have no keywords to sort out."""
+
+    def apply(self: Proxy, other: Any) -> Proxy:
+        x = self.traced
+        return Proxy(op(x.tape, x, other.traced if type(other) is Proxy else other))
+
+    return apply
+
+
+_UNARY = "__neg__", "__pos__", "__abs__", "__invert__"
+
+for _name in (*OPS, *IN_PLACE):
+    if hasattr(torch.Tensor, _name) and _name not in vars(Proxy):
+        _is_binary = _name in OPS and _name.startswith("__") and _name not in _UNARY
+        setattr(Proxy, _name, _operator(OPS[_name]) if _is_binary else _method(_name))

@@ -1,0 +1,64 @@
+"""Runs a mod under `torch.compile`, where Dynamo knows every operator only for real tensors.
+
+So each traced value is an empty tensor, and a mode records the ops that touch one. Nothing reads
+those tensors, and the compiler drops them.
+"""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
+from sdpa_graph.pytorch.tracing.errors import UntraceableError
+from sdpa_graph.pytorch.tracing.proxy import NO_NUMBER, NO_TRUTH
+from sdpa_graph.pytorch.tracing.table import name_of, record
+from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
+
+# An empty tensor answers these as the value would.
+_QUERIES = "__get__", "dim", "size", "is_floating_point", "__repr__"
+_TO_PYTHON = "item", "__index__", "__int__", "__float__"
+
+
+class StandIns(TorchFunctionMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+        self.traced: dict[torch.Tensor, Value | Row] = {}
+
+    def wrapped(self, traced: Value | Row) -> torch.Tensor:
+        dtype = TORCH_DTYPES[traced.dtype]
+        stand_in = torch.empty((), dtype=dtype, device=self.tape.recording.device)
+        if isinstance(traced, Row):
+            stand_in = stand_in.expand(traced.shape)
+        self.traced[stand_in] = traced
+        return stand_in
+
+    def unwrapped(self, arg: Any, found: list[torch.Tensor]) -> Any:
+        if isinstance(arg, torch.Tensor) and arg in self.traced:
+            found.append(arg)
+            return self.traced[arg]
+        if type(arg) is tuple or type(arg) is list:
+            return type(arg)([self.unwrapped(entry, found) for entry in arg])
+        if isinstance(arg, slice):
+            for bound in (arg.start, arg.stop, arg.step):
+                if isinstance(bound, torch.Tensor) and bound in self.traced:
+                    raise UntraceableError(NO_NUMBER)
+        return arg
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        found: list[torch.Tensor] = []
+        operands = [self.unwrapped(arg, found) for arg in args]
+        options = {key: self.unwrapped(arg, found) for key, arg in kwargs.items()}
+        if not found or (name := name_of(function)) in _QUERIES:
+            return function(*args, **kwargs)
+        if name == "__bool__" or name in _TO_PYTHON:
+            raise UntraceableError(NO_TRUTH if name == "__bool__" else NO_NUMBER)
+        result, is_in_place = record(self.tape, name, operands, options)
+        if is_in_place:
+            self.traced[args[0]] = result
+            return args[0]
+        return self.wrapped(result) if isinstance(result, (Value, Row)) else result
