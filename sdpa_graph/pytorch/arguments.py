@@ -95,9 +95,9 @@ def prepare(
 
     program = ""
     if score_mod is not None or mask_mod is not None:
-        program, captured, numbers = tracing.trace(score_mod, mask_mod)
+        program, captured, numbers = tracing.trace(score_mod, mask_mod, device)
         for position, tensor in enumerate(captured):
-            tensors[captured_name(position)] = _captured(tensor, device)
+            tensors[captured_name(position)] = tensor
         integers = (*integers, *numbers)
 
     left, right = (None, None) if window is None else _checked_window(window)
@@ -181,17 +181,6 @@ def _add_dropout(tensors: Tensors, probability: float) -> float:
         # Drawn from torch's generator, which checkpointing restores and CUDA graphs advance.
         tensors["seed"] = torch.randint(2**62, (1,), device=tensors["q"].device)
     return probability
-
-
-def _captured(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.device == device:
-        return tensor
-    if tensor.ndim == 0 and tensor.is_cpu:  # as in torch's own ops
-        return tensor.to(device, non_blocking=True)
-    raise ValueError(
-        f"score_mod or mask_mod reads a tensor of shape {tuple(tensor.shape)} on {tensor.device}, "
-        f"but query is on {device}"
-    )
 
 
 def _checked_window(window: Window) -> Window:
