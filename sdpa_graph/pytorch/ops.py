@@ -1,6 +1,6 @@
 """The custom ops and their autograd. Plain eager calls skip the dispatcher, which takes 30 µs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -114,14 +114,19 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(launches.empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
-def _save(ctx: Any, call: Call, results: Results) -> None:
+def save(ctx: Any, call: Call, results: Results) -> None:
     ctx.save_for_backward(*call.tensors.values(), *results)
     ctx.set_materialize_grads(False)
     ctx.saved_call = tuple(call.tensors), call.options, call.integers
 
 
-def _gradients(
-    ctx: Any, needs: Sequence[bool], d_o: torch.Tensor | None, d_lse: torch.Tensor | None
+def gradients(
+    ctx: Any,
+    needs: Sequence[bool],
+    d_o: torch.Tensor | None,
+    d_lse: torch.Tensor | None,
+    *,
+    run: Callable[[Call, Sequence[str]], Tensors] = backward,
 ) -> list[torch.Tensor | None]:
     names, options, integers = ctx.saved_call
     tensors = dict(zip((*names, "o", "lse"), ctx.saved_tensors, strict=True))
@@ -129,17 +134,17 @@ def _gradients(
     if d_lse is not None:
         tensors["d_lse"] = d_lse
     wanted = [n for n, need in zip(names, needs, strict=True) if need and has_gradient(n, options)]
-    found = backward(Call(tensors, options, integers), wanted) if wanted else {}
+    found = run(Call(tensors, options, integers), wanted) if wanted else {}
     return [found.get(gradient_name(name)) for name in names]
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    _save(ctx, as_call(*inputs), output)
+    save(ctx, as_call(*inputs), output)
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
     needs, *others = ctx.needs_input_grad
-    return _gradients(ctx, needs, *incoming), *[None] * len(others)
+    return gradients(ctx, needs, *incoming), *[None] * len(others)
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
@@ -149,10 +154,10 @@ class _DirectAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *_tensors: torch.Tensor) -> Results:
         results = launches.forward(call)
-        _save(ctx, call, results)
+        save(ctx, call, results)
         return results
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], *incoming)
+        return None, *gradients(ctx, ctx.needs_input_grad[1:], *incoming)
