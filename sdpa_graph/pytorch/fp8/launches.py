@@ -1,0 +1,155 @@
+"""One FP8 forward and one FP8 backward, on real tensors.
+
+Both only read the state, and `record` follows backward with the whole step. So a forward that is
+recomputed, or that no backward follows, leaves no trace.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from sdpa_graph.pytorch import launches
+from sdpa_graph.pytorch.cache import CachedGraph
+from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.fp8 import calibration, graphs
+from sdpa_graph.pytorch.fp8.graphs import GRADIENTS, Casting, cast_name
+from sdpa_graph.pytorch.fp8.liveness import locators
+from sdpa_graph.pytorch.fp8.ranks import Ranks, largest_of
+from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
+from sdpa_graph.pytorch.fp8.scales import (
+    BACKWARD_NUMBERS,
+    BACKWARD_PORTS,
+    FORWARD_NUMBERS,
+    FORWARD_PORTS,
+    vector_output,
+)
+
+# What forward returns. The operands are in FP8, and "forward" holds the FORWARD_NUMBERS.
+RESULTS = ("o", "lse", *OPERANDS, "forward")
+# What an FP8 backward returns after the gradients. "backward" holds the BACKWARD_NUMBERS.
+MEASUREMENTS = ("backward", "amax_dP")
+
+_MEASURE = CachedGraph(graphs.measure)
+_QUANTISE_OPERANDS = CachedGraph(graphs.quantise_operands)
+_QUANTISE_GRADIENT = CachedGraph(graphs.quantise_gradient)
+_DEQUANTISE_OPERANDS = CachedGraph(graphs.dequantise_operands)
+_ADVANCE_HISTORY = CachedGraph(graphs.advance_history)
+
+
+def empty_operands(call: Call) -> Tensors:
+    casts = {name: _empty_like(call.tensors[name], E4M3) for name in OPERANDS}
+    return casts | {"forward": empty_vector(casts["q"], FORWARD_NUMBERS)}
+
+
+def forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks = None) -> Tensors:
+    results = empty_operands(call)
+    casting, inputs = _measured(call, OPERANDS, recipe, scale, ranks)
+    outputs = _casts(results, inputs) | vector_output(results["forward"])
+    _QUANTISE_OPERANDS(casting, inputs | outputs, (), call.options.backend)
+
+    numbers = results["forward"].unbind()
+    tensors = call.tensors | {name: results[name] for name in OPERANDS}
+    tensors |= zip(FORWARD_PORTS, numbers, strict=False)
+    if ranks is not None:
+        found = ranks._forward(call._replace(tensors=tensors))
+        return {"o": found["o"], "lse": found["lse"], **results}
+    if recipe.fp8_backward:
+        tensors["amax_s"] = numbers[FORWARD_NUMBERS.index("amax_s")]
+    o, lse = launches.forward(call._replace(tensors=tensors))
+    return {"o": o, "lse": lse, **results}
+
+
+def backward(
+    call: Call, wanted: Sequence[str], recipe: Recipe, scale: torch.Tensor, ranks: Ranks = None
+) -> Tensors:
+    """The call has the RESULTS of forward in place of its own operands, and their gradients."""
+    tensors = dict(call.tensors)
+    numbers, call = tensors.pop("forward"), call._replace(tensors=tensors)
+    if recipe.fp8_backward:
+        return _backward_in_fp8(call, numbers, wanted, recipe, scale, ranks)
+    return _attend_backward(_dequantised(call, numbers), wanted, ranks)
+
+
+def record(step: Tensors, recipe: Recipe, state: State, backend: str) -> None:
+    """Advances the state. `step` has "forward", and the MEASUREMENTS if there are any."""
+    new_history = torch.empty_like(state.amax_history)
+    _ADVANCE_HISTORY(recipe, step | state._asdict() | {"new_history": new_history}, (), backend)
+    state.amax_history.copy_(new_history)
+    calibration.refresh(state.scale)
+
+
+def _backward_in_fp8(
+    call: Call,
+    forward_numbers: torch.Tensor,
+    wanted: Sequence[str],
+    recipe: Recipe,
+    scale: torch.Tensor,
+    ranks: Ranks,
+) -> Tensors:
+    casting, inputs = _measured(call, GRADIENTS, recipe, scale, ranks)
+    cast = {"d_o": _empty_like(call.tensors["d_o"], recipe.dtype("d_o"))}
+    numbers = empty_vector(scale, BACKWARD_NUMBERS)
+    given = inputs | {"forward": forward_numbers} | _casts(cast, inputs) | vector_output(numbers)
+    ports = dict(zip(BACKWARD_PORTS, numbers.unbind(), strict=False))
+    ports |= zip(FORWARD_PORTS, forward_numbers.unbind(), strict=False)
+    call = call._replace(tensors=call.tensors | cast | ports)
+
+    def run() -> Tensors:
+        _QUANTISE_GRADIENT(casting, given, (call.tensors["v"].shape[3],), call.options.backend)
+        found = _attend_backward(call, wanted, ranks)
+        return found | {"backward": numbers, "amax_dP": largest_of(ranks, found["amax_dP"])}
+
+    waits = ranks is not None  # a trial run takes all the ranks
+    if recipe.reads_history("d_s") and not calibration.has_history(scale, ["d_s"], waits):
+        given["amax_dP"] = run()["amax_dP"]  # which is right whatever dS's scale was
+    return run()
+
+
+def _attend_backward(call: Call, wanted: Sequence[str], ranks: Ranks) -> Tensors:
+    return launches.backward(call, wanted) if ranks is None else ranks._backward(call, wanted)
+
+
+def _measured(
+    call: Call,
+    names: tuple[str, ...],
+    recipe: Recipe,
+    scale: torch.Tensor,
+    ranks: Ranks,
+) -> tuple[Casting, Tensors]:
+    """The settings and the inputs of the graph that quantises these tensors."""
+    tensors, options, _ = call
+    inputs = {name: tensors[name] for name in names if name in tensors and tensors[name].numel()}
+    if inputs:
+        inputs |= locators(tensors, ranks, ("q", "kv") if names is OPERANDS else ("q",))
+    if ranks is not None:
+        amaxes = empty_vector(scale, names)
+        _MEASURE(names, inputs | vector_output(amaxes), (), options.backend)
+        inputs["amaxes"] = largest_of(ranks, amaxes)
+    rows = OPERANDS if names is OPERANDS else ("d_o",)
+    is_one_pass = recipe.is_delayed and ranks is None and calibration.has_history(scale, rows)
+    attn_scale = tensors["q"].shape[3] ** -0.5 if options.scale is None else options.scale
+    casting = Casting(recipe, not is_one_pass, attn_scale, options.dropout_p)
+    return casting, inputs | {"scale": scale}
+
+
+def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
+    tensors, options, _ = call
+    operands = {name: _empty_like(tensors[name], options.dtype) for name in OPERANDS}
+    if inputs := {name: tensors[name] for name in OPERANDS if tensors[name].numel()}:
+        given = inputs | {"forward": numbers} | _casts(operands, inputs)
+        _DEQUANTISE_OPERANDS(None, given, (), options.backend)
+    return call._replace(tensors=tensors | operands)
+
+
+def _casts(results: Tensors, inputs: Tensors) -> Tensors:
+    return {cast_name(n): x for n, x in results.items() if n in inputs and n != "forward"}
+
+
+def _empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In the same order of axes, which results and gradients then take too."""
+    layout = torch.preserve_format if x.stride(3) == 1 else torch.contiguous_format
+    return torch.empty_like(x, dtype=dtype, memory_format=layout)
+
+
+def empty_vector(beside: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
+    return beside.new_empty(len(names), dtype=torch.float32)

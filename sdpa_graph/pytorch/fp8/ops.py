@@ -1,0 +1,182 @@
+"""The FP8 custom ops and their autograd. As for `attention`, eager calls skip the dispatcher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from sdpa_graph.pytorch import ops
+from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
+from sdpa_graph.pytorch.fp8 import launches
+from sdpa_graph.pytorch.fp8.launches import MEASUREMENTS, RESULTS
+from sdpa_graph.pytorch.fp8.ranks import Ranks
+from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
+from sdpa_graph.pytorch.fp8.scales import BACKWARD_NUMBERS
+from sdpa_graph.pytorch.launches import empty_gradients, empty_results
+
+_RECIPE = (
+    "bool is_delayed, bool is_hybrid, bool fp8_backward, int margin, bool most_recent, "
+    "bool has_score_mod, bool records"
+)
+
+
+def attend(
+    call: Call,
+    recipe: Recipe,
+    forward_scale: torch.Tensor,
+    state: State,
+    ranks: Ranks,
+) -> ops.Results:
+    """O and the log-sum-exp. Forward reads `forward_scale`, and backward advances `state`."""
+    tensors = call.tensors.values()
+    if ranks is None and ops.needs_dispatcher(tensors):
+        o, lse, *_ = attention_op(forward_scale, *state, *recipe, *ops.op_arguments(call))
+    else:
+        o, lse = _DirectAttention.apply((call, recipe, forward_scale, state, ranks), *tensors)
+    return o, lse
+
+
+def _unpacked(arguments: Sequence[Any]) -> tuple[Recipe, Call]:
+    count = len(Recipe._fields)
+    return Recipe(*arguments[:count]), ops.as_call(*arguments[count:])
+
+
+def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """The FP8 operands cross the ops as bytes, which every tool of torch's can handle."""
+    return tensors | {name: tensors[name].view(dtype) for name in OPERANDS}
+
+
+# The state is an argument only so that autograd can pass it on to `record_op`.
+@torch.library.custom_op(
+    "sdpa_graph::fp8_attention",
+    mutates_args=(),
+    schema=f"(Tensor forward_scale, Tensor amax_history, Tensor next_scale, {_RECIPE}, "
+    f"{ops.CALL_SCHEMA}) -> ({', '.join(['Tensor'] * len(RESULTS))})",
+)
+def attention_op(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    recipe, call = _unpacked(arguments[2:])
+    return tuple(_viewed(launches.forward(call, recipe, forward_scale), torch.uint8).values())
+
+
+@attention_op.register_fake
+def _(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    _, call = _unpacked(arguments[2:])
+    operands = _viewed(launches.empty_operands(call), torch.uint8)
+    return *empty_results(call._replace(tensors=call.tensors | operands)), *operands.values()
+
+
+@torch.library.custom_op(
+    "sdpa_graph::fp8_attention_backward",
+    mutates_args=(),
+    schema=f"(str wanted, Tensor stored_scale, {_RECIPE}, {ops.CALL_SCHEMA}) -> Tensor[]",
+)
+def backward_op(wanted: str, scale: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    recipe, call = _unpacked(arguments)
+    call = call._replace(tensors=_viewed(call.tensors, E4M3))
+    found = launches.backward(call, wanted.split(), recipe, scale)
+    return [found[name] for name in _backward_results(wanted.split(), recipe)]
+
+
+@backward_op.register_fake
+def _(wanted: str, scale: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    recipe, call = _unpacked(arguments)
+    found = empty_gradients(call, wanted.split())
+    found |= {"backward": scale.new_empty(len(BACKWARD_NUMBERS)), "amax_dP": scale.new_empty(())}
+    return [found[name] for name in _backward_results(wanted.split(), recipe)]
+
+
+def _backward_results(wanted: Sequence[str], recipe: Recipe) -> list[str]:
+    return [*map(gradient_name, wanted), *(MEASUREMENTS if recipe.fp8_backward else ())]
+
+
+@torch.library.custom_op(
+    "sdpa_graph::fp8_record",
+    mutates_args=("amax_history", "scale"),
+    schema=f"(Tensor(a!) amax_history, Tensor(b!) scale, Tensor[] step, str backend, {_RECIPE}) -> ()",
+)
+def record_op(*arguments: Any) -> None:
+    amax_history, scale, step, backend, *recipe = arguments
+    named = dict(zip(("forward", *MEASUREMENTS), step, strict=False))
+    launches.record(named, Recipe(*recipe), State(amax_history, scale), backend)
+
+
+def _save(
+    ctx: Any,
+    call: Call,
+    results: Tensors,
+    recipe: Recipe,
+    state: State,
+    ranks: Ranks = None,
+) -> None:
+    saved = call.tensors | results  # the FP8 operands replace the 16-bit ones
+    ctx.save_for_backward(*saved.values())
+    ctx.set_materialize_grads(False)
+    ctx.names, ctx.inputs = tuple(saved), tuple(call.tensors)
+    # The state is not a saved tensor: it is meant to change before this backward runs.
+    ctx.settings = call.options, call.integers, recipe, state, ranks
+
+
+def _gradients(
+    ctx: Any, needs: Sequence[bool], d_o: torch.Tensor | None, d_lse: torch.Tensor | None
+) -> list[torch.Tensor | None]:
+    options, integers, recipe, state, ranks = ctx.settings
+    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_o is None else d_o
+    if d_lse is not None:
+        tensors["d_lse"] = d_lse
+    needed = (name for name, need in zip(ctx.inputs, needs, strict=True) if need)
+    wanted = [name for name in needed if ops.has_gradient(name, options)]
+    found = (
+        _backward(Call(tensors, options, integers), wanted, recipe, state, ranks) if wanted else {}
+    )
+    return [found.get(gradient_name(name)) for name in ctx.inputs]
+
+
+def _backward(
+    call: Call, wanted: Sequence[str], recipe: Recipe, state: State, ranks: Ranks
+) -> Tensors:
+    is_direct = call.tensors["q"].dtype == E4M3  # as its forward was
+    if is_direct:
+        found = launches.backward(call, wanted, recipe, state.scale, ranks)
+    else:
+        results = backward_op(" ".join(wanted), state.scale, *recipe, *ops.op_arguments(call))
+        found = dict(zip(_backward_results(wanted, recipe), results, strict=True))
+    step = {"forward": call.tensors["forward"]}
+    step |= {name: found[name] for name in MEASUREMENTS if recipe.fp8_backward}
+    if recipe.records and is_direct:
+        launches.record(step, recipe, state, call.options.backend)
+    elif recipe.records:
+        record_op(*state, list(step.values()), call.options.backend, *recipe)
+    return found
+
+
+def _save_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    state, (recipe, call) = State(*inputs[1:3]), _unpacked(inputs[3:])
+    results = dict(zip(RESULTS, output, strict=True))
+    ctx.mark_non_differentiable(*(results[name] for name in (*OPERANDS, "forward")))
+    _save(ctx, call, results, recipe, state)
+
+
+def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
+    place = 1 + len(State._fields) + len(Recipe._fields)  # of the call's tensors
+    gradients: list[Any] = [None] * len(ctx.needs_input_grad)
+    gradients[place] = _gradients(ctx, ctx.needs_input_grad[place], *incoming[:2])
+    return tuple(gradients)
+
+
+attention_op.register_autograd(_op_gradients, setup_context=_save_op)
+
+
+class _DirectAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *_tensors: torch.Tensor) -> ops.Results:
+        call, recipe, forward_scale, state, ranks = settings
+        results = launches.forward(call, recipe, forward_scale, ranks)
+        _save(ctx, call, results, recipe, state, ranks)
+        return results["o"], results["lse"]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], *incoming)

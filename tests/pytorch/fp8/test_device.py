@@ -1,0 +1,71 @@
+"""The host never waits for the GPU, and launches little."""
+
+import pytest
+import torch
+
+from sdpa_graph.backends.triton import interpreter
+from tests.pytorch.fp8.support import (
+    assert_same,
+    batch_of,
+    module_of,
+    recipes,
+    repeatable,
+    state_of,
+    step,
+)
+
+
+@pytest.mark.parametrize(("recipe", "passes"), [("current", 2), ("delayed", 1)])
+def test_the_kernels_of_a_step(recipe, passes, monkeypatch):
+    module, batch = module_of(recipe, backend="interpreter"), batch_of("cpu", shape=(1, 2, 48, 32))
+    step(module, batch)
+    stages = []
+    monkeypatch.setattr(
+        interpreter.InterpretedExecutable, "_launch", lambda _, stage, *rest: stages.append(stage)
+    )
+    step(module, batch)
+    # The passes over Q, K, V and dO, then each direction's numbers and the new history.
+    assert sum(stage.name == "pointwise" for stage in stages) == 4 * passes + 3
+
+
+@pytest.mark.gpu
+@recipes()
+def test_no_step_synchronises(recipe):
+    module, batch = module_of(recipe, "cuda"), batch_of("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            step(module, batch, dropout_p=0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (module.amax_history[0, :4] == batch["q"].abs().max()).all()
+
+
+@pytest.mark.gpu
+@recipes("current", "current_e4m3", "delayed", "delayed_forward")
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_cuda_graph_advances_the_scales(recipe, steps_before):
+    plain, module, inputs = module_of(recipe, "cuda"), module_of(recipe, "cuda"), batch_of("cuda")
+    for each in (plain, module) * steps_before:
+        step(repeatable(each), inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step(repeatable(module), inputs)
+    for seed in range(1, 4):
+        batch = batch_of("cuda", seed, v=seed, d_o=0.1**seed)
+        for name, x in batch.items():
+            inputs[name].copy_(x)
+        graph.replay()
+        assert_same(outputs | state_of(module), step(repeatable(plain), batch) | state_of(plain))
+
+
+@pytest.mark.gpu
+def test_compiling_to_cuda_graphs():
+    torch.compiler.reset()
+    plain, module = module_of("delayed", "cuda"), module_of("delayed", "cuda")
+    compiled = repeatable(torch.compile(module, mode="reduce-overhead", fullgraph=True))
+    for seed in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        batch = batch_of("cuda", seed, v=1 + seed / 3)
+        found = step(compiled, batch) | state_of(module)
+        assert_same(found, step(repeatable(plain), batch) | state_of(plain))
