@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from sdpa_graph.pytorch import launches, tracing
 from sdpa_graph.pytorch.call import (
@@ -18,6 +17,7 @@ from sdpa_graph.pytorch.call import (
 )
 
 Results = tuple[torch.Tensor, torch.Tensor]
+Backward = Callable[[Call, Sequence[str]], Tensors]
 
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
@@ -38,7 +38,7 @@ def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
     ):
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN or tensor.is_neg():  # whose memory holds the negatives
             return True
     return tensor.is_meta
 
@@ -126,7 +126,7 @@ def gradients(
     d_o: torch.Tensor | None,
     d_lse: torch.Tensor | None,
     *,
-    run: Callable[[Call, Sequence[str]], Tensors] = backward,
+    run: Backward = backward,
 ) -> list[torch.Tensor | None]:
     names, options, integers = ctx.saved_call
     tensors = dict(zip((*names, "o", "lse"), ctx.saved_tensors, strict=True))
@@ -134,8 +134,35 @@ def gradients(
     if d_lse is not None:
         tensors["d_lse"] = d_lse
     wanted = [n for n, need in zip(names, needs, strict=True) if need and has_gradient(n, options)]
-    found = run(Call(tensors, options, integers), wanted) if wanted else {}
+    found = run_backward(run, Call(tensors, options, integers), wanted)
     return [found.get(gradient_name(name)) for name in names]
+
+
+def run_backward(run: Backward, call: Call, wanted: Sequence[str]) -> Tensors:
+    """Gradients that raise if they are differentiated.
+
+    Torch's `once_differentiable` takes them for constants unless the incoming ones require a
+    gradient, which would drop a gradient penalty in silence.
+    """
+    if not wanted:
+        return {}
+    if not torch.is_grad_enabled():
+        return run(call, wanted)
+    results = _LastDerivative.apply(run, call, wanted, *call.tensors.values())
+    return dict(zip(map(gradient_name, wanted), results, strict=True))
+
+
+class _LastDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, run: Backward, call: Call, wanted: Sequence[str], *_tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        found = run(call, wanted)
+        return tuple(found[gradient_name(name)] for name in wanted)
+
+    @staticmethod
+    def backward(ctx: Any, *_incoming: torch.Tensor) -> None:
+        raise RuntimeError("cannot differentiate twice: attention has no second derivative")
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
@@ -158,6 +185,5 @@ class _DirectAttention(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *gradients(ctx, ctx.needs_input_grad[1:], *incoming)
