@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import cast
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
 from sdpa_graph.nodes.ops import ReduceKind
@@ -32,7 +33,7 @@ class Axis(Value):
 
     @property
     def size(self) -> int:
-        return int(self.extent.number)
+        return cast(int, self.extent.number)
 
     @property
     def in_range(self) -> Value:

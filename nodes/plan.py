@@ -137,12 +137,3 @@ class Plan:
     def workspace_bytes(self) -> int:
         ends = (offset + buffer.span_bytes for buffer, offset in self.workspace_offsets.items())
         return max(ends, default=0)
-
-    def locate(self, addresses: Mapping[int, int], workspace: int) -> dict[Buffer, int]:
-        """Each buffer's address, given those of the graph's tensors by position."""
-        return {
-            buffer: workspace + self.workspace_offsets[buffer]
-            if buffer.position is None
-            else addresses[buffer.position]
-            for buffer in self.buffers
-        }

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, DataType
 from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.sizes import length_of
 from sdpa_graph.nodes.tensor import Shape, Tensor
 from sdpa_graph.nodes.values import Constant, Pointwise, Value, broadcast_shapes, cast, walk
 
@@ -191,7 +192,7 @@ class Slice(Unary):
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(map(len, self.ranges))
+        return tuple(map(length_of, self.ranges))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.sizes import gcd
 
 Shape = tuple[int, ...]
 
@@ -56,7 +57,7 @@ class Tensor:
         steps = (
             step for size, step in zip(self.dim[1:-1], self.stride[1:-1], strict=True) if size > 1
         )
-        return math.gcd(lanes, self.dim[-1], *steps)
+        return int(gcd(lanes, self.dim[-1], *steps))
 
 
 def broadcast_together(*shapes: Shape) -> bool:

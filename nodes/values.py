@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.sizes import Size
 from sdpa_graph.nodes.tensor import Shape
 
 Operand: TypeAlias = "Value | float"
@@ -25,10 +26,19 @@ _interned: weakref.WeakValueDictionary[tuple[object, ...], Value] = weakref.Weak
 _interning = threading.RLock()
 
 
+def _identity(field: object) -> object:
+    if isinstance(field, float):
+        return repr(field)  # because 0.0 == -0.0 and NaN != NaN
+    if isinstance(field, Size):
+        return field.tape, field  # which keeps it out of other plans
+    if isinstance(field, tuple) and field and not isinstance(field[0], Value):
+        return tuple(map(_identity, field))
+    return field
+
+
 class _Interned(type):
     def __call__(cls, *fields: object) -> Any:
-        # By repr, because 0.0 == -0.0 and NaN != NaN.
-        key = (cls, *(repr(field) if isinstance(field, float) else field for field in fields))
+        key = (cls, *map(_identity, fields))
         with _interning:
             value = _interned.get(key)
             if value is None:
@@ -177,7 +187,7 @@ def constant(number: float, dtype: DataType | None = None) -> Constant:
     if dtype is None:
         if isinstance(number, bool):
             dtype = BOOLEAN
-        elif isinstance(number, int):
+        elif isinstance(number, int | Size):
             dtype = INT32 if -(2**31) <= number < 2**31 else INT64
         else:
             dtype = FLOAT

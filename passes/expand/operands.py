@@ -15,6 +15,7 @@ from sdpa_graph.nodes.primitives import (
     reshaped,
     with_rank,
 )
+from sdpa_graph.nodes.sizes import run_of
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import ZERO, Parameter, Value, apply, cast, where
 
@@ -24,7 +25,7 @@ Ports = Mapping[str, Value]
 def per_sequence(numbers: Value, first: int, count: int) -> Value:
     """`count` entries of a vector, as a tensor along the batch axis."""
     column = reshaped(numbers, (numbers.shape[0], 1, 1, 1))
-    return Slice(column, (range(first, first + count), range(1), range(1), range(1)))
+    return Slice(column, (run_of(first, count), range(1), range(1), range(1)))
 
 
 def sequence_length(node: AttentionNode, ports: Ports, side: str) -> Value | None:

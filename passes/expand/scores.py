@@ -10,6 +10,7 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import Gather, broadcast_to, indices_of, matmul, transposed
+from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.values import (
     INFINITY,
     TRUE,
@@ -89,7 +90,7 @@ class Scores(Operands):
     def _bound(self, name: str, bound: int) -> Value:
         """Past `reach` a bound changes nothing more, and might overflow."""
         reach = min(self.shape[ROWS] + self.shape[COLUMNS], 2**30)
-        return Parameter(name, max(-reach, min(bound, reach)), INT32) if bound else ZERO
+        return Parameter(name, max(-reach, least(bound, reach)), INT32) if bound else ZERO
 
     def _shift(self) -> Value:
         """The key that the diagonal gives to query 0."""
@@ -113,7 +114,8 @@ class Scores(Operands):
         *_, i, j = indices_of(self.shape)
         is_causal = self.node.right_bound == 0
         diagonal = i if is_causal else i + self._shift()
-        if max(self.shape[ROWS:]) <= _EXACT_IN_FLOAT:  # rows and columns convert, not elements
+        if all(size <= _EXACT_IN_FLOAT for size in self.shape[ROWS:]):
+            # Rows and columns convert, not elements.
             diagonal, j = cast(diagonal, FLOAT), cast(j, FLOAT)
         return j - diagonal if is_causal else -abs(j - diagonal)
 

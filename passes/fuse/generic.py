@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from sdpa_graph.nodes.elements import Update, feature_axis, runtime_axis, slot
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.regions import Contraction, Domain, Map, Product, Reduction
+from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import ZERO, Value, all_of, equal
 from sdpa_graph.passes.fuse.cluster import Contribution, Draft, Result
@@ -24,7 +25,8 @@ def _domain(shape: Shape) -> tuple[Domain, Coordinates]:
     *batch, rows, columns = (1, 1, *shape) if len(shape) < 2 else shape
     b, h, leading = leading_axes(tuple(batch))
     i = runtime_axis("i", rows)
-    j = feature_axis(columns) if columns <= _MAX_FIXED_COLUMNS else runtime_axis("d", columns)
+    is_fixed = not is_traced(columns) and columns <= _MAX_FIXED_COLUMNS
+    j = feature_axis(columns) if is_fixed else runtime_axis("d", columns)
     return Domain(b, h, i, j), (*leading, i, j)[-len(shape) :]
 
 
@@ -114,7 +116,7 @@ def _contraction(value: Matmul, indexer: Indexer) -> Draft:
 
 
 def _reduction(name: str, value: Reduce, indexer: Indexer) -> Draft:
-    if max(value.shape[value.axis :]) == 1:
+    if all(size == 1 for size in value.shape[value.axis :]):
         domain, leading = _domain(value.x.shape[: value.axis + 1])
         term_at = (*leading, *[ZERO] * (len(value.shape) - len(leading)))
         over, at, total = domain.j, replaced(term_at, value.axis, ZERO), slot("acc", domain.i)

@@ -1,12 +1,12 @@
 """Finds regions: products whose results are used up, tile by tile, by the matmuls that follow."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
+from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.targets import MAX_FEATURES, Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.backward import Backward
@@ -57,7 +57,7 @@ class RegionFinder:
     def recomputed(self, tile: Value, *members: Value) -> Recomputed | None:
         """A second pass over `tile`, if it comes from a region's product, or else from two."""
         sources = self._tiles.get(tile, {})
-        is_narrow = all(product.depth <= MAX_FEATURES for product in sources)
+        is_narrow = all(_fits_a_head(product.depth) for product in sources)
         is_worthwhile = len(sources) == 2 or not self.products.isdisjoint(sources)
         if len(sources) > 2 or not is_narrow or not is_worthwhile:
             return None
@@ -138,7 +138,7 @@ class RegionFinder:
             isinstance(value, Reduce)
             and value.axis == len(value.shape) - 1 > 0
             and value.size == 1
-            and value.group <= MAX_FEATURES
+            and _fits_a_head(value.group)
             and value not in self._claims
             and not (value.x in self._tiles and self._tiles[value.x].keys() & products)
         )
@@ -222,7 +222,7 @@ class RegionFinder:
             reason = "keys and values are shared in groups of different sizes"
         else:
             b, h, j = frame.domain.b.size, frame.domain.h.size, frame.domain.j.size
-            programs = b * h // groups.pop() * math.ceil(j / _KEYS_PER_PROGRAM)
+            programs = b * h // groups.pop() * -(-j // _KEYS_PER_PROGRAM)
             if programs >= self._target.processors:
                 return sums
             reason = (
@@ -231,6 +231,11 @@ class RegionFinder:
             )
         self.reasons |= dict.fromkeys(sums.values(), reason)
         return {}
+
+
+def _fits_a_head(size: int) -> bool:
+    """A head's size is compiled in, which a traced size must not be."""
+    return not is_traced(size) and size <= MAX_FEATURES
 
 
 def _in_fixed_order(region: Forward | Backward) -> list[Forward | Backward]:

@@ -7,16 +7,17 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
 from sdpa_graph.nodes.elements import (
     Axis,
     Buffer,
+    Load,
     Slot,
-    broadcast_into,
-    load,
     runtime_axis,
     scratch,
     store,
 )
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import WHOLE, Domain
+from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import (
+    TRUE,
     ZERO,
     Parameter,
     Value,
@@ -35,6 +36,17 @@ from sdpa_graph.passes.simplify.groups import group_size
 _STEP = 128
 _SHOWS, _HIDES = constant(0), constant(1)
 _FULL, _PARTIAL = constant(0), constant(1)
+
+
+def _table(name: str, dtype: DataType, shape: Shape) -> Buffer:
+    """It is read an entry at a time, so its strides' alignment must not make other kernels."""
+    return replace(scratch(name, dtype, shape), alignment=dtype.itemsize)
+
+
+def _place(table: Buffer, owner: tuple[Value, ...], *at: Value) -> tuple[Value, ...]:
+    """Only the owner's axes may be broadcast. A count of tiles that is 1 makes no other kernel."""
+    sized = zip(owner, table.shape, strict=False)
+    return *(ZERO if size == 1 else index for index, size in sized), *at
 
 
 def _narrowed(domain: Domain, value: Value) -> Domain:
@@ -71,7 +83,7 @@ class BlockMap:
     def _per_program(self, name: str, entries: int) -> Buffer:
         owners, programs = self._owners, tile_count(self.tiles.across, self.tiles.own)
         shape = owners.b.size, owners.h.size, owners.part.size, programs, entries
-        return scratch(name, INT32, shape)
+        return _table(name, INT32, shape)
 
     @cached_property
     def _lists(self) -> Buffer:
@@ -83,15 +95,15 @@ class BlockMap:
 
     def _entry(self, buffer: Buffer, place: Value) -> tuple[Value, ...]:
         domain, program = self.domain, FIRST // self.tiles.own
-        return broadcast_into(buffer, (domain.b, domain.h, domain.part, program, place))
+        return _place(buffer, (domain.b, domain.h, domain.part), program, place)
 
     def _kind(self, kinds: Buffer, tile: Value, flag: Value) -> tuple[Value, ...]:
         program = FIRST // self.tiles.own
-        return broadcast_into(kinds, (self.domain.b, self.domain.h, program, tile, flag))
+        return _place(kinds, (self.domain.b, self.domain.h), program, tile, flag)
 
     def bounds(self, may_skip_masks: Value) -> tuple[Value, Value, Value, Value]:
         counts = self._counts
-        full, partial = (load(counts, self._entry(counts, n)) for n in (_FULL, _PARTIAL))
+        full, partial = (Load(counts, self._entry(counts, n), TRUE) for n in (_FULL, _PARTIAL))
         middle: Value = self._middle
         if self.tiles.always_reads:
             middle = where(full + partial > 0, middle, 0)
@@ -99,7 +111,7 @@ class BlockMap:
         return start, start, where(may_skip_masks, middle, start), middle + partial
 
     def tile(self, place: Value) -> Value:
-        return load(self._lists, self._entry(self._lists, place))
+        return Load(self._lists, self._entry(self._lists, place), TRUE)
 
     def stages(self) -> list[Stage]:
         tiles = self.tiles
@@ -110,7 +122,7 @@ class BlockMap:
             shows = substitute(self.unsolved, {tiles.along: tile * tiles.step, tiles.across: FIRST})
             return [self._listing(tile, shows, ~shows)]
         kinds, classifying = self._classifying()
-        flags = (load(kinds, self._kind(kinds, tile, flag)) for flag in (_SHOWS, _HIDES))
+        flags = (Load(kinds, self._kind(kinds, tile, flag), TRUE) for flag in (_SHOWS, _HIDES))
         shows, hides = (cast(flag, BOOLEAN) for flag in flags)
         return [classifying, self._listing(tile, shows, hides)]
 
@@ -120,7 +132,7 @@ class BlockMap:
         owners = _narrowed(self.domain, self.unsolved)
         programs, count = tile_count(across, self.tiles.own), self._count
         shape = owners.b.size, owners.h.size, programs, count, 2
-        kinds, tile = scratch("tile_kinds", DataType.UINT8, shape), Slot("tile", INT32, ())
+        kinds, tile = _table("tile_kinds", DataType.UINT8, shape), Slot("tile", INT32, ())
 
         hooks = Hooks({along: self.tiles.step, across: self.tiles.own})
         axes = self.unsolved.axes | {along, across}

@@ -8,6 +8,7 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO
 from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
@@ -154,7 +155,7 @@ def _hopper(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     stage = Stage(
         name,
         Skeleton.HOPPER_FORWARD,
-        min(target.processors, -(-tiles // run)),
+        least(target.processors, -(-tiles // run)),
         hooks.finished(),
         settings,
         {"heads": domain.heads, "row_tiles": row_tiles, "tiles": tiles, "run": run},

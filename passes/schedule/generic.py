@@ -8,17 +8,21 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import Contraction, Domain, Map, Reduction
+from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.values import ZERO, Parameter, Value, apply, cast, constant
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import power_of_two, tile_count
 
 _TILE_ELEMENTS = 4096
-_MAX_COLUMNS = 1024
+_FEW_COLUMNS, _MAX_COLUMNS = 128, 1024
 _MATMUL_BLOCK, _MATMUL_DEPTH = 64, 32
 
 
 def _blocks(domain: Domain) -> dict[Axis, int]:
-    columns = min(power_of_two(domain.j.size), _MAX_COLUMNS)
+    size = domain.j.size
+    if is_traced(size):  # two kernels serve all its values
+        size = _FEW_COLUMNS if size <= _FEW_COLUMNS else _MAX_COLUMNS
+    columns = min(power_of_two(size), _MAX_COLUMNS)
     return {domain.i: min(_TILE_ELEMENTS // columns, 256), domain.j: columns}
 
 

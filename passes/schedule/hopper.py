@@ -9,6 +9,7 @@ from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, Update, is_per_
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, TensorMap
 from sdpa_graph.nodes.regions import Domain
+from sdpa_graph.nodes.sizes import gcd
 from sdpa_graph.nodes.values import (
     TRUE,
     ZERO,
@@ -126,7 +127,7 @@ class Copies:
             if index not in (row, d, ZERO) and stride
         ]
         row_stride = strides.get(row, 0) if row.size > 1 else unit
-        head_stride = math.gcd(unit * buffer.is_ragged, *(stride for *_, stride in outer)) or unit
+        head_stride = gcd(unit * buffer.is_ragged, *(stride for *_, stride in outer)) or unit
         heads = 1 + sum((size - 1) * stride // head_stride for _, size, stride in outer)
 
         live = prefix_length(simplify(is_live & access.mask), row)

@@ -6,6 +6,7 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
+from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.values import (
     INFINITY,
     ONE,
@@ -38,7 +39,7 @@ def part_count(region: ForwardRegion, programs: int, capacity: int) -> int | Non
     summation, j = region.drain.summation, region.domain.j
     if summation.part_size is not None:
         return tile_count(j, summation.part_size)  # even 1, so that the length changes no bit
-    parts = min(summation.parts or min(capacity // programs, j.size // _MIN_KEYS), j.size)
+    parts = least(summation.parts or least(capacity // programs, j.size // _MIN_KEYS), j.size)
     return parts if parts > 1 else None
 
 

@@ -65,7 +65,7 @@ class Staging:
     @property
     def _i(self) -> Axis:
         """Fills its tiles exactly, so it needs no mask and its size never reaches a kernel."""
-        return Axis("i", constant(tile_count(self.row, self.block) * self.block))
+        return Axis("i", Constant(tile_count(self.row, self.block) * self.block, INT32))
 
     @property
     def _heads(self) -> tuple[int, int]:

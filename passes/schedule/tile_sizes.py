@@ -64,7 +64,7 @@ def forward_tiling(target: Target, region: ForwardRegion) -> Tiling:
     def rows(t: Tiling) -> int:
         return products * t.block_i + (products + 1) * t.pipeline_depth * t.block_j
 
-    fitting = max(_MIN_ROWS, power_of_two(region.domain.i.size))
+    fitting = max(_MIN_ROWS, power_of_two(min(region.domain.i.size, _FORWARD[0].block_i)))
     table = [replace(t, block_i=fitting, warps=4) if fitting < t.block_i else t for t in _FORWARD]
     scores = [region.softmax.score] if region.softmax else []
     loads = _tile_loads(region.domain, [region.drain.weight, *scores])

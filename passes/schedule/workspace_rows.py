@@ -1,5 +1,6 @@
 """Where a sequence's rows lie in workspace: apart, or packed if their total has a known bound."""
 
+import typing
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
@@ -43,7 +44,7 @@ def pack_sequences(b: Axis, row: Axis, block: int, keep: Value) -> PackedRows | 
         match condition:
             case Pointwise(op=Op.LT, args=(x, Pointwise(op=Op.SHARE, args=(_, total)) as length)):
                 assert isinstance(total, Parameter)
-                tiles = int(total.number) // block + b.size
+                tiles = typing.cast(int, total.number) // block + b.size
                 is_smaller = tiles < min(b.size * tile_count(row, block), _MAX_TILES)
                 if x is row and length.axes == {b} and is_smaller:
                     return _packed(b, minimum(length, row.extent), block, tiles)

@@ -25,6 +25,7 @@ from sdpa_graph.nodes.dtypes import (
     DataType,
 )
 from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape, broadcasts_to
 from sdpa_graph.passes.validate.node_view import NodeView
@@ -58,7 +59,7 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     yield from _operands(view, node, scores)
     yield from _pages(view, scores)
     for port, dim in dims.items():
-        if dim and min(dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
+        if dim and least(*dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
             yield view.invalid(f"{port} has dim {dim}, but must {expected}", _AXES_HINT)
 
 

@@ -4,6 +4,7 @@ from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
+from sdpa_graph.nodes.sizes import least
 
 
 class NodeView:
@@ -20,7 +21,7 @@ class NodeView:
         """The shapes in an attention node's callbacks come from the node, so they do not count."""
         own = self.graph.scoped if isinstance(self.node, AttentionNode) else {}
         dims = (self.dims[port] for port, at in self.node.inputs.items() if at not in own)
-        return all(dim and min(dim) > 0 for dim in dims)
+        return all(dim and least(*dim) > 0 for dim in dims)
 
     def is_used(self, port: str) -> bool:
         """Whether a result is an output of the graph, or is read by another node."""

@@ -75,10 +75,10 @@ def _layout(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
     if not dim:
         if not is_result:
             yield "it has no dim", "pass dim, or call set_dim", False
-    elif min(dim) < 1:
+    elif any(size < 1 for size in dim):
         fix = "sizes start at 1; for empty sequences use a padding mask with length 0"
         yield f"dim {dim} has a size below 1", fix, min(dim) == 0
-    elif max(dim) > MAX_AXIS_SIZE:
+    elif any(size > MAX_AXIS_SIZE for size in dim):
         yield f"dim {dim} has a size above the limit of {MAX_AXIS_SIZE}", "split that axis", True
     elif len(dim) > MAX_AXES:
         yield f"dim {dim} has more axes than the limit of {MAX_AXES}", "merge some of them", True
@@ -135,6 +135,6 @@ def _role(tensor: Tensor, is_result: bool) -> Iterator[Finding]:
             yield message, "use a smaller number, or infinity", False
     elif tensor.value is not None:
         limit = 2 ** (8 * tensor.data_type.itemsize - 1)
-        if not -limit <= tensor.value < limit or tensor.value != int(tensor.value):
+        if not -limit <= tensor.value < limit or tensor.value % 1 != 0:
             message = f"its value {tensor.value} is no {tensor.data_type.name}"
             yield message, "use the type FLOAT", False

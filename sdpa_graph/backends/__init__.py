@@ -1,7 +1,9 @@
 """The ways to run a lowered graph. Importing this package imports neither torch nor triton."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, Self, runtime_checkable
+
+from sdpa_graph.nodes.sizes import Valuation
 
 
 class Executable(Protocol):
@@ -13,6 +15,12 @@ class Executable(Protocol):
 
         A pass-by-value tensor's address is on the host, and is read during the call.
         """
+
+
+@runtime_checkable
+class Resizable(Executable, Protocol):
+    def resized(self, value_of: Valuation) -> Self:
+        """The same kernels, for other values of the plan's traced sizes."""
 
 
 class KernelCompileError(RuntimeError):

@@ -2,11 +2,11 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import POINTER, byref, c_int, c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 TENSOR_MAP_BYTES = 128
 
@@ -33,13 +33,13 @@ class Driver:
         self._is_cuda = is_cuda
         self._prefix = "cu" if is_cuda else "hip"
         self._launch = library.cuLaunchKernel if is_cuda else library.hipModuleLaunchKernel
-        self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p]
+        self._get_current = getattr(library, f"{self._prefix}CtxGetCurrent")
         self._contexts: dict[int, int | None] = {}
 
     def _call(self, name: str, *args: object) -> None:
-        self._check(name, getattr(self._library, self._prefix + name)(*args))
+        self.check(name, getattr(self._library, self._prefix + name)(*args))
 
-    def _check(self, name: str, status: int) -> None:
+    def check(self, name: str, status: int) -> None:
         if status:
             text = ctypes.c_char_p()
             if self._is_cuda:
@@ -56,6 +56,12 @@ class Driver:
         value = c_int()
         self._call("DeviceGetAttribute", byref(value), attribute, ordinal)
         return value.value
+
+    def is_current(self, ordinal: int) -> bool:
+        """A few times quicker than entering `current`, which must have been entered before."""
+        context = c_void_p()
+        self._get_current(byref(context))
+        return context.value == self._contexts[ordinal]
 
     @contextmanager
     def current(self, ordinal: int) -> Iterator[None]:
@@ -79,22 +85,23 @@ class Driver:
             self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         return function.value or 0
 
-    def launch(
+    def prepared_launch(
         self,
         function: int,
         programs: int,
         threads: int,
         shared_bytes: int,
-        stream: int,
-        parameters: "ctypes.Array[c_void_p]",
-    ) -> None:
-        grid_and_block = programs, 1, 1, threads, 1, 1
-        status = self._launch(function, *grid_and_block, shared_bytes, stream, parameters, None)
-        self._check("LaunchKernel", status)
+        stream: c_void_p,
+        parameters: Sequence[int],
+    ) -> Callable[[], int]:
+        """Each call reads `stream` and the memory at `parameters` anew, and returns a status."""
+        sizes = programs, 1, 1, threads, 1, 1, shared_bytes
+        pointers = (c_void_p * len(parameters))(*parameters)
+        return partial(self._launch, c_void_p(function), *sizes, stream, pointers, None)
 
     def encode_tensor_map(
         self,
-        destination: int,
+        destination: c_void_p,
         address: int,
         element_type: str,
         shape: Sequence[int],
@@ -106,7 +113,7 @@ class Driver:
         rank = len(shape)
         self._call(
             "TensorMapEncodeTiled",
-            c_void_p(destination),
+            destination,
             _TENSOR_MAP_TYPES[element_type],
             rank,
             c_void_p(address),
@@ -119,6 +126,10 @@ class Driver:
             _L2_PROMOTION_128_BYTES,
             0,  # zeros outside the bounds
         )
+
+    def move_tensor_map(self, tensor_map: c_void_p, address: int) -> None:
+        if status := self._library.cuTensorMapReplaceAddress(tensor_map, c_void_p(address)):
+            self.check("TensorMapReplaceAddress", status)
 
 
 @cache

@@ -4,12 +4,13 @@ import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sdpa_graph.frontend.source import user_line
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import PublicEnum
 from sdpa_graph.nodes.errors import Problem, cudnnGraphNotSupportedError
+from sdpa_graph.nodes.sizes import Size
 
 Member = TypeVar("Member", bound=PublicEnum)
 
@@ -28,6 +29,8 @@ def wrong_type(argument: str, expected: str, value: object) -> TypeError:
 
 
 def as_int(value: Any, argument: str) -> int:
+    if isinstance(value, Size):
+        return cast(int, value)
     if not isinstance(value, bool):
         with suppress(TypeError):
             return int(operator.index(value))

@@ -30,6 +30,7 @@ from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.errors import cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import GatherNode, MatmulNode, Node, PointwiseMode, PointwiseNode
+from sdpa_graph.nodes.sizes import Size
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate.structure import structure_problems
@@ -112,8 +113,8 @@ class Builder:
     ) -> GraphTensor:
         """Embeds a number, which needs no buffer. A RUNTIME_PARAM is not compiled into kernels."""
         as_member(scalar_type, ScalarType, "scalar_type")
-        if isinstance(value, numbers.Integral):
-            value = int(value)
+        if isinstance(value, numbers.Integral | Size):
+            value = as_int(value + 0, "value")  # a bool counts as 0 or 1
             data_type = DataType.INT32 if -(2**31) <= value < 2**31 else DataType.INT64
         else:
             value, data_type = as_float(value, "value"), DataType.FLOAT

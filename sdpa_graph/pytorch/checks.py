@@ -1,11 +1,11 @@
 """Checks on single arguments. Each error names the argument."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import torch
 
 from sdpa_graph.frontend.arguments import wrong_type
+from sdpa_graph.passes.validate.tensors import FLOAT_MAX
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
@@ -37,8 +37,8 @@ def check_flag(name: str, flag: object) -> None:
 def checked_number(name: str, number: object) -> float:
     if isinstance(number, bool) or not isinstance(number, (float, int, torch.SymFloat)):
         raise wrong_type(name, "a number", number)
-    if not -math.inf < number < math.inf:
-        raise ValueError(f"{name} is {number}, but must be finite")
+    if not -FLOAT_MAX <= number <= FLOAT_MAX:
+        raise ValueError(f"{name} is {number}, but must be finite in fp32")
     return float(number)
 
 

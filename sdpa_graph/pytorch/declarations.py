@@ -44,6 +44,7 @@ class Declarations:
         layout = self.layouts[name]
         if not dim:
             dim, stride = layout.shape or (1,), layout.stride or (1,)
+        dim, stride = tuple(map(_settled, dim)), tuple(map(_settled, stride))
         tensor.set_name(name).set_output(True).set_data_type(layout.dtype)
         self.declared[name] = tensor.set_dim(dim).set_stride(stride).set_alignment(layout.alignment)
         return tensor
@@ -51,3 +52,8 @@ class Declarations:
     def scalar(self, name: str, number: float) -> GraphTensor:
         """A number that kernels take at launch."""
         return self.graph.tensor_scalar(number, ScalarType.RUNTIME_PARAM, name)
+
+
+def _settled(size: int) -> int:
+    """0 and 1 get graphs of their own. The passes look them up in sets, which no tape sees."""
+    return 0 if size == 0 else 1 if size == 1 else size

@@ -10,6 +10,8 @@ from sdpa_graph.pytorch.cache import CachedGraph
 from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
 
 _FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
+_OF_QUERIES = ("q", "d_o", "d_lse")
+_OPERANDS = (*_OF_QUERIES, "k", "v")
 
 
 def empty_results(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
@@ -112,13 +114,15 @@ def _with_one_hidden_key(call: Call) -> Call:
 
 
 def _in_rows(tensors: Tensors) -> Tensors:
-    """Copies an operand whose features are not adjacent, such as the gradient of a sum.
+    """Copies an operand that does not lie in rows of its own, such as the gradient of a sum.
 
     The tuned kernels then take it, which saves far more than the copy costs. A cache may be huge.
     """
-    for name in ("q", "d_o") if "page_table" in tensors else ("q", "k", "v", "d_o"):
-        if name in tensors and tensors[name].stride(3) != 1:
-            tensors = {**tensors, name: tensors[name].contiguous()}
+    for name in _OF_QUERIES if "page_table" in tensors else _OPERANDS:
+        if name in tensors:
+            stride = tensors[name].stride()
+            if stride[2] == 0 or stride[3:] not in ((1,), ()):
+                tensors = {**tensors, name: tensors[name].contiguous()}
     return tensors
 
 

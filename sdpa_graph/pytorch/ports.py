@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.sizes import never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.declarations import Declarations
 
@@ -20,7 +21,7 @@ class Ports:
     @cached_property
     def batch(self) -> int:
         starts = self._layouts.get("cu_seqlens_q")
-        return self._layouts["q"].shape[0] if starts is None else starts.shape[0] - 1
+        return never_one(self._layouts["q"].shape[0] if starts is None else starts.shape[0] - 1)
 
     def longest(self, side: str) -> int:
         """The most queries ("q") or keys ("kv") that a sequence has."""
@@ -41,9 +42,10 @@ class Ports:
             )
         dim = self.batch, int(heads), self.longest(side), int(features)
         tensor = self._declare(name, result, dim, stride)
+        step = int(stride[2])
         if features > 1:  # a sequence starts wherever a row does
-            tensor.set_alignment(math.gcd(layout.alignment, stride[2] * layout.dtype.itemsize))
-        return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(stride[2])
+            tensor.set_alignment(math.gcd(layout.alignment, step * layout.dtype.itemsize))
+        return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(step)
 
     def pages(self, name: str) -> GraphTensor:
         (pages, *sizes), stride = self._layouts[name].shape, self._layouts[name].stride
@@ -66,7 +68,8 @@ class Ports:
         """An axis that was expanded is a broadcast again, so kernels load less."""
         dtype, shape, stride, _ = self._layouts[name]
         whole = self.batch, int(self._layouts["q"].shape[1]), self.longest("q"), self.longest("kv")
-        varies = [size > 1 and step != 0 for size, step in zip(shape, stride, strict=True)]
+        axes = zip(shape, whole, stride, strict=True)
+        varies = [size == full and full != 1 and step != 0 for size, full, step in axes]
         dim = tuple(size if does else 1 for size, does in zip(whole, varies, strict=True))
         tensor = self._declare(name, None, dim, stride)
         # Two kernels serve all lengths: one for rows of whole vectors, and one for the rest.

@@ -32,8 +32,10 @@ def compile_plan(plan: Plan, known: dict[str, Binary] | None = None) -> tuple[Bi
     compile_stage = partial(
         _compile_stage, target=plan.target, known={} if known is None else known
     )
+    # On this thread, since it may add to a tape of sizes.
+    sources = [emit(stage, plan.target) for stage in plan.stages]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return tuple(pool.map(compile_stage, plan.stages))
+        return tuple(pool.map(compile_stage, plan.stages, sources))
 
 
 def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -42,8 +44,9 @@ def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
     return namedtuple("Fields", fields)(*items.values())
 
 
-def _compile_stage(stage: Stage, target: Target, known: dict[str, Binary]) -> Binary:
-    source = emit(stage, target)
+def _compile_stage(
+    stage: Stage, source: HookSource, target: Target, known: dict[str, Binary]
+) -> Binary:
     # The signature is explicit, or Triton would specialise the kernel on the integers' values.
     signature: dict[str, Any] = {
         "args": tuple(argument.type for argument in source.arguments),

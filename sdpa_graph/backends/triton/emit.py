@@ -9,6 +9,7 @@ from sdpa_graph.nodes.dtypes import INT32, INT64, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
+from sdpa_graph.nodes.sizes import gcd
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.nodes.values import (
@@ -107,8 +108,8 @@ class _ArgumentTable:
                 stride = Parameter(f"{buffer.name}_stride_{axis}", step, dtype)
                 # Only rows of features are read as vectors. Other strides change with the length.
                 if 1 in buffer.strides and buffer.shape[-1] > 1 and is_tile:
-                    lanes = VECTOR_BYTES // buffer.dtype.itemsize
-                    self._multiples[stride] = math.gcd(step, lanes)
+                    lanes = min(buffer.alignment, VECTOR_BYTES) // buffer.dtype.itemsize
+                    self._multiples[stride] = int(gcd(step, lanes))
             offset = offset + cast(index, dtype) * stride
         return simplify(offset)
 

@@ -1,9 +1,10 @@
 """Runs a portable plan's generated kernels on the CPU, in Triton's interpreter."""
 
+import copy
 import ctypes
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import triton.language as tl
@@ -16,6 +17,7 @@ from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage
+from sdpa_graph.nodes.sizes import Valuation, as_traced
 
 _NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
 
@@ -28,22 +30,33 @@ class InterpretedExecutable:
         with language_lock.compiling():
             self._skeletons = [load_skeleton(stage.skeleton) for stage in plan.stages]
             self._hooks = [_plain(load_hooks(source.text)) for source in self._sources]
+        self._value_of: Valuation = as_traced
+        self._workspace = plan.workspace_offsets, plan.workspace_bytes
 
     @property
     def workspace_bytes(self) -> int:
-        return self._plan.workspace_bytes
+        return int(self._value_of(self._workspace[1]))
+
+    def resized(self, value_of: Valuation) -> Self:
+        other = copy.copy(self)
+        other._value_of = value_of
+        return other
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
-        located = self._plan.locate(addresses, workspace)
+        value_of, (offsets, _) = self._value_of, self._workspace
+        located = {
+            x: workspace + value_of(offsets[x]) if x.position is None else addresses[x.position]
+            for x in self._plan.buffers
+        }
         stages = zip(self._plan.stages, self._sources, self._skeletons, self._hooks, strict=True)
         with language_lock.interpreting(), interpreted():
             for stage, source, skeleton, hooks in stages:
-                args = tuple(_bound(argument, located) for argument in source.arguments)
-                sizes = {name: _scalar(size, "i32") for name, size in stage.sizes.items()}
+                args = tuple(_bound(argument, located, value_of) for argument in source.arguments)
+                sizes = {name: _scalar(value_of(n), "i32") for name, n in stage.sizes.items()}
                 self._launch(stage, skeleton, located, args, named_tuple(sizes), hooks)
 
     def _launch(self, stage: Stage, skeleton: Any, _located: object, *arguments: object) -> None:
-        run_grid(skeleton, stage.programs, *arguments)
+        run_grid(skeleton, self._value_of(stage.programs), *arguments)
 
 
 def _plain(hooks: HookModule) -> SimpleNamespace:
@@ -58,10 +71,10 @@ def _scalar(number: float, type_name: str) -> Any:
     return tl.tensor(TensorHandle(data, dtype), dtype)
 
 
-def _bound(argument: Argument, located: Mapping[Buffer, int]) -> Any:
+def _bound(argument: Argument, located: Mapping[Buffer, int], value_of: Valuation) -> Any:
     source = argument.source
     if not isinstance(source, Buffer):
-        return _scalar(source.number, argument.type)
+        return _scalar(value_of(source.number), argument.type)
     if not source.on_host:
         return _scalar(located[source], argument.type)
     raw = ctypes.string_at(located[source], source.dtype.itemsize)

@@ -1,5 +1,6 @@
 """Loads compiled stages onto a GPU and launches them, with no allocation and no synchronising."""
 
+import copy
 import ctypes
 import re
 import struct
@@ -7,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
 from sdpa_graph.backends import KernelCompileError
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES, driver
@@ -15,37 +17,80 @@ from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
+from sdpa_graph.nodes.sizes import Valuation, as_traced
 
-_FORMATS = {"fp32": "f", "i32": "i", "i64": "q"}
 _WORD = 8
+_FORMATS = {"fp32": "f4x", "i32": "i4x", "i64": "q"}
 # Triton appends two pointers to every kernel, for scratch memory that these kernels do not use.
 _TRAILING_POINTERS = 2
 
 
 class GpuExecutable:
+    """All the stages' parameters lie in one block of memory. A call fills in only the addresses."""
+
     def __init__(
         self, plan: Plan, device_ordinal: int, known: dict[str, Binary] | None = None
     ) -> None:
-        self._plan = plan
-        self._ordinal = device_ordinal
-        self._lock = threading.Lock()
         binaries = compile_plan(plan, known)
-        with driver().current(device_ordinal):
-            self._launches = [
-                _Launch(stage, binary, plan, device_ordinal)
-                for stage, binary in zip(plan.stages, binaries, strict=True)
-            ]
+        self._driver, self._ordinal = driver(), device_ordinal
+        with self._driver.current(device_ordinal):
+            self._layout = _Layout(plan, binaries, device_ordinal)
+        self._fill(as_traced)
 
-    @property
-    def workspace_bytes(self) -> int:
-        return self._plan.workspace_bytes
+    def resized(self, value_of: Valuation) -> Self:
+        other = copy.copy(self)
+        other._fill(value_of)
+        return other
+
+    def _fill(self, value_of: Valuation) -> None:
+        layout = self._layout
+        self.workspace_bytes: int = value_of(layout.workspace_bytes)
+        self._offsets: list[int] = [*map(value_of, layout.workspace_offsets)]
+        self._lock, self._stream = threading.Lock(), ctypes.c_void_p()
+        self._block = ctypes.create_string_buffer(layout.size + TENSOR_MAP_BYTES)
+        self._start = -ctypes.addressof(self._block) % TENSOR_MAP_BYTES
+        layout.numbers.pack_into(
+            self._block, self._start + layout.numbers_at, *map(value_of, layout.values)
+        )
+        base = ctypes.addressof(self._block) + self._start
+        self._host_scalars = [(base + at, x.position, x.dtype.itemsize) for x, at in layout.scalars]
+        self._maps = [_Map(each, ctypes.c_void_p(base + each.at), value_of) for each in layout.maps]
+        self._launches = [
+            self._driver.prepared_launch(
+                kernel.function,
+                value_of(kernel.programs),
+                kernel.binary.threads,
+                kernel.binary.shared_bytes,
+                self._stream,
+                [base + at for at in kernel.parameters],
+            )
+            for kernel in layout.kernels
+        ]
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
-        located = self._plan.locate(addresses, workspace)
+        if self._driver.is_current(self._ordinal):
+            self._launch(addresses, workspace, stream)
+        else:
+            with self._driver.current(self._ordinal):
+                self._launch(addresses, workspace, stream)
+
+    def _launch(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
+        layout = self._layout
+        located = [addresses[position] for position in layout.positions]
+        for offset in self._offsets:
+            located.append(workspace + offset)
         # The driver copies a launch's parameters, so they are free again once it returns.
-        with self._lock, driver().current(self._ordinal):
+        with self._lock:
+            layout.pointers.pack_into(self._block, self._start, *located)
+            for location, position, size in self._host_scalars:
+                ctypes.memmove(location, addresses[position], size)
+            for each in self._maps:
+                if each.address != located[each.place.word]:
+                    each.point_at(located[each.place.word])
+            self._stream.value = stream
             for launch in self._launches:
-                launch(located, stream)
+                if status := launch():
+                    self._driver.check("LaunchKernel", status)
 
 
 @cache
@@ -54,90 +99,108 @@ def _function(_ordinal: int, image: bytes, name: str, shared_bytes: int) -> int:
     return driver().load(image, name, shared_bytes)
 
 
-@dataclass
-class _MapParameter:
-    tensor_map: TensorMap
+@dataclass(frozen=True)
+class _Kernel:
+    function: int
+    binary: Binary
+    programs: int
+    parameters: list[int]  # where each lies in the block
+
+
+@dataclass(frozen=True)
+class _MapPlace:
+    view: TensorMap
     box: list[int]
-    location: int
-    encoded_for: int | None = None
+    word: int  # of its buffer's address
+    at: int
 
-    def point_at(self, address: int) -> None:
-        if address != self.encoded_for:
-            view, dtype = self.tensor_map, self.tensor_map.buffer.dtype
-            strides = [stride * dtype.itemsize for stride in view.strides]
-            driver().encode_tensor_map(
-                self.location,
-                address,
-                dtype.triton_name,
-                view.shape,
-                strides,
-                self.box,
-                view.swizzle_bytes,
+
+class _Layout:
+    """The block has a word for each buffer's address, then the tensor maps, then other numbers."""
+
+    def __init__(self, plan: Plan, binaries: tuple[Binary, ...], ordinal: int) -> None:
+        tensors = {x: x.position for x in plan.buffers if x.position is not None and not x.on_host}
+        self.positions = [*tensors.values()]
+        self.workspace_offsets = [*plan.workspace_offsets.values()]
+        self.workspace_bytes = plan.workspace_bytes
+        self._words = {x: word for word, x in enumerate((*tensors, *plan.workspace_offsets))}
+        self.pointers = struct.Struct(f"={len(self._words)}Q")
+        self._maps_at = self.pointers.size + -self.pointers.size % TENSOR_MAP_BYTES
+        map_count = sum(len(stage.tensor_maps) for stage in plan.stages)
+        self.numbers_at = self._maps_at + map_count * TENSOR_MAP_BYTES
+
+        self.maps: list[_MapPlace] = []
+        self.scalars: list[tuple[Buffer, int]] = []
+        self.values: list[float] = []
+        self._formats: list[str] = []
+        self.kernels = [
+            _Kernel(
+                _function(ordinal, binary.image, binary.name, binary.shared_bytes),
+                binary,
+                stage.programs,
+                self._parameters(stage, binary, plan),
             )
-            self.encoded_for = address
+            for stage, binary in zip(plan.stages, binaries, strict=True)
+        ]
+        self.numbers = struct.Struct("=" + "".join(self._formats))
+        self.size = self.numbers_at + self.numbers.size
 
-
-class _Launch:
-    """A stage's parameters, laid out once. A call fills in only the addresses."""
-
-    def __init__(self, stage: Stage, binary: Binary, plan: Plan, ordinal: int) -> None:
-        self._stage = stage
-        self._binary = binary
-        self._function = _function(ordinal, binary.image, binary.name, binary.shared_bytes)
-        self._storage: list[ctypes.Array[ctypes.c_char]] = []
-        self._pointers: list[tuple[Buffer, ctypes.c_uint64]] = []
-        self._host_scalars: list[tuple[Buffer, int]] = []
-        self._maps: list[_MapParameter] = []
-        self._locations: list[int] = []
-
+    def _parameters(self, stage: Stage, binary: Binary, plan: Plan) -> list[int]:
+        places = []
         for argument in emit(stage, plan.target).arguments:
             source = argument.source
             if not isinstance(source, Buffer):
-                self._append(_FORMATS[source.dtype.triton_name], source.number)
+                places.append(self._number(source.dtype.triton_name, source.number))
             elif source.on_host:
-                self._host_scalars.append((source, self._append("q", 0)))
+                places.append(self._number("i64", 0))
+                self.scalars.append((source, places[-1]))
             else:
-                self._pointers.append((source, ctypes.c_uint64.from_address(self._append("q", 0))))
-        for size in stage.sizes.values():
-            self._append("i", size)
-        for tensor_map, box in zip(stage.tensor_maps.values(), binary.boxes, strict=True):
-            self._maps.append(_MapParameter(tensor_map, box, self._reserve(TENSOR_MAP_BYTES)))
-            for size in tensor_map.shape:
-                self._append("i", size)
-            for stride in tensor_map.strides:
-                self._append("q", stride)
-        for _ in range(_TRAILING_POINTERS):
-            self._append("q", 0)
-        self._parameters = (ctypes.c_void_p * len(self._locations))(*self._locations)
+                places.append(self._words[source] * _WORD)
+        places += [self._number("i32", size) for size in stage.sizes.values()]
+        for view, box in zip(stage.tensor_maps.values(), binary.boxes, strict=True):
+            places.append(self._maps_at + len(self.maps) * TENSOR_MAP_BYTES)
+            self.maps.append(_MapPlace(view, box, self._words[view.buffer], places[-1]))
+            places += [self._number("i32", size) for size in view.shape]
+            places += [self._number("i64", stride) for stride in view.strides]
+        places += [self._number("i64", 0) for _ in range(_TRAILING_POINTERS)]
 
         declared = set(re.findall(rf"\b{binary.name}_param_\d+", binary.assembly))
-        if plan.target.is_nvidia and len(declared) != len(self._locations):
+        if plan.target.is_nvidia and len(declared) != len(places):
             raise KernelCompileError(
                 f"this Triton gives stage {stage.name} {len(declared)} parameters, "
-                f"where the launcher expects {len(self._locations)}"
+                f"where the launcher expects {len(places)}"
             )
+        return places
 
-    def _reserve(self, size: int) -> int:
-        """Room for the next parameter, aligned to its size."""
-        self._storage.append(ctypes.create_string_buffer(2 * size))
-        start = ctypes.addressof(self._storage[-1])
-        self._locations.append(start + -start % size)
-        return self._locations[-1]
+    def _number(self, type_name: str, number: float) -> int:
+        is_rounded = type_name != "fp32" and isinstance(number, float)
+        self._formats.append(_FORMATS[type_name])
+        self.values.append(int(number) if is_rounded else number)
+        return self.numbers_at + (len(self.values) - 1) * _WORD
 
-    def _append(self, code: str, number: float) -> int:
-        packed = struct.pack(code, number if code == "f" else int(number))
-        location = self._reserve(_WORD)
-        ctypes.memmove(location, packed, len(packed))
-        return location
 
-    def __call__(self, located: Mapping[Buffer, int], stream: int) -> None:
-        for buffer, pointer in self._pointers:
-            pointer.value = located[buffer]
-        for buffer, location in self._host_scalars:
-            ctypes.memmove(location, located[buffer], buffer.dtype.itemsize)
-        for parameter in self._maps:
-            parameter.point_at(located[parameter.tensor_map.buffer])
-        binary, programs = self._binary, self._stage.programs
-        driver().launch(
-            self._function, programs, binary.threads, binary.shared_bytes, stream, self._parameters
-        )
+class _Map:
+    """A tensor map in the block. It is encoded when its buffer's address is first known."""
+
+    def __init__(self, place: _MapPlace, location: ctypes.c_void_p, value_of: Valuation) -> None:
+        self.place = place
+        self.address: int | None = None
+        self._location = location
+        self._shape = [*map(value_of, place.view.shape)]
+        self._strides = [*map(value_of, place.view.strides)]
+
+    def point_at(self, address: int) -> None:
+        if self.address is not None:
+            driver().move_tensor_map(self._location, address)
+        else:
+            view, dtype = self.place.view, self.place.view.buffer.dtype
+            driver().encode_tensor_map(
+                self._location,
+                address,
+                dtype.triton_name,
+                self._shape,
+                [stride * dtype.itemsize for stride in self._strides],
+                self.place.box,
+                view.swizzle_bytes,
+            )
+        self.address = address

@@ -1,0 +1,178 @@
+"""One plan serves many shapes: the Hopper plans are checked against a stand-in for the driver."""
+
+import ctypes
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import sdpa_graph
+from sdpa_graph.backends.store import Binary
+from sdpa_graph.backends.triton import launcher
+from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.pytorch import cache, families, graphs, launches
+from sdpa_graph.pytorch.arguments import prepare
+from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
+
+
+class RecordingDriver:
+    """A launch is its kernel's source, its grid and the words of its parameters."""
+
+    def __init__(self):
+        self.kernels, self.plans, self.launched = {}, 0, []
+
+    def compile(self, plan, _known):
+        self.plans += 1
+        for stage in plan.stages:
+            source = emit(stage, plan.target)
+            signature = [(each.type, each.multiple_of) for each in source.arguments]
+            name = repr((stage.skeleton, stage.warps, source.text, signature))
+            maps = stage.tensor_maps.values()
+            count = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
+            number = self.kernels.setdefault(name, len(self.kernels))
+            assembly = " ".join(f"k{number}_param_{n}" for n in range(count))
+            yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.block for x in maps], 0)
+
+    def prepared_launch(self, function, programs, _threads, _shared, _stream, parameters):
+        def launch():
+            words = [ctypes.c_int64.from_address(at).value for at in parameters]
+            self.launched.append((function, programs, words))
+
+        return launch
+
+    def encode_tensor_map(self, _destination, *description):
+        self.launched.append(description)
+
+    def current(self, _ordinal):
+        return nullcontext()
+
+    def is_current(self, _ordinal):
+        return True
+
+    def record(self, launch):
+        self.launched = []
+        launch.executable.run({at: at << 32 for at in launch.positions}, 1 << 50, 0)
+        return launch.executable.workspace_bytes, self.launched
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    driver = RecordingDriver()
+    monkeypatch.setattr(launcher, "driver", lambda: driver)
+    monkeypatch.setattr(launcher, "compile_plan", lambda *plan: tuple(driver.compile(*plan)))
+    monkeypatch.setattr(launcher, "_function", lambda _gpu, _image, name, _shared: name)
+    monkeypatch.setattr("sdpa_graph.backends.driver.present_device", lambda: None)
+    return driver
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def training(draw):
+    batch, length = draw.randint(1, 16), draw.randint(65, 4096)
+    return meta(batch, length, 3, 16, 128).permute(2, 0, 3, 1, 4), {"is_causal": True}
+
+
+def padded(draw):
+    batch, length = draw.randint(1, 16), draw.randint(65, 4096)
+    mask = meta(batch, 1, 1, length, dtype=torch.bool)
+    return meta(3, batch, 16, length, 64), {"attn_mask": mask, "window": (255, 0)}
+
+
+def packed(draw):
+    count, tokens = draw.randint(1, 30), draw.randint(2000, 9000)
+    starts, longest = meta(count + 1, dtype=torch.int32), draw.randint(200, 2000)
+    options = {"cu_seqlens": starts, "max_seqlen": longest, "is_causal": True}
+    return meta(3, tokens, 16, 128), options
+
+
+def decoding(draw):
+    batch, keys = draw.randint(1, 64), draw.randint(2, 30000)
+    return (meta(batch, 32, 1, 128), *meta(2, batch, 8, keys, 128)), {"enable_gqa": True}
+
+
+def paged(draw):
+    batch, entries = draw.randint(1, 64), draw.randint(2, 500)
+    table, lengths = meta(batch, entries, dtype=torch.int32), meta(batch, dtype=torch.int32)
+    options = {"page_table": table, "seqlens_kv": lengths, "enable_gqa": True}
+    return (meta(batch, 32, 1, 128), *meta(2, 9000, 8, 16, 128)), options
+
+
+def request(workload, draw, direction):
+    operands, options = workload(draw)
+    call, _ = prepare(*operands, **options)
+    o, lse = launches.empty_results(call)
+    tensors = call.tensors | {"o": o, "lse": lse}
+    if direction is graphs.backward:
+        tensors |= {"d_o": o} | launches.empty_gradients(call, ["q", "k", "v"])
+    layouts = {name: cache.layout_of(tensor) for name, tensor in tensors.items()}
+    return call.options, layouts, call.integers, "triton", 0
+
+
+# How many kernels there are, counting every stage.
+SWEEPS = [
+    (training, graphs.forward, 1),
+    (training, graphs.backward, 4),
+    (padded, graphs.forward, 5),
+    (padded, graphs.backward, 8),
+    (packed, graphs.forward, 1),
+    (packed, graphs.backward, 8),
+    (decoding, graphs.forward, 4),
+    (paged, graphs.forward, 3),
+]
+
+
+@pytest.mark.parametrize(("workload", "direction", "kernels"), SWEEPS)
+def test_200_shapes_share_a_few_kernels_and_plans(gpu, workload, direction, kernels):
+    draw, known = random.Random(0), families.Families(direction)
+    for _ in range(200):
+        known.launch(*request(workload, draw, direction))
+    assert len(gpu.kernels) == kernels
+    assert gpu.plans <= 4
+
+
+@pytest.mark.parametrize(("workload", "direction"), [sweep[:2] for sweep in SWEEPS])
+def test_a_replayed_plan_launches_what_a_fresh_one_does(gpu, workload, direction):
+    draw, known, replays = random.Random(1), families.Families(direction), 0
+    while replays < 4:
+        arguments, plans = request(workload, draw, direction), gpu.plans
+        replayed = known.launch(*arguments)
+        if gpu.plans == plans:
+            replays += 1
+            fresh = families.Families(direction).launch(*arguments)
+            assert gpu.record(replayed) == gpu.record(fresh)
+
+
+@on(INTERPRETER, GPU)
+def test_replayed_plans_give_right_results(backend, device):
+    torch.manual_seed(0)
+    for batch, queries, keys in [
+        (1, 70, 70),
+        (2, 70, 70),
+        (3, 90, 131),
+        (1, 130, 67),
+        (2, 66, 200),
+    ]:
+        q = randn(batch, queries, 2, 64, device=device).transpose(1, 2)
+        k, v = randn(2, batch, 1, keys, 64, device=device)
+        options = {"is_causal": True, "alignment": "bottom_right", "window": (80, None)}
+        assert_matches_float64(q, k, v, backend, **options)
+
+
+@pytest.mark.gpu
+def test_a_sweep_on_the_gpu_compiles_a_handful_of_kernels(compilations, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDPA_GRAPH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(families, "_binaries", {})
+    monkeypatch.setattr(launches, "_FORWARD", cache.CachedGraph(graphs.forward))
+    draw = random.Random(0)
+    for _ in range(200):
+        batch, length = draw.randint(1, 8), draw.randint(2, 2048)
+        q, k, v = torch.randn(3, batch, 8, length, 64, dtype=torch.bfloat16, device="cuda")
+        o = sdpa_graph.attention(q, k, v, is_causal=True).float()
+        want = torch.nn.functional.scaled_dot_product_attention(
+            q.float(), k.float(), v.float(), is_causal=True
+        )
+        assert (o - want).norm() < 0.004 * want.norm()
+    assert 1 <= len(compilations) <= 5
