@@ -1,0 +1,73 @@
+"""What a call of `sdpa_graph.attention` costs the host, beside PyTorch's attention.
+
+The problems are small and nothing synchronises, so the GPU's time stays out of the figures.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import typer
+
+import sdpa_graph
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Call = Callable[[], object]
+
+
+def operands(queries: int, keys: int, requires_grad: bool = False) -> list[torch.Tensor]:
+    options = {"dtype": torch.bfloat16, "device": DEVICE, "requires_grad": requires_grad}
+    return [torch.randn(2, 4, rows, 64, **options) for rows in (queries, keys, keys)]
+
+
+def cases(
+    attention: Callable[..., torch.Tensor], calls: int
+) -> dict[str, Callable[[], list[Call]]]:
+    """Each gives a round's calls. All the operands have addresses of their own, as layers' do."""
+    lengths = iter(range(1100, 10**6))
+
+    def warm(queries: int, keys: int, requires_grad: bool = False, **options: object) -> list[Call]:
+        sets = (operands(queries, keys, requires_grad) for _ in range(calls))
+        return [partial(attention, *each, **options) for each in sets]
+
+    def both_directions(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> object:
+        return torch.autograd.grad(attention(q, k, v, is_causal=True), (q, k, v), q)
+
+    return {
+        "forward": lambda: warm(128, 128, is_causal=True),
+        "forward, recorded for autograd": lambda: warm(128, 128, True, is_causal=True),
+        "decoding, keys split": lambda: warm(1, 2048),
+        "forward and backward": lambda: [
+            partial(both_directions, *operands(128, 128, True)) for _ in range(calls)
+        ],
+        "decoding, a new length each call": lambda: [
+            partial(attention, *operands(1, next(lengths))) for _ in range(calls)
+        ],
+    }
+
+
+def microseconds(calls: list[Call]) -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - start) / len(calls) * 1e6
+
+
+def main(rounds: int = 15, calls: int = 50) -> None:
+    ours, torchs = (cases(f, calls) for f in (sdpa_graph.attention, F.scaled_dot_product_attention))
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU, work included"
+    print(f"median µs a call on {where}, torch {torch.__version__}")
+    print(f"{'':34}{'sdpa_graph':>12}{'PyTorch':>12}")
+    for name in ours:
+        times = [[microseconds(side[name]()) for side in (ours, torchs)] for _ in range(1 + rounds)]
+        medians = (statistics.median(column) for column in zip(*times[1:], strict=True))
+        print(f"{name:34}", *(f"{median:12.1f}" for median in medians), sep="")
+
+
+if __name__ == "__main__":
+    typer.run(main)
