@@ -86,4 +86,4 @@ def _has_dtensor(*operands: torch.Tensor) -> bool:
 def _attend_sharded(arguments: dict[str, Any]) -> Any:
     from sdpa_graph.pytorch.distributed.dtensor import attend_sharded
 
-    return attend_sharded(attention, arguments)
+    return attend_sharded(arguments)
