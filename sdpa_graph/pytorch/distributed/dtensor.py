@@ -82,9 +82,15 @@ def _axes(arguments: dict[str, Any]) -> dict[str, Axes]:
     keys = rows if arguments["page_table"] is None else {HEADS: -3}
     per_head = {BATCH: -2, HEADS: -1}
     return {
-        **{"query": rows, "key": keys, "value": keys, "attn_mask": rows},
-        **{"sinks": per_head, "alibi": per_head, "page_table": {BATCH: -2}},
-        **{"seqlens_q": {BATCH: -1}, "seqlens_kv": {BATCH: -1}},
+        "query": rows,
+        "key": keys,
+        "value": keys,
+        "attn_mask": rows,
+        "sinks": per_head,
+        "alibi": per_head,
+        "page_table": {BATCH: -2},
+        "seqlens_q": {BATCH: -1},
+        "seqlens_kv": {BATCH: -1},
     }
 
 

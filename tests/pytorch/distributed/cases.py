@@ -44,7 +44,7 @@ def documents(batch=BATCH):
 
 CAUSAL, LOW = {"is_causal": True}, {"alignment": "bottom_right"}
 CASES = {
-    "full": lambda: {},
+    "full": dict,
     "causal": lambda: CAUSAL,
     "grouped": lambda: CAUSAL | {"key_heads": 2, "scale": 0.3},
     "window": lambda: CAUSAL | {"window": (6, None)},
@@ -58,7 +58,8 @@ CASES = {
     "lengths": lambda: {"seqlens_q": integers(33, 4), "seqlens_kv": integers(0, 23)},
     "shifted lengths": lambda: {
         **CAUSAL | LOW | {"alibi": True, "sinks": floats(BATCH, HEADS)},
-        **{"seqlens_q": integers(33, 12), "seqlens_kv": integers(19, 40)},
+        "seqlens_q": integers(33, 12),
+        "seqlens_kv": integers(19, 40),
     },
     "more keys": lambda: CAUSAL | LOW | {"keys": 64, "window": (30, None)},
     "fewer keys": lambda: CAUSAL | LOW | {"keys": 16, "sinks": floats(HEADS)},
@@ -69,12 +70,17 @@ CASES = {
     "packed": lambda: {"cu_seqlens": starts(*PACKED)},
     "packed causal": lambda: CAUSAL | {"cu_seqlens": starts(*PACKED), "max_seqlen": 12},
     "packed with everything": lambda: {
-        **{"cu_seqlens": starts(1, 0, 37, 6), "key_heads": 3, "window": (9, 2), "alibi": True},
-        **{"sinks": floats(HEADS), "table": floats(HEADS, 7)},
+        "cu_seqlens": starts(1, 0, 37, 6),
+        "key_heads": 3,
+        "window": (9, 2),
+        "alibi": True,
+        "sinks": floats(HEADS),
+        "table": floats(HEADS, 7),
     },
     "packed cross": lambda: {
         **CAUSAL | LOW,
-        **{"cu_seqlens": starts(5, 0, 17, 3), "cu_seqlens_kv": starts(21, 4, 9, 0)},
+        "cu_seqlens": starts(5, 0, 17, 3),
+        "cu_seqlens_kv": starts(21, 4, 9, 0),
     },
     "packed with gaps": lambda: {
         **CAUSAL | {"cu_seqlens": starts(12, 8, 16)},
