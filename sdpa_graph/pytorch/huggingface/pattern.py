@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -110,6 +111,10 @@ class LazyMask:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is checkpoint or function is torch.ops.higher_order.tag_activation_checkpoint:
+            # Only torch.compile asks about this one. The layer inside is to get the mask as it is.
+            layer, *inputs = args
+            return checkpoint(lambda **keywords: layer(*inputs, **keywords), **(kwargs or {}))
         keywords = {name: _made_dense(value) for name, value in (kwargs or {}).items()}
         return function(*_made_dense(args), **keywords)
 

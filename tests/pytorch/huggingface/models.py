@@ -33,7 +33,7 @@ _MODELS = {
     "qwen3": (_CAUSAL, {**_DECODER, **_ALTERNATING, "use_sliding_window": True}),
     "gemma2": (
         _CAUSAL,
-        {**_DECODER, **_ALTERNATING, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 24},
+        {**_DECODER, **_ALTERNATING, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 7},
     ),
     # Every token takes both experts, so that rounding cannot send one to another expert.
     "gpt_oss": (
@@ -83,6 +83,7 @@ _MODELS = {
             "d_kv": 16,
             "d_ff": 32,
             "num_layers": 2,
+            "num_decoder_layers": 2,
             "num_heads": 2,
             "decoder_start_token_id": 0,
         },

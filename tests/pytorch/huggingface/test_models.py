@@ -1,8 +1,11 @@
 """Architectures, paddings and caches, on the reference back end."""
 
+from inspect import signature
+
 import pytest
 import torch
 import transformers
+from transformers.masking_utils import create_chunked_causal_mask
 
 from tests.pytorch.huggingface.models import (
     TOLERANCE,
@@ -19,6 +22,9 @@ from tests.pytorch.huggingface.models import (
 )
 
 DECODERS = ["llama", "gpt2", "mistral", "qwen3", "llama4_text"]
+CHUNKS_TAKE_A_STATIC_CACHE = (
+    "block_sequence_ids" in signature(create_chunked_causal_mask).parameters
+)
 
 
 def assert_no_square_mask(calls):
@@ -38,6 +44,8 @@ def test_training(name, padding, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(("padding", "length"), [(None, 2), ("left", 9), ("holes", 4)])
 def test_generation(name, cache, padding, length, calls):
+    if (name, cache) == ("llama4_text", "static") and not CHUNKS_TAKE_A_STATIC_CACHE:
+        pytest.skip("this Transformers fails here with any attention")
     assert_generates_as_eager(tiny(name), batch(padding, length), cache_implementation=cache)
     assert len(calls) == 14
     assert_no_square_mask(calls)

@@ -29,17 +29,14 @@ def one_at_a_time(model):
     return torch.cat([model(sequence).logits for sequence in sequences], dim=1)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "llama4_text"])
 def test_position_ids_that_restart(name, calls):
     rows = [[7, 1, 4], [12], [2, 10]]
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
     inputs = {**batch(), "position_ids": positions}
-    if name == "gpt_oss":  # it makes its masks without position_ids
-        inputs["position_ids"] = torch.arange(12)[None]
     assert_trains_as_eager(tiny(name, use_cache=False), inputs)
-    if name != "gpt_oss":
-        assert calls[-1]["cu_seqlens"].tolist() == [0, 7, 8, 12, 24, 26, 36]
-        assert calls[-1]["max_seqlen"] == 12
+    assert calls[-1]["cu_seqlens"].tolist() == [0, 7, 8, 12, 24, 26, 36]
+    assert calls[-1]["max_seqlen"] == 12
     assert all(call["attn_mask"] is None for call in calls)
 
 
