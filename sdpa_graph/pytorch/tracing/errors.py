@@ -8,6 +8,15 @@ from typing import Any
 
 _LIBRARIES = "sdpa_graph.pytorch.tracing", "torch"
 
+NO_TRUTH = (
+    "a traced value has no truth, so if, and, or, not, a < b < c and Python's min and max "
+    "cannot be traced; use torch.where, &, |, ~ and clamp"
+)
+NO_NUMBER = (
+    "a traced value is not a Python number, so it cannot go to item, int, float, range or math, "
+    "nor index a list or bound a slice; use torch's ops, and index a tensor"
+)
+
 
 class UntraceableError(Exception):
     """Not a TypeError, which torch's operators would swallow to try the other operand."""

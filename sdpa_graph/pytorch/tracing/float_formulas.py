@@ -20,7 +20,7 @@ def multiplied_out(graph: PyGraph, x: Any, exponent: int) -> GraphTensor:
     return root * root * x if exponent % 2 else root * root
 
 
-def remainder(graph: PyGraph, x: Any, y: Any) -> GraphTensor:
+def remainder(graph: PyGraph, x: Any, y: GraphTensor | float) -> GraphTensor:
     """With the divisor's sign."""
     if isinstance(y, GraphTensor) or not y > 0:
         return graph.identity(x) % y

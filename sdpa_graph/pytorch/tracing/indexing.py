@@ -26,8 +26,8 @@ def getitem(tape: Tape, input: Any, key: Any) -> Value | Row:
             tensor = _sliced(tensor, axis, entry)
         else:
             indices[axis] = _index(tape, entry, tensor.shape[axis])
-    row = Row(tape, tensor, indices)
-    return row if None in indices else tape.read(row)
+    given = [index for index in indices if index is not None]
+    return tape.read(tensor, given) if len(given) == len(indices) else Row(tape, tensor, indices)
 
 
 def embedding(
@@ -71,6 +71,4 @@ def _index(tape: Tape, entry: Any, size: int) -> Value:
         raise UntraceableError(f"an index is {index.dtype}; convert it with .int() or .long()")
     if isinstance(entry, int) and not -size <= entry < size:
         raise UntraceableError(f"index {entry} is out of range for an axis of size {size}")
-    if size == 0:
-        raise UntraceableError("a captured tensor is indexed along an axis of size 0")
     return index

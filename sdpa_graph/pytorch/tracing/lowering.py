@@ -97,7 +97,9 @@ class _Lowering:
         """A number stays a number, so that a formula can take a shorter way with it."""
         if name not in self._values:
             number = number_in(name)
-            return {FLOAT: float, BOOLEAN: bool}.get(register, int)(number)  # type: ignore[no-any-return]
+            if register is FLOAT:
+                return float(number)
+            return bool(number) if register is BOOLEAN else int(number)
         value = self._values[name]
         return value if self._types[name] is register else self._converted(value, register)
 
@@ -113,6 +115,6 @@ class _Lowering:
         if dtype in FLOATS and TORCH_DTYPES[dtype].itemsize < 4:
             return self._converted(self._converted(x, TORCH_DTYPES[dtype]), FLOAT)
         if (bits := INTEGER_BITS.get(dtype, 32)) < 32:
-            lowest = 0 if dtype == "uint8" else -(2 ** (bits - 1))
-            return (x - lowest) % 2**bits + lowest
+            lowest = 0 if dtype == "uint8" else -(1 << bits - 1)
+            return (x - lowest) % (1 << bits) + lowest
         return x

@@ -6,18 +6,12 @@ from typing import Any, NoReturn
 import torch
 
 from sdpa_graph.pytorch.tracing.dtypes import FLOATS, TORCH_DTYPES
-from sdpa_graph.pytorch.tracing.errors import UntraceableError
+from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
 from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, name_of, record, unknown
 from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
 
-NO_TRUTH = (
-    "a traced value has no truth, so if, and, or, not, a < b < c and Python's min and max "
-    "cannot be traced; use torch.where, &, |, ~ and clamp"
-)
-NO_NUMBER = (
-    "a traced value is not a Python number, so it cannot go to item, int, float, range or math, "
-    "nor index a list or bound a slice; use torch's ops, and index a tensor"
-)
+
+_GETITEM = torch.Tensor.__getitem__
 
 
 class Proxy:
@@ -33,6 +27,8 @@ class Proxy:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if function is _GETITEM and (element := _element(*args)) is not None:
+            return element
         return _call(name_of(function), args, kwargs or {})
 
     @property
@@ -71,6 +67,14 @@ class Proxy:
 
     __index__ = __int__ = __float__ = item
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise UntraceableError(
+                "a traced value has no length, and cannot go to torch.tensor or torch.as_tensor; "
+                "it is a tensor already"
+            )
+        return self.shape[0]
+
     def __iter__(self) -> NoReturn:
         raise unknown("iteration")
 
@@ -84,6 +88,19 @@ class Proxy:
 
     def __repr__(self) -> str:
         return f"traced({self.traced.dtype})"
+
+
+def _element(tensor: torch.Tensor, key: Any) -> Proxy | None:
+    """A short way for the usual indexing, with a traced integer for each axis."""
+    indices: list[Value] = []
+    for entry in key if type(key) is tuple else (key,):
+        index = entry.traced if type(entry) is Proxy else None
+        if type(index) is not Value or index.dtype not in ("int32", "int64"):
+            return None
+        if indices and index.tape is not indices[0].tape:
+            return None
+        indices.append(index)
+    return Proxy(indices[0].tape.read(tensor, indices)) if len(indices) == tensor.ndim else None
 
 
 def _call(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

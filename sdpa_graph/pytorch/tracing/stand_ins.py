@@ -1,26 +1,35 @@
 """Runs a mod under `torch.compile`, where Dynamo knows every operator only for real tensors.
 
 So each traced value is an empty tensor, and a mode records the ops that touch one. Nothing reads
-those tensors, and the compiler drops them.
+those tensors, and the compiler drops them. This module runs only inside Dynamo.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
-from sdpa_graph.pytorch.tracing.errors import UntraceableError
-from sdpa_graph.pytorch.tracing.proxy import NO_NUMBER, NO_TRUTH
-from sdpa_graph.pytorch.tracing.table import name_of, record
+from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
+from sdpa_graph.pytorch.tracing.origins import origin
+from sdpa_graph.pytorch.tracing.table import name_of, record, unknown
 from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
 
 # An empty tensor answers these as the value would.
-_QUERIES = "__get__", "dim", "size", "is_floating_point", "__repr__"
+_QUERIES = "__get__", "dim", "size", "is_floating_point"
 _TO_PYTHON = "item", "__index__", "__int__", "__float__"
 
 
-class StandIns(TorchFunctionMode):
+def run_on_stand_ins(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
+    mode = _StandIns(tape)
+    stand_ins = [mode.wrapped(argument) for argument in arguments]
+    with mode:
+        result = mod(*stand_ins)
+    return mode.unwrapped(result, [])
+
+
+class _StandIns(TorchFunctionMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
@@ -35,16 +44,28 @@ class StandIns(TorchFunctionMode):
         return stand_in
 
     def unwrapped(self, arg: Any, found: list[torch.Tensor]) -> Any:
-        if isinstance(arg, torch.Tensor) and arg in self.traced:
+        if isinstance(arg, torch.Tensor) and self._is_traced(arg):
             found.append(arg)
             return self.traced[arg]
         if type(arg) is tuple or type(arg) is list:
             return type(arg)([self.unwrapped(entry, found) for entry in arg])
         if isinstance(arg, slice):
             for bound in (arg.start, arg.stop, arg.step):
-                if isinstance(bound, torch.Tensor) and bound in self.traced:
+                if isinstance(bound, torch.Tensor) and self._is_traced(bound):
                     raise UntraceableError(NO_NUMBER)
         return arg
+
+    def _is_traced(self, tensor: torch.Tensor) -> bool:
+        if tensor in self.traced:
+            return True
+        stand_ins = list(self.traced)
+        source = origin(tensor, stand_ins)
+        if source is None:
+            return False
+        if isinstance(source, str):
+            raise unknown(source)
+        self.traced[tensor], _ = record(self.tape, "abs", [self.traced[stand_ins[source]]], {})
+        return True
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -59,6 +80,7 @@ class StandIns(TorchFunctionMode):
             raise UntraceableError(NO_TRUTH if name == "__bool__" else NO_NUMBER)
         result, is_in_place = record(self.tape, name, operands, options)
         if is_in_place:
+            self.traced[torch.empty_like(args[0])] = operands[0]  # the old value, for `origin`
             self.traced[args[0]] = result
             return args[0]
         return self.wrapped(result) if isinstance(result, (Value, Row)) else result

@@ -150,7 +150,7 @@ IN_PLACE |= {f"__i{symbol}__": name for symbol, name in OPERATORS.items()}
 def name_of(function: Any) -> str:
     if function is torch.where:  # the method has another order of arguments
         return "torch.where"
-    if isinstance(function, OpOverload | OpOverloadPacket):  # its own name could be any op's
+    if isinstance(function, (OpOverload, OpOverloadPacket)):  # its own name could be any op's
         return f"torch.ops.{function}"
     return str(function.__name__)
 
@@ -168,7 +168,7 @@ def record(tape: Tape, name: str, args: list[Any], kwargs: dict[str, Any]) -> tu
     op = OPS.get(IN_PLACE.get(name, name))
     if op is None:
         raise unknown(name)
-    if kwargs.pop("out", None) is not None:
+    if kwargs and kwargs.pop("out", None) is not None:
         raise UntraceableError(f"{name} cannot be traced with out=; use its result")
     try:
         result = op(tape, *args, **kwargs)

@@ -6,10 +6,10 @@ Dynamo inlines this module, so an int or a float here may be a symbol.
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from sdpa_graph.pytorch.tracing.dtypes import CARRIERS, FLOATS, NAMES, PROMOTED
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
@@ -67,6 +67,8 @@ class Recording:
             if known is tensor:
                 return f"t{position}"
         self._originals.append(tensor)
+        if tensor.numel() == 0:
+            raise UntraceableError(f"a captured tensor of shape {tuple(tensor.shape)} is empty")
         if tensor.dtype in CARRIERS:
             tensor = tensor.to(CARRIERS[tensor.dtype])
         self.tensors.append(tensor if tensor.device == self.device else self._moved(tensor))
@@ -91,6 +93,7 @@ class Tape:
         self.lines = recording.lines
         self.is_mask = role == "mask_mod"
         self.has_gradients = not self.is_mask and torch.is_grad_enabled()
+        self._hides_symbols = torch.compiler.is_dynamo_compiling()
 
     def step(self, text: str, dtype: str, depends: int) -> Value:
         if depends & GRADIENT:
@@ -117,52 +120,64 @@ class Tape:
 
     def value(self, operand: Any, *, constant: bool = False) -> Value:
         """Any operand as a value. An int is passed at launch, unless it must be `constant`."""
-        if isinstance(operand, Value | Row):
-            if operand.tape is not self:
-                raise UntraceableError("it uses a traced value kept from another mod or call")
-            return operand if isinstance(operand, Value) else self.read(operand)
+        if isinstance(operand, Value) and operand.tape is self:
+            return operand
         if isinstance(operand, bool):
             return Value(self, "1" if operand else "0", "bool")
+        if isinstance(operand, (int, float)) and self._hides_symbols:
+            return self._symbol(operand, constant)
         if isinstance(operand, int):
-            return self._integer(operand, constant)
+            is_compiled_in = constant or 0 <= operand <= 1 or not -(2**31) <= operand < 2**31
+            return self._integer(int(operand), is_compiled_in)
         if isinstance(operand, float):
-            return Value(self, repr(float(guard_scalar(operand))), "float")
+            return Value(self, repr(float(operand)), "float")
         if isinstance(operand, torch.Tensor):
-            return self.read(Row(self, operand, [None] * operand.dim()))
-        if isinstance(operand, numbers.Integral | torch.SymInt):
-            return self._integer(torch.sym_int(operand), constant)
-        if isinstance(operand, numbers.Real | torch.SymFloat):
-            return self.value(float(operand))
+            return self._only_element(Row(self, operand, [None] * operand.dim()))
+        if isinstance(operand, (Value, Row)):
+            if isinstance(operand, Row) and operand.tape is self:
+                return self._only_element(operand)
+            raise UntraceableError("it uses a traced value kept from another mod or call")
+        if isinstance(operand, (torch.SymInt, torch.SymFloat)):
+            return self._symbol(operand, constant)
+        if isinstance(operand, numbers.Real):
+            number = int(operand) if isinstance(operand, numbers.Integral) else float(operand)
+            return self.value(number, constant=constant)
+        if hasattr(operand, "__array__"):  # as NumPy's numbers are under Dynamo
+            return self.value(torch.as_tensor(operand))
         raise UntraceableError(
             f"an operand must be a tensor or a number, not {type(operand).__name__}"
         )
 
-    def _integer(self, number: int, constant: bool) -> Value:
-        if guard_or_false(number >= 2**31) or guard_or_false(number < -(2**31)):
-            if not -(2**63) <= number < 2**63:
-                raise UntraceableError(f"{number} does not fit in int64; write it as a float")
-            return Value(self, str(guard_scalar(number)), "int64")
-        if constant or (has_static_value(number) and 0 <= number <= 1):
-            return Value(self, str(int(guard_scalar(number))), "int")
-        integers = self.recording.integers
-        integers.append(number)
-        return Value(self, f"n{len(integers) - 1}", "int")
+    def _symbol(self, number: Any, constant: bool) -> Value:
+        from sdpa_graph.pytorch.tracing import symbols
 
-    def read(self, row: Row) -> Value:
-        """The one element that is left of a captured tensor."""
-        tensor = row.tensor
+        if isinstance(number, (float, torch.SymFloat)):
+            return Value(self, repr(float(symbols.fixed(number))), "float")
+        return self._integer(*symbols.settled(number, constant))
+
+    def _integer(self, number: int, is_compiled_in: bool) -> Value:
+        if not is_compiled_in:
+            integers = self.recording.integers
+            integers.append(number)
+            return Value(self, f"n{len(integers) - 1}", "int")
+        if not -(2**63) <= number < 2**63:
+            raise UntraceableError(f"{number} does not fit in int64; write it as a float")
+        return Value(self, str(number), "int" if -(2**31) <= number < 2**31 else "int64")
+
+    def read(self, tensor: torch.Tensor, indices: Sequence[Value]) -> Value:
+        dtype = dtype_name(tensor.dtype)
         depends = GRADIENT if self.has_gradients and tensor.requires_grad else 0
-        text = f"read {row.dtype} {self.recording.capture(tensor)}"
-        for axis, index in enumerate(row.indices):
-            if index is not None:
-                text += f" {index.name}"
-                depends |= index.depends
-            elif tensor.shape[axis] == 1:
-                text += " 0"
-            else:
-                raise UntraceableError(
-                    f"a captured tensor of shape {tuple(tensor.shape)} is used with shape "
-                    f"{tuple(row.shape)} left; a mod sees one score at a time, so index it down "
-                    "to one element, as in bias[h, q_idx, kv_idx]"
-                )
-        return self.step(text, row.dtype, depends)
+        text = f"read {dtype} {self.recording.capture(tensor)}"
+        for index in indices:
+            text += f" {index.name}"
+            depends |= index.depends
+        return self.step(text, dtype, depends)
+
+    def _only_element(self, row: Row) -> Value:
+        if any(size != 1 for size in row.shape):
+            raise UntraceableError(
+                f"a captured tensor of shape {tuple(row.tensor.shape)} is used with shape "
+                f"{tuple(row.shape)} left; a mod sees one score at a time, so index it down "
+                "to one element, as in bias[h, q_idx, kv_idx]"
+            )
+        return self.read(row.tensor, [self.value(0) if at is None else at for at in row.indices])

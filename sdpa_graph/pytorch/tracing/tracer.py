@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from sdpa_graph.pytorch.tracing.errors import UntraceableError, located, misfit
 from sdpa_graph.pytorch.tracing.program import ARGUMENTS
 from sdpa_graph.pytorch.tracing.proxy import Proxy
-from sdpa_graph.pytorch.tracing.stand_ins import StandIns
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, POSITION, Recording, Tape, Value
 
 Mod = Callable[..., Any]
@@ -26,11 +26,15 @@ class Mods(NamedTuple):
 
 def trace(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device = _CPU) -> Mods:
     """Runs both mods. Nothing is kept between calls, because a closure may change."""
+    if not torch.compiler.is_dynamo_compiling() and get_eval_frame_callback() is not None:
+        # Dynamo gave this frame up, and must not compile the mod's frames, which hold proxies.
+        eagerly: Callable[..., Mods] = torch.compiler.disable(trace)
+        return eagerly(score_mod, mask_mod, device)
     recording = Recording(device)
-    if score_mod is not None:
-        _trace(recording, "score_mod", score_mod)
-    if mask_mod is not None:
-        _trace(recording, "mask_mod", mask_mod)
+    # Dynamo does not resume in a loop, so a mod with a graph break is traced eagerly as a whole.
+    for role, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if mod is not None:
+            _trace(recording, role, mod)
     return Mods("\n".join(recording.lines), recording.tensors, recording.integers)
 
 
@@ -48,8 +52,10 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
         arguments.insert(0, Value(tape, "score", "float32", GRADIENT if tape.has_gradients else 0))
 
     if torch.compiler.is_dynamo_compiling():
+        from sdpa_graph.pytorch.tracing.stand_ins import run_on_stand_ins  # which imports Dynamo
+
         # An error makes Dynamo run the call eagerly, or with fullgraph report it and its line.
-        _finish(tape, _run_on_stand_ins(tape, mod, arguments))
+        _finish(tape, run_on_stand_ins(tape, mod, arguments))
         return
     try:
         result = mod(*map(Proxy, arguments))
@@ -61,14 +67,6 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
             wanted = UntraceableError(f"it must take ({', '.join(ARGUMENTS[role])}): {reason}")
             raise TypeError(located(role, mod, wanted)) from None
         raise
-
-
-def _run_on_stand_ins(tape: Tape, mod: Mod, arguments: list[Value]) -> Any:
-    mode = StandIns(tape)
-    stand_ins = [mode.wrapped(argument) for argument in arguments]
-    with mode:
-        result = mod(*stand_ins)
-    return mode.unwrapped(result, [])
 
 
 def _finish(tape: Tape, result: Any) -> None:
