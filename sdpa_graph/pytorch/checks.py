@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 
 from sdpa_graph.frontend.arguments import wrong_type
@@ -35,6 +36,8 @@ def check_flag(name: str, flag: object) -> None:
 
 
 def checked_number(name: str, number: object) -> float:
+    if isinstance(number, np.generic):
+        number = number.item()
     if isinstance(number, bool) or not isinstance(number, (float, int, torch.SymFloat)):
         raise wrong_type(name, "a number", number)
     if not -FLOAT_MAX <= number <= FLOAT_MAX:
@@ -43,6 +46,8 @@ def checked_number(name: str, number: object) -> float:
 
 
 def checked_count(name: str, count: object) -> int:
+    if isinstance(count, np.generic):
+        count = count.item()
     if isinstance(count, bool) or not isinstance(count, (int, torch.SymInt)):
         raise wrong_type(name, "an int or None", count)
     if count < 0:
