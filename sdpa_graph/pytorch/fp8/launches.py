@@ -118,7 +118,7 @@ def _measured(
 ) -> tuple[Casting, Tensors]:
     """The settings and the inputs of the graph that quantises these tensors."""
     tensors, options, _ = call
-    inputs = {name: tensors[name] for name in names if name in tensors and tensors[name].numel()}
+    inputs = {n: tensors[n].resolve_neg() for n in names if n in tensors and tensors[n].numel()}
     if inputs:
         inputs |= locators(tensors, ranks, ("q", "kv") if names is OPERANDS else ("q",))
     if ranks is not None:

@@ -157,7 +157,7 @@ class Fp8Attention(nn.Module):
             )
 
     def _forward_scale(self) -> torch.Tensor:
-        """A recomputation needs its forward's scales, which another call's backward has moved on."""
+        """A recomputation needs its forward's scales, which another backward may have moved on."""
         if not (self._recipe.is_delayed and self.training) or torch.compiler.is_compiling():
             return self.scale
         if torch._C._current_graph_task_id() != -1:
@@ -172,7 +172,7 @@ class Fp8Attention(nn.Module):
             changed = fn(buffer)
             return changed if changed.dtype == buffer.dtype else buffer.to(changed.device)
 
-        return super()._apply(keeping_type, recurse)  # type: ignore[no-any-return]
+        return super()._apply(keeping_type, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         super()._load_from_state_dict(*arguments, **keywords)

@@ -1,10 +1,10 @@
 """The FP8 custom ops and their autograd. As for `attention`, eager calls skip the dispatcher."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from sdpa_graph.pytorch import ops
 from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
@@ -44,6 +44,8 @@ def _unpacked(arguments: Sequence[Any]) -> tuple[Recipe, Call]:
 
 def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     """The FP8 operands cross the ops as bytes, which every tool of torch's can handle."""
+    if tensors["q"].dtype == dtype:
+        return tensors
     return tensors | {name: tensors[name].view(dtype) for name in OPERANDS}
 
 
@@ -93,7 +95,8 @@ def _backward_results(wanted: Sequence[str], recipe: Recipe) -> list[str]:
 @torch.library.custom_op(
     "sdpa_graph::fp8_record",
     mutates_args=("amax_history", "scale"),
-    schema=f"(Tensor(a!) amax_history, Tensor(b!) scale, Tensor[] step, str backend, {_RECIPE}) -> ()",
+    schema="(Tensor(a!) amax_history, Tensor(b!) scale, Tensor[] step, str backend, "
+    f"{_RECIPE}) -> ()",
 )
 def record_op(*arguments: Any) -> None:
     amax_history, scale, step, backend, *recipe = arguments
@@ -127,16 +130,16 @@ def _gradients(
         tensors["d_lse"] = d_lse
     needed = (name for name, need in zip(ctx.inputs, needs, strict=True) if need)
     wanted = [name for name in needed if ops.has_gradient(name, options)]
-    found = (
-        _backward(Call(tensors, options, integers), wanted, recipe, state, ranks) if wanted else {}
-    )
+    run = partial(_backward, recipe, state, ranks)
+    found = ops.run_backward(run, Call(tensors, options, integers), wanted)
     return [found.get(gradient_name(name)) for name in ctx.inputs]
 
 
 def _backward(
-    call: Call, wanted: Sequence[str], recipe: Recipe, state: State, ranks: Ranks
+    recipe: Recipe, state: State, ranks: Ranks, call: Call, wanted: Sequence[str]
 ) -> Tensors:
-    is_direct = call.tensors["q"].dtype == E4M3  # as its forward was
+    is_direct = ranks is not None or not ops.needs_dispatcher(call.tensors.values())
+    call = call._replace(tensors=_viewed(call.tensors, E4M3 if is_direct else torch.uint8))
     if is_direct:
         found = launches.backward(call, wanted, recipe, state.scale, ranks)
     else:
@@ -156,6 +159,19 @@ def _save_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]
     results = dict(zip(RESULTS, output, strict=True))
     ctx.mark_non_differentiable(*(results[name] for name in (*OPERANDS, "forward")))
     _save(ctx, call, results, recipe, state)
+    _allow_changes(state)
+
+
+def _allow_changes(state: State) -> None:
+    """Gives the state the mark that dynamo gives whatever an autograd function puts on its `ctx`.
+
+    Without it, a compiled backward refuses to run after another call's has advanced the state.
+    """
+    from torch.fx.experimental.proxy_tensor import _get_proxies
+
+    for tensor in state:
+        for proxy in _get_proxies(tensor):
+            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
@@ -177,6 +193,5 @@ class _DirectAttention(torch.autograd.Function):
         return results["o"], results["lse"]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *_gradients(ctx, ctx.needs_input_grad[1:], *incoming)

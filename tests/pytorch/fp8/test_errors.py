@@ -44,6 +44,13 @@ def test_forward():
         module(q, k, v)
 
 
+def test_a_second_derivative():
+    q, k, v, _ = (x.requires_grad_() for x in batch_of("cpu").values())
+    (d_q,) = torch.autograd.grad(module_of("current")(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="cannot differentiate twice"):
+        (d_q.sum() + q.sum()).backward()
+
+
 def test_a_history_of_another_length_does_not_load():
     with pytest.raises(RuntimeError, match="size mismatch for amax_history"):
         module_of("delayed").load_state_dict(module_of("delayed_e4m3").state_dict())

@@ -189,6 +189,21 @@ def test_a_loss_of_the_lse_alone(device, recipe):
     assert not found["d_v"].any()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@recipes("current", "current_forward")
+def test_expanded_transposed_and_negated_views(device, recipe):
+    dense = batch_of(device)
+    views = {
+        "q": dense["q"].mT.contiguous().mT,
+        "k": dense["k"][:1, :1].expand_as(dense["k"]),
+        "v": torch._neg_view(dense["v"]),
+        "d_o": torch._neg_view(dense["d_o"][:, :, :1].expand_as(dense["q"])),
+    }
+    copies = {name: x.resolve_neg().contiguous() for name, x in views.items()}
+    found = (step(module_of(recipe, device), x, deterministic=True) for x in (views, copies))
+    assert_same(*found)
+
+
 DEAD_ROWS = {
     "padded": lambda device: (
         {"seqlens_q": ints([20, 48], device), "seqlens_kv": ints([20, 48], device)},

@@ -210,11 +210,11 @@ def test_compiling(device, recipe, compiler, checkpoints):
         assert_same(found, run(repeatable(plain), plain, device, range(2), shape=shape))
 
 
-@pytest.mark.parametrize("is_inside", [False, True])
-def test_two_compiled_calls_before_backward(device, is_inside):
+@pytest.mark.parametrize(("is_inside", "compiler"), [(False, "inductor"), (True, "aot_eager")])
+def test_two_compiled_calls_before_backward(device, is_inside, compiler):
     torch.compiler.reset()
     plain, module = module_of("delayed", device), module_of("delayed", device)
-    compiled = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    compiled = partial(torch.compile, backend=compiler, fullgraph=True)
 
     def attend(q, k, v):
         return module(q, k, v, is_causal=True, deterministic=True)
