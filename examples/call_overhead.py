@@ -15,6 +15,7 @@ import typer
 import sdpa_graph
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NEW_LENGTHS = 3  # a round: PyTorch may plan each for a long time
 Call = Callable[[], object]
 
 
@@ -40,11 +41,12 @@ def cases(
         "forward": lambda: warm(128, 128, is_causal=True),
         "forward, recorded for autograd": lambda: warm(128, 128, True, is_causal=True),
         "decoding, keys split": lambda: warm(1, 2048),
+        "forward with dropout": lambda: warm(128, 128, dropout_p=0.1),
         "forward and backward": lambda: [
             partial(both_directions, *operands(128, 128, True)) for _ in range(calls)
         ],
         "decoding, a new length each call": lambda: [
-            partial(attention, *operands(1, next(lengths))) for _ in range(calls)
+            partial(attention, *operands(1, next(lengths))) for _ in range(NEW_LENGTHS)
         ],
     }
 

@@ -101,7 +101,7 @@ class Driver:
 
     def encode_tensor_map(
         self,
-        destination: c_void_p,
+        destination: int,
         address: int,
         element_type: str,
         shape: Sequence[int],
@@ -113,7 +113,7 @@ class Driver:
         rank = len(shape)
         self._call(
             "TensorMapEncodeTiled",
-            destination,
+            c_void_p(destination),
             _TENSOR_MAP_TYPES[element_type],
             rank,
             c_void_p(address),
@@ -126,10 +126,6 @@ class Driver:
             _L2_PROMOTION_128_BYTES,
             0,  # zeros outside the bounds
         )
-
-    def move_tensor_map(self, tensor_map: c_void_p, address: int) -> None:
-        if status := self._library.cuTensorMapReplaceAddress(tensor_map, c_void_p(address)):
-            self.check("TensorMapReplaceAddress", status)
 
 
 @cache

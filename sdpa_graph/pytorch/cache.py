@@ -1,18 +1,20 @@
 """Runs graphs on torch tensors, and keeps them for the next call."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic
 
 import torch
 
 from sdpa_graph.frontend.dlpack import CPU
-from sdpa_graph.nodes.tensor import VECTOR_BYTES
+from sdpa_graph.frontend.plans import device_name
+from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.declarations import Declarations, Layout
 from sdpa_graph.pytorch.families import Families, Launch, Settings
 
 _MAX_LAUNCHES = 2048
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class CachedGraph(Generic[Settings]):
@@ -31,22 +33,22 @@ class CachedGraph(Generic[Settings]):
         backend: str = "auto",
     ) -> None:
         """Launches on the current stream. `tensors` has the outputs too, and none is empty."""
-        addresses: list[int] = []
+        addresses = [x.data_ptr() for x in tensors.values()]
+        device = next(iter(tensors.values())).get_device()
+        run(self.launch_for(settings, tensors, integers, backend), addresses, device)
+
+    def launch_for(
+        self,
+        settings: Settings,
+        tensors: Mapping[str, torch.Tensor],
+        integers: tuple[int, ...],
+        backend: str,
+    ) -> Launch:
         facts: list[Any] = [settings, integers, backend]
         for name, x in tensors.items():
-            addresses.append(address := x.data_ptr())
-            facts += name, x.dtype, x.shape, x.stride(), x.get_device(), address % VECTOR_BYTES
+            facts += name, x.dtype, x.shape, x.stride(), x.get_device(), x.data_ptr() % VECTOR_BYTES
         key = tuple(facts)
-        launch = self._launches.get(key) or self._add(key, settings, tensors, integers, backend)
-        executable, positions = launch
-        device, size = x.get_device(), executable.workspace_bytes
-        # Freed on return, which is safe: torch reuses memory in the order of its stream.
-        workspace = x.new_empty(size, dtype=torch.uint8) if size else None
-        executable.run(
-            dict(zip(positions, addresses, strict=False)),
-            0 if workspace is None else workspace.data_ptr(),
-            0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
-        )
+        return self._launches.get(key) or self._add(key, settings, tensors, integers, backend)
 
     def _add(
         self,
@@ -66,6 +68,25 @@ class CachedGraph(Generic[Settings]):
                 del self._launches[next(iter(self._launches))]
             self._launches[key] = launch
         return launch
+
+
+def run(launch: Launch, addresses: Sequence[int], device: int) -> None:
+    executable, positions = launch
+    size = executable.workspace_bytes
+    # Freed on return, which is safe: torch reuses memory in the order of its stream.
+    workspace = allocate((size,), (1,), torch.uint8, device) if size else None
+    executable.run(
+        dict(zip(positions, addresses, strict=False)),
+        0 if workspace is None else workspace.data_ptr(),
+        0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
+    )
+
+
+def allocate(shape: Shape, stride: Shape, dtype: torch.dtype, device: int) -> torch.Tensor:
+    """On the current GPU, by Inductor's own call, in a third of the time of `empty_strided`."""
+    if device != CPU and device == torch._C._cuda_getDevice():
+        return _empty_strided_cuda(shape, stride, dtype)  # type: ignore[no-any-return]
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device_name(device))
 
 
 def _one_device(tensors: Mapping[str, torch.Tensor]) -> int:

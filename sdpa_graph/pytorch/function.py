@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import torch
 
+from sdpa_graph.pytorch import ops, repeats
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.checks import check_flag
-from sdpa_graph.pytorch.ops import attend
 
 
 def attention(
@@ -67,14 +67,16 @@ def attention(
         if _has_dtensor(query, key, value):
             return _attend_sharded(locals())
     check_flag("return_lse", return_lse)
-    # fmt: off
-    call, form = prepare(
+    arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
         softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen,
         max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
-    )
-    # fmt: on
-    results = form.restore(*attend(call))
+    )  # fmt: skip
+    if ops.is_intercepted():
+        call, form = prepare(*arguments)
+        results = form.restore(*ops.attend(call))
+    else:
+        results = repeats.attend(arguments)
     return results if return_lse else results[0]
 
 

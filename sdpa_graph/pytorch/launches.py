@@ -1,14 +1,17 @@
 """Allocates a call's results and runs its graphs: what the custom ops do on real tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from sdpa_graph.pytorch import graphs
-from sdpa_graph.pytorch.cache import CachedGraph
+from sdpa_graph.pytorch.cache import CachedGraph, allocate, run
 from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
 
+Forward = Callable[[Call], tuple[torch.Tensor, torch.Tensor]]
+
+_address = torch.Tensor.data_ptr
 _FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
 _OF_QUERIES = ("q", "d_o", "d_lse")
 _OPERANDS = (*_OF_QUERIES, "k", "v")
@@ -49,6 +52,27 @@ def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         tensors, options, integers = call if _has_keys(call) else _with_one_hidden_key(call)
         _FORWARD(options, {**_in_rows(tensors), "o": o, "lse": lse}, integers, options.backend)
     return o, lse
+
+
+def repeatable_forward(call: Call, results: tuple[torch.Tensor, torch.Tensor]) -> Forward | None:
+    """`forward` for calls with the same layouts, if it only had to allocate and launch."""
+    tensors, options, integers = call
+    is_whole = "cu_seqlens_q" not in tensors and _has_queries(call) and _has_keys(call)
+    if not is_whole or _in_rows(tensors) is not tensors:
+        return None
+    named = {**tensors, "o": results[0], "lse": results[1]}
+    launch, device = (
+        _FORWARD.launch_for(options, named, integers, options.backend),
+        tensors["q"].get_device(),
+    )
+    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype, device) for x in results)
+
+    def repeat(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+        o, lse = allocate(*o_layout), allocate(*lse_layout)
+        run(launch, [*map(_address, call.tensors.values()), o.data_ptr(), lse.data_ptr()], device)
+        return o, lse
+
+    return repeat
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:

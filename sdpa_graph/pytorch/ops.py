@@ -1,4 +1,4 @@
-"""The custom ops and their autograd. Plain eager calls skip the dispatcher, which takes 30 µs."""
+"""The custom ops and their autograd. Plain eager calls skip the dispatcher to save time."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -24,34 +24,43 @@ CALL_SCHEMA = (
     "float dropout_p, int? left, int? right, bool bottom_right, float? softcap, bool alibi, "
     "bool deterministic, str mods, str backend"
 )
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether anything could tell a direct launch from a call of the op."""
-    if (
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer or a mode is watching torch's ops."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
-    ):
+    )
+
+
+def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether anything could tell a direct launch from a call of the op."""
+    if is_intercepted():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.is_neg():  # whose memory holds the negatives
+        if type(tensor) not in PLAIN_TENSORS or tensor.is_neg():  # whose memory holds the negatives
             return True
     return tensor.is_meta
 
 
 def attend(call: Call) -> Results:
     """O and the log-sum-exp, recorded for autograd."""
-    tensors = call.tensors.values()
-    if needs_dispatcher(tensors):
+    if needs_dispatcher(call.tensors.values()):
         return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
+    return attend_directly(call, launches.forward)
+
+
+def attend_directly(call: Call, run: launches.Forward) -> Results:
+    tensors = call.tensors.values()
     # Forward-mode autograd must be refused, and not lose its tangents in silence.
     if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or _in_forward_mode():
-        return _DirectAttention.apply(call, *tensors)  # type: ignore[no-any-return]
-    return launches.forward(call)
+        return _record(run, call, *tensors)  # type: ignore[no-any-return]
+    return run(call)
 
 
 def forward(call: Call) -> Tensors:
@@ -179,11 +188,15 @@ attention_op.register_autograd(_op_gradients, setup_context=_save_op)
 
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *_tensors: torch.Tensor) -> Results:
-        results = launches.forward(call)
+    def forward(ctx: Any, run: launches.Forward, call: Call, *_tensors: torch.Tensor) -> Results:
+        results = run(call)
         save(ctx, call, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *gradients(ctx, ctx.needs_input_grad[1:], *incoming)
+        return None, None, *gradients(ctx, ctx.needs_input_grad[2:], *incoming)
+
+
+# `apply` less its Python wrapper, which is there for functorch and takes several microseconds.
+_record = super(torch.autograd.Function, _DirectAttention).apply  # type: ignore[misc]

@@ -54,7 +54,7 @@ class GpuExecutable:
         )
         base = ctypes.addressof(self._block) + self._start
         self._host_scalars = [(base + at, x.position, x.dtype.itemsize) for x, at in layout.scalars]
-        self._maps = [_Map(each, ctypes.c_void_p(base + each.at), value_of) for each in layout.maps]
+        self._maps = [_Map(each, base + each.at, value_of) for each in layout.maps]
         self._launches = [
             self._driver.prepared_launch(
                 kernel.function,
@@ -85,8 +85,10 @@ class GpuExecutable:
             for location, position, size in self._host_scalars:
                 ctypes.memmove(location, addresses[position], size)
             for each in self._maps:
-                if each.address != located[each.place.word]:
-                    each.point_at(located[each.place.word])
+                if each.address is None:
+                    each.encode(located[each.word])
+                else:
+                    each.address.value = located[each.word]
             self._stream.value = stream
             for launch in self._launches:
                 if status := launch():
@@ -182,25 +184,25 @@ class _Layout:
 class _Map:
     """A tensor map in the block. It is encoded when its buffer's address is first known."""
 
-    def __init__(self, place: _MapPlace, location: ctypes.c_void_p, value_of: Valuation) -> None:
-        self.place = place
-        self.address: int | None = None
-        self._location = location
+    def __init__(self, place: _MapPlace, location: int, value_of: Valuation) -> None:
+        self.word = place.word
+        # The field that holds the address, once it is known to be the first.
+        self.address: ctypes.c_uint64 | None = None
+        self._place, self._location = place, location
         self._shape = [*map(value_of, place.view.shape)]
         self._strides = [*map(value_of, place.view.strides)]
 
-    def point_at(self, address: int) -> None:
-        if self.address is not None:
-            driver().move_tensor_map(self._location, address)
-        else:
-            view, dtype = self.place.view, self.place.view.buffer.dtype
-            driver().encode_tensor_map(
-                self._location,
-                address,
-                dtype.triton_name,
-                self._shape,
-                [stride * dtype.itemsize for stride in self._strides],
-                self.place.box,
-                view.swizzle_bytes,
-            )
-        self.address = address
+    def encode(self, address: int) -> None:
+        view, dtype = self._place.view, self._place.view.buffer.dtype
+        driver().encode_tensor_map(
+            self._location,
+            address,
+            dtype.triton_name,
+            self._shape,
+            [stride * dtype.itemsize for stride in self._strides],
+            self._place.box,
+            view.swizzle_bytes,
+        )
+        # No other field depends on the address: PTX's tensormap.replace changes it alone too.
+        first = ctypes.c_uint64.from_address(self._location)
+        self.address = first if first.value == address else None

@@ -1,0 +1,77 @@
+"""A call that has been seen skips its checks, and must never be mistaken for another."""
+
+import pytest
+import torch
+
+from sdpa_graph import attention
+from sdpa_graph.pytorch import repeats
+from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_float64, on, randn
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """Grows by one for each call that is checked."""
+    calls, prepare = [], repeats.prepare
+    monkeypatch.setattr(repeats, "_repeats", {})
+    monkeypatch.setattr(repeats, "prepare", lambda *x: calls.append(x) or prepare(*x))
+    return calls
+
+
+@on(REFERENCE, INTERPRETER, GPU)
+def test_a_repeat_reads_its_own_tensors(backend, device, checks):
+    for seed in range(3):
+        torch.manual_seed(seed)
+        q, k, v = randn(3, 2, 70, 2, 64, device=device).transpose(2, 3)
+        lengths = torch.tensor([70 - seed, 9 * seed], device=device)
+        sinks = randn(2, device=device, requires_grad=False)
+        assert_matches_float64(q, k, v, backend, is_causal=True, sinks=sinks, seqlens_kv=lengths)
+    assert len(checks) == 1
+
+
+def test_a_tensor_given_twice_does_not_stand_for_two(checks):
+    q, k, v = (randn(1, 2, 5, 8) for _ in "qkv")
+    attention(q, q, q)
+    assert_matches_float64(q, k, v)
+    assert len(checks) == 1
+
+
+def shifted(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+
+
+CHANGES = {
+    "dtype": lambda *qkv: attention(*(x.half() for x in qkv)),
+    "strides": lambda q, k, v: attention(q, k.transpose(1, 2).contiguous().transpose(1, 2), v),
+    "alignment": lambda q, k, v: attention(q, k, shifted(v)),
+    "negation": lambda q, k, v: attention(q, k, torch._neg_view(v)),
+    "scale": lambda *qkv: attention(*qkv, scale=2.0),
+    "listed_window": lambda *qkv: attention(*qkv, window=[1, 1]),
+    "autocast": torch.autocast("cpu")(attention),
+    "copied_features": lambda q, k, v: attention(q.mT.contiguous().mT, k, v),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_is_checked_anew(change, checks):
+    operands = [randn(1, 2, 5, 8, dtype=torch.float32) for _ in "qkv"]
+    wanted = CHANGES[change](*operands)
+    repeats._repeats.clear()
+    attention(*operands)
+    assert torch.equal(CHANGES[change](*operands), wanted)
+    assert len(checks) == 3
+    assert torch.equal(CHANGES[change](*operands), wanted)
+
+
+def test_one_layout_serves_with_and_without_gradients(checks):
+    operands = [randn(1, 2, 5, 8) for _ in "qkv"]
+    with torch.no_grad():
+        assert not attention(*operands).requires_grad
+    assert attention(*operands).requires_grad
+    assert len(checks) == 1
+
+
+def test_the_oldest_calls_are_forgotten(checks, monkeypatch):
+    monkeypatch.setattr(repeats, "_MAX_REPEATS", 2)
+    for length in (3, 4, 5, 4, 3):
+        attention(*randn(3, 1, 1, length, 8))
+    assert [x[0].shape[2] for x in checks] == [3, 4, 5, 3]
