@@ -368,5 +368,6 @@ def random_call(draw, device):
     ],
 )
 def test_random_calls(backend, device, seed):
-    operands, options = random_call(random.Random(seed), device)
-    assert_like_torch(backend, *operands, **options)
+    for _ in range(1 if backend == "interpreter" else 2):  # a repeat takes a shorter way
+        operands, options = random_call(random.Random(seed), device)
+        assert_like_torch(backend, *operands, **options)
