@@ -47,7 +47,7 @@ class Blocks:
             for row, column in product(_BOTH, _BOTH)
             if own[row] == other[column] or not self._is_hidden(own[row], other[column])
         ]
-        if self._may_join:
+        if self._may_join and pairs:
             # They fill a rectangle, or at step 0 a triangle, which is causal as it lies in a shard.
             rows, columns = (range(min(x), max(x) + 1) for x in zip(*pairs, strict=True))
             return [Block(rows, columns, source, step == 0)]

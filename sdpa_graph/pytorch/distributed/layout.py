@@ -51,12 +51,12 @@ def unshard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, ring: Ring) -> 
     if cu_seqlens is None:
         if length % 2:
             raise ValueError(
-                f"tensor has {length} elements along dim {dim}, but a shard's are even"
+                f"tensor has {length} elements along dim {dim}, but a shard is two equal chunks"
             )
-        offsets = torch.tensor([0, length * ring.size], device="cpu")
-    else:
-        offsets = _on_host(cu_seqlens)
+        chunks = _gathered(tensor, dim, ring).tensor_split(2 * ring.size, dim)
+        return torch.cat([*chunks[::2], *chunks[::-2]], dim)
 
+    offsets = _on_host(cu_seqlens)
     shards = [_packed_tokens(offsets, rank, ring.size) for rank in range(ring.size)]
     tokens, is_live = map(torch.cat, zip(*shards, strict=True))
     if len(tokens) != length * ring.size:
@@ -65,8 +65,11 @@ def unshard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, ring: Ring) -> 
             f"has {len(tokens) // ring.size}"
         )
     places = is_live.nonzero().flatten()[tokens[is_live].argsort()]
-    gathered: Tensor = _Gather.apply(tensor, dim, ring)
-    return gathered.index_select(dim, places.to(tensor.device))
+    return _gathered(tensor, dim, ring).index_select(dim, places.to(tensor.device))
+
+
+def _gathered(tensor: Tensor, dim: int, ring: Ring) -> Tensor:
+    return _Gather.apply(tensor, dim, ring)  # type: ignore[no-any-return]
 
 
 class _Gather(torch.autograd.Function):

@@ -60,7 +60,8 @@ def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
     is_simple = options.left is None and (
         options.right is None or (options.right == 0 and is_aligned)
     )
-    if not is_simple or options.alibi or score_mod is not None or mask_mod is not None:
+    has_mods = score_mod is not None or mask_mod is not None
+    if (has_mods or options.alibi or not is_simple) and batch * q.numel() > 0:
         slopes = _slopes(tensors, batch) if options.alibi else None
         origins = [_table(_origins(x, ranks, q.device), batch) for x in (queries, keys)]
         positions = Positions(origins[0][0], origins[1][0], shift)

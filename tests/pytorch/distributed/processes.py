@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 TIME_LIMIT = 600
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _SLOW_IMPORTS = ["pytest", "sdpa_graph.pytorch.distributed.dtensor"]
 
 
@@ -68,7 +69,7 @@ class Processes:
 
 
 def _serve(pipe, store, backend, rank, size):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= LOOPBACK
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a daemon may start no processes
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, timedelta(seconds=TIME_LIMIT), size, rank)

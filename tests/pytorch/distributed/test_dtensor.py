@@ -107,14 +107,12 @@ def test_plain_tensors_are_whole_and_indices_global(ranks, shape, placements, ca
         ((2,), alike(BY_HEAD), {"heads": 5, "key_heads": 5, "alibi": True}),
         ((4,), alike(BY_HEAD), {"heads": 6, "key_heads": 3}),
         ((2,), {"key": [BY_HEAD], "value": [BY_HEAD]}, "grouped"),
-        ((2,), alike(BY_HEAD), "packed with everything"),
+        ((2,), alike(R, query=[BY_HEAD]), "packed with everything"),
         ((2,), alike(BY_BATCH, key=[R], value=[R], page_table=[BY_BATCH]), paged()),
         ((2,), alike(BY_HEAD), paged()),
     ],
 )
 def test_other_layouts(ranks, shape, placements, case):
-    if case == "packed with everything":  # whose three key heads cannot be halved
-        placements = placements | {"key": [R], "value": [R]}
     assert_matches(ranks, shape, placements, case)
 
 
