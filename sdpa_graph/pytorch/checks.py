@@ -25,7 +25,9 @@ def check_tensor(
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but query is on {device}")
     if tensor.is_nested:
-        raise TypeError(f"{name} is nested: pass its values(), with its offsets() as cu_seqlens")
+        raise TypeError(
+            f"{name} is nested, but must be dense: only query, key and value may be torch.jagged"
+        )
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}, but must be dense")
 

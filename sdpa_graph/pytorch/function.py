@@ -7,6 +7,7 @@ import torch
 from sdpa_graph.pytorch import ops, repeats
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.checks import check_flag
+from sdpa_graph.pytorch.nested import attend_nested
 
 
 def attention(
@@ -66,6 +67,8 @@ def attention(
     ):
         if _has_dtensor(query, key, value):
             return _attend_sharded(locals())
+        if _has_jagged(query, key, value):
+            return attend_nested(attention, locals())
     check_flag("return_lse", return_lse)
     arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
@@ -78,6 +81,10 @@ def attention(
     else:
         results = repeats.attend(arguments)
     return results if return_lse else results[0]
+
+
+def _has_jagged(*operands: torch.Tensor) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.layout is torch.jagged for x in operands)
 
 
 def _has_dtensor(*operands: torch.Tensor) -> bool:

@@ -51,15 +51,16 @@ def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
 def attend(call: Call) -> Results:
     """O and the log-sum-exp, recorded for autograd."""
     if needs_dispatcher(call.tensors.values()):
+        refuse_tangents(call.tensors.values())
         return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
     return attend_directly(call, launches.forward)
 
 
 def attend_directly(call: Call, run: launches.Forward) -> Results:
     tensors = call.tensors.values()
-    # Forward-mode autograd must be refused, and not lose its tangents in silence.
-    if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or _in_forward_mode():
-        return _record(run, call, *tensors)  # type: ignore[no-any-return]
+    refuse_tangents(tensors)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        return _record(run, call, *tensors)
     return run(call)
 
 
@@ -93,8 +94,11 @@ def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *optio
     return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
 
 
-def _in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
+    """A custom op would drop them in silence."""
+    if forward_ad._current_level >= 0:
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError("attention has no derivative for forward mode AD")
 
 
 @torch.library.custom_op(
@@ -157,7 +161,7 @@ def run_backward(run: Backward, call: Call, wanted: Sequence[str]) -> Tensors:
         return {}
     if not torch.is_grad_enabled():
         return run(call, wanted)
-    results = _LastDerivative.apply(run, call, wanted, *call.tensors.values())
+    results = _LastDerivative.apply(run, call, wanted, *call.tensors.values())  # type: ignore[no-untyped-call]
     return dict(zip(map(gradient_name, wanted), results, strict=True))
 
 
@@ -199,4 +203,4 @@ class _DirectAttention(torch.autograd.Function):
 
 
 # `apply` less its Python wrapper, which is there for functorch and takes several microseconds.
-_record = super(torch.autograd.Function, _DirectAttention).apply  # type: ignore[misc]
+_record: Callable[..., Results] = super(torch.autograd.Function, _DirectAttention).apply

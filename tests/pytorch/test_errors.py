@@ -91,12 +91,6 @@ def test_the_message_names_the_argument(error, arguments, message):
         sdpa_graph.attention(**DENSE | arguments)
 
 
-def test_a_nested_tensor_is_pointed_to_packing():
-    nested = torch.nested.nested_tensor([zeros(3, 4, 8), zeros(5, 4, 8)], layout=torch.jagged)
-    with pytest.raises(TypeError, match=r"query is nested.*cu_seqlens"):
-        sdpa_graph.attention(nested, nested, nested)
-
-
 @pytest.mark.gpu
 def test_a_tensor_left_on_the_cpu_is_named():
     arguments = {name: x.cuda() for name, x in DENSE.items()}

@@ -20,7 +20,7 @@ def wide(*shape, device):
 
 
 def slopes(*shape, device):
-    return (torch.rand(shape, device=device) / 8).requires_grad_()
+    return (torch.rand(shape) / 8).to(device)
 
 
 DENSE = {
@@ -58,6 +58,15 @@ def test_dense(backend, device, case):
     q = randn(BATCH, HEADS, QUERIES, FEATURES, device=device)
     k, v = (randn(BATCH, 2, KEYS, FEATURES, device=device) for _ in "kv")
     assert_matches_float64(q, k, v, backend, enable_gqa=True, **DENSE[case](device))
+
+
+@on(REFERENCE, INTERPRETER, GPU)
+def test_the_gradient_of_the_slopes(backend, device):
+    """In fp32, because in bf16 the errors of so few numbers are a poor yardstick for each other."""
+    torch.manual_seed(0)
+    q, k, v = wide(3, BATCH, HEADS, QUERIES, 16, device=device)
+    alibi = slopes(HEADS, device=device).requires_grad_()
+    assert_matches_float64(q, k, v, backend, alibi=alibi, is_causal=True)
 
 
 PACKED = {

@@ -94,6 +94,21 @@ def test_inductor_compiles_once_for_all_shapes(device):
         assert_same(with_gradients(compiled, *inputs), with_gradients(layer, *inputs))
 
 
+@on_devices
+def test_inductor_gives_the_op_the_strides_that_it_traced(device):
+    def fused(x, angle):
+        q, k, v = (part.transpose(1, 2) for part in x.unbind(2))
+        q = torch.cat([q[..., 32:] * angle, -q[..., :32]], -1)
+        return attention(q, k * angle, v, is_causal=True).transpose(1, 2).flatten(2) * 2
+
+    inputs = (
+        randn(2, 70, 3, 2, 64, device=device),
+        torch.full((70, 1), 0.5, device=device).bfloat16(),
+    )
+    compiled = torch.compile(fused, fullgraph=True)
+    assert_same(with_gradients(compiled, *inputs), with_gradients(fused, *inputs))
+
+
 def packed_layer(q, k, v, starts, longest):
     return attention(q, k, v, is_causal=True, cu_seqlens=starts, max_seqlen=longest)
 
@@ -392,6 +407,12 @@ def test_other_kinds_of_derivative_are_refused():
     q, k, v = (x.detach() for x in (q, k, v))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode AD"):
         attention(forward_ad.make_dual(q, q), k, v)
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
+    with pytest.raises(RuntimeError):
+        torch.func.vmap(attention)(q, k, v)
+    with pytest.raises(NotImplementedError, match="forward mode AD"):
+        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
 
 
 def test_every_public_name_loads():

@@ -53,7 +53,7 @@ class GpuExecutable:
             self._block, self._start + layout.numbers_at, *map(value_of, layout.values)
         )
         base = ctypes.addressof(self._block) + self._start
-        self._host_scalars = [(base + at, x.position, x.dtype.itemsize) for x, at in layout.scalars]
+        self._host_scalars = [(base + at, position, size) for at, position, size in layout.scalars]
         self._maps = [_Map(each, base + each.at, value_of) for each in layout.maps]
         self._launches = [
             self._driver.prepared_launch(
@@ -132,7 +132,7 @@ class _Layout:
         self.numbers_at = self._maps_at + map_count * TENSOR_MAP_BYTES
 
         self.maps: list[_MapPlace] = []
-        self.scalars: list[tuple[Buffer, int]] = []
+        self.scalars: list[tuple[int, int, int]] = []  # (place, position, bytes)
         self.values: list[float] = []
         self._formats: list[str] = []
         self.kernels = [
@@ -155,7 +155,8 @@ class _Layout:
                 places.append(self._number(source.dtype.triton_name, source.number))
             elif source.on_host:
                 places.append(self._number("i64", 0))
-                self.scalars.append((source, places[-1]))
+                assert source.position is not None
+                self.scalars.append((places[-1], source.position, source.dtype.itemsize))
             else:
                 places.append(self._words[source] * _WORD)
         places += [self._number("i32", size) for size in stage.sizes.values()]

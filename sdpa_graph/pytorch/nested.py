@@ -1,0 +1,59 @@
+"""Nested tensors in the jagged layout, which are packed sequences under another name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sdpa_graph.pytorch.checks import wrong_shape
+
+_IMPLIED = (
+    *("attn_mask", "page_table", "seqlens_q", "seqlens_kv"),
+    *("cu_seqlens", "cu_seqlens_kv", "max_seqlen", "max_seqlen_kv"),
+)
+
+
+def attend_nested(attention: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    for name in _IMPLIED:
+        if arguments[name] is not None:
+            raise ValueError(f"{name} cannot go with nested tensors")
+    query, key, value = (_tokens_first(name, arguments[name]) for name in ("query", "key", "value"))
+    if value.shape[:2] != key.shape[:2]:
+        raise wrong_shape("value", arguments["value"], "must share the offsets of key")
+    if key.shape[0] != query.shape[0]:
+        raise wrong_shape("key", arguments["key"], f"query has {query.shape[0]} sequences")
+    packed = {
+        "query": query.values(),
+        "key": key.values(),
+        "value": value.values(),
+        "cu_seqlens": query.offsets(),
+        "cu_seqlens_kv": key.offsets(),
+        "seqlens_q": query.lengths(),
+        "seqlens_kv": key.lengths(),
+        # Known only if it was given or has been computed: finding it would synchronise.
+        "max_seqlen": query._maybe_max_seqlen,
+        "max_seqlen_kv": key._maybe_max_seqlen,
+    }
+    results = attention(**{**arguments, **packed})
+    if arguments["return_lse"]:
+        return _nested_like(query, results[0]), _nested_like(query, results[1])
+    return _nested_like(query, results)
+
+
+def _tokens_first(name: str, tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.jagged:
+        raise TypeError(f"{name} must be nested with layout torch.jagged, if any operand is nested")
+    if tensor.ndim != 4 or tensor._ragged_idx != 2:  # type: ignore[attr-defined]
+        raise wrong_shape(name, tensor, "must be (batch, heads, ragged rows, features)")
+    return tensor.transpose(1, 2)
+
+
+def _nested_like(query: Any, values: torch.Tensor) -> torch.Tensor:
+    nested = torch.nested.nested_tensor_from_jagged(
+        values,
+        query.offsets(),
+        query.lengths(),
+        min_seqlen=query._maybe_min_seqlen,
+        max_seqlen=query._maybe_max_seqlen,
+    )
+    return nested.transpose(1, 2)
