@@ -62,6 +62,8 @@ def division(op: str) -> Binary:
 def power(tape: Tape, input: Any, exponent: Any) -> Value:
     x, y = tape.value(input, constant=True), tape.value(exponent, constant=True)
     dtype = PROMOTED[x.dtype][y.dtype]
+    if dtype == "bool":
+        raise UntraceableError("pow takes numbers, not bools")
     if dtype not in FLOATS and y.name.startswith("-"):
         raise UntraceableError("torch does not raise an integer to a negative integer power")
     return tape.binary("pow", x, y, dtype)
@@ -99,6 +101,8 @@ def bitwise(op: str) -> Binary:
     def record(tape: Tape, input: Any, other: Any) -> Value:
         x, y = tape.value(input, constant=True), tape.value(other, constant=True)
         dtype = PROMOTED[x.dtype][y.dtype]
+        if dtype == "bool" and op.endswith("shift"):
+            raise UntraceableError("a shift takes integers, not bools")
         if dtype in FLOATS:
             raise UntraceableError(
                 f"bitwise {op} takes bools or integers, not {dtype}; & and | bind more tightly "
@@ -138,7 +142,7 @@ def where_method(tape: Tape, input: Any, condition: Any, other: Any) -> Value:
 
 def masked_fill(tape: Tape, input: Any, mask: Any, value: Any) -> Value:
     x = tape.value(input)
-    return _select(tape, mask, tape.value(value), x, x.dtype)
+    return _select(tape, mask, tape.fill(value, x.dtype), x, x.dtype)
 
 
 def _select(tape: Tape, condition: Any, x: Value, y: Value, dtype: str) -> Value:

@@ -69,7 +69,7 @@ def full_like(
     tape: Tape, input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None
 ) -> Value:
     _check_device(tape, device)
-    return tape.unary("cast", tape.value(fill_value), _named(input if dtype is None else dtype))
+    return tape.fill(fill_value, _named(input if dtype is None else dtype))
 
 
 def new_full(

@@ -47,7 +47,9 @@ def rounding(op: str) -> Unary:
 def rounded(tape: Tape, input: Any, *, decimals: int = 0) -> Value:
     if decimals == 0:
         return rounding("round")(tape, input)
-    unit = 10.0**decimals
+    unit = 10.0 ** abs(decimals)  # a negative power of ten would not be exact
+    if decimals < 0:
+        return mul(tape, _floating(tape, "round", div(tape, input, unit)), unit)
     return div(tape, _floating(tape, "round", mul(tape, input, unit)), unit)
 
 

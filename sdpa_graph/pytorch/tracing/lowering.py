@@ -25,11 +25,11 @@ def callbacks(
         used = {operand for step in score_steps.values() for operand in step.operands}
         indices = enumerate(ARGUMENTS["mask_mod"])
         arguments = {name: graph.gen_index(s, axis) for axis, name in indices if name in used}
-        return _Lowering(graph, {"score": s, **arguments}, tensors, integers).run(score_steps)
+        return _Lowering(graph, score_steps, {"score": s, **arguments}, tensors, integers).run()
 
     def mask_mod(graph: PyGraph, *indices: GraphTensor) -> GraphTensor:
         arguments = dict(zip(ARGUMENTS["mask_mod"], indices, strict=True))
-        return _Lowering(graph, arguments, tensors, integers).run(mask_steps)
+        return _Lowering(graph, mask_steps, arguments, tensors, integers).run()
 
     return score_mod if score_steps else None, mask_mod if mask_steps else None
 
@@ -45,17 +45,19 @@ class _Lowering:
     def __init__(
         self,
         graph: PyGraph,
+        steps: Mapping[str, Step],
         arguments: Mapping[str, GraphTensor],
         tensors: Sequence[GraphTensor],
         integers: Sequence[GraphTensor],
     ) -> None:
         self._graph = graph
+        self._steps = steps
         self._tensors = tensors
         self._values = {**arguments, **{f"n{at}": each for at, each in enumerate(integers)}}
         self._types = dict.fromkeys(self._values, INT32) | {"score": FLOAT}
 
-    def run(self, steps: Mapping[str, Step]) -> GraphTensor:
-        for name, step in steps.items():
+    def run(self) -> GraphTensor:
+        for name, step in self._steps.items():
             result = self._values[name] = self._lowered(step)
             self._types[name] = _register_type(step.result_dtype)
         return result
@@ -77,14 +79,28 @@ class _Lowering:
 
         operands = [self._operand(name, register) for name in step.operands]
         if step.op in COMPARISONS:
-            compare: Callback = getattr(graph, _COMPARISONS[step.op])
-            return compare(*operands)
+            return self._compared(step, operands)
         if register is FLOAT:
             return float_formulas.FORMULAS[step.op](graph, *operands)
         if register is BOOLEAN:
             return integer_formulas.LOGIC[step.op](graph, *operands)
         result = integer_formulas.Integers(graph, step.dtype).apply(step.op, operands)
         return self._narrowed(self._converted(result, register), step.dtype)
+
+    def _compared(self, step: Step, operands: Sequence[GraphTensor | float]) -> GraphTensor:
+        """|x| < n becomes x < n and -x < n, from which a window's loop bounds can be derived."""
+        compare: Callback = getattr(self._graph, _COMPARISONS[step.op])
+        is_order = step.op not in ("eq", "ne")
+        for side, name in enumerate(step.operands):
+            source = self._steps.get(name)
+            if is_order and source and source.op == "abs" and source.dtype in ("int32", "int64"):
+                x = self._values[source.operands[0]]
+                first, second = (
+                    compare(*operands[:side], y, *operands[side + 1 :]) for y in (x, -x)
+                )
+                is_bounded_above = (step.op in ("lt", "le")) == (side == 0)
+                return first & second if is_bounded_above else first | second
+        return compare(*operands)
 
     def _read(self, step: Step) -> GraphTensor:
         source, *names = step.operands

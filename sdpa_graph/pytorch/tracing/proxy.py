@@ -10,7 +10,6 @@ from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableEr
 from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, name_of, record, unknown
 from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
 
-
 _GETITEM = torch.Tensor.__getitem__
 
 

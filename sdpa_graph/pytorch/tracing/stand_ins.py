@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.overrides import TorchFunctionMode
 
 from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
@@ -22,6 +23,11 @@ _TO_PYTHON = "item", "__index__", "__int__", "__float__"
 
 
 def run_on_stand_ins(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
+    # Inside a checkpoint, Dynamo takes entering a mode for a side effect, although it is undone.
+    return _disable_side_effect_safety_checks_for_current_subtracer(_run, tape, mod, arguments)
+
+
+def _run(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
     mode = _StandIns(tape)
     stand_ins = [mode.wrapped(argument) for argument in arguments]
     with mode:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sdpa_graph.pytorch.tracing.dtypes import CARRIERS, FLOATS, NAMES, PROMOTED
+from sdpa_graph.pytorch.tracing.dtypes import CARRIERS, FLOATS, INTEGER_BITS, NAMES, PROMOTED
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 
 # What a value may depend on: q_idx or kv_idx, and anything that has a gradient.
@@ -147,6 +147,12 @@ class Tape:
         raise UntraceableError(
             f"an operand must be a tensor or a number, not {type(operand).__name__}"
         )
+
+    def fill(self, operand: Any, dtype: str) -> Value:
+        value = self.value(operand)
+        if dtype in INTEGER_BITS and value.name in ("inf", "-inf", "nan"):
+            raise UntraceableError(f"{value.name} cannot be stored in {dtype}")
+        return self.unary("cast", value, dtype)
 
     def _symbol(self, number: Any, constant: bool) -> Value:
         from sdpa_graph.pytorch.tracing import symbols
