@@ -1,5 +1,6 @@
 """`sdpa_graph.attention`."""
 
+import inspect
 from typing import Any, Literal
 
 import torch
@@ -8,6 +9,8 @@ from sdpa_graph.pytorch import ops, repeats
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.checks import check_flag
 from sdpa_graph.pytorch.nested import attend_nested
+
+_NAMES = (*inspect.signature(prepare).parameters, "return_lse")
 
 
 def attention(
@@ -60,27 +63,32 @@ def attention(
         backend: "triton", "interpreter" or "reference". "auto" is the first on a GPU, and the last
             on the CPU.
     """
-    if (
-        type(query) is not torch.Tensor
-        or type(key) is not torch.Tensor
-        or type(value) is not torch.Tensor
-    ):
-        if _has_dtensor(query, key, value):
-            return _attend_sharded(locals())
-        if _has_jagged(query, key, value):
-            return attend_nested(attention, locals())
     check_flag("return_lse", return_lse)
     arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
         softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen,
         max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
     )  # fmt: skip
+    if (
+        type(query) is not torch.Tensor
+        or type(key) is not torch.Tensor
+        or type(value) is not torch.Tensor
+    ):
+        if _has_dtensor(query, key, value):
+            return _attend_sharded(_by_name(*arguments, return_lse))
+        if _has_jagged(query, key, value):
+            return attend_nested(attention, _by_name(*arguments, return_lse))
     if ops.is_intercepted():
         call, form = prepare(*arguments)
         results = form.restore(*ops.attend(call))
     else:
         results = repeats.attend(arguments)
     return results if return_lse else results[0]
+
+
+def _by_name(*arguments: Any) -> dict[str, Any]:
+    """In place of `locals`, which Dynamo cannot trace in torch 2.11."""
+    return dict(zip(_NAMES, arguments, strict=True))
 
 
 def _has_jagged(*operands: torch.Tensor) -> bool:
