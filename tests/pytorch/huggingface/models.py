@@ -158,12 +158,19 @@ def generated(model, inputs, new_tokens=7, **options):
     return result.sequences, torch.stack(result.logits, dim=1)
 
 
+def _switch(model, name):
+    """Part by part, because T5's stacks have configs that some releases do not reach."""
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation(name)
+
+
 def eagerly(run, model, *args, **kwargs):
-    model.set_attn_implementation("eager")
+    _switch(model, "eager")
     try:
         return run(model, *args, **kwargs)
     finally:
-        model.set_attn_implementation("sdpa_graph")
+        _switch(model, "sdpa_graph")
 
 
 def error(actual, expected):

@@ -109,7 +109,12 @@ def assert_bf16_trains_as_well_as_eager(name, padding, device):
     exact = eagerly(trained, exact_model, inputs)
     actual, eager = trained(model, inputs), eagerly(trained, model, inputs)
     assert error(actual[0], exact[0]) <= 2 * error(eager[0], exact[0])
-    assert gradient_error(actual[1], exact[1]) <= 2 * gradient_error(eager[1], exact[1])
+    # The experts' gradients are summed in bf16, and their error would hide attention's.
+    actual, eager, exact = (
+        {name: gradient for name, gradient in gradients.items() if "self_attn" in name}
+        for _, gradients in (actual, eager, exact)
+    )
+    assert gradient_error(actual, exact) <= 2 * gradient_error(eager, exact)
 
 
 def assert_bf16_generates_as_well_as_eager(name, padding, cache, device):
