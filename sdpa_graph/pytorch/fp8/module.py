@@ -1,5 +1,6 @@
 """`sdpa_graph.Fp8Attention`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -13,7 +14,10 @@ from sdpa_graph.pytorch.checks import check_backend, check_flag
 from sdpa_graph.pytorch.fp8 import calibration, ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_ranks
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
+from sdpa_graph.pytorch.nested import attend_nested
 from sdpa_graph.pytorch.ops import Results
+
+_NAMES = tuple(inspect.signature(prepare).parameters)
 
 
 class Fp8Attention(nn.Module):
@@ -100,17 +104,18 @@ class Fp8Attention(nn.Module):
                 "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
                 "every call: use attention"
             )
+        arguments = (
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
+            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
+            max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
+        )  # fmt: skip
+        if isinstance(query, torch.Tensor) and query.layout is torch.jagged and self._ranks is None:
+            named = dict(zip(_NAMES, arguments, strict=False))
+            return attend_nested(self.forward, {**named, "return_lse": return_lse})
         attend = self._attend
         if self._ranks is not None and torch.compiler.is_compiling():
             attend = torch.compiler.disable(attend)  # the ring runs between compiled graphs
-        # fmt: off
-        results = attend(
-            score_mod is not None,
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
-            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
-            max_seqlen, max_seqlen_kv, None, score_mod, mask_mod, deterministic, self._backend,
-        )
-        # fmt: on
+        results = attend(score_mod is not None, *arguments, self._backend)
         return results if return_lse else results[0]
 
     def extra_repr(self) -> str:

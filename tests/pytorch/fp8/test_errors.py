@@ -1,5 +1,7 @@
 """What the module refuses, by name."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -42,6 +44,13 @@ def test_forward():
     module.scale.data = module.scale.bfloat16()
     with pytest.raises(TypeError, match="buffer_dtype"):
         module(q, k, v)
+
+
+def test_forward_takes_the_arguments_of_attention():
+    own = inspect.signature(module_of("current").forward).parameters
+    plain = dict(inspect.signature(sdpa_graph.attention).parameters)
+    del plain["backend"]
+    assert list(own.values()) == list(plain.values())
 
 
 def test_a_second_derivative():

@@ -14,6 +14,7 @@ from tests.pytorch.fp8.support import (
     limit,
     module_of,
     recipes,
+    repeatable,
     state_of,
     step,
 )
@@ -62,7 +63,11 @@ OPTIONS = {
         "attn_mask": wide(HEADS, QUERIES, KEYS, device=device),
     },
     "boolean_mask": lambda device: {"attn_mask": torch.rand(QUERIES, KEYS, device=device) < 0.5},
-    "alibi_sinks": lambda device: {"alibi": True, "sinks": wide(BATCH, HEADS, device=device)},
+    # The limits are for a mean error, which takes many sinks to measure.
+    "alibi_sinks": lambda device: (
+        operands(device, (16, 8, 24), (16, 8, 40))
+        | {"alibi": True, "sinks": wide(16, 8, device=device)}
+    ),
     "lengths": lambda device: {
         "seqlens_q": ints([3, 70], device),
         "seqlens_kv": ints([90, 9], device),
@@ -202,6 +207,18 @@ def test_expanded_transposed_and_negated_views(device, recipe):
     copies = {name: x.resolve_neg().contiguous() for name, x in views.items()}
     found = (step(module_of(recipe, device), x, deterministic=True) for x in (views, copies))
     assert_same(*found)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_jagged_tensors_are_packed_ones(device):
+    batch, starts = batch_of(device, shape=(48, 2, 64)), torch.tensor([0, 30, 48], device=device)
+    module = repeatable(module_of("current", device))
+
+    def jagged(*operands):
+        nested = (torch.nested.nested_tensor_from_jagged(x, starts) for x in operands)
+        return module(*(x.transpose(1, 2) for x in nested)).transpose(1, 2).values()
+
+    assert_same(step(jagged, batch), step(module, batch, cu_seqlens=starts))
 
 
 DEAD_ROWS = {
