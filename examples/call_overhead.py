@@ -29,6 +29,8 @@ def cases(
 ) -> dict[str, Callable[[], list[Call]]]:
     """Each gives a round's calls. All the operands have addresses of their own, as layers' do."""
     lengths = iter(range(1100, 10**6))
+    is_ours = attention is sdpa_graph.attention
+    causal = {"mask_mod": lambda b, h, i, j: i >= j} if is_ours else {"is_causal": True}
 
     def warm(queries: int, keys: int, requires_grad: bool = False, **options: object) -> list[Call]:
         sets = (operands(queries, keys, requires_grad) for _ in range(calls))
@@ -41,6 +43,7 @@ def cases(
         "forward": lambda: warm(128, 128, is_causal=True),
         "forward, recorded for autograd": lambda: warm(128, 128, True, is_causal=True),
         "decoding, keys split": lambda: warm(1, 2048),
+        "forward with a causal mask_mod": lambda: warm(128, 128, **causal),
         "forward with dropout": lambda: warm(128, 128, dropout_p=0.1),
         "forward and backward": lambda: [
             partial(both_directions, *operands(128, 128, True)) for _ in range(calls)

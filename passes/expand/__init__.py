@@ -58,9 +58,10 @@ class _Expansion:
         tensor = self._graph.tensors[position]
         if tensor.value is None:
             return Input(position, tensor.dim, tensor.data_type)
-        scalar: Value = constant(tensor.value, tensor.data_type)
         if tensor.scalar_type is ScalarType.RUNTIME_PARAM:
-            scalar = Parameter(tensor.name or "scalar", tensor.value, tensor.data_type)
+            scalar: Value = Parameter(tensor.name or "scalar", tensor.value, tensor.data_type)
+        else:
+            scalar = constant(tensor.value, tensor.data_type)
         return broadcast_to(scalar, tensor.dim)
 
     def _ports(self, node: Node) -> dict[str, Value]:

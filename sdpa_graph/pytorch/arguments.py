@@ -93,13 +93,6 @@ def prepare(
     if type(dropout_p) is not float or dropout_p != 0:
         dropout_p = _add_dropout(tensors, checked_number("dropout_p", dropout_p))
 
-    program = ""
-    if score_mod is not None or mask_mod is not None:
-        program, captured, numbers = tracing.trace(score_mod, mask_mod, device)
-        for position, tensor in enumerate(captured):
-            tensors[captured_name(position)] = tensor
-        integers = (*integers, *numbers)
-
     left, right = (None, None) if window is None else _checked_window(window)
     if alignment not in _ALIGNMENTS:
         raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
@@ -113,10 +106,26 @@ def prepare(
         None if softcap is None else _checked_softcap(softcap),
         alibi is not False,
         deterministic,
-        program,
+        "",
         backend,
     )
-    return Call(tensors, options, integers), form
+    call = Call(tensors, options, integers)
+    if score_mod is not None or mask_mod is not None:
+        call = with_mods(call, tracing.trace(score_mod, mask_mod, device))
+    return call, form
+
+
+def with_mods(call: Call, mods: tracing.Mods) -> Call:
+    captured = {captured_name(n): tensor for n, tensor in enumerate(mods.tensors)}
+    # Dynamo 2.11 loses the result of `_replace` at a graph break.
+    fields = dict(zip(Options._fields, call.options, strict=True))
+    options = Options(**{**fields, "mods": mods.program})  # type: ignore[arg-type]
+    return Call({**call.tensors, **captured}, options, (*call.integers, *mods.integers))
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """From torch's generator, which checkpointing restores and CUDA graphs advance."""
+    return torch.randint(2**62, (1,), device=device)
 
 
 def _has_any(arguments: tuple[object, ...]) -> bool:
@@ -178,8 +187,7 @@ def _add_dropout(tensors: Tensors, probability: float) -> float:
         tensors["v"] = tensors["v"] * 0
         return 0.0
     if probability > 0:
-        # Drawn from torch's generator, which checkpointing restores and CUDA graphs advance.
-        tensors["seed"] = torch.randint(2**62, (1,), device=tensors["q"].device)
+        tensors["seed"] = draw_seed(tensors["q"].device)
     return probability
 
 

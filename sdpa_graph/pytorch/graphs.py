@@ -40,7 +40,7 @@ def backward(declarations: Declarations, options: Options) -> None:
     if "d_sinks" in given:
         arguments["dSink_token"] = ports.per_head("d_sinks")
     captured = {
-        declarations.input(name): declarations.input(gradient_name(name))
+        ports.captured(name): ports.captured(gradient_name(name))
         for name in node.captured_names
         if gradient_name(name) in given
     }
@@ -137,7 +137,7 @@ class _Node:
         declarations, options = self._declarations, self._options
         score_mod = mask_mod = None
         if options.mods:
-            tensors = [declarations.input(name) for name in self.captured_names]
+            tensors = [self.ports.captured(name) for name in self.captured_names]
             numbers = enumerate(declarations.integers[2:])
             integers = [declarations.scalar(f"integer_{n}", number) for n, number in numbers]
             score_mod, mask_mod = tracing.callbacks(options.mods, tensors, integers)

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from sdpa_graph.frontend.tensor import GraphTensor
-from sdpa_graph.nodes.sizes import never_one
+from sdpa_graph.nodes.sizes import gcd, never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.declarations import Declarations
 
@@ -66,16 +66,26 @@ class Ports:
 
     def per_score(self, name: str) -> GraphTensor:
         """An axis that was expanded is a broadcast again, so kernels load less."""
-        dtype, shape, stride, _ = self._layouts[name]
+        _, shape, stride, _ = self._layouts[name]
         whole = self.batch, int(self._layouts["q"].shape[1]), self.longest("q"), self.longest("kv")
         axes = zip(shape, whole, stride, strict=True)
         varies = [size == full and full != 1 and step != 0 for size, full, step in axes]
         dim = tuple(size if does else 1 for size, does in zip(whole, varies, strict=True))
-        tensor = self._declare(name, None, dim, stride)
-        # Two kernels serve all lengths: one for rows of whole vectors, and one for the rest.
-        steps = [step for step, does in zip(stride[:3], varies, strict=False) if does]
-        if any(step * dtype.itemsize % VECTOR_BYTES for step in steps):
-            tensor.set_alignment(dtype.itemsize)
+        return self._of_any_length(name, dim, stride)
+
+    def captured(self, name: str) -> GraphTensor:
+        _, shape, stride, _ = self._layouts[name]
+        return self._of_any_length(name, shape or (1,), stride or (1,))
+
+    def _of_any_length(self, name: str, dim: Shape, stride: Shape) -> GraphTensor:
+        """Two kernels serve all lengths: one for rows of whole vectors, and one for the rest."""
+        tensor, itemsize = (
+            self._declare(name, None, dim, stride),
+            self._layouts[name].dtype.itemsize,
+        )
+        steps = (step for size, step in zip(dim[:-1], stride, strict=False) if size != 1)
+        if gcd(*steps) * itemsize % VECTOR_BYTES:
+            tensor.set_alignment(itemsize)
         return tensor
 
     def per_head(self, name: str) -> GraphTensor:

@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 import torch
 
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch import launches, ops
-from sdpa_graph.pytorch.arguments import prepare
-from sdpa_graph.pytorch.call import Call, Options
+from sdpa_graph.pytorch import launches, ops, tracing
+from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
+from sdpa_graph.pytorch.call import Call, Options, captured_name
 from sdpa_graph.pytorch.shapes import FOUR_AXES
 
 _MAX_REPEATS = 2048
 _RENAMED = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "alibi": "slopes"}
-# Which argument each of a call's tensors comes from.
-_SOURCES = {_RENAMED.get(x, x): at for at, x in enumerate(inspect.signature(prepare).parameters)}
+_PARAMETERS = inspect.signature(prepare).parameters
+_PLACES = {_RENAMED.get(name, name): at for at, name in enumerate(_PARAMETERS)}
+_SCORE_MOD, _MASK_MOD = _PLACES["score_mod"], _PLACES["mask_mod"]
 
 
 class _Repeat(NamedTuple):
-    sources: dict[str, int]
+    places: dict[str, int]  # of the call's tensors among the inputs, where a seed comes last
     options: Options
     integers: tuple[int, ...]
     forward: launches.Forward
@@ -36,8 +37,15 @@ _adding = threading.Lock()
 
 def attend(arguments: tuple[Any, ...]) -> ops.Results:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
+    inputs, traced = arguments, None
+    score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
+    if (score_mod is not None or mask_mod is not None) and isinstance(arguments[0], torch.Tensor):
+        traced = tracing.trace(score_mod, mask_mod, arguments[0].device)
+        arguments = (*arguments[:_SCORE_MOD], None, None, *arguments[_MASK_MOD + 1 :])
+        inputs = (*arguments, *traced.tensors, traced.program, *traced.integers)
+
     facts: list[Any] = [torch._C._is_any_autocast_enabled() and _autocast_types()]
-    for x in arguments:
+    for x in inputs:
         if x is not None and type(x) in ops.PLAIN_TENSORS:
             try:
                 offset = x.data_ptr() % VECTOR_BYTES
@@ -48,17 +56,21 @@ def attend(arguments: tuple[Any, ...]) -> ops.Results:
             facts.append(x)
     key = tuple(facts)
     try:
-        sources, options, integers, forward = _repeats[key]
+        places, options, integers, forward = _repeats[key]
     except (KeyError, TypeError):  # the second for a list
         pass
     else:
-        tensors = {name: arguments[at] for name, at in sources.items()}
+        if options.dropout_p:
+            inputs = (*inputs, draw_seed(inputs[0].device))
+        tensors = {name: inputs[at] for name, at in places.items()}
         return ops.attend_directly(Call(tensors, options, integers), forward)
 
     call, form = prepare(*arguments)
+    if traced is not None:
+        call = with_mods(call, traced)
     results = ops.attend(call)
     if form is FOUR_AXES:
-        _remember(key, arguments, call, results)
+        _remember(key, inputs, call, results)
     return form.restore(*results)
 
 
@@ -68,24 +80,20 @@ def _autocast_types() -> tuple[object, ...]:
     )
 
 
-def _remember(
-    key: tuple[Any, ...], arguments: tuple[Any, ...], call: Call, results: ops.Results
-) -> None:
-    """Only a call that takes its arguments as they are: no view, no cast, no seed and no mod."""
-    given = sum(isinstance(x, torch.Tensor | list) for x in arguments)
-    if (
-        call.options.mods
-        or given != len(call.tensors)
-        or ops.needs_dispatcher(call.tensors.values())
-    ):
+def _remember(key: Hashable, inputs: tuple[Any, ...], call: Call, results: ops.Results) -> None:
+    """Only a call that takes all its tensors as they are, with no view and no cast."""
+    captured = range(len(inputs) - len(_PARAMETERS))
+    known = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
+    given = {name: x for name, x in call.tensors.items() if name != "seed"}
+    if len(given) != sum(isinstance(x, torch.Tensor | list) for x in inputs):
         return
-    if not all(
-        name in _SOURCES and x is arguments[_SOURCES[name]] for name, x in call.tensors.items()
-    ):
+    if any(name not in known or x is not inputs[known[name]] for name, x in given.items()):
+        return
+    if ops.needs_dispatcher(given.values()):
         return
     if (forward := launches.repeatable_forward(call, results)) is not None:
-        sources = {name: _SOURCES[name] for name in call.tensors}
+        places = {name: known.get(name, -1) for name in call.tensors}
         with _adding:
             if len(_repeats) >= _MAX_REPEATS:
                 del _repeats[next(iter(_repeats))]
-            _repeats[key] = _Repeat(sources, call.options, call.integers, forward)
+            _repeats[key] = _Repeat(places, call.options, call.integers, forward)

@@ -100,13 +100,23 @@ def paged(draw):
     return (meta(batch, 32, 1, 128), *meta(2, 9000, 8, 16, 128)), options
 
 
+def modded(draw):
+    batch, length, reach = draw.randint(2, 16), draw.randint(65, 4096), draw.randint(2, 4096)
+    document, table = meta(batch, length, dtype=torch.int32), meta(16, 32, dtype=torch.float32)
+    return meta(3, batch, 16, length, 64), {
+        "score_mod": lambda score, b, h, i, j: score + table[h, (i - j).clamp(0, 31)],
+        "mask_mod": lambda b, h, i, j: (i - j < reach) & (document[b, i] == document[b, j]),
+    }
+
+
 def request(workload, draw, direction):
     operands, options = workload(draw)
     call, _ = prepare(*operands, **options)
     o, lse = launches.empty_results(call)
     tensors = call.tensors | {"o": o, "lse": lse}
     if direction is graphs.backward:
-        tensors |= {"d_o": o} | launches.empty_gradients(call, ["q", "k", "v"])
+        wanted = [name for name, x in call.tensors.items() if x.is_floating_point()]
+        tensors |= {"d_o": o} | launches.empty_gradients(call, wanted)
     layouts = {name: cache.layout_of(tensor) for name, tensor in tensors.items()}
     return call.options, layouts, call.integers, "triton", 0
 
@@ -119,6 +129,8 @@ SWEEPS = [
     (padded, graphs.backward, 8),
     (packed, graphs.forward, 1),
     (packed, graphs.backward, 8),
+    (modded, graphs.forward, 5),
+    (modded, graphs.backward, 11),
     (decoding, graphs.forward, 4),
     (paged, graphs.forward, 3),
 ]

@@ -28,6 +28,30 @@ def test_a_repeat_reads_its_own_tensors(backend, device, checks):
     assert len(checks) == 1
 
 
+def test_a_repeat_sees_what_a_mod_captures_now(checks):
+    def call(offset, factor):
+        table = randn(9, dtype=torch.float32, requires_grad=False)
+        assert_matches_float64(
+            *(randn(1, 2, 9, 8) for _ in "qkv"),
+            score_mod=lambda score, b, h, i, j: score * factor + table[j],
+            mask_mod=lambda b, h, i, j: j <= i + offset,
+        )
+
+    for offset, factor in [(2, 0.5), (2, 0.5), (3, 0.5), (3, -2.0), (2, 0.5)]:
+        call(offset, factor)
+    assert len(checks) == 3
+
+
+def test_a_repeat_draws_its_seed_as_a_first_call_does(checks):
+    operands, results = [randn(1, 2, 9, 8) for _ in "qkv"], []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        results.append(attention(*operands, dropout_p=0.5))
+    assert torch.equal(results[0], results[1])
+    assert not torch.equal(results[1], results[2])
+    assert len(checks) == 1
+
+
 def test_a_tensor_given_twice_does_not_stand_for_two(checks):
     q, k, v = (randn(1, 2, 5, 8) for _ in "qkv")
     attention(q, q, q)
@@ -44,6 +68,7 @@ CHANGES = {
     "strides": lambda q, k, v: attention(q, k.transpose(1, 2).contiguous().transpose(1, 2), v),
     "alignment": lambda q, k, v: attention(q, k, shifted(v)),
     "negation": lambda q, k, v: attention(q, k, torch._neg_view(v)),
+    "dropping_all": lambda *qkv: attention(*qkv, dropout_p=1.0),
     "scale": lambda *qkv: attention(*qkv, scale=2.0),
     "listed_window": lambda *qkv: attention(*qkv, window=[1, 1]),
     "autocast": torch.autocast("cpu")(attention),
