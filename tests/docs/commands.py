@@ -27,6 +27,11 @@ STAND_INS = [
         "the real model is downloaded, but 2,048 tokens take minutes",
     ),
     (
+        r"python examples/train_gpt\.py .*",
+        r"\g<0> --steps 2 --batch 1 --context 16 --layers 1 --heads 1 --attention fp8-current",
+        "the real sizes need a GPU",
+    ),
+    (
         r"pytest test_mhas_v2\.py .*",
         r"\g<0> -n 0",
         "cuDNN frontend's suite needs its checkout and a GPU; folder.py has a test in its place",
