@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.frontend.tensor import GraphTensor
@@ -17,7 +16,7 @@ from sdpa_graph.pytorch.cache import CachedGraph
 from sdpa_graph.pytorch.call import Tensors
 from sdpa_graph.pytorch.checks import FLOATS, check_backend, check_tensor, wrong_shape
 from sdpa_graph.pytorch.declarations import Declarations
-from sdpa_graph.pytorch.ops import Results, needs_dispatcher
+from sdpa_graph.pytorch.ops import Results, needs_dispatcher, refuse_tangents
 
 # Each count of parts is a kernel of its own, so more than these are merged in rounds.
 _MOST_PARTS = 8
@@ -62,8 +61,6 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> N
             check_tensor(name, x, dtypes)
             if x.device != first.device:
                 raise ValueError(f"{name} is on {x.device}, but outputs[0] is on {first.device}")
-            if forward_ad.unpack_dual(x).tangent is not None:
-                raise NotImplementedError(f"{name} has a tangent, but there is no forward mode")
         if output.ndim == 0:
             raise wrong_shape(f"outputs[{n}]", output, "must be (..., features)")
         if output.shape != first.shape:
@@ -71,6 +68,7 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> N
         if lse.shape != first.shape[:-1]:
             raise wrong_shape(f"lses[{n}]", lse, f"must be {tuple(first.shape[:-1])}")
     check_backend(backend, first.device)
+    refuse_tangents([*outputs, *lses])
 
 
 def _merge(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype, backend: str) -> Results:

@@ -179,5 +179,5 @@ def test_an_unknown_backend_is_refused():
 
 
 def test_a_tangent_is_refused_and_not_lost():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"lses\[0\]"):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         sg.merge_attention([OUT], [forward_ad.make_dual(LSE, LSE)])

@@ -104,7 +104,8 @@ class ContextParallel:
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
         )
         # fmt: on
-        results = form.restore(*_RingAttention.apply(self, call, *call.tensors.values()))
+        found = _RingAttention.apply(self, call, *call.tensors.values())  # type: ignore[no-untyped-call]
+        results = form.restore(*found)
         return results if return_lse else results[0]
 
     def _prepare(self, *args: Any, **kwargs: Any) -> tuple[Call, Form]:

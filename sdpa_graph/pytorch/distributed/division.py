@@ -55,7 +55,8 @@ class Division(NamedTuple):
 
     def local(self, name: str, tensor: Tensor, axes: Axes) -> Tensor:
         """What this rank's work reads of a DTensor, or of a plain tensor that is whole."""
-        shape, own = tensor.shape, [None] * len(self.roles)
+        shape = tensor.shape
+        own: list[str | None] = []
         if isinstance(tensor, DTensor):
             if tensor.device_mesh != self.mesh:
                 raise ValueError(f"{name} is on {tensor.device_mesh}, but must be on {self.mesh}")

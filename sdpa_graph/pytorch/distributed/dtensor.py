@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from sdpa_graph.pytorch.arguments import prepare
-from sdpa_graph.pytorch.checks import check_flag
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.division import BATCH, HEADS, Axes, Division, sharded_roles
 from sdpa_graph.pytorch.ops import attend
@@ -22,7 +21,6 @@ _OPERANDS = ("query", "key", "value")
 def attend_sharded(arguments: dict[str, Any]) -> Any:
     """`arguments` has all those of `attention`."""
     return_lse = arguments["return_lse"]
-    check_flag("return_lse", return_lse)
     arguments = {name: x for name, x in arguments.items() if name != "return_lse"}
     sizes = _checked_sizes(arguments)
     axes = _axes(arguments)
@@ -59,11 +57,12 @@ def _holds_data(argument: object) -> bool:
 
 def _checked_sizes(arguments: dict[str, Any]) -> dict[str, int]:
     """Checks the whole call, so that every rank raises, and a message has the caller's shapes."""
-    stand_ins = {
+    stand_ins: dict[str, Any] = {
         name: torch.empty(x.shape, dtype=_dtype(name, x), device="meta") if _holds_data(x) else x
         for name, x in arguments.items()
     }
-    call, _ = prepare(**{**stand_ins, "dropout_p": 0.0, "score_mod": None, "mask_mod": None})
+    stand_ins.update({"dropout_p": 0.0, "score_mod": None, "mask_mod": None})
+    call, _ = prepare(**stand_ins)
     return {BATCH: call.tensors["q"].shape[0], HEADS: call.tensors["q"].shape[1]}
 
 

@@ -69,7 +69,7 @@ def unshard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, ring: Ring) -> 
 
 
 def _gathered(tensor: Tensor, dim: int, ring: Ring) -> Tensor:
-    return _Gather.apply(tensor, dim, ring)  # type: ignore[no-any-return]
+    return _Gather.apply(tensor, dim, ring)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Gather(torch.autograd.Function):

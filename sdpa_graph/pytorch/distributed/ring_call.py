@@ -21,7 +21,7 @@ from torch import Tensor
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import tracing
 from sdpa_graph.pytorch.arguments import prepare
-from sdpa_graph.pytorch.call import Call, Tensors, captured_name
+from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
 from sdpa_graph.pytorch.checks import FLOATS, check_tensor
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.layout import chunk_sizes
@@ -57,11 +57,9 @@ def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
     # Without positions, a block can only be whole, hidden, or causal along its own diagonal.
     knows_band = has_equal_chunks and isinstance(shift, int)
     is_aligned = knows_band and shift == 0 and q.shape[2] == tensors["k"].shape[2]
-    is_simple = options.left is None and (
-        options.right is None or (options.right == 0 and is_aligned)
-    )
-    has_mods = score_mod is not None or mask_mod is not None
-    if (has_mods or options.alibi or not is_simple) and batch * q.numel() > 0:
+    is_causal = options.right == 0 and is_aligned
+    is_simple = options.left is None and (options.right is None or is_causal) and not options.alibi
+    if not (is_simple and score_mod is None and mask_mod is None) and batch * q.numel() > 0:
         slopes = _slopes(tensors, batch) if options.alibi else None
         origins = [_table(_origins(x, ranks, q.device), batch) for x in (queries, keys)]
         positions = Positions(origins[0][0], origins[1][0], shift)
@@ -70,14 +68,14 @@ def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
         )
         tensors |= {captured_name(n): x for n, x in enumerate([*origins, *captured[2:]])}
         options, integers = options._replace(mods=program), (*integers, *numbers)
+    return Call(tensors, _for_host(options, int(shift) if knows_band else None), integers), form
 
-    options = options._replace(
-        left=None if options.left is None or not knows_band else options.left - int(shift),
-        right=None if options.right is None or not knows_band else options.right + int(shift),
-        bottom_right=False,
-        alibi=False,
-    )
-    return Call(tensors, options, integers), form
+
+def _for_host(options: Options, shift: int | None) -> Options:
+    """With the band only as far as it lets the host skip blocks. None is a shift it cannot know."""
+    left = None if options.left is None or shift is None else options.left - shift
+    right = None if options.right is None or shift is None else options.right + shift
+    return options._replace(left=left, right=right, bottom_right=False, alibi=False)
 
 
 def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:

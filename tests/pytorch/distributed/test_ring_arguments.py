@@ -192,6 +192,18 @@ def test_unequal_shards_are_not_gathered(ranks):
     ranks(2).run(unshards_unequal_parts)
 
 
+def differentiates_twice():
+    x = X.clone().requires_grad_()
+    out = sg.ContextParallel().attention(x, x, x)
+    (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (gradient * x).sum().backward()
+
+
+def test_a_second_derivative_is_refused_and_not_dropped(ranks):
+    ranks(2).run(differentiates_twice)
+
+
 def group_of_a_copy():
     return copy.deepcopy({"layer": sg.ContextParallel()})["layer"].group is dist.group.WORLD
 

@@ -32,10 +32,16 @@ def test_results_and_gradients(ranks, size, case):
     assert_ring_matches(ranks(size), case)
 
 
-@pytest.mark.parametrize("case", ["causal", "packed with everything"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"is_causal": True, "sinks": torch.tensor([0.5, -1.0], requires_grad=True)},
+        {"is_causal": True, "cu_seqlens": cases.starts(9, 2), "window": (3, None), "alibi": True},
+    ],
+    ids=["dense", "packed"],
+)
 def test_on_the_generated_kernels(ranks, case):
-    small = CASES[case]() | {"heads": 2, "key_heads": 1, "batch": 1}
-    small |= {name: small[name][:2].detach() for name in ("sinks", "table") if name in small}
+    small = case | {"heads": 2, "key_heads": 1, "batch": 1}
     assert_ring_matches(ranks(2), small, torch.bfloat16, backend="interpreter")
 
 
