@@ -25,6 +25,7 @@ def graph_is_valid(names):
 
 # By page and a piece of the block's code.
 CLAIMS = {
+    ("README.md", "o = sdpa_graph.attention("): is_attention("o", is_causal=True),
     ("README.md", "graph(q=q, k=k, v=v)"): is_attention("o", is_causal=True),
     ("api.md", "graph.tanh(o)"): tanh_lands_in_the_attention_kernel,
     ("attention.md", "captured_gradients="): graph_is_valid,

@@ -5,6 +5,7 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 import typer
 
 import sdpa_graph as sg
@@ -33,10 +34,11 @@ def test_the_manual_has_every_public_name():
     functions = [getattr(sg.pygraph, method) for method in METHODS]
     for public in (getattr(sg, name) for name in sg.__all__):
         if getattr(public, "__module__", "").startswith("sdpa_graph.pytorch"):
-            names |= callables_of(public).keys()
+            names |= callables_of(public).keys() - dir(torch.nn.Module)
             functions += filter(callable, callables_of(public).values())
     arguments = (inspect.signature(function).parameters for function in functions)
-    assert names.union(sg.__all__, *arguments) - words - {"self", "__init__"} == set()
+    missing = names.union(sg.__all__, *arguments) - words - {"self"}
+    assert not missing, ", ".join(sorted(missing))
 
 
 def test_every_option_and_flag_is_described():
