@@ -38,7 +38,7 @@ _ADVANCE_HISTORY = CachedGraph(graphs.advance_history)
 
 def empty_operands(call: Call) -> Tensors:
     casts = {name: _empty_like(call.tensors[name], E4M3) for name in OPERANDS}
-    return casts | {"forward": empty_vector(casts["q"], FORWARD_NUMBERS)}
+    return casts | {"forward": _empty_vector(casts["q"], FORWARD_NUMBERS)}
 
 
 def forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks = None) -> Tensors:
@@ -88,7 +88,7 @@ def _backward_in_fp8(
 ) -> Tensors:
     casting, inputs = _measured(call, GRADIENTS, recipe, scale, ranks)
     cast = {"d_o": _empty_like(call.tensors["d_o"], recipe.dtype("d_o"))}
-    numbers = empty_vector(scale, BACKWARD_NUMBERS)
+    numbers = _empty_vector(scale, BACKWARD_NUMBERS)
     given = inputs | {"forward": forward_numbers} | _casts(cast, inputs) | vector_output(numbers)
     ports = dict(zip(BACKWARD_PORTS, numbers.unbind(), strict=False))
     ports |= zip(FORWARD_PORTS, forward_numbers.unbind(), strict=False)
@@ -110,11 +110,7 @@ def _attend_backward(call: Call, wanted: Sequence[str], ranks: Ranks) -> Tensors
 
 
 def _measured(
-    call: Call,
-    names: tuple[str, ...],
-    recipe: Recipe,
-    scale: torch.Tensor,
-    ranks: Ranks,
+    call: Call, names: tuple[str, ...], recipe: Recipe, scale: torch.Tensor, ranks: Ranks
 ) -> tuple[Casting, Tensors]:
     """The settings and the inputs of the graph that quantises these tensors."""
     tensors, options, _ = call
@@ -122,7 +118,7 @@ def _measured(
     if inputs:
         inputs |= locators(tensors, ranks, ("q", "kv") if names is OPERANDS else ("q",))
     if ranks is not None:
-        amaxes = empty_vector(scale, names)
+        amaxes = _empty_vector(scale, names)
         _MEASURE(names, inputs | vector_output(amaxes), (), options.backend)
         inputs["amaxes"] = largest_of(ranks, amaxes)
     rows = OPERANDS if names is OPERANDS else ("d_o",)
@@ -142,7 +138,7 @@ def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
 
 
 def _casts(results: Tensors, inputs: Tensors) -> Tensors:
-    return {cast_name(n): x for n, x in results.items() if n in inputs and n != "forward"}
+    return {cast_name(n): x for n, x in results.items() if n in inputs}
 
 
 def _empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -151,5 +147,5 @@ def _empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=layout)
 
 
-def empty_vector(beside: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
+def _empty_vector(beside: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
     return beside.new_empty(len(names), dtype=torch.float32)

@@ -22,18 +22,15 @@ _RECIPE = (
 
 
 def attend(
-    call: Call,
-    recipe: Recipe,
-    forward_scale: torch.Tensor,
-    state: State,
-    ranks: Ranks,
+    call: Call, recipe: Recipe, forward_scale: torch.Tensor, state: State, ranks: Ranks
 ) -> ops.Results:
     """O and the log-sum-exp. Forward reads `forward_scale`, and backward advances `state`."""
     tensors = call.tensors.values()
     if ranks is None and ops.needs_dispatcher(tensors):
         o, lse, *_ = attention_op(forward_scale, *state, *recipe, *ops.op_arguments(call))
     else:
-        o, lse = _DirectAttention.apply((call, recipe, forward_scale, state, ranks), *tensors)
+        settings = call, recipe, forward_scale, state, ranks
+        o, lse = _DirectAttention.apply(settings, *tensors)  # type: ignore[no-untyped-call]
     return o, lse
 
 
@@ -105,12 +102,7 @@ def record_op(*arguments: Any) -> None:
 
 
 def _save(
-    ctx: Any,
-    call: Call,
-    results: Tensors,
-    recipe: Recipe,
-    state: State,
-    ranks: Ranks = None,
+    ctx: Any, call: Call, results: Tensors, recipe: Recipe, state: State, ranks: Ranks = None
 ) -> None:
     saved = call.tensors | results  # the FP8 operands replace the 16-bit ones
     ctx.save_for_backward(*saved.values())

@@ -1,4 +1,4 @@
-"""What quantising needs to know when a sequence is spread over several ranks."""
+"""The ranks of a context-parallel group, which must agree on every amax."""
 
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch.call import Tensors
 
 if TYPE_CHECKING:  # importing it takes seconds
     from sdpa_graph.pytorch.distributed import ContextParallel
@@ -29,17 +28,3 @@ def largest_of(ranks: Ranks, amaxes: torch.Tensor) -> torch.Tensor:
     amaxes = amaxes.abs()
     dist.all_reduce(amaxes.view(-1).view(torch.int32), dist.ReduceOp.MAX, ranks.group)
     return amaxes
-
-
-def live_rows(ranks: "ContextParallel", tensors: Tensors, side: str) -> torch.Tensor:
-    """Whether each row of this rank's shard holds a token, as (batch or 1, 1, rows, 1)."""
-    from sdpa_graph.pytorch.distributed.layout import chunks_of
-
-    table, starts = tensors[f"live_{side}"], tensors.get(f"starts_{side}")
-    chunks = chunks_of(ranks.group.rank(), ranks.group.size())
-    lengths = torch.stack([table[chunk] for chunk in chunks])
-    row = torch.arange(tensors[side[0]].shape[2] // 2, device=table.device)
-    if starts is None:
-        return (row < lengths.T[..., None]).flatten(1)[:, None, :, None]
-    sequence = torch.searchsorted(starts[1:-1], row, right=True)
-    return (row - starts[sequence] < lengths[:, sequence]).reshape(1, 1, -1, 1)

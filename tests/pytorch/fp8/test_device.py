@@ -1,9 +1,10 @@
-"""The host never waits for the GPU, and launches little."""
+"""The host never waits for the GPU, and it launches and plans little."""
 
 import pytest
 import torch
 
 from sdpa_graph.backends.triton import interpreter
+from sdpa_graph.pytorch.fp8 import calibration
 from tests.pytorch.fp8.support import (
     assert_same,
     batch_of,
@@ -26,6 +27,26 @@ def test_the_kernels_of_a_step(recipe, passes, monkeypatch):
     step(module, batch)
     # The passes over Q, K, V and dO, then each direction's numbers and the new history.
     assert sum(stage.name == "pointwise" for stage in stages) == 4 * passes + 3
+
+
+@pytest.mark.parametrize("layout", ["dense", "padded", "packed", "packed_with_gaps"])
+def test_a_new_size_needs_no_new_plan(layout, monkeypatch):
+    plans, make = [], interpreter.InterpretedExecutable.__init__
+    monkeypatch.setattr(interpreter.InterpretedExecutable, "run", lambda *_: None)
+    monkeypatch.setattr(calibration, "has_history", lambda *_: True)
+    monkeypatch.setattr(
+        interpreter.InterpretedExecutable, "__init__", lambda *x: plans.append(x) or make(*x)
+    )
+    module, counts = module_of("delayed", backend="interpreter"), []
+    for batch, length in [(11, 200), (12, 210), (13, 230)]:
+        options, shape = {}, (batch, 2, length, 32)
+        if layout.startswith("packed"):
+            options, shape = {"cu_seqlens": torch.arange(batch + 1) * 9}, (length, 2, 32)
+        if layout in ("padded", "packed_with_gaps"):
+            options |= dict.fromkeys(("seqlens_q", "seqlens_kv"), torch.arange(batch))
+        step(module, batch_of("cpu", shape=shape), **options)
+        counts.append(len(plans))
+    assert counts == [counts[0]] * 3
 
 
 @pytest.mark.gpu
