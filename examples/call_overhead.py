@@ -55,12 +55,15 @@ def cases(
 
 
 def microseconds(calls: list[Call]) -> float:
+    """The median call's."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    times = []
     for call in calls:
+        start = time.perf_counter()
         call()
-    return (time.perf_counter() - start) / len(calls) * 1e6
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
 
 
 def main(rounds: int = 15, calls: int = 50) -> None:

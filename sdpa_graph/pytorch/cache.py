@@ -13,6 +13,8 @@ from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.declarations import Declarations, Layout
 from sdpa_graph.pytorch.families import Families, Launch, Settings
 
+Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
+
 _MAX_LAUNCHES = 2048
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
@@ -35,7 +37,12 @@ class CachedGraph(Generic[Settings]):
         """Launches on the current stream. `tensors` has the outputs too, and none is empty."""
         addresses = [x.data_ptr() for x in tensors.values()]
         device = next(iter(tensors.values())).get_device()
-        run(self.launch_for(settings, tensors, integers, backend), addresses, device)
+        run(
+            self.launch_for(settings, tensors, integers, backend),
+            addresses,
+            device,
+            allocator(device),
+        )
 
     def launch_for(
         self,
@@ -70,11 +77,11 @@ class CachedGraph(Generic[Settings]):
         return launch
 
 
-def run(launch: Launch, addresses: Sequence[int], device: int) -> None:
+def run(launch: Launch, addresses: Sequence[int], device: int, allocate: Allocator) -> None:
     executable, positions = launch
     size = executable.workspace_bytes
     # Freed on return, which is safe: torch reuses memory in the order of its stream.
-    workspace = allocate((size,), (1,), torch.uint8, device) if size else None
+    workspace = allocate((size,), (1,), torch.uint8) if size else None
     executable.run(
         dict(zip(positions, addresses, strict=False)),
         0 if workspace is None else workspace.data_ptr(),
@@ -82,11 +89,13 @@ def run(launch: Launch, addresses: Sequence[int], device: int) -> None:
     )
 
 
-def allocate(shape: Shape, stride: Shape, dtype: torch.dtype, device: int) -> torch.Tensor:
-    """On the current GPU, by Inductor's own call, in a third of the time of `empty_strided`."""
+def allocator(device: int) -> Allocator:
+    """For the current GPU it is Inductor's own, which skips the dispatcher."""
     if device != CPU and device == torch._C._cuda_getDevice():
-        return _empty_strided_cuda(shape, stride, dtype)  # type: ignore[no-any-return]
-    return torch.empty_strided(shape, stride, dtype=dtype, device=device_name(device))
+        return _empty_strided_cuda  # type: ignore[no-any-return]
+    return lambda shape, stride, dtype: torch.empty_strided(
+        shape, stride, dtype=dtype, device=device_name(device)
+    )
 
 
 def _one_device(tensors: Mapping[str, torch.Tensor]) -> int:

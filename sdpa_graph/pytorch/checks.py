@@ -24,6 +24,8 @@ def check_tensor(
         raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {allowed}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but query is on {device}")
+    if hasattr(tensor, "placements"):
+        raise TypeError(f"{name} is a DTensor, but must be a local tensor, such as its to_local()")
     if tensor.is_nested:
         raise TypeError(
             f"{name} is nested, but must be dense: only query, key and value may be torch.jagged"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sdpa_graph.pytorch import graphs
-from sdpa_graph.pytorch.cache import CachedGraph, allocate, run
+from sdpa_graph.pytorch.cache import CachedGraph, allocator, run
 from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
+from sdpa_graph.pytorch.families import Launch
 
-Forward = Callable[[Call], tuple[torch.Tensor, torch.Tensor]]
+RepeatedForward = Callable[[list[int]], tuple[torch.Tensor, torch.Tensor]]
 
-_address = torch.Tensor.data_ptr
 _FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
 _OF_QUERIES = ("q", "d_o", "d_lse")
 _OPERANDS = (*_OF_QUERIES, "k", "v")
@@ -54,22 +54,28 @@ def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     return o, lse
 
 
-def repeatable_forward(call: Call, results: tuple[torch.Tensor, torch.Tensor]) -> Forward | None:
-    """`forward` for calls with the same layouts, if it only had to allocate and launch."""
+def repeated_forward(
+    call: Call, results: tuple[torch.Tensor, torch.Tensor], names: Sequence[str]
+) -> RepeatedForward | None:
+    """`forward` for tensors with the same layouts, if it only had to allocate and launch.
+
+    It takes their addresses, in the order of `names`.
+    """
     tensors, options, integers = call
     is_whole = "cu_seqlens_q" not in tensors and _has_queries(call) and _has_keys(call)
     if not is_whole or _in_rows(tensors) is not tensors:
         return None
     named = {**tensors, "o": results[0], "lse": results[1]}
-    launch, device = (
-        _FORWARD.launch_for(options, named, integers, options.backend),
-        tensors["q"].get_device(),
-    )
-    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype, device) for x in results)
+    executable, positions = _FORWARD.launch_for(options, named, integers, options.backend)
+    position_of = dict(zip(named, positions, strict=True))
+    launch = Launch(executable, tuple(position_of[name] for name in (*names, "o", "lse")))
+    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in results)
+    device = tensors["q"].get_device()
 
-    def repeat(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    def repeat(addresses: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        allocate = allocator(device)
         o, lse = allocate(*o_layout), allocate(*lse_layout)
-        run(launch, [*map(_address, call.tensors.values()), o.data_ptr(), lse.data_ptr()], device)
+        run(launch, [*addresses, o.data_ptr(), lse.data_ptr()], device, allocate)
         return o, lse
 
     return repeat

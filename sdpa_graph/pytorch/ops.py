@@ -1,6 +1,6 @@
 """The custom ops and their autograd. Plain eager calls skip the dispatcher to save time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -50,18 +50,18 @@ def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
 
 def attend(call: Call) -> Results:
     """O and the log-sum-exp, recorded for autograd."""
-    if needs_dispatcher(call.tensors.values()):
-        refuse_tangents(call.tensors.values())
-        return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
-    return attend_directly(call, launches.forward)
-
-
-def attend_directly(call: Call, run: launches.Forward) -> Results:
     tensors = call.tensors.values()
+    if needs_dispatcher(tensors):
+        refuse_tangents(tensors)
+        return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
+    return (
+        record(launches.forward, call, *tensors) if is_recorded(tensors) else launches.forward(call)
+    )
+
+
+def is_recorded(tensors: Collection[torch.Tensor]) -> bool:
     refuse_tangents(tensors)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        return _record(run, call, *tensors)
-    return run(call)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def forward(call: Call) -> Tensors:
@@ -192,7 +192,9 @@ attention_op.register_autograd(_op_gradients, setup_context=_save_op)
 
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: launches.Forward, call: Call, *_tensors: torch.Tensor) -> Results:
+    def forward(
+        ctx: Any, run: Callable[[Call], Results], call: Call, *_tensors: torch.Tensor
+    ) -> Results:
         results = run(call)
         save(ctx, call, results)
         return results
@@ -203,4 +205,4 @@ class _DirectAttention(torch.autograd.Function):
 
 
 # `apply` less its Python wrapper, which is there for functorch and takes several microseconds.
-_record: Callable[..., Results] = super(torch.autograd.Function, _DirectAttention).apply
+record: Callable[..., Results] = super(torch.autograd.Function, _DirectAttention).apply

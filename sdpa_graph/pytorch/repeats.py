@@ -15,6 +15,7 @@ from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
 from sdpa_graph.pytorch.call import Call, Options, captured_name
+from sdpa_graph.pytorch.ops import PLAIN_TENSORS
 from sdpa_graph.pytorch.shapes import FOUR_AXES
 
 _MAX_REPEATS = 2048
@@ -25,10 +26,10 @@ _SCORE_MOD, _MASK_MOD = _PLACES["score_mod"], _PLACES["mask_mod"]
 
 
 class _Repeat(NamedTuple):
-    places: dict[str, int]  # of the call's tensors among the inputs, where a seed comes last
+    names: tuple[str, ...]  # of the tensors among the inputs, and then of a seed
     options: Options
     integers: tuple[int, ...]
-    forward: launches.Forward
+    forward: launches.RepeatedForward
 
 
 _repeats: dict[Hashable, _Repeat] = {}
@@ -45,31 +46,34 @@ def attend(arguments: tuple[Any, ...]) -> ops.Results:
         inputs = (*arguments, *traced.tensors, traced.program, *traced.integers)
 
     facts: list[Any] = [torch._C._is_any_autocast_enabled() and _autocast_types()]
-    for x in inputs:
-        if x is not None and type(x) in ops.PLAIN_TENSORS:
-            try:
-                offset = x.data_ptr() % VECTOR_BYTES
-                facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), offset
-            except RuntimeError:  # sparse or nested, which `prepare` will say
-                facts.append(x)
-        else:
-            facts.append(x)
-    key = tuple(facts)
+    tensors, addresses = [], []
     try:
-        places, options, integers, forward = _repeats[key]
-    except (KeyError, TypeError):  # the second for a list
-        pass
-    else:
+        for x in inputs:
+            if x is not None and type(x) in PLAIN_TENSORS:
+                tensors.append(x)
+                addresses.append(address := x.data_ptr())
+                x = x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
+            facts.append(x)
+        key: Hashable = tuple(facts)
+        repeat = _repeats.get(key)
+    except (RuntimeError, TypeError):  # a tensor that is not dense, or a list
+        key = repeat = None
+
+    if repeat is not None:
+        names, options, integers, forward = repeat
         if options.dropout_p:
-            inputs = (*inputs, draw_seed(inputs[0].device))
-        tensors = {name: inputs[at] for name, at in places.items()}
-        return ops.attend_directly(Call(tensors, options, integers), forward)
+            tensors.append(draw_seed(tensors[0].device))
+            addresses.append(tensors[-1].data_ptr())
+        if not ops.is_recorded(tensors):
+            return forward(addresses)
+        call = Call(dict(zip(names, tensors, strict=True)), options, integers)
+        return ops.record(lambda _: forward(addresses), call, *tensors)
 
     call, form = prepare(*arguments)
     if traced is not None:
         call = with_mods(call, traced)
     results = ops.attend(call)
-    if form is FOUR_AXES:
+    if key is not None and form is FOUR_AXES:
         _remember(key, inputs, call, results)
     return form.restore(*results)
 
@@ -85,15 +89,15 @@ def _remember(key: Hashable, inputs: tuple[Any, ...], call: Call, results: ops.R
     captured = range(len(inputs) - len(_PARAMETERS))
     known = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
     given = {name: x for name, x in call.tensors.items() if name != "seed"}
-    if len(given) != sum(isinstance(x, torch.Tensor | list) for x in inputs):
+    if len(given) != sum(isinstance(x, torch.Tensor) for x in inputs):
         return
     if any(name not in known or x is not inputs[known[name]] for name, x in given.items()):
         return
     if ops.needs_dispatcher(given.values()):
         return
-    if (forward := launches.repeatable_forward(call, results)) is not None:
-        places = {name: known.get(name, -1) for name in call.tensors}
+    names = tuple(sorted(call.tensors, key=lambda name: known.get(name, len(inputs))))
+    if (forward := launches.repeated_forward(call, results, names)) is not None:
         with _adding:
             if len(_repeats) >= _MAX_REPEATS:
                 del _repeats[next(iter(_repeats))]
-            _repeats[key] = _Repeat(places, call.options, call.integers, forward)
+            _repeats[key] = _Repeat(names, call.options, call.integers, forward)

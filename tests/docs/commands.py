@@ -32,6 +32,11 @@ STAND_INS = [
         "the real sizes need a GPU",
     ),
     (
+        r"python examples/call_overhead\.py",
+        r"\g<0> --rounds 1 --calls 2",
+        "on a CPU, each call also does the work",
+    ),
+    (
         r"pytest test_mhas_v2\.py .*",
         r"\g<0> -n 0",
         "cuDNN frontend's suite needs its checkout and a GPU; folder.py has a test in its place",

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdpa_graph
 from sdpa_graph import attention
-from sdpa_graph.pytorch import launches, ops
+from sdpa_graph.pytorch import cache, launches, ops
 from sdpa_graph.pytorch.arguments import prepare
 from tests.pytorch.support import DEVICES, randn
 
@@ -259,11 +259,12 @@ def test_checkpointing_keeps_the_dropout_mask(device, options, forwards, monkeyp
         function(*leaves).float().square().sum().backward()
         return [x.grad for x in leaves]
 
-    inputs, calls, forward = operands(device), [], launches.forward
+    inputs, calls, run = operands(device), [], cache.run
     wanted = gradients(dropped)
-    monkeypatch.setattr(launches, "forward", lambda call: calls.append(call) or forward(call))
+    for module in (cache, launches):
+        monkeypatch.setattr(module, "run", lambda *x: calls.append(x) or run(*x))
     assert_same(gradients(partial(checkpoint.checkpoint, dropped, **options)), wanted)
-    assert len(calls) == forwards
+    assert len(calls) == forwards + 1
 
 
 @pytest.fixture

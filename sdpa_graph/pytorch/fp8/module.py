@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.call import Call
 from sdpa_graph.pytorch.checks import check_backend, check_flag
@@ -148,8 +147,6 @@ class Fp8Attention(nn.Module):
                 "query has dtype torch.float32, but outside autocast Fp8Attention takes only "
                 "torch.bfloat16 or torch.float16"
             )
-        if hasattr(query, "placements"):
-            raise wrong_type("query", "a local tensor, such as a DTensor's to_local()", query)
         if self.scale.device != query.device:
             raise ValueError(
                 f"query is on {query.device}, but the scales of this Fp8Attention are on "

@@ -26,6 +26,7 @@ def attend(
 ) -> ops.Results:
     """O and the log-sum-exp. Forward reads `forward_scale`, and backward advances `state`."""
     tensors = call.tensors.values()
+    ops.refuse_tangents(tensors)
     if ranks is None and ops.needs_dispatcher(tensors):
         o, lse, *_ = attention_op(forward_scale, *state, *recipe, *ops.op_arguments(call))
     else:

@@ -129,6 +129,8 @@ def test_sharding_names_a_bad_argument(ranks, method, args, cu_seqlens, error, m
 def refuses_other_kinds():
     mesh = init_device_mesh("cpu", (2,))
     refuses("attention", [DTensor.from_local(X, mesh), X, X], {}, TypeError, "query is a DTensor")
+    with pytest.raises(TypeError, match="sinks is a DTensor"):
+        sg.attention(X, X, X, sinks=DTensor.from_local(X[0, :, 0, 0], mesh))
     bias = causal_lower_right(16, 16)
     refuses("attention", [X, X, X, bias], {}, NotImplementedError, "attn_mask.*CausalBias")
     with pytest.raises(ValueError, match="group is a mesh of 2 dimensions"):
