@@ -32,7 +32,7 @@ STAND_INS = [
         "the real sizes need a GPU",
     ),
     (
-        r"python examples/call_overhead\.py",
+        r"python examples/call_overhead\.py .*",
         r"\g<0> --rounds 1 --calls 2",
         "on a CPU, each call also does the work",
     ),
