@@ -1,6 +1,7 @@
 """Tensors as a graph declares them, and facts about shapes and strided layouts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -65,9 +66,9 @@ def broadcast_together(*shapes: Shape) -> bool:
     return all(len(set(sizes) - {1}) <= 1 for sizes in aligned)
 
 
-def broadcasts_to(shape: Shape, to: Shape) -> bool:
+def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
     aligned = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(size in (1, whole) for size, whole in aligned)
+    return len(shape) <= len(to) and all(size == 1 or size == whole for size, whole in aligned)
 
 
 def matches_dim(shape: Shape, dim: Shape) -> bool:

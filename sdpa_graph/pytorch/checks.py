@@ -1,6 +1,6 @@
 """Checks on single arguments. Each error names the argument."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -69,8 +69,3 @@ def check_backend(backend: str, device: torch.device) -> None:
 
 def wrong_shape(name: str, tensor: torch.Tensor, expected: str) -> ValueError:
     return ValueError(f"{name} has shape {tuple(tensor.shape)}, but {expected}")
-
-
-def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    aligned = zip(shape[::-1], whole[::-1], strict=False)
-    return len(shape) <= len(whole) and all(size == 1 or size == to for size, to in aligned)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from sdpa_graph.nodes.targets import MAX_FEATURES
-from sdpa_graph.pytorch.checks import broadcasts_to, wrong_shape
+from sdpa_graph.nodes.tensor import broadcasts_to
+from sdpa_graph.pytorch.checks import wrong_shape
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
-from sdpa_graph.pytorch.checks import BACKENDS
+import torch
+
+from sdpa_graph.pytorch.checks import check_backend
 
 NAME = "sdpa_graph"
 
@@ -13,8 +15,7 @@ def register_transformers(*, backend: str = "auto") -> None:
 
     `backend` is that of `attention`. The latest call sets it for every model, loaded or not.
     """
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    check_backend(backend, torch.device("meta"))
     try:
         import transformers
     except ModuleNotFoundError as error:
