@@ -17,7 +17,9 @@ from sdpa_graph.nodes.regions import (
 )
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.schedule import backward, forward, generic, sweep
-from sdpa_graph.passes.schedule.hopper import NotForHopperError
+from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
+from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
+from sdpa_graph.passes.schedule.hopper.copies import NotForHopperError
 
 
 def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
@@ -57,8 +59,8 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
 
 def _hopper_stages(work: Work, target: Target) -> list[Stage]:
     if isinstance(work, ForwardRegion):
-        return forward.hopper_stages(work, target)
-    return backward.hopper_stages(work) if isinstance(work, BackwardRegion) else []
+        return hopper_forward.hopper_stages(work, target)
+    return hopper_backward.hopper_stages(work) if isinstance(work, BackwardRegion) else []
 
 
 def _portable_stages(work: Work, target: Target) -> list[Stage]:

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load, tma_store
 
-# The size of a tensor's row axis in its map. `passes.schedule.hopper` explains the addressing.
+# The size of a tensor's row axis in its map. The scheduler's `Copies` explains the addressing.
 WRAP = gl.constexpr(2**30)
 
 
