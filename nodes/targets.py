@@ -29,6 +29,11 @@ class Target:
     def is_hopper(self) -> bool:
         return self.name == "sm_90"
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch, which starts a kernel ahead of its turn."""
+        return self.is_nvidia and int(self.name.removeprefix("sm_")) >= 90
+
 
 TARGETS = {
     target.name: target

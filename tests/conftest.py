@@ -35,13 +35,13 @@ def _release_gpu_memory():
 @pytest.fixture
 def compilations(monkeypatch):
     """Grows by one each time that Triton is asked to compile."""
-    from sdpa_graph.backends.triton import compiler
+    from sdpa_graph.backends.triton import toolchain
 
-    calls, run_passes = [], compiler._run_passes
+    calls, run_passes = [], toolchain._run_passes
 
     def counted(*args):
         calls.append(args)
         return run_passes(*args)
 
-    monkeypatch.setattr(compiler, "_run_passes", counted)
+    monkeypatch.setattr(toolchain, "_run_passes", counted)
     return calls

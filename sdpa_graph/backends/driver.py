@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 TENSOR_MAP_BYTES = 128
 
 _PROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+# The first driver whose graphs can hold such a launch.
+_CUDA_12_3 = 12030
 _L2_PROMOTION_128_BYTES = 2
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 # Copies only move bytes, but the floats' types matter where the copy engine adds.
@@ -25,6 +28,26 @@ class Device:
     processors: int
 
 
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_uint64), ("value", c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    """CUDA's `CUlaunchConfig`."""
+
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_bytes", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint32),
+    )
+
+
+_STARTS_EARLY = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+
+
 class Driver:
     """HIP's module API mirrors CUDA's, so one class serves both."""
 
@@ -32,7 +55,6 @@ class Driver:
         self._library = library
         self._is_cuda = is_cuda
         self._prefix = "cu" if is_cuda else "hip"
-        self._launch = library.cuLaunchKernel if is_cuda else library.hipModuleLaunchKernel
         self._get_current = getattr(library, f"{self._prefix}CtxGetCurrent")
         self._contexts: dict[int, int | None] = {}
 
@@ -91,13 +113,31 @@ class Driver:
         programs: int,
         threads: int,
         shared_bytes: int,
-        stream: c_void_p,
         parameters: Sequence[int],
-    ) -> Callable[[], int]:
-        """Each call reads `stream` and the memory at `parameters` anew, and returns a status."""
-        sizes = programs, 1, 1, threads, 1, 1, shared_bytes
-        pointers = (c_void_p * len(parameters))(*parameters)
-        return partial(self._launch, c_void_p(function), *sizes, stream, pointers, None)
+        may_start_early: bool,
+    ) -> tuple[Callable[[], int], c_void_p]:
+        """A function that launches and returns a status, and the stream that it launches on.
+
+        Each call reads the stream and the memory at `parameters` anew. A kernel that starts early
+        must itself wait for the one before it.
+        """
+        kernel, pointers = c_void_p(function), (c_void_p * len(parameters))(*parameters)
+        if not self._is_cuda:
+            sizes, stream = (programs, 1, 1, threads, 1, 1, shared_bytes), c_void_p()
+            launch = self._library.hipModuleLaunchKernel
+            return partial(launch, kernel, *sizes, stream, pointers, None), stream
+        config = _LaunchConfig((programs, 1, 1), (threads, 1, 1), shared_bytes)
+        if may_start_early and self._version >= _CUDA_12_3:
+            config.attributes, config.attribute_count = _STARTS_EARLY, 1
+        launch = self._library.cuLaunchKernelEx
+        stream = c_void_p.from_buffer(config, _LaunchConfig.stream.offset)
+        return partial(launch, byref(config), kernel, byref(pointers), None), stream
+
+    @cached_property
+    def _version(self) -> int:
+        version = c_int()
+        self._call("DriverGetVersion", byref(version))
+        return version.value
 
     def encode_tensor_map(
         self,

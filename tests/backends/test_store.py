@@ -8,7 +8,6 @@ import tempfile
 
 import pytest
 import torch
-import triton
 
 from sdpa_graph.backends import store
 from sdpa_graph.backends.triton import compiler
@@ -39,7 +38,7 @@ def test_a_stored_kernel_is_not_compiled_again(folder, compilations):
 def test_another_op_target_or_triton_release_is_another_kernel(folder, monkeypatch):
     plans = small_plan(), small_plan(op="neg"), small_plan(target="sm_80")
     assert len({compile_plan(plan)[0].image for plan in plans}) == 3
-    monkeypatch.setattr(triton, "__version__", "3.99.0")
+    monkeypatch.setattr(compiler, "_triton_digest", lambda: "of another release")
     compile_plan(small_plan())
     assert len(list(folder.iterdir())) == 4
 

@@ -12,10 +12,10 @@ from tests.frontend.graphs import attention, doubling
 
 WITHOUT_A_COMPILER = """
 import sys
-from sdpa_graph.backends.triton import compiler
+from sdpa_graph.backends.triton import toolchain
 from sdpa_graph.cli import app
 
-del compiler._compile
+del toolchain._run_passes
 app(sys.argv[1:])
 """
 
@@ -49,7 +49,7 @@ def test_a_moved_folder_leaves_a_fresh_process_nothing_to_compile(saved, tmp_pat
     again = without_a_compiler("compile", path, *targets, "--target", "sm_86", "-o", moved)
     # The third target shows that a kernel which is missing would have been noticed.
     assert again.returncode == 1
-    assert "for sm_86: name '_compile' is not defined" in again.stderr
+    assert "for sm_86: name '_run_passes' is not defined" in again.stderr
 
 
 def test_a_kernel_that_the_store_found_elsewhere_still_reaches_the_folder(saved, tmp_path):

@@ -10,7 +10,6 @@ import torch
 import sdpa_graph
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton import launcher
-from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.pytorch import cache, families, graphs, launches
 from sdpa_graph.pytorch.arguments import prepare
 from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
@@ -22,24 +21,23 @@ class RecordingDriver:
     def __init__(self):
         self.kernels, self.plans, self.launched = {}, 0, []
 
-    def compile(self, plan, _known):
+    def compile(self, plan, sources, _known):
         self.plans += 1
-        for stage in plan.stages:
-            source = emit(stage, plan.target)
+        for stage, source in zip(plan.stages, sources, strict=True):
             signature = [(each.type, each.multiple_of) for each in source.arguments]
             name = repr((stage.skeleton, stage.warps, source.text, signature))
             maps = stage.tensor_maps.values()
             count = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
             number = self.kernels.setdefault(name, len(self.kernels))
-            assembly = " ".join(f"k{number}_param_{n}" for n in range(count))
+            assembly = f".entry k({'.param ' * count})"
             yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.block for x in maps], 0)
 
-    def prepared_launch(self, function, programs, _threads, _shared, _stream, parameters):
+    def prepared_launch(self, function, programs, _threads, _shared, parameters, may_start_early):
         def launch():
             words = [ctypes.c_int64.from_address(at).value for at in parameters]
-            self.launched.append((function, programs, words))
+            self.launched.append((function, programs, words, may_start_early))
 
-        return launch
+        return launch, ctypes.c_void_p()
 
     def encode_tensor_map(self, _destination, *description):
         self.launched.append(description)
@@ -60,7 +58,7 @@ class RecordingDriver:
 def gpu(monkeypatch):
     driver = RecordingDriver()
     monkeypatch.setattr(launcher, "driver", lambda: driver)
-    monkeypatch.setattr(launcher, "compile_plan", lambda *plan: tuple(driver.compile(*plan)))
+    monkeypatch.setattr(launcher, "compile_sources", lambda *plan: tuple(driver.compile(*plan)))
     monkeypatch.setattr(launcher, "_function", lambda _gpu, _image, name, _shared: name)
     monkeypatch.setattr("sdpa_graph.backends.driver.present_device", lambda: None)
     return driver

@@ -19,8 +19,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
 from sdpa_graph.backends.triton import interpreter
-from sdpa_graph.backends.triton.compiler import named_tuple
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
+from sdpa_graph.backends.triton.request import named_tuple
 
 MODULES = (
     *("memory", "rings", "layouts", "magnitudes", "philox"),

@@ -11,10 +11,10 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from sdpa_graph.backends.triton import language_lock
-from sdpa_graph.backends.triton.compiler import named_tuple
 from sdpa_graph.backends.triton.emit import Argument, emit
 from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
+from sdpa_graph.backends.triton.request import named_tuple
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.sizes import Valuation, as_traced

@@ -2,10 +2,9 @@
 
 import copy
 import ctypes
-import re
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -13,8 +12,8 @@ from typing import Self
 from sdpa_graph.backends import KernelCompileError
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES, driver
 from sdpa_graph.backends.store import Binary
-from sdpa_graph.backends.triton.compiler import compile_plan
-from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.backends.triton.compiler import compile_sources
+from sdpa_graph.backends.triton.emit import HookSource, emit
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
 from sdpa_graph.nodes.sizes import Valuation, as_traced
@@ -31,10 +30,11 @@ class GpuExecutable:
     def __init__(
         self, plan: Plan, device_ordinal: int, known: dict[str, Binary] | None = None
     ) -> None:
-        binaries = compile_plan(plan, known)
+        sources = [emit(stage, plan.target) for stage in plan.stages]
+        binaries = compile_sources(plan, sources, {} if known is None else known)
         self._driver, self._ordinal = driver(), device_ordinal
         with self._driver.current(device_ordinal):
-            self._layout = _Layout(plan, binaries, device_ordinal)
+            self._layout = _Layout(plan, sources, binaries, device_ordinal)
         self._fill(as_traced)
 
     def resized(self, value_of: Valuation) -> Self:
@@ -46,7 +46,7 @@ class GpuExecutable:
         layout = self._layout
         self.workspace_bytes: int = value_of(layout.workspace_bytes)
         self._offsets: list[int] = [*map(value_of, layout.workspace_offsets)]
-        self._lock, self._stream = threading.Lock(), ctypes.c_void_p()
+        self._lock = threading.Lock()
         self._block = ctypes.create_string_buffer(layout.size + TENSOR_MAP_BYTES)
         self._start = -ctypes.addressof(self._block) % TENSOR_MAP_BYTES
         layout.numbers.pack_into(
@@ -61,8 +61,8 @@ class GpuExecutable:
                 value_of(kernel.programs),
                 kernel.binary.threads,
                 kernel.binary.shared_bytes,
-                self._stream,
                 [base + at for at in kernel.parameters],
+                may_start_early=layout.overlaps_launches and kernel is not layout.kernels[0],
             )
             for kernel in layout.kernels
         ]
@@ -89,8 +89,8 @@ class GpuExecutable:
                     each.encode(located[each.word])
                 else:
                     each.address.value = located[each.word]
-            self._stream.value = stream
-            for launch in self._launches:
+            for launch, launch_stream in self._launches:
+                launch_stream.value = stream
                 if status := launch():
                     self._driver.check("LaunchKernel", status)
 
@@ -120,7 +120,10 @@ class _MapPlace:
 class _Layout:
     """The block has a word for each buffer's address, then the tensor maps, then other numbers."""
 
-    def __init__(self, plan: Plan, binaries: tuple[Binary, ...], ordinal: int) -> None:
+    def __init__(
+        self, plan: Plan, sources: Sequence[HookSource], binaries: Sequence[Binary], ordinal: int
+    ) -> None:
+        self.overlaps_launches = plan.target.overlaps_launches
         tensors = {x: x.position for x in plan.buffers if x.position is not None and not x.on_host}
         self.positions = [*tensors.values()]
         self.workspace_offsets = [*plan.workspace_offsets.values()]
@@ -140,16 +143,16 @@ class _Layout:
                 _function(ordinal, binary.image, binary.name, binary.shared_bytes),
                 binary,
                 stage.programs,
-                self._parameters(stage, binary, plan),
+                self._parameters(stage, hooks, binary, plan),
             )
-            for stage, binary in zip(plan.stages, binaries, strict=True)
+            for stage, hooks, binary in zip(plan.stages, sources, binaries, strict=True)
         ]
         self.numbers = struct.Struct("=" + "".join(self._formats))
         self.size = self.numbers_at + self.numbers.size
 
-    def _parameters(self, stage: Stage, binary: Binary, plan: Plan) -> list[int]:
+    def _parameters(self, stage: Stage, hooks: HookSource, binary: Binary, plan: Plan) -> list[int]:
         places = []
-        for argument in emit(stage, plan.target).arguments:
+        for argument in hooks.arguments:
             source = argument.source
             if not isinstance(source, Buffer):
                 places.append(self._number(source.dtype.triton_name, source.number))
@@ -167,10 +170,10 @@ class _Layout:
             places += [self._number("i64", stride) for stride in view.strides]
         places += [self._number("i64", 0) for _ in range(_TRAILING_POINTERS)]
 
-        declared = set(re.findall(rf"\b{binary.name}_param_\d+", binary.assembly))
-        if plan.target.is_nvidia and len(declared) != len(places):
+        declared = binary.assembly.partition(".entry")[2].partition(")")[0].count(".param")
+        if plan.target.is_nvidia and declared != len(places):
             raise KernelCompileError(
-                f"this Triton gives stage {stage.name} {len(declared)} parameters, "
+                f"this Triton gives stage {stage.name} {declared} parameters, "
                 f"where the launcher expects {len(places)}"
             )
         return places

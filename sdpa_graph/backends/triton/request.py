@@ -1,0 +1,61 @@
+"""All that the compiler is told about a stage, and so all that tells two kernels apart."""
+
+from collections import namedtuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sdpa_graph.backends.triton.emit import HookSource
+from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
+from sdpa_graph.nodes.targets import Target
+
+# The launcher starts a stage while the one before it still runs. So every thread first waits for
+# that one to finish, and with it all earlier ones, and then lets the next stage start in turn.
+_AWAIT_EARLIER_STAGES = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
+
+
+@dataclass(frozen=True)
+class Request:
+    skeleton: Skeleton
+    hook_source: str
+    signature: dict[str, Any]
+    attributes: dict[tuple[int, int], Any]
+    options: dict[str, int]
+    first_instructions: tuple[str, ...]  # PTX
+    target: str
+
+
+def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
+    # The signature is explicit, or Triton would specialise the kernel on the integers' values.
+    signature: dict[str, Any] = {
+        "args": tuple(argument.type for argument in source.arguments),
+        "sizes": named_tuple(dict.fromkeys(stage.sizes, "i32")),
+    }
+    if stage.tensor_maps:
+        types = {name: _tensor_map_type(each) for name, each in stage.tensor_maps.items()}
+        signature["maps"] = named_tuple(types)
+    attributes = {
+        (0, position): [["tt.divisibility", argument.multiple_of]]
+        for position, argument in enumerate(source.arguments)
+        if argument.multiple_of > 1
+    }
+    # Contraction is off: an FMA where the graph has none can turn a huge score into a NaN.
+    options = {
+        "num_warps": stage.warps,
+        "num_stages": stage.pipeline_depth,
+        "enable_fp_fusion": False,
+    }
+    first = _AWAIT_EARLIER_STAGES if target.overlaps_launches else ()
+    return Request(stage.skeleton, source.text, signature, attributes, options, first, target.name)
+
+
+def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Triton hands its field names on to the kernel."""
+    fields: Any = list(items)
+    return namedtuple("Fields", fields)(*items.values())
+
+
+def _tensor_map_type(tensor_map: TensorMap) -> str:
+    dtype, block = tensor_map.buffer.dtype, list(tensor_map.block)
+    layout = f"NVMMASharedLayout({tensor_map.swizzle_bytes}, {8 * dtype.itemsize}, {len(block)})"
+    return f"tensordesc<{dtype.triton_name}{block},{layout}>"

@@ -1,0 +1,88 @@
+"""Takes one kernel through Triton's passes. No GPU is needed, and threads may do so at once."""
+
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+
+from sdpa_graph.backends.store import Binary
+from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton
+from sdpa_graph.backends.triton.request import Request
+from sdpa_graph.nodes.targets import TARGETS
+
+VERSION: str = triton.__version__
+
+# Triton's front end imports Gluon's circular modules and calls `ast.parse`. Neither is thread-safe.
+_front_end = threading.Lock()
+
+
+def build(key: str, request: Request) -> Binary:
+    if TARGETS[request.target].is_nvidia:
+        gpu = GPUTarget("cuda", int(request.target.removeprefix("sm_")), 32)
+        assembly, image = "ptx", "cubin"
+    else:
+        gpu = GPUTarget("hip", request.target, 64)
+        assembly, image = "amdgcn", "hsaco"
+    forms, facts = _run_passes(request, gpu)
+    if facts.get("global_scratch_size") or facts.get("profile_scratch_size"):
+        raise ValueError("it needs scratch memory from Triton's own launcher")
+    return Binary(
+        key=key,
+        name=facts["name"],
+        image=forms[image],
+        assembly=forms[assembly],
+        hook_source=request.hook_source,
+        threads=facts["num_warps"] * gpu.warp_size,
+        shared_bytes=facts["shared"],
+        boxes=[list(each["block_size"]) for each in facts.get("tensordesc_meta") or ()],
+        tensor_memory_columns=facts.get("tmem_size") or 0,
+    )
+
+
+def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernel in each form that it goes through, and what the passes found out about it.
+
+    `triton.compile` would also go through Triton's cache, which must be writable and is trusted.
+    """
+    with _front_end:
+        backend, context = triton.compiler.make_backend(gpu), ir.context()
+        options = backend.parse_options(dict(request.options))
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        source = _source(request)
+        helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+        form = source.make_ir(gpu, options, *helpers, context)
+    passes: dict[str, Any] = {}
+    backend.add_stages(passes, options, source.language)
+    forms, facts = {}, {"target": gpu, **vars(options)}
+    for name, run in passes.items():
+        form = run(form, facts)
+        if name == "ptx":
+            form = _starting_with(request.first_instructions, form)
+        if isinstance(form, str | bytes):  # a module must not outlive its context
+            forms[name] = form
+    return forms, facts
+
+
+def _source(request: Request) -> Any:
+    source_type = triton.compiler.ASTSource
+    if request.skeleton.family == "hopper":
+        # Imported late, so that the portable kernels survive a Gluon that has changed.
+        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource
+
+        source_type = GluonASTSource
+    skeleton, hooks = load_skeleton(request.skeleton), {"K": load_hooks(request.hook_source)}
+    return source_type(skeleton, request.signature | {"K": "constexpr"}, hooks, request.attributes)
+
+
+def _starting_with(instructions: Sequence[str], ptx: str) -> str:
+    """Put here, they reach every warp of every skeleton, and no pass moves a load above them."""
+    opening = re.search(r"\.entry [^{]*\{\n", ptx)
+    if opening is None:
+        raise ValueError("its PTX has no entry")
+    lines = "".join(f"\t{instruction}\n" for instruction in instructions)
+    return ptx[: opening.end()] + lines + ptx[opening.end() :]
