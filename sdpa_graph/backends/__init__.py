@@ -1,7 +1,7 @@
 """The ways to run a lowered graph. Importing this package imports neither torch nor triton."""
 
 from collections.abc import Mapping
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self
 
 from sdpa_graph.nodes.sizes import Valuation
 
@@ -17,7 +17,6 @@ class Executable(Protocol):
         """
 
 
-@runtime_checkable
 class Resizable(Executable, Protocol):
     def resized(self, value_of: Valuation) -> Self:
         """The same kernels, for other values of the plan's traced sizes."""

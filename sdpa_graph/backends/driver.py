@@ -55,7 +55,6 @@ class Driver:
         self._library = library
         self._is_cuda = is_cuda
         self._prefix = "cu" if is_cuda else "hip"
-        self._get_current = getattr(library, f"{self._prefix}CtxGetCurrent")
         self._contexts: dict[int, int | None] = {}
 
     def _call(self, name: str, *args: object) -> None:
@@ -79,21 +78,24 @@ class Driver:
         self._call("DeviceGetAttribute", byref(value), attribute, ordinal)
         return value.value
 
-    def is_current(self, ordinal: int) -> bool:
-        """A few times quicker than entering `current`, which must have been entered before."""
-        context = c_void_p()
-        self._get_current(byref(context))
-        return context.value == self._contexts[ordinal]
+    def current_test(self, ordinal: int) -> Callable[[], bool]:
+        """Tells, to one thread at a time, whether `current` is needless, which is far quicker."""
+        found, wanted = c_void_p(), self._primary_context(ordinal)
+        read = partial(getattr(self._library, f"{self._prefix}CtxGetCurrent"), byref(found))
+        return lambda: not read() and found.value == wanted
 
-    @contextmanager
-    def current(self, ordinal: int) -> Iterator[None]:
-        """Makes the device's primary context, which torch also uses, current on this thread."""
+    def _primary_context(self, ordinal: int) -> int | None:
         if ordinal not in self._contexts:
             context = c_void_p()
             self._call("DevicePrimaryCtxRetain", byref(context), ordinal)
             self._contexts[ordinal] = context.value
+        return self._contexts[ordinal]
+
+    @contextmanager
+    def current(self, ordinal: int) -> Iterator[None]:
+        """Makes the device's primary context, which torch also uses, current on this thread."""
         suffix = "_v2" if self._is_cuda else ""
-        self._call(f"CtxPushCurrent{suffix}", c_void_p(self._contexts[ordinal]))
+        self._call(f"CtxPushCurrent{suffix}", c_void_p(self._primary_context(ordinal)))
         try:
             yield
         finally:

@@ -1,11 +1,18 @@
-"""Torch's counterparts of a data type, a stride and a raw stream."""
+"""Torch's counterparts of a data type, a stride, a device and a raw stream, and its allocator."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from sdpa_graph.backends.devices import CPU, current_stream, device_name
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.tensor import Shape
+
+Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
+
+# Inductor's own, which skips the dispatcher and allocates on the current GPU and stream.
+_empty_strided_cuda: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def torch_dtype(dtype: DataType) -> torch.dtype:
@@ -22,3 +29,24 @@ def on_stream(stream: int, gpu: torch.device | int) -> AbstractContextManager[ob
     if stream == 0:
         return torch.cuda.stream(torch.cuda.default_stream(gpu))
     return torch.cuda.stream(torch.cuda.get_stream_from_external(stream, gpu))
+
+
+def made_current(device: int) -> AbstractContextManager[object]:
+    return nullcontext() if device == CPU else torch.cuda.device(device)
+
+
+def allocator(device: int, stream: int | None = None) -> Allocator:
+    """For work on `stream`, the current one by default: torch reuses memory in its order."""
+    is_current = stream is None or device == CPU or stream == current_stream(device)
+    if is_current and device != CPU and device == torch._C._cuda_getDevice():
+        return _empty_strided_cuda
+
+    def allocate(shape: Shape, stride: Shape, dtype: torch.dtype) -> torch.Tensor:
+        with nullcontext() if is_current or stream is None else on_stream(stream, device):
+            return torch.empty_strided(shape, stride, dtype=dtype, device=device_name(device))
+
+    return allocate
+
+
+def new_workspace(size: int, allocate: Allocator) -> torch.Tensor | None:
+    return allocate((size,), (1,), torch.uint8) if size else None

@@ -4,48 +4,49 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from sdpa_graph.backends.torch_interop import torch_dtype, torch_stride
-from sdpa_graph.frontend import torch_call
-from sdpa_graph.frontend.dlpack import CPU
+from sdpa_graph.backends.devices import CPU
+from sdpa_graph.backends.torch_interop import (
+    Allocator,
+    allocator,
+    new_workspace,
+    torch_dtype,
+    torch_stride,
+)
 from sdpa_graph.frontend.handles import get_stream
 from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.plans import ExecutionPlan, device_name
-from sdpa_graph.frontend.signature import Signature
+from sdpa_graph.frontend.reshaping import Sized
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.tensor import Tensor, span
 
 
 def allocate(
-    signature: Signature,
-    plan: ExecutionPlan,
+    sized: Sized,
     given: Mapping[GraphTensor, object],
     outputs: Sequence[GraphTensor],
     workspace_bytes: int,
     handle: int | None,
 ) -> tuple[list[torch.Tensor], torch.Tensor | None]:
     """The outputs and a workspace, on the device of the given buffers and the handle's stream."""
-    device = _device(signature, plan, given)
-    layouts = {slot.view: slot.tensor for slot in signature.slots}
-    with torch_call.allocating_on(device, None if handle is None else get_stream(handle)):
-        buffers = [_empty(layouts[output], device) for output in outputs]
-        return buffers, torch_call.workspace(workspace_bytes, device)
+    new = allocator(_device(sized, given), None if handle is None else get_stream(handle))
+    layouts = {slot.view: slot.tensor for slot in sized.signature.slots}
+    return [_empty(layouts[output], new) for output in outputs], new_workspace(workspace_bytes, new)
 
 
-def _device(signature: Signature, plan: ExecutionPlan, given: Mapping[GraphTensor, object]) -> int:
-    for slot in signature.slots:
+def _device(sized: Sized, given: Mapping[GraphTensor, object]) -> int:
+    for slot in sized.signature.slots:
         if given.get(slot.view) is not None and not slot.tensor.is_pass_by_value:
-            _, device, _ = locate(given[slot.view], 0, slot.label)
+            _, device, _ = locate(given[slot.view], slot.label)
             if device is not None:
                 return device
-    return next(iter(plan.executables), CPU)
+    return next(iter(sized.executables), CPU)
 
 
-def _empty(tensor: Tensor, device: int) -> torch.Tensor:
+def _empty(tensor: Tensor, new: Allocator) -> torch.Tensor:
     dim, stride = tensor.dim, torch_stride(tensor.stride)
     elements = span(dim, stride)
     if tensor.is_ragged:  # its batch stride is unused, and so need not leave room for anything
         sequence = max(size * step for size, step in zip(dim[1:], stride[1:], strict=True))
         elements = max(elements, dim[0] * sequence)
-    memory = torch.empty(elements, dtype=torch_dtype(tensor.data_type), device=device_name(device))
+    memory = new((elements,), (1,), torch_dtype(tensor.data_type))
     # A view could not be changed in place once a custom autograd function had returned it.
     return memory.set_(memory.untyped_storage(), 0, dim, stride)

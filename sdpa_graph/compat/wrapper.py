@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from sdpa_graph.compat.recorder import NODE_METHODS, Recorder, is_array
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.overrides import Layouts, Uids
+from sdpa_graph.frontend.overrides import Layouts, Uids, read_overrides
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.frontend.tensor import GraphTensor
 
@@ -146,10 +146,10 @@ class Graph:
             raise RuntimeError("workspace_alloc is False, so the call needs a workspace")
         if handle == "auto":
             handle = None  # a pygraph with no handle launches on torch's current stream
-        call = graph._call(graph._selected_plan(), *overrides)
+        sized = graph._sized(graph._selected_plan(), read_overrides(*overrides))
         # Calls on different streams may overlap, so each has a workspace of its own.
-        size = call.plan.workspace_bytes if workspace is None else 0
-        results, own_workspace = allocate(call.signature, call.plan, given, outputs, size, handle)
+        size = sized.workspace_bytes if workspace is None else 0
+        results, own_workspace = allocate(sized, given, outputs, size, handle)
         pack = given | dict(zip(outputs, results, strict=True))
         graph.execute(pack, own_workspace if workspace is None else workspace, handle, *overrides)
         return results

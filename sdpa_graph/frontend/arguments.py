@@ -14,6 +14,7 @@ from sdpa_graph.nodes.sizes import Size
 
 Member = TypeVar("Member", bound=PublicEnum)
 
+_ONLY_INTS = frozenset([int])
 _TORCH_TYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DataType if dtype.torch_name}
 # gfx942's own FP8 types, whose bits mean half as much.
 _STANDARD_FP8 = {
@@ -38,6 +39,8 @@ def as_int(value: Any, argument: str) -> int:
 
 
 def as_ints(values: Iterable[int], argument: str) -> tuple[int, ...]:
+    if isinstance(values, (list, tuple)) and _ONLY_INTS.issuperset(map(type, values)):
+        return tuple(values)  # as a call's overrides are, which must be quick to read
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise wrong_type(argument, "a sequence of integers", values)
     return tuple(as_int(value, f"each entry of {argument}") for value in values)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from sdpa_graph.backends.devices import CPU
 from sdpa_graph.frontend.arguments import (
     as_data_type,
     as_flag,
@@ -21,7 +22,7 @@ from sdpa_graph.frontend.arguments import (
     refuse,
     wrong_type,
 )
-from sdpa_graph.frontend.dlpack import CPU, read_dlpack
+from sdpa_graph.frontend.dlpack import read_dlpack
 from sdpa_graph.frontend.enums import TensorReordering
 from sdpa_graph.frontend.source import user_line
 from sdpa_graph.frontend.tensor import UNSET_UID, GraphTensor, as_uid

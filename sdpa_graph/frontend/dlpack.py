@@ -5,11 +5,9 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_voi
 from dataclasses import dataclass
 from typing import Any
 
+from sdpa_graph.backends.devices import CPU
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.tensor import Shape, row_major
-
-# Devices are GPU ordinals, or this, as in torch's `get_device`.
-CPU = -1
 
 _HOST_DEVICE_TYPES = (1, 3, 11)  # CPU, and pinned for CUDA or ROCm
 _GPU_DEVICE_TYPES = (2, 10, 13)  # CUDA, ROCm, CUDA managed

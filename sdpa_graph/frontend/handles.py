@@ -2,9 +2,8 @@
 
 from itertools import count
 
+from sdpa_graph.backends.devices import DEFAULT_STREAM
 from sdpa_graph.frontend.arguments import as_int
-
-DEFAULT_STREAM = 0
 
 _streams: dict[int, int] = {}
 _unused_handles = count(1)

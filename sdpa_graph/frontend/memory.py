@@ -4,29 +4,27 @@ import sys
 from typing import Any, TypeAlias
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.frontend.dlpack import CPU, read_dlpack
+from sdpa_graph.frontend.dlpack import read_dlpack
 
 # (address, device, bytes from the address on). A bare address tells neither of the last two.
 Memory: TypeAlias = tuple[int, int | None, int | None]
 
 
-def locate(buffer: Any, needed_bytes: int, label: str) -> Memory:
-    """This runs for each tensor of each launch, so it stops counting once `needed_bytes` fit."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(buffer, torch.Tensor):
-        if buffer.is_cuda:
-            device = buffer.get_device()
-        elif buffer.is_cpu:
-            device = CPU
-        else:
-            raise ValueError(f"{label} is on {buffer.device}, which is neither a GPU nor the CPU")
-        address, size = buffer.data_ptr(), buffer.nbytes
-        if size and (size < needed_bytes or not buffer.is_contiguous()):
-            storage = buffer.untyped_storage()
-            size = storage.data_ptr() + storage.nbytes() - address
-        return address, device, size
-    if isinstance(buffer, int) and not isinstance(buffer, bool):
+def locate(buffer: Any, label: str) -> Memory:
+    """This runs for each tensor of each launch, so it asks torch as little as it can."""
+    if type(buffer) is int:
         return buffer, None, None
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(buffer, torch.Tensor):
+        if not (buffer.is_cuda or buffer.is_cpu):
+            raise ValueError(f"{label} is on {buffer.device}, which is neither a GPU nor the CPU")
+        address = buffer.data_ptr()
+        if not address:  # it is empty, or its memory has been freed
+            return 0, buffer.get_device(), 0
+        storage = buffer.untyped_storage()
+        return address, buffer.get_device(), storage.data_ptr() + storage.nbytes() - address
+    if isinstance(buffer, int) and not isinstance(buffer, bool):
+        return int(buffer), None, None
     if hasattr(buffer, "__dlpack__"):
         array = read_dlpack(buffer)
         steps = zip(array.dim, array.stride, strict=True)

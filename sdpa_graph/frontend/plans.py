@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TypeVar
 
 from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryError, driver
+from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.backends.store import Binary
-from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.targeting import Backend, current_gpu
 from sdpa_graph.nodes.graph import Graph
@@ -125,10 +125,6 @@ class ExecutionPlan:
                 else:
                     raise
             del self.kernels
-
-
-def device_name(device: int) -> str:
-    return "cpu" if device == CPU else f"cuda:{device}"
 
 
 def execution_plans(

@@ -1,18 +1,19 @@
 """The buffers that a graph needs, and the checks on what a caller binds to them."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
+from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.frontend.arguments import as_ints, wrong_type
-from sdpa_graph.frontend.dlpack import CPU
 from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.plans import device_name
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.sizes import Valuation
 from sdpa_graph.nodes.tensor import Tensor
 
 Pack: TypeAlias = Mapping[Any, Any] | Sequence[Any]
@@ -20,11 +21,11 @@ Pack: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 
 def as_pack(buffers: Pack, uids: Iterable[int] | None) -> Mapping[Any, Any]:
     if uids is None:
-        if not isinstance(buffers, Mapping):
+        if type(buffers) is not dict and not isinstance(buffers, Mapping):
             expected = "a dict from tensors to buffers, or a list of them with tensor_uids"
             raise wrong_type("the first argument", expected, buffers)
         return buffers
-    if not isinstance(buffers, list | tuple):
+    if not isinstance(buffers, (list, tuple)):
         raise wrong_type("with tensor_uids, the first argument", "a list of buffers", buffers)
     keys = as_ints(uids, "tensor_uids")
     if not len(set(keys)) == len(keys) == len(buffers):
@@ -44,6 +45,16 @@ class Slot:
     is_output: bool
     span_bytes: int
     alignment: int
+    keys: tuple[object, ...]  # that a pack may have it under, in the order that they are tried
+
+    @property
+    def has_own_name(self) -> bool:
+        return isinstance(self.keys[-1], str)
+
+    def resized(self, value_of: Valuation) -> Self:
+        dim, stride = (tuple(map(value_of, x)) for x in (self.tensor.dim, self.tensor.stride))
+        tensor = replace(self.tensor, dim=dim, stride=stride)
+        return replace(self, tensor=tensor, span_bytes=value_of(self.span_bytes))
 
 
 class Signature:
@@ -51,24 +62,34 @@ class Signature:
 
     def __init__(self, graph: Graph, views: Sequence[GraphTensor]) -> None:
         names = _names(graph)
+        positions = (*graph.inputs, *graph.outputs)
+        uses = Counter(names.get(position, "") for position in positions)
         self.slots = tuple(
-            _slot(graph, position, views[position], names.get(position, ""))
-            for position in (*graph.inputs, *graph.outputs)
+            _slot(graph, position, views[position], names.get(position, ""), uses)
+            for position in positions
         )
-        uses = Counter(slot.name for slot in self.slots)
-        # Slots that a name cannot single out.
-        self.nameless = tuple(s for s in self.slots if not s.name or uses[s.name] > 1)
-        self.by_name = {s.name: s for s in self.slots if s.name and uses[s.name] == 1}
+
+    @property
+    def by_name(self) -> dict[str, Slot]:
+        return {slot.name: slot for slot in self.slots if slot.has_own_name}
+
+    def resized(self, value_of: Valuation) -> Self:
+        """For other values of the graph's traced sizes."""
+        other = copy.copy(self)
+        other.slots = tuple(slot.resized(value_of) for slot in self.slots)
+        return other
 
     def bind(self, pack: Mapping[Any, Any]) -> tuple[dict[int, int], int | None]:
         """Each tensor's address by position, and their device if any buffer tells it."""
         addresses: dict[int, int] = {}
-        device, device_witness = None, ""
+        device = witness = None
         for slot in self.slots:
-            buffer = self._lookup(pack, slot)
-            if buffer is None:
-                raise ValueError(self._missing(pack))
-            address, home, size = locate(buffer, slot.span_bytes, slot.label)
+            for key in slot.keys:
+                if (buffer := pack.get(key)) is not None:
+                    break
+            else:
+                return self.bind(self._with_twins(pack))
+            address, home, size = locate(buffer, slot.label)
             is_short = size is not None and size < slot.span_bytes
             if is_short or address <= 0 or address % slot.alignment:
                 raise ValueError(_unfit(slot, address, size))
@@ -76,14 +97,14 @@ class Signature:
             if slot.tensor.is_pass_by_value:
                 if home not in (None, CPU):
                     raise ValueError(f"{slot.label} is passed by value, so it must be on the CPU")
-            elif device is None:
-                device, device_witness = home, slot.label
-            elif home is not None and home != device:
-                raise ValueError(
-                    f"{slot.label} is on {device_name(home)}, "
-                    f"but {device_witness} is on {device_name(device)}"
-                )
-        if len(set(addresses.values())) < len(addresses):
+            elif home != device and home is not None:
+                if device is not None:
+                    raise ValueError(
+                        f"{slot.label} is on {device_name(home)}, "
+                        f"but {witness} is on {device_name(device)}"
+                    )
+                device, witness = home, slot.label
+        if len({*addresses.values()}) < len(addresses):
             self._refuse_shared_outputs(addresses)
         return addresses, device
 
@@ -104,31 +125,39 @@ class Signature:
                     "which is bound to the same address: give it a buffer of its own"
                 )
 
-    def _lookup(self, pack: Mapping[Any, Any], slot: Slot) -> Any:
-        buffer = pack.get(slot.view)
-        if buffer is None:
-            buffer = pack.get(slot.tensor.uid)
-        if buffer is None and slot.name in self.by_name:
-            buffer = pack.get(slot.name)
-        if buffer is None:
-            buffer = next((pack[key] for key in pack if _is_twin(key, slot)), None)
-        return buffer
+    def _with_twins(self, pack: Mapping[Any, Any]) -> dict[GraphTensor, Any]:
+        """A key may be the same tensor in another copy of the graph, as before `deserialize`."""
+        twins: dict[object, Any] = {}
+        for key, buffer in pack.items():
+            if isinstance(key, GraphTensor):
+                twins.setdefault(_marks(key._inferred), buffer)
+        found, missing = {}, []
+        for slot in self.slots:
+            for key in slot.keys:
+                if (buffer := pack.get(key)) is not None:
+                    break
+            else:
+                if (buffer := twins.get(_marks(slot.tensor))) is None:
+                    missing.append(slot)
+            found[slot.view] = buffer
+        if missing:
+            raise ValueError(_missing(missing, pack))
+        return found
 
-    def _missing(self, pack: Mapping[Any, Any]) -> str:
-        missing = [slot for slot in self.slots if self._lookup(pack, slot) is None]
-        listed = ", ".join(f"{slot.label} (uid {slot.tensor.uid})" for slot in missing)
-        message = f"there is no buffer for {listed}"
-        if any(slot.name in pack for slot in missing if slot in self.nameless):
-            message += "; tensors that share a name must be bound by tensor or by uid"
-        return message
+
+def _marks(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.uid, tensor.name, tensor.data_type
 
 
-def _is_twin(key: object, slot: Slot) -> bool:
-    """Whether it is the same tensor in another copy of the graph, as before `deserialize`."""
-    if not isinstance(key, GraphTensor):
-        return False
-    twin, own = key._inferred, slot.tensor
-    return (twin.uid, twin.name, twin.data_type) == (own.uid, own.name, own.data_type)
+def _missing(slots: Sequence[Slot], pack: Mapping[Any, Any]) -> str:
+    message = f"there is no buffer for {listed(slots)}"
+    if any(slot.name in pack for slot in slots if not slot.has_own_name):
+        message += "; tensors that share a name must be bound by tensor or by uid"
+    return message
+
+
+def listed(slots: Iterable[Slot]) -> str:
+    return ", ".join(f"{slot.label} (uid {slot.tensor.uid})" for slot in slots)
 
 
 def _names(graph: Graph) -> dict[int, str]:
@@ -148,7 +177,7 @@ def _names(graph: Graph) -> dict[int, str]:
     return names
 
 
-def _slot(graph: Graph, position: int, view: GraphTensor, name: str) -> Slot:
+def _slot(graph: Graph, position: int, view: GraphTensor, name: str, uses: Counter[str]) -> Slot:
     tensor = graph.tensors[position]
     # One element is never part of a wider access, and scales are often slices of one tensor.
     is_scalar = math.prod(tensor.dim) == 1
@@ -162,6 +191,7 @@ def _slot(graph: Graph, position: int, view: GraphTensor, name: str) -> Slot:
         # How far a ragged tensor reaches is known only on the device.
         span_bytes=0 if tensor.is_ragged else tensor.span_bytes,
         alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,
+        keys=(view, tensor.uid, name) if name and uses[name] == 1 else (view, tensor.uid),
     )
 
 

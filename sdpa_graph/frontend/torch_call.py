@@ -1,74 +1,85 @@
 """What `graph(...)` needs torch for: checking tensors against declarations, and allocating."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
+from sdpa_graph.backends.devices import CPU, device_name
+from sdpa_graph.backends.torch_interop import (
+    allocator,
+    made_current,
+    new_workspace,
+    torch_dtype,
+    torch_stride,
+)
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.frontend.dlpack import CPU
-from sdpa_graph.frontend.plans import device_name
-from sdpa_graph.frontend.signature import Signature, Slot
+from sdpa_graph.frontend.plans import ExecutionPlan
+from sdpa_graph.frontend.signature import Signature, Slot, listed
 from sdpa_graph.frontend.targeting import Backend
 from sdpa_graph.nodes.tensor import Shape, Tensor, matches_dim
 
 Tensors = dict[str, torch.Tensor]
 
 
-def checked(
-    signature: Signature, arguments: Mapping[str, object], backend: Backend
-) -> tuple[Tensors, int]:
-    """The arguments as tensors, and the device to run on. One error lists every mismatch."""
-    if signature.nameless:
-        listed = ", ".join(f"{s.label} (uid {s.tensor.uid})" for s in signature.nameless)
-        raise ValueError(f"graph(...) needs a name of its own for each of {listed}: call set_name")
-    slots = signature.by_name
-    tensors = {
-        name: _as_tensor(slots[name], value) for name, value in arguments.items() if name in slots
-    }
-    resident = (t for name, t in tensors.items() if not slots[name].tensor.is_pass_by_value)
-    first = next(resident, None)
-    device = _default_device(backend) if first is None else first.get_device()
-
-    mismatches = [
-        f"the graph has no input or output {name!r}; it has {', '.join(slots)}"
-        for name in arguments
-        if name not in slots
-    ]
-    for name, slot in slots.items():
-        if name in tensors:
-            mismatches += _mismatches(slot, tensors[name], device)
-        elif slot.is_output and slot.tensor.is_ragged:
-            mismatches.append(
-                f"the output {name!r} is ragged, so its size is not known: pass it in"
+class TorchCall:
+    def __init__(self, signature: Signature) -> None:
+        if nameless := [slot for slot in signature.slots if not slot.has_own_name]:
+            raise ValueError(
+                f"graph(...) needs a name of its own for each of {listed(nameless)}: call set_name"
             )
-        elif not slot.is_output:
-            mismatches.append(f"the input {name!r} is missing")
-    if mismatches:
-        raise ValueError("\n".join(mismatches))
-    return tensors, device
+        self._slots = signature.by_name
+        self._layouts = {
+            name: (x.tensor.dim, torch_stride(x.tensor.stride), torch_dtype(x.tensor.data_type))
+            for name, x in self._slots.items()
+        }
+        self._outputs = [name for name, slot in self._slots.items() if slot.is_output]
 
+    def checked(self, arguments: Mapping[str, object], backend: Backend) -> tuple[Tensors, int]:
+        """The arguments as tensors, and the device to run on. One error lists every mismatch."""
+        tensors, mismatches = {}, []
+        home = device = None
+        for name, value in arguments.items():
+            if (slot := self._slots.get(name)) is None:
+                known = ", ".join(self._slots)
+                mismatches.append(f"the graph has no input or output {name!r}; it has {known}")
+                continue
+            tensors[name] = x = value if isinstance(value, torch.Tensor) else _scalar(slot, value)
+            if slot.tensor.is_pass_by_value:
+                mismatches += _mismatches(slot, x, CPU)
+                continue
+            if device is None:
+                device, home = x.get_device(), x.device if x.is_cuda or x.is_cpu else None
+            if x.device != home or (x.shape, x.stride(), x.dtype) != self._layouts[name]:
+                mismatches += _mismatches(slot, x, device)  # not every difference matters
 
-def outputs(signature: Signature, given: Tensors, device: int) -> Tensors:
-    return {
-        slot.name: given[slot.name] if slot.name in given else _empty(slot, device)
-        for slot in signature.slots
-        if slot.is_output
-    }
+        for name, slot in self._slots.items():
+            if name in tensors:
+                continue
+            if not slot.is_output:
+                mismatches.append(f"the input {name!r} is missing")
+            elif slot.tensor.is_ragged:
+                mismatches.append(
+                    f"the output {name!r} is ragged, so its size is not known: pass it in"
+                )
+        if mismatches:
+            raise ValueError("\n".join(mismatches))
+        return tensors, _default_device(backend) if device is None else device
 
+    def allocated(
+        self, given: Tensors, workspace_bytes: int, device: int, stream: int
+    ) -> tuple[Tensors, torch.Tensor | None]:
+        """Every output, and a workspace."""
+        allocate = allocator(device, stream)
+        outputs = {
+            name: given[name] if name in given else allocate(*self._layouts[name])
+            for name in self._outputs
+        }
+        return outputs, new_workspace(workspace_bytes, allocate)
 
-def workspace(size: int, device: int) -> torch.Tensor | None:
-    return torch.empty(size, dtype=torch.uint8, device=device_name(device)) if size else None
-
-
-def current(device: int) -> AbstractContextManager[object]:
-    return nullcontext() if device == CPU else torch.cuda.device(device)
-
-
-def allocating_on(device: int, stream: int | None) -> AbstractContextManager[object]:
-    """Torch reuses freed memory in the order of the stream that allocated it."""
-    return nullcontext() if device == CPU or stream is None else on_stream(stream, device)
+    @staticmethod
+    def build(plan: ExecutionPlan, device: int) -> None:
+        with made_current(device):
+            plan.build()
 
 
 def _default_device(backend: Backend) -> int:
@@ -76,18 +87,7 @@ def _default_device(backend: Backend) -> int:
     return torch.cuda.current_device() if on_gpu else CPU
 
 
-def _empty(slot: Slot, device: int) -> torch.Tensor:
-    return torch.empty_strided(
-        slot.tensor.dim,
-        torch_stride(slot.tensor.stride),
-        dtype=torch_dtype(slot.tensor.data_type),
-        device=device_name(device),
-    )
-
-
-def _as_tensor(slot: Slot, value: object) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
+def _scalar(slot: Slot, value: object) -> torch.Tensor:
     if not slot.tensor.is_pass_by_value:
         raise wrong_type(slot.name, "a torch tensor", value)
     is_float = slot.tensor.data_type.is_float

@@ -2,28 +2,24 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, Generic
 
 import torch
 
-from sdpa_graph.frontend.dlpack import CPU
-from sdpa_graph.frontend.plans import device_name
-from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
+from sdpa_graph.backends.devices import CPU
+from sdpa_graph.backends.torch_interop import Allocator, allocator, made_current, new_workspace
+from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch.declarations import Declarations, Layout
-from sdpa_graph.pytorch.families import Families, Launch, Settings
-
-Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
+from sdpa_graph.pytorch.planning import Launch, Planner, Settings
 
 _MAX_LAUNCHES = 2048
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class CachedGraph(Generic[Settings]):
     """`build(declarations, settings)` adds a graph's nodes, and must read nothing else."""
 
     def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
-        self._families = Families(build)
+        self._planner = Planner(build)
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._lock = threading.Lock()
 
@@ -69,8 +65,8 @@ class CachedGraph(Generic[Settings]):
         if backend == "auto":
             backend = "reference" if device == CPU else "triton"
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
-        with self._lock, nullcontext() if device == CPU else torch.cuda.device(device):
-            launch = self._families.launch(settings, layouts, integers, backend, device)
+        with self._lock, made_current(device):
+            launch = self._planner.launch(settings, layouts, integers, backend, device)
             if len(self._launches) >= _MAX_LAUNCHES:
                 del self._launches[next(iter(self._launches))]
             self._launches[key] = launch
@@ -79,22 +75,12 @@ class CachedGraph(Generic[Settings]):
 
 def run(launch: Launch, addresses: Sequence[int], device: int, allocate: Allocator) -> None:
     executable, positions = launch
-    size = executable.workspace_bytes
     # Freed on return, which is safe: torch reuses memory in the order of its stream.
-    workspace = allocate((size,), (1,), torch.uint8) if size else None
+    workspace = new_workspace(executable.workspace_bytes, allocate)
     executable.run(
         dict(zip(positions, addresses, strict=False)),
         0 if workspace is None else workspace.data_ptr(),
         0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
-    )
-
-
-def allocator(device: int) -> Allocator:
-    """For the current GPU it is Inductor's own, which skips the dispatcher."""
-    if device != CPU and device == torch._C._cuda_getDevice():
-        return _empty_strided_cuda  # type: ignore[no-any-return]
-    return lambda shape, stride, dtype: torch.empty_strided(
-        shape, stride, dtype=dtype, device=device_name(device)
     )
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.pytorch import graphs
-from sdpa_graph.pytorch.cache import CachedGraph, allocator, run
+from sdpa_graph.pytorch.cache import CachedGraph, run
 from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
-from sdpa_graph.pytorch.families import Launch
+from sdpa_graph.pytorch.planning import Launch
 
 RepeatedForward = Callable[[list[int]], tuple[torch.Tensor, torch.Tensor]]
 

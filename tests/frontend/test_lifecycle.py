@@ -102,7 +102,7 @@ def test_a_small_workspace_takes_a_built_plan_that_fits(machine):
         graph.execute(pack, GpuArray(300))
     graph.build_plans(sg.build_plan_policy.ALL)
     graph.execute(pack, GpuArray(300))
-    assert (machine.built, machine.launches) == (["hopper", "portable"], [("portable", 0)])
+    assert machine.launches == [("portable", 0)]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import sdpa_graph
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton import launcher
-from sdpa_graph.pytorch import cache, families, graphs, launches
+from sdpa_graph.pytorch import cache, graphs, launches, planning
 from sdpa_graph.pytorch.arguments import prepare
 from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
 
@@ -45,8 +45,8 @@ class RecordingDriver:
     def current(self, _ordinal):
         return nullcontext()
 
-    def is_current(self, _ordinal):
-        return True
+    def current_test(self, _ordinal):
+        return lambda: True
 
     def record(self, launch):
         self.launched = []
@@ -136,7 +136,7 @@ SWEEPS = [
 
 @pytest.mark.parametrize(("workload", "direction", "kernels"), SWEEPS)
 def test_200_shapes_share_a_few_kernels_and_plans(gpu, workload, direction, kernels):
-    draw, known = random.Random(0), families.Families(direction)
+    draw, known = random.Random(0), planning.Planner(direction)
     for _ in range(200):
         known.launch(*request(workload, draw, direction))
     assert len(gpu.kernels) == kernels
@@ -145,13 +145,13 @@ def test_200_shapes_share_a_few_kernels_and_plans(gpu, workload, direction, kern
 
 @pytest.mark.parametrize(("workload", "direction"), [sweep[:2] for sweep in SWEEPS])
 def test_a_replayed_plan_launches_what_a_fresh_one_does(gpu, workload, direction):
-    draw, known, replays = random.Random(1), families.Families(direction), 0
+    draw, known, replays = random.Random(1), planning.Planner(direction), 0
     while replays < 4:
         arguments, plans = request(workload, draw, direction), gpu.plans
         replayed = known.launch(*arguments)
         if gpu.plans == plans:
             replays += 1
-            fresh = families.Families(direction).launch(*arguments)
+            fresh = planning.Planner(direction).launch(*arguments)
             assert gpu.record(replayed) == gpu.record(fresh)
 
 
@@ -174,7 +174,7 @@ def test_replayed_plans_give_right_results(backend, device):
 @pytest.mark.gpu
 def test_a_sweep_on_the_gpu_compiles_a_handful_of_kernels(compilations, monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_GRAPH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(families, "_binaries", {})
+    monkeypatch.setattr(planning, "_binaries", {})
     monkeypatch.setattr(launches, "_FORWARD", cache.CachedGraph(graphs.forward))
     draw = random.Random(0)
     for _ in range(200):

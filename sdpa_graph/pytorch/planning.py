@@ -1,25 +1,22 @@
-"""Plans a graph once for a whole family of shapes, by tracing its sizes through the passes."""
+"""Builds the graph for a call's layouts, once for each family of shapes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from sdpa_graph.backends import Executable, Resizable
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend.enums import HeurMode
+from sdpa_graph.frontend.families import Families
 from sdpa_graph.frontend.plans import execution_plans
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.sizes import Tape
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.declarations import Declarations, Layout
 
 Settings = TypeVar("Settings", bound=Hashable)
 Layouts = Mapping[str, Layout]
 
-_MAX_KINDS, _MAX_FAMILIES_OF_A_KIND = 512, 64
 _binaries: dict[str, Binary] = {}
 
 
@@ -28,44 +25,27 @@ class Launch(NamedTuple):
     positions: tuple[int, ...]  # in the graph, of each tensor of the call, or -1 if it is not read
 
 
-@dataclass(frozen=True)
-class _Family:
-    tape: Tape
-    executable: Resizable
-    positions: tuple[int, ...]
-
-
-class Families(Generic[Settings]):
-    """Not thread-safe."""
-
+class Planner(Generic[Settings]):
     def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
         self._build = build
-        self._by_kind: dict[Hashable, list[_Family]] = defaultdict(list)
+        self._families: Families[Launch] = Families()
 
     def launch(
         self, settings: Settings, layouts: Layouts, integers: Shape, backend: str, device: int
     ) -> Launch:
         if backend == "reference":  # which makes no plan, and needs real numbers
             return self._built(settings, layouts, integers, backend, device)
-        types = ((name, x.dtype, len(x.shape), x.alignment) for name, x in layouts.items())
-        families = self._by_kind[settings, backend, device, len(integers), *types]
-        numbers = [*integers, *(n for x in layouts.values() for n in (*x.shape, *x.stride))]
-        for rank, family in enumerate(families):
-            if value_of := family.tape.replay(numbers):
-                families.insert(0, families.pop(rank))  # the next shape is likely to be near
-                return Launch(family.executable.resized(value_of), family.positions)
 
-        tape = Tape(numbers)
-        symbols = iter(tape.inputs)
-        integers = tuple(islice(symbols, len(integers)))
-        layouts = {name: _with_sizes(layout, symbols) for name, layout in layouts.items()}
-        executable, positions = launch = self._built(settings, layouts, integers, backend, device)
-        assert isinstance(executable, Resizable)
-        families.insert(0, _Family(tape, executable, positions))
-        del families[_MAX_FAMILIES_OF_A_KIND:]
-        if len(self._by_kind) > _MAX_KINDS:
-            del self._by_kind[next(iter(self._by_kind))]
-        return launch
+        def trace(sizes: Sequence[int]) -> Launch:
+            rest = iter(sizes[len(integers) :])
+            traced = {name: _with_sizes(layout, rest) for name, layout in layouts.items()}
+            return self._built(settings, traced, tuple(sizes[: len(integers)]), backend, device)
+
+        types = ((name, x.dtype, len(x.shape), x.alignment) for name, x in layouts.items())
+        kind = settings, backend, device, len(integers), *types
+        numbers = [*integers, *(n for x in layouts.values() for n in (*x.shape, *x.stride))]
+        (executable, positions), value_of = self._families.find(kind, numbers, trace)
+        return Launch(cast(Resizable, executable).resized(value_of), positions)
 
     def _built(
         self, settings: Settings, layouts: Layouts, integers: Shape, backend: str, device: int

@@ -1,0 +1,39 @@
+"""Plans once for a whole family of shapes, by tracing their sizes through the passes."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
+
+from sdpa_graph.nodes.sizes import Tape, Valuation, as_traced
+
+Planned = TypeVar("Planned")
+
+_MAX_KINDS, _MAX_FAMILIES_OF_A_KIND = 512, 64
+
+
+class Families(Generic[Planned]):
+    def __init__(self) -> None:
+        self._by_kind: dict[Hashable, list[tuple[Tape, Planned]]] = {}
+        self._lock = threading.Lock()
+
+    def find(
+        self, kind: Hashable, numbers: Sequence[int], plan: Callable[[Sequence[int]], Planned]
+    ) -> tuple[Planned, Valuation]:
+        """What `plan` made of traced sizes that stand for `numbers`, and the sizes' values now.
+
+        `kind` holds all else that `plan` depends on. Once `plan` returns, its sizes may only be
+        given to the valuation, which knows nothing of later arithmetic.
+        """
+        with self._lock:
+            families = self._by_kind.get(kind, [])
+            for rank, (tape, planned) in enumerate(families):
+                if value_of := tape.replay(numbers):
+                    families.insert(0, families.pop(rank))  # the next shape is likely to be near
+                    return planned, value_of
+
+            tape = Tape(numbers)
+            planned = plan(tape.inputs)
+            self._by_kind[kind] = [(tape, planned), *families[: _MAX_FAMILIES_OF_A_KIND - 1]]
+            if len(self._by_kind) > _MAX_KINDS:
+                del self._by_kind[next(iter(self._by_kind))]
+            return planned, as_traced
