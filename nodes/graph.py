@@ -1,6 +1,6 @@
 """The declared graph: what a user builds, validates and saves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -60,7 +60,7 @@ class Graph:
     @cached_property
     def dependencies(self) -> "nx.DiGraph[Node]":
         """An edge runs from each node to the nodes that read its results."""
-        import networkx as nx  # slow to import, so reading and validating do without it
+        import networkx as nx  # slow to import, so planning does without it
 
         edges: nx.DiGraph[Node] = nx.DiGraph()
         edges.add_nodes_from(self.nodes)
@@ -89,16 +89,7 @@ class Graph:
     @cached_property
     def ordered_nodes(self) -> tuple[Node, ...]:
         """Producers before consumers, and otherwise as declared."""
-        sorter = TopologicalSorter(self._predecessors)
-        sorter.prepare()
-        ready: list[int] = []
-        order: list[int] = []
-        while sorter.is_active():
-            for number in sorter.get_ready():
-                heappush(ready, number)
-            order.append(heappop(ready))
-            sorter.done(order[-1])
-        return tuple(self.nodes[number] for number in order)
+        return tuple(self.nodes[number] for number in dependency_order(self._predecessors))
 
     @cached_property
     def scoped(self) -> dict[int, frozenset[int]]:
@@ -134,3 +125,15 @@ class Graph:
     def label(self, position: int) -> str:
         name = self.tensors[position].name
         return f"tensor {name!r}" if name else f"unnamed tensor #{position}"
+
+
+def dependency_order(predecessors: Mapping[int, Iterable[int]]) -> Iterator[int]:
+    """Each number after its predecessors, and otherwise the lowest first."""
+    sorter = TopologicalSorter(predecessors)
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heappush(ready, number)
+        yield (lowest := heappop(ready))
+        sorter.done(lowest)

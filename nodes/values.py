@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import zip_longest
@@ -291,17 +291,24 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
     """Every value under `roots`, operands first. Where `stop` holds, the walk goes no deeper."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, operands_done = stack.pop()
-        if operands_done:
-            order.append(value)
-        elif value not in seen:
+    # The values that are waiting for their operands, and what is left of each level above.
+    waiting: list[tuple[Value, Iterator[Value]]] = []
+    level = iter(roots)
+    while True:
+        for value in level:
+            if value in seen:
+                continue
             seen.add(value)
-            stack.append((value, True))
-            if not stop(value):
-                stack.extend((operand, False) for operand in reversed(value.operands))
-    return order
+            if not stop(value) and (operands := value.operands):
+                waiting.append((value, level))
+                level = iter(operands)
+                break
+            order.append(value)
+        else:
+            if not waiting:
+                return order
+            value, level = waiting.pop()
+            order.append(value)
 
 
 def rewrite(
@@ -313,8 +320,9 @@ def rewrite(
     done = dict(replacements or {})
     for value in walk([root], stop=done.__contains__):
         if value not in done:
-            operands = [done[operand] for operand in value.operands]
-            done[value] = rule(value.with_operands(operands) if operands else value)
+            operands = tuple(map(done.__getitem__, value.operands))
+            is_same = operands == value.operands
+            done[value] = rule(value if is_same else value.with_operands(operands))
     return done[root]
 
 

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from functools import cache
 
-import networkx as nx
-
 from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
 from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
 from sdpa_graph.nodes.regions import FusedProgram, Work
@@ -91,10 +89,8 @@ class _Fusion:
         drains = {
             m for each in self._finder.regions if isinstance(each, Backward) for m in each.members
         }
-        positions = {value: position for position, value in enumerate(self._flow.values)}
-        graph = self._flow.contracted(regions.values())
         clusters: list[Cluster] = []
-        for value in nx.lexicographical_topological_sort(graph, positions.__getitem__):
+        for value in self._flow.in_order(regions.values()):
             sums_heads = isinstance(value, Reduce) and value.x in drains
             single = Single(value, "bwd_reduce_dkv" if sums_heads else "reduce")
             clusters.append(regions.get(value, single))

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import networkx as nx
-
 from sdpa_graph.nodes.elements import load, scratch
+from sdpa_graph.nodes.graph import dependency_order
 from sdpa_graph.nodes.ops import TypeRule
 from sdpa_graph.nodes.primitives import (
     Amax,
@@ -91,16 +90,15 @@ class Dataflow:
         """None stands for the caller, who reads the outputs."""
         return [*self._users[value], *([None] if value in self._outputs else [])]
 
-    def contracted(self, clusters: Iterable[Cluster]) -> "nx.DiGraph[Value]":
-        """Dependencies between anchors, with each cluster's last member standing for them all."""
-        leaders = {member: each.members[-1] for each in clusters for member in each.members}
-        graph: nx.DiGraph[Value] = nx.DiGraph()
+    def in_order(self, clusters: Iterable[Cluster]) -> list[Value]:
+        """The anchors, each after those it needs. A cluster's last member stands for them all."""
+        positions = {value: position for position, value in enumerate(self.values)}
+        positions |= {x: positions[each.members[-1]] for each in clusters for x in each.members}
+        predecessors: dict[int, set[int]] = defaultdict(set)
         for anchor, needs in self.anchors.items():
-            leader = leaders.get(anchor, anchor)
-            graph.add_node(leader)
-            others = {leaders.get(need, need) for need in needs} - {leader}
-            graph.add_edges_from((other, leader) for other in others)
-        return graph
+            own = positions[anchor]
+            predecessors[own] |= {positions[need] for need in needs} - {own}
+        return [self.values[position] for position in dependency_order(predecessors)]
 
     def trial_indexer(self) -> tuple[Indexer, set[Value]]:
         """An indexer for which every anchor is in memory, and the set of those that it loads."""
