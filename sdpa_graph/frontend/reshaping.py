@@ -14,8 +14,11 @@ from sdpa_graph.frontend.signature import Signature
 from sdpa_graph.frontend.targeting import Backend
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.frontend.verdicts import raise_problems
+from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.tensor import Shape, Tensor
+from sdpa_graph.nodes.operations import MatmulNode
+from sdpa_graph.nodes.targets import MAX_FEATURES
+from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.passes.infer import infer
 
 _Gapped: TypeAlias = tuple[int | None, ...]
@@ -42,34 +45,51 @@ class Reshaper:
 
     def _sized(self, plan: ExecutionPlan, overrides: Overrides, devices: Shape) -> Sized | None:
         """`plan`'s choices at other shapes, built for `devices`. None if they change nothing."""
-        if not self._changes_anything(overrides):
+        graph = self._overridden(overrides)
+        if graph.tensors == self._declared.tensors:
             return None
         if plan.backend is Backend.REFERENCE:  # which makes no plan, and needs real numbers
-            return self._built(plan, overrides, devices)
+            return self._built(plan, graph, devices)
 
         def trace(sizes: Sequence[int]) -> Sized:
-            self._validated(overrides)  # so that an error is found, and worded, on plain numbers
-            return self._built(plan, _filled(pattern, iter(sizes)), devices)
+            raise_problems(graph, self._target_name)  # so that errors come from plain numbers
+            return self._built(plan, self._overridden(_filled(pattern, iter(sizes))), devices)
 
-        pattern, numbers = self._split(overrides)
+        pattern, numbers = self._split(overrides, infer(graph))
         family, value_of = self._families.find((plan, devices, pattern), numbers, trace)
-        executables = cast(Mapping[int, Resizable], family.executables)
-        return Sized(
-            family.signature.resized(value_of),
-            {device: each.resized(value_of) for device, each in executables.items()},
-            value_of(family.workspace_bytes),
-        )
+        executables = {
+            device: cast(Resizable, executable).resized(value_of)
+            for device, executable in family.executables.items()
+        }
+        needs = [x.workspace_bytes for x in executables.values()]
+        workspace_bytes = max(needs) if needs else value_of(family.workspace_bytes)  # not yet built
+        return Sized(family.signature.resized(value_of), executables, workspace_bytes)
 
-    def _split(self, overrides: Overrides) -> tuple[_Pattern, list[int]]:
+    def _overridden(self, overrides: Overrides) -> Graph:
+        """What was left to be inferred is inferred again, from the new dims."""
+        tensors = list(self._declared.tensors)
+        for uid, dim, stride in overrides:
+            if uid not in self._positions:
+                raise ValueError(f"override_uids has {uid}, which is the uid of no tensor")
+            tensor = tensors[self._positions[uid]]
+            # A ragged tensor is often given with the strides of its (tokens, heads, features).
+            tensors[self._positions[uid]] = replace(
+                tensor, dim=dim, stride=stride if len(stride) == len(dim) else tensor.stride
+            )
+        return replace(self._declared, tensors=tuple(tensors))
+
+    def _split(self, overrides: Overrides, inferred: Graph) -> tuple[_Pattern, list[int]]:
         """The overrides with a gap for each number that is to be traced, and those numbers.
 
-        One that equals the declared one, as a head size does, is not worth tracing. Nor are 0 and
-        1, which the passes look up in sets, where no tape sees it.
+        Those stay plain that are as declared, or that kernels are written for. So do 0 and 1,
+        which the passes look up in sets, where no tape sees it.
         """
+        pairs = zip(_compiled_sizes(inferred), _compiled_sizes(self._inferred), strict=True)
+        plain = {0, 1, *(size for sizes, declared in pairs if sizes != declared for size in sizes)}
         numbers: list[int] = []
 
         def gapped(given: Shape, declared: Shape) -> _Gapped:
-            gaps = [n > 1 and (n,) != declared[axis : axis + 1] for axis, n in enumerate(given)]
+            gaps = [not (n in plain or n in declared[at : at + 1]) for at, n in enumerate(given)]
             numbers.extend(compress(given, gaps))
             return tuple(None if is_gap else n for n, is_gap in zip(given, gaps, strict=True))
 
@@ -79,39 +99,23 @@ class Reshaper:
             pattern.append((uid, gapped(dim, tensor.dim), gapped(stride, tensor.stride)))
         return tuple(pattern), numbers
 
-    def _validated(self, overrides: Overrides) -> Graph:
-        """What was left to be inferred is inferred again, from the new dims."""
-        tensors = list(self._declared.tensors)
-        for uid, dim, stride in overrides:
-            tensor = tensors[self._positions[uid]]
-            tensors[self._positions[uid]] = replace(
-                tensor, dim=dim, stride=_stride(tensor, dim, stride)
-            )
-        graph = replace(self._declared, tensors=tuple(tensors))
+    def _built(self, plan: ExecutionPlan, graph: Graph, devices: Shape) -> Sized:
         raise_problems(graph, self._target_name)
-        return graph
-
-    def _built(self, plan: ExecutionPlan, overrides: Overrides, devices: Shape) -> Sized:
-        graph = self._validated(overrides)
         reshaped = plan.reshaped(graph)
         for device in devices:
             reshaped.build(device)
         signature = Signature(infer(graph), self._views)
         return Sized(signature, reshaped.executables, reshaped.workspace_bytes)
 
-    def _changes_anything(self, overrides: Overrides) -> bool:
-        changes = False
-        for uid, dim, stride in overrides:
-            if uid not in self._positions:
-                raise ValueError(f"override_uids has {uid}, which is the uid of no tensor")
-            tensor = self._declared.tensors[self._positions[uid]]
-            changes |= (tensor.dim, tensor.stride) != (dim, _stride(tensor, dim, stride))
-        return changes
 
-
-def _stride(declared: Tensor, dim: Shape, stride: Shape) -> Shape:
-    """A ragged tensor is often given with the three strides of its (tokens, heads, features)."""
-    return stride if len(stride) == len(dim) else declared.stride
+def _compiled_sizes(graph: Graph) -> Iterator[Shape]:
+    """Head counts, and what may be a head's size: fusion takes a traced size for a length."""
+    for node in graph.nodes:
+        if isinstance(node, AttentionNode):
+            yield from (graph.tensors[node.inputs[port]].dim[1::2] for port in "qkv")
+        elif isinstance(node, MatmulNode):
+            columns = (graph.tensors[node.inputs[port]].dim[-1:] for port in "AB")
+            yield from (size if size <= (MAX_FEATURES,) else () for size in columns)
 
 
 def _filled(pattern: _Pattern, sizes: Iterator[int]) -> Overrides:

@@ -7,14 +7,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import sdpa_graph as sg
 from tests.frontend.graphs import doubling, new_graph
+from tests.support.recording_driver import RecordingDriver
 from tests.support.runners import CPU, FASTEST, INTERPRETER, on
 
 UIDS = Q, K, V, OUT = range(4)
 
 
-def attention_graph(runner, b=1, s_q=8, s_kv=16, **options):
+def attention_graph(runner, b=1, s_q=8, s_kv=16, h=2, d=64, **options):
     graph = new_graph(torch.float16, backend=runner.backend, **options)
-    q, k, v = (graph.tensor((b, 2, s, 64), uid=n) for n, s in enumerate((s_q, s_kv, s_kv)))
+    q, k, v = (graph.tensor((b, h, s, d), uid=n) for n, s in enumerate((s_q, s_kv, s_kv)))
     o, _ = graph.sdpa(q, k, v, attn_scale=0.125, generate_stats=False)
     o.set_output(True).set_uid(OUT)
     graph.build()
@@ -115,6 +116,64 @@ def test_an_address_is_taken_to_hold_only_the_size_that_was_asked_for(runner):
     graph.execute(dict(enumerate(tensors)), guard.data_ptr(), **overrides_for(tensors))
     assert_is_attention(*tensors)
     assert (guard != 7).any()
+
+
+def lengths(s_q, s_kv, b=2, h=2, d=64):
+    dims = [(b, h, s, d) for s in (s_q, s_kv, s_kv, s_q)]
+    return None, UIDS, dims, [(h * s * d, s * d, d, 1) for _, _, s, _ in dims]
+
+
+def launched(gpu, graph, overrides=(None,)):
+    size, gpu.launched = graph.get_workspace_size(*overrides), []
+    graph.execute({uid: uid + 1 << 32 for uid in UIDS}, 1 << 50, *overrides)
+    return size, gpu.launched
+
+
+def test_a_growing_cache_is_planned_a_few_times_and_runs_as_if_it_were_declared(monkeypatch):
+    gpu = RecordingDriver(monkeypatch)
+    graph = attention_graph(FASTEST, b=2, s_q=1, s_kv=5000)
+    found = {keys: launched(gpu, graph, lengths(1, keys)) for keys in range(600, 4000, 17)}
+    assert gpu.plans <= 5
+    for keys in (600, 1603, 3983):
+        assert found[keys] == launched(gpu, attention_graph(FASTEST, b=2, s_q=1, s_kv=keys))
+
+
+def test_another_head_size_keeps_the_kernels_that_it_would_have_if_declared(monkeypatch):
+    gpu = RecordingDriver(monkeypatch)
+    graph = attention_graph(FASTEST, b=2, s_q=200, s_kv=200)
+    for h, d in ((2, 128), (6, 48), (6, 128)):
+        declared = attention_graph(FASTEST, b=2, s_q=300, s_kv=400, h=h, d=d)
+        assert launched(gpu, graph, lengths(300, 400, h=h, d=d)) == launched(gpu, declared)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_each_shape_of_a_family_reports_its_own_workspace(is_built):
+    def normalising(rows):
+        graph = new_graph(backend="interpreter")
+        x = graph.tensor((rows, 2000), uid=0)
+        (x / graph.reduction(x, sg.reduction_mode.ADD).set_dim((rows, 1))).set_output(True)
+        graph.validate()
+        return graph
+
+    graph = normalising(4)
+    if is_built:
+        graph.build()
+    for rows in (35, 37, 90):
+        overrides = [0, 1], [(rows, 2000), (rows, 1)], [(2000, 1), ()]
+        size = graph.get_workspace_size(None, *overrides)
+        assert size == normalising(rows).get_workspace_size() > 0
+
+
+@on(INTERPRETER)
+def test_a_shape_near_a_valid_one_is_still_checked(runner):
+    graph, tensors = attention_graph(runner), buffers(runner, 2, 20, 33)
+    overrides = overrides_for(tensors)
+    graph.execute(dict(enumerate(tensors)), None, **overrides)
+    overrides["override_shapes"][V] = 2, 2, 32, 64
+    with pytest.raises(sg.InvalidGraphError, match=r"33.*32|32.*33"):
+        graph.execute(dict(enumerate(tensors)), None, **overrides)
+    with pytest.raises(ValueError, match=r"but dim \(2, 2, 34, 64\) with stride"):
+        graph.execute(dict(enumerate(tensors)), None, **overrides_for(buffers(runner, 2, 20, 34)))
 
 
 def test_overrides_may_be_arrays_or_empty():

@@ -1,67 +1,20 @@
 """One plan serves many shapes: the Hopper plans are checked against a stand-in for the driver."""
 
-import ctypes
 import random
-from contextlib import nullcontext
 
 import pytest
 import torch
 
 import sdpa_graph
-from sdpa_graph.backends.store import Binary
-from sdpa_graph.backends.triton import launcher
 from sdpa_graph.pytorch import cache, graphs, launches, planning
 from sdpa_graph.pytorch.arguments import prepare
 from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
-
-
-class RecordingDriver:
-    """A launch is its kernel's source, its grid and the words of its parameters."""
-
-    def __init__(self):
-        self.kernels, self.plans, self.launched = {}, 0, []
-
-    def compile(self, plan, sources, _known):
-        self.plans += 1
-        for stage, source in zip(plan.stages, sources, strict=True):
-            signature = [(each.type, each.multiple_of) for each in source.arguments]
-            name = repr((stage.skeleton, stage.warps, source.text, signature))
-            maps = stage.tensor_maps.values()
-            count = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
-            number = self.kernels.setdefault(name, len(self.kernels))
-            assembly = f".entry k({'.param ' * count})"
-            yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.block for x in maps], 0)
-
-    def prepared_launch(self, function, programs, _threads, _shared, parameters, may_start_early):
-        def launch():
-            words = [ctypes.c_int64.from_address(at).value for at in parameters]
-            self.launched.append((function, programs, words, may_start_early))
-
-        return launch, ctypes.c_void_p()
-
-    def encode_tensor_map(self, _destination, *description):
-        self.launched.append(description)
-
-    def current(self, _ordinal):
-        return nullcontext()
-
-    def current_test(self, _ordinal):
-        return lambda: True
-
-    def record(self, launch):
-        self.launched = []
-        launch.executable.run({at: at << 32 for at in launch.positions}, 1 << 50, 0)
-        return launch.executable.workspace_bytes, self.launched
+from tests.support.recording_driver import RecordingDriver
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    driver = RecordingDriver()
-    monkeypatch.setattr(launcher, "driver", lambda: driver)
-    monkeypatch.setattr(launcher, "compile_sources", lambda *plan: tuple(driver.compile(*plan)))
-    monkeypatch.setattr(launcher, "_function", lambda _gpu, _image, name, _shared: name)
-    monkeypatch.setattr("sdpa_graph.backends.driver.present_device", lambda: None)
-    return driver
+    return RecordingDriver(monkeypatch)
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -152,7 +105,7 @@ def test_a_replayed_plan_launches_what_a_fresh_one_does(gpu, workload, direction
         if gpu.plans == plans:
             replays += 1
             fresh = planning.Planner(direction).launch(*arguments)
-            assert gpu.record(replayed) == gpu.record(fresh)
+            assert gpu.record(*replayed) == gpu.record(*fresh)
 
 
 @on(INTERPRETER, GPU)
