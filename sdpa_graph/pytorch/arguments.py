@@ -15,6 +15,7 @@ from sdpa_graph.pytorch.checks import (
     check_tensor,
     checked_count,
     checked_number,
+    is_causal_bias,
     wrong_shape,
 )
 from sdpa_graph.pytorch.sequences import Sequences
@@ -79,7 +80,7 @@ def prepare(
     if attn_mask is not None:
         if is_packed:
             raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
-        if hasattr(attn_mask, "seq_len_kv"):  # a CausalBias, whose module takes seconds to import
+        if is_causal_bias(attn_mask):
             is_causal, alignment = True, _alignment_of(attn_mask, alignment, queries, keys)
         else:
             check_tensor("attn_mask", attn_mask, _MASK_TYPES, device)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 Tensors = dict[str, torch.Tensor]
+Results = tuple[torch.Tensor, torch.Tensor]  # O and the log-sum-exp
 
 # The tensors that can have a gradient, besides those that a `score_mod` captures.
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks", "slopes")

@@ -13,6 +13,16 @@ INTEGERS = (torch.int32, torch.int64)
 BACKENDS = ("auto", "triton", "interpreter", "reference")
 
 
+def is_dtensor(argument: object) -> bool:
+    """By its marks, since importing the class would take half a second."""
+    return hasattr(argument, "placements") and hasattr(argument, "device_mesh")
+
+
+def is_causal_bias(argument: object) -> bool:
+    """By its mark, since its module takes seconds to import."""
+    return hasattr(argument, "seq_len_kv")
+
+
 def check_tensor(
     name: str, tensor: object, dtypes: Collection[torch.dtype], device: torch.device | None = None
 ) -> None:
@@ -24,7 +34,7 @@ def check_tensor(
         raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {allowed}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but query is on {device}")
-    if hasattr(tensor, "placements"):
+    if is_dtensor(tensor):
         raise TypeError(f"{name} is a DTensor, but must be a local tensor, such as its to_local()")
     if tensor.is_nested:
         raise TypeError(

@@ -7,7 +7,7 @@ import torch
 
 from sdpa_graph.pytorch import ops, repeats
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.checks import check_flag
+from sdpa_graph.pytorch.checks import check_flag, is_dtensor
 from sdpa_graph.pytorch.nested import attend_nested
 
 _NAMES = (*inspect.signature(prepare).parameters, "return_lse")
@@ -74,7 +74,7 @@ def attention(
         or type(key) is not torch.Tensor
         or type(value) is not torch.Tensor
     ):
-        if _has_dtensor(query, key, value):
+        if is_dtensor(query) or is_dtensor(key) or is_dtensor(value):
             return _attend_sharded(_by_name(*arguments, return_lse))
         if _has_jagged(query, key, value):
             return attend_nested(attention, _by_name(*arguments, return_lse))
@@ -93,11 +93,6 @@ def _by_name(*arguments: Any) -> dict[str, Any]:
 
 def _has_jagged(*operands: torch.Tensor) -> bool:
     return any(isinstance(x, torch.Tensor) and x.layout is torch.jagged for x in operands)
-
-
-def _has_dtensor(*operands: torch.Tensor) -> bool:
-    """By their marks, since importing the class would take half a second."""
-    return any(hasattr(x, "device_mesh") and hasattr(x, "placements") for x in operands)
 
 
 def _attend_sharded(arguments: dict[str, Any]) -> Any:

@@ -8,17 +8,16 @@ import torch
 from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.pytorch import graphs
 from sdpa_graph.pytorch.cache import CachedGraph, run
-from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
-from sdpa_graph.pytorch.planning import Launch
+from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
 
-RepeatedForward = Callable[[list[int]], tuple[torch.Tensor, torch.Tensor]]
+RepeatedForward = Callable[[list[int]], Results]
 
 _FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
 _OF_QUERIES = ("q", "d_o", "d_lse")
 _OPERANDS = (*_OF_QUERIES, "k", "v")
 
 
-def empty_results(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def empty_results(call: Call) -> Results:
     """O has Q's order of axes, so that undoing a transposition copies nothing."""
     q, features = call.tensors["q"], call.tensors["v"].shape[3]
     batch, heads, rows, own_features = q.shape
@@ -43,43 +42,44 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
     return gradients
 
 
-def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def forward(call: Call) -> Results:
     o, lse = empty_results(call)
     has_queries = _has_queries(call)
     if not has_queries or "cu_seqlens_q" in call.tensors:  # some tokens may be in no sequence
-        o.zero_()
-        lse.fill_(-math.inf)
+        _clear(o, lse)
     if has_queries:
         tensors, options, integers = call if _has_keys(call) else _with_one_hidden_key(call)
         _FORWARD(options, {**_in_rows(tensors), "o": o, "lse": lse}, integers, options.backend)
     return o, lse
 
 
-def repeated_forward(
-    call: Call, results: tuple[torch.Tensor, torch.Tensor], names: Sequence[str]
-) -> RepeatedForward | None:
-    """`forward` for tensors with the same layouts, if it only had to allocate and launch.
+def repeated_forward(call: Call, results: Results, returned: Results) -> RepeatedForward | None:
+    """`forward` for tensors with the same layouts, unless it had to copy or to make up any.
 
-    It takes their addresses, in the order of `names`.
+    It takes their addresses, and gives its `results` the layouts of their views, `returned`.
     """
     tensors, options, integers = call
-    is_whole = "cu_seqlens_q" not in tensors and _has_queries(call) and _has_keys(call)
-    if not is_whole or _in_rows(tensors) is not tensors:
+    if not (_has_queries(call) and _has_keys(call)) or _in_rows(tensors) is not tensors:
         return None
     named = {**tensors, "o": results[0], "lse": results[1]}
-    executable, positions = _FORWARD.launch_for(options, named, integers, options.backend)
-    position_of = dict(zip(named, positions, strict=True))
-    launch = Launch(executable, tuple(position_of[name] for name in (*names, "o", "lse")))
-    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in results)
-    device = tensors["q"].get_device()
+    launch = _FORWARD.launch_for(options, named, integers, options.backend)
+    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned)
+    device, is_packed = tensors["q"].get_device(), "cu_seqlens_q" in tensors
 
-    def repeat(addresses: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def repeat(addresses: list[int]) -> Results:
         allocate = allocator(device)
         o, lse = allocate(*o_layout), allocate(*lse_layout)
+        if is_packed:
+            _clear(o, lse)
         run(launch, [*addresses, o.data_ptr(), lse.data_ptr()], device, allocate)
         return o, lse
 
     return repeat
+
+
+def _clear(o: torch.Tensor, lse: torch.Tensor) -> None:
+    o.zero_()
+    lse.fill_(-math.inf)
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:

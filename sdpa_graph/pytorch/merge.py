@@ -12,11 +12,12 @@ from torch import Tensor
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode
+from sdpa_graph.pytorch.autograd import refuse_transforms
 from sdpa_graph.pytorch.cache import CachedGraph
-from sdpa_graph.pytorch.call import Tensors
+from sdpa_graph.pytorch.call import Results, Tensors
 from sdpa_graph.pytorch.checks import FLOATS, check_backend, check_tensor, wrong_shape
 from sdpa_graph.pytorch.declarations import Declarations
-from sdpa_graph.pytorch.ops import Results, needs_dispatcher, refuse_tangents
+from sdpa_graph.pytorch.ops import needs_dispatcher
 
 # Each count of parts is a kernel of its own, so more than these are merged in rounds.
 _MOST_PARTS = 8
@@ -68,7 +69,7 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> N
         if lse.shape != first.shape[:-1]:
             raise wrong_shape(f"lses[{n}]", lse, f"must be {tuple(first.shape[:-1])}")
     check_backend(backend, first.device)
-    refuse_tangents([*outputs, *lses])
+    refuse_transforms([*outputs, *lses])
 
 
 def _merge(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype, backend: str) -> Results:

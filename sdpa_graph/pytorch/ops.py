@@ -4,20 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from sdpa_graph.pytorch import launches, tracing
+from sdpa_graph.pytorch import launches
+from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
 from sdpa_graph.pytorch.call import (
-    DIFFERENTIABLE,
     Call,
     Options,
+    Results,
     Tensors,
-    captured_name,
     gradient_name,
 )
-
-Results = tuple[torch.Tensor, torch.Tensor]
-Backward = Callable[[Call, Sequence[str]], Tensors]
 
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
@@ -48,19 +44,17 @@ def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
     return tensor.is_meta
 
 
-def attend(call: Call) -> Results:
-    """O and the log-sum-exp, recorded for autograd."""
+def attend(call: Call, run: Callable[[Call], Results] = launches.forward) -> Results:
+    """O and the log-sum-exp, recorded for autograd. `run` computes them where no op is needed."""
     tensors = call.tensors.values()
     if needs_dispatcher(tensors):
-        refuse_tangents(tensors)
+        refuse_transforms(tensors)
         return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
-    return (
-        record(launches.forward, call, *tensors) if is_recorded(tensors) else launches.forward(call)
-    )
+    return record(run, call, *tensors) if is_recorded(tensors) else run(call)
 
 
 def is_recorded(tensors: Collection[torch.Tensor]) -> bool:
-    refuse_tangents(tensors)
+    refuse_transforms(tensors)
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
@@ -79,26 +73,12 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
     return dict(zip(names, backward_op(" ".join(wanted), *op_arguments(call)), strict=False))
 
 
-def has_gradient(name: str, options: Options) -> bool:
-    """A tensor that only `mask_mod` reads has none."""
-    if name in DIFFERENTIABLE:
-        return True
-    return bool(options.mods) and name in map(captured_name, tracing.differentiable(options.mods))
-
-
 def op_arguments(call: Call) -> tuple[Any, ...]:
     return list(call.tensors.values()), " ".join(call.tensors), list(call.integers), *call.options
 
 
 def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *options: Any) -> Call:
     return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
-
-
-def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
-    """A custom op would drop them in silence."""
-    if forward_ad._current_level >= 0:
-        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-            raise NotImplementedError("attention has no derivative for forward mode AD")
 
 
 @torch.library.custom_op(
@@ -127,64 +107,13 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(launches.empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
-def save(ctx: Any, call: Call, results: Results) -> None:
-    ctx.save_for_backward(*call.tensors.values(), *results)
-    ctx.set_materialize_grads(False)
-    ctx.saved_call = tuple(call.tensors), call.options, call.integers
-
-
-def gradients(
-    ctx: Any,
-    needs: Sequence[bool],
-    d_o: torch.Tensor | None,
-    d_lse: torch.Tensor | None,
-    *,
-    run: Backward = backward,
-) -> list[torch.Tensor | None]:
-    names, options, integers = ctx.saved_call
-    tensors = dict(zip((*names, "o", "lse"), ctx.saved_tensors, strict=True))
-    tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_o is None else d_o
-    if d_lse is not None:
-        tensors["d_lse"] = d_lse
-    wanted = [n for n, need in zip(names, needs, strict=True) if need and has_gradient(n, options)]
-    found = run_backward(run, Call(tensors, options, integers), wanted)
-    return [found.get(gradient_name(name)) for name in names]
-
-
-def run_backward(run: Backward, call: Call, wanted: Sequence[str]) -> Tensors:
-    """Gradients that raise if they are differentiated.
-
-    Torch's `once_differentiable` takes them for constants unless the incoming ones require a
-    gradient, which would drop a gradient penalty in silence.
-    """
-    if not wanted:
-        return {}
-    if not torch.is_grad_enabled():
-        return run(call, wanted)
-    results = _LastDerivative.apply(run, call, wanted, *call.tensors.values())  # type: ignore[no-untyped-call]
-    return dict(zip(map(gradient_name, wanted), results, strict=True))
-
-
-class _LastDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, run: Backward, call: Call, wanted: Sequence[str], *_tensors: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        found = run(call, wanted)
-        return tuple(found[gradient_name(name)] for name in wanted)
-
-    @staticmethod
-    def backward(ctx: Any, *_incoming: torch.Tensor) -> None:
-        raise RuntimeError("cannot differentiate twice: attention has no second derivative")
-
-
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    save(ctx, as_call(*inputs), output)
+    save(ctx, as_call(*inputs), {"o": output[0], "lse": output[1]})
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
     needs, *others = ctx.needs_input_grad
-    return gradients(ctx, needs, *incoming), *[None] * len(others)
+    return gradients(ctx, backward, needs, *incoming), *[None] * len(others)
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
@@ -195,13 +124,13 @@ class _DirectAttention(torch.autograd.Function):
     def forward(
         ctx: Any, run: Callable[[Call], Results], call: Call, *_tensors: torch.Tensor
     ) -> Results:
-        results = run(call)
-        save(ctx, call, results)
-        return results
+        o, lse = run(call)
+        save(ctx, call, {"o": o, "lse": lse})
+        return o, lse
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *gradients(ctx, ctx.needs_input_grad[2:], *incoming)
+        return None, None, *gradients(ctx, backward, ctx.needs_input_grad[2:], *incoming)
 
 
 # `apply` less its Python wrapper, which is there for functorch and takes several microseconds.

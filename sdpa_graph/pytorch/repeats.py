@@ -14,29 +14,44 @@ import torch
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
-from sdpa_graph.pytorch.call import Call, Options, captured_name
+from sdpa_graph.pytorch.call import Call, Options, Results, captured_name
 from sdpa_graph.pytorch.ops import PLAIN_TENSORS
-from sdpa_graph.pytorch.shapes import FOUR_AXES
+from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
 
 _MAX_REPEATS = 2048
-_RENAMED = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "alibi": "slopes"}
+_RENAMED = {
+    "query": "q",
+    "key": "k",
+    "value": "v",
+    "attn_mask": "mask",
+    "alibi": "slopes",
+    "cu_seqlens": "cu_seqlens_q",
+}
 _PARAMETERS = inspect.signature(prepare).parameters
 _PLACES = {_RENAMED.get(name, name): at for at, name in enumerate(_PARAMETERS)}
 _SCORE_MOD, _MASK_MOD = _PLACES["score_mod"], _PLACES["mask_mod"]
 
 
-class _Repeat(NamedTuple):
-    names: tuple[str, ...]  # of the tensors among the inputs, and then of a seed
+class _Shortcut(NamedTuple):
+    """For a call whose tensors all start where the caller's do, and so need not be made."""
+
+    sources: dict[str, int]  # each one's place among the caller's tensors, which a seed follows
     options: Options
     integers: tuple[int, ...]
+    forward: launches.RepeatedForward  # whose results have the caller's shapes
+    has_views: bool  # which autograd must see
+
+
+class _Repeat(NamedTuple):
     forward: launches.RepeatedForward
+    shortcut: _Shortcut | None
 
 
 _repeats: dict[Hashable, _Repeat] = {}
 _adding = threading.Lock()
 
 
-def attend(arguments: tuple[Any, ...]) -> ops.Results:
+def attend(arguments: tuple[Any, ...]) -> Results:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
     inputs, traced = arguments, None
     score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
@@ -49,32 +64,41 @@ def attend(arguments: tuple[Any, ...]) -> ops.Results:
     tensors, addresses = [], []
     try:
         for x in inputs:
-            if x is not None and type(x) in PLAIN_TENSORS:
+            if x is None:
+                facts.append(x)
+            elif (kind := type(x)) in PLAIN_TENSORS:
                 tensors.append(x)
                 addresses.append(address := x.data_ptr())
-                x = x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
-            facts.append(x)
+                facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
+            else:  # 1, 1.0 and True are equal, but the checks tell them apart
+                facts += (*map(type, x),) if isinstance(x, tuple) else kind, x
         key: Hashable = tuple(facts)
         repeat = _repeats.get(key)
     except (RuntimeError, TypeError):  # a tensor that is not dense, or a list
         key = repeat = None
 
-    if repeat is not None:
-        names, options, integers, forward = repeat
-        if options.dropout_p:
-            tensors.append(draw_seed(tensors[0].device))
-            addresses.append(tensors[-1].data_ptr())
-        if not ops.is_recorded(tensors):
-            return forward(addresses)
-        call = Call(dict(zip(names, tensors, strict=True)), options, integers)
-        return ops.record(lambda _: forward(addresses), call, *tensors)
+    if repeat is not None and repeat.shortcut is not None:
+        sources, options, integers, forward, has_views = repeat.shortcut
+        is_recorded = ops.is_recorded(tensors)
+        if not (is_recorded and has_views):
+            if options.dropout_p:
+                tensors.append(draw_seed(tensors[0].device))
+                addresses.append(tensors[-1].data_ptr())
+            located = [addresses[at] for at in sources.values()]
+            if not is_recorded:
+                return forward(located)
+            call = Call({name: tensors[at] for name, at in sources.items()}, options, integers)
+            return ops.record(lambda _: forward(located), call, *call.tensors.values())
 
     call, form = prepare(*arguments)
     if traced is not None:
         call = with_mods(call, traced)
+    if repeat is not None:
+        located, forward = [x.data_ptr() for x in call.tensors.values()], repeat.forward
+        return form.restore(*ops.attend(call, lambda _: forward(located)))
     results = ops.attend(call)
-    if key is not None and form is FOUR_AXES:
-        _remember(key, inputs, call, results)
+    if key is not None and not ops.needs_dispatcher(call.tensors.values()):
+        _remember(key, inputs, call, form, results)
     return form.restore(*results)
 
 
@@ -84,20 +108,37 @@ def _autocast_types() -> tuple[object, ...]:
     )
 
 
-def _remember(key: Hashable, inputs: tuple[Any, ...], call: Call, results: ops.Results) -> None:
-    """Only a call that takes all its tensors as they are, with no view and no cast."""
-    captured = range(len(inputs) - len(_PARAMETERS))
-    known = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
-    given = {name: x for name, x in call.tensors.items() if name != "seed"}
-    if len(given) != sum(isinstance(x, torch.Tensor) for x in inputs):
-        return
-    if any(name not in known or x is not inputs[known[name]] for name, x in given.items()):
-        return
-    if ops.needs_dispatcher(given.values()):
-        return
-    names = tuple(sorted(call.tensors, key=lambda name: known.get(name, len(inputs))))
-    if (forward := launches.repeated_forward(call, results, names)) is not None:
+def _remember(
+    key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form, results: Results
+) -> None:
+    if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TENSORS for x in inputs):
+        return  # the key holds such a tensor itself, and not its layout
+    if (forward := launches.repeated_forward(call, results, results)) is not None:
+        repeat = _Repeat(forward, _shortcut(inputs, call, form, results))
         with _adding:
             if len(_repeats) >= _MAX_REPEATS:
                 del _repeats[next(iter(_repeats))]
-            _repeats[key] = _Repeat(names, call.options, call.integers, forward)
+            _repeats[key] = repeat
+
+
+def _shortcut(
+    inputs: tuple[Any, ...], call: Call, form: Form, results: Results
+) -> _Shortcut | None:
+    captured = range(len(inputs) - len(_PARAMETERS))
+    places = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
+    if inputs[places["cu_seqlens_kv"]] is None:
+        places["cu_seqlens_kv"] = places["cu_seqlens_q"]
+    given = [at for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
+    sources, has_views = {}, form != FOUR_AXES
+    for name, x in call.tensors.items():
+        if name == "seed":
+            sources[name] = len(given)
+        elif x.data_ptr() == inputs[places[name]].data_ptr():
+            sources[name] = given.index(places[name])
+            has_views |= x is not inputs[places[name]]
+        else:  # a cast or a copy
+            return None
+    forward = launches.repeated_forward(call, results, form.restore(*results))
+    if forward is None or not form.has_features:
+        return None
+    return _Shortcut(sources, call.options, call.integers, forward, has_views)

@@ -87,6 +87,81 @@ def test_any_change_is_checked_anew(change, checks):
     assert torch.equal(CHANGES[change](*operands), wanted)
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("is_causal", True, 1),
+        ("enable_gqa", False, 0),
+        ("deterministic", False, 0.0),
+        ("alibi", True, 1),
+        ("scale", 1.0, True),
+        ("dropout_p", 0.0, False),
+        ("window", (1, 0), (1.0, 0)),
+        ("window", (1, 0), (1, False)),
+    ],
+)
+def test_a_repeat_refuses_a_value_that_only_equals_a_good_one(name, good, bad):
+    operands = [randn(1, 2, 5, 8) for _ in "qkv"]
+    attention(*operands, **{name: good})
+    with pytest.raises(TypeError, match=name):
+        attention(*operands, **{name: bad})
+
+
+def packed(device, **options):
+    starts = torch.tensor([0, torch.randint(1, 8, ()), 9], device=device)  # 2 tokens are left over
+    return randn(3, 11, 2, 16, device=device), {"cu_seqlens": starts} | {
+        name: starts.flip(0).neg() + 9 for name in options
+    }
+
+
+# The operands and options of a call, and whether it needs only views of them.
+FORMS = {
+    "packed": (packed, True),
+    "packed_apart": (lambda device: packed(device, cu_seqlens_kv=True), True),
+    "three_axes": (lambda device: (randn(3, 2, 9, 16, device=device), {}), True),
+    "five_axes": (lambda device: (randn(3, 2, 3, 2, 9, 16, device=device), {}), True),
+    "flat_mask": (
+        lambda device: (
+            randn(3, 1, 2, 9, 16, device=device),
+            {"attn_mask": randn(9, 9, device=device), "dropout_p": 0.3},
+        ),
+        True,
+    ),
+    "merged_by_copy": (
+        lambda device: (randn(3, 2, 3, 2, 9, 16, device=device).transpose(1, 2), {}),
+        False,
+    ),
+    "cast": (lambda device: (randn(3, 1, 2, 9, 16, device=device, dtype=torch.float32), {}), False),
+}
+
+
+@on(REFERENCE, GPU)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_repeat_of_any_form_gives_what_a_first_call_does(
+    backend, device, form, is_recorded, checks
+):
+    def results(operands, options):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(is_recorded), torch.autocast(device, torch.bfloat16):
+            found = attention(
+                *operands, **options, return_lse=True, deterministic=True, backend=backend
+            )
+        if is_recorded:
+            found += torch.autograd.grad(found[0].square().sum(), operands)
+        return found
+
+    draw, needs_only_views = FORMS[form]
+    earlier, later = draw(device), draw(device)
+    wanted = results(*later)
+    repeats._repeats.clear()
+    results(*earlier)
+    assert len(repeats._repeats) == 1
+    found = results(*later)
+    assert len(checks) == (2 if needs_only_views and not is_recorded else 3)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_stride=True)
+
+
 def test_one_layout_serves_with_and_without_gradients(checks):
     operands = [randn(1, 2, 5, 8) for _ in "qkv"]
     with torch.no_grad():

@@ -408,9 +408,9 @@ def test_other_kinds_of_derivative_are_refused():
     q, k, v = (x.detach() for x in (q, k, v))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode AD"):
         attention(forward_ad.make_dual(q, q), k, v)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(NotImplementedError, match=r"use torch\.autograd\.grad"):
         torch.func.grad(lambda q: attention(q, k, v).sum())(q)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(NotImplementedError, match="make the mapped axis a batch axis"):
         torch.func.vmap(attention)(q, k, v)
     with pytest.raises(NotImplementedError, match="forward mode AD"):
         torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch import ops
+from sdpa_graph.pytorch import autograd
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.call import Call, Results, Tensors
 from sdpa_graph.pytorch.checks import check_flag
 from sdpa_graph.pytorch.distributed import layout, steps
 from sdpa_graph.pytorch.distributed.agreement import check_agreement
@@ -104,6 +104,7 @@ class ContextParallel:
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
         )
         # fmt: on
+        autograd.refuse_transforms(call.tensors.values())
         found = _RingAttention.apply(self, call, *call.tensors.values())  # type: ignore[no-untyped-call]
         results = form.restore(*found)
         return results if return_lse else results[0]
@@ -144,16 +145,16 @@ class ContextParallel:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: ContextParallel, call: Call, *_tensors: Tensor) -> ops.Results:
+    def forward(ctx: Any, owner: ContextParallel, call: Call, *_tensors: Tensor) -> Results:
         found = owner._forward(call)
-        ctx.owner, results = owner, (found["o"], found["lse"])
-        ops.save(ctx, call, results)
-        return results
+        autograd.save(ctx, call, {"o": found["o"], "lse": found["lse"]})
+        ctx.run = owner._backward
+        return found["o"], found["lse"]
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[2:]
-        return None, None, *ops.gradients(ctx, needs, *incoming, run=ctx.owner._backward)
+        return None, None, *autograd.gradients(ctx, ctx.run, needs, *incoming)
 
 
 def _process_group(group: object) -> dist.ProcessGroup:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from sdpa_graph.pytorch.arguments import prepare
+from sdpa_graph.pytorch.checks import is_causal_bias
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.division import BATCH, HEADS, Axes, Division, sharded_roles
 from sdpa_graph.pytorch.ops import attend
@@ -52,7 +53,7 @@ def attend_sharded(arguments: dict[str, Any]) -> Any:
 
 
 def _holds_data(argument: object) -> bool:
-    return isinstance(argument, Tensor) and not hasattr(argument, "seq_len_kv")  # a CausalBias
+    return isinstance(argument, Tensor) and not is_causal_bias(argument)
 
 
 def _checked_sizes(arguments: dict[str, Any]) -> dict[str, int]:

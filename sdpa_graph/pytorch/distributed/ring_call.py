@@ -22,7 +22,7 @@ from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import tracing
 from sdpa_graph.pytorch.arguments import prepare
 from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
-from sdpa_graph.pytorch.checks import FLOATS, check_tensor
+from sdpa_graph.pytorch.checks import FLOATS, check_tensor, is_causal_bias, is_dtensor
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.layout import chunk_sizes
 from sdpa_graph.pytorch.distributed.positions import Positions
@@ -84,14 +84,14 @@ def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
             "page_table cannot go with context parallel: attend to each rank's pages with "
             "return_lse=True, and merge the results with merge_attention"
         )
-    if hasattr(arguments["attn_mask"], "seq_len_kv"):
+    if is_causal_bias(arguments["attn_mask"]):
         raise NotImplementedError(
             "attn_mask cannot be a CausalBias with context parallel: pass is_causal and alignment"
         )
     if arguments["attn_mask"] is not None and arguments["cu_seqlens"] is not None:
         raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
     for name, argument in arguments.items():
-        if hasattr(argument, "device_mesh"):
+        if is_dtensor(argument):
             raise TypeError(f"{name} is a DTensor, but context parallel takes its to_local()")
 
 

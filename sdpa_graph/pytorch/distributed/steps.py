@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.pytorch import launches, ops
-from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
+from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
 from sdpa_graph.pytorch.distributed.blocks import Block, Blocks, halves_of
 from sdpa_graph.pytorch.distributed.ring import Ring, Transfer
 from sdpa_graph.pytorch.merge import merge_attention
@@ -20,7 +20,7 @@ def forward(call: Call, ring: Ring) -> Tensors:
     if (only := _only_call(call, blocks, ring)) is not None:
         return ops.forward(only)
 
-    merged: dict[int, ops.Results] = {}
+    merged: dict[int, Results] = {}
     for step, (k, v) in enumerate(_keys_and_values(call, ring)):
         for block in blocks.at(step):
             found = ops.forward(blocks.call(block, k, v, torch.float32))

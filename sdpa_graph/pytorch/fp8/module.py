@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.call import Call
+from sdpa_graph.pytorch.call import Call, Results
 from sdpa_graph.pytorch.checks import check_backend, check_flag
 from sdpa_graph.pytorch.fp8 import calibration, ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_ranks
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
 from sdpa_graph.pytorch.nested import attend_nested
-from sdpa_graph.pytorch.ops import Results
 
 _NAMES = tuple(inspect.signature(prepare).parameters)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from sdpa_graph.pytorch import ops
-from sdpa_graph.pytorch.call import Call, Tensors, gradient_name
+from sdpa_graph.pytorch import autograd, ops
+from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
 from sdpa_graph.pytorch.fp8 import launches
 from sdpa_graph.pytorch.fp8.launches import MEASUREMENTS, RESULTS
 from sdpa_graph.pytorch.fp8.ranks import Ranks
@@ -23,10 +23,10 @@ _RECIPE = (
 
 def attend(
     call: Call, recipe: Recipe, forward_scale: torch.Tensor, state: State, ranks: Ranks
-) -> ops.Results:
+) -> Results:
     """O and the log-sum-exp. Forward reads `forward_scale`, and backward advances `state`."""
     tensors = call.tensors.values()
-    ops.refuse_tangents(tensors)
+    autograd.refuse_transforms(tensors)
     if ranks is None and ops.needs_dispatcher(tensors):
         o, lse, *_ = attention_op(forward_scale, *state, *recipe, *ops.op_arguments(call))
     else:
@@ -102,32 +102,6 @@ def record_op(*arguments: Any) -> None:
     launches.record(named, Recipe(*recipe), State(amax_history, scale), backend)
 
 
-def _save(
-    ctx: Any, call: Call, results: Tensors, recipe: Recipe, state: State, ranks: Ranks = None
-) -> None:
-    saved = call.tensors | results  # the FP8 operands replace the 16-bit ones
-    ctx.save_for_backward(*saved.values())
-    ctx.set_materialize_grads(False)
-    ctx.names, ctx.inputs = tuple(saved), tuple(call.tensors)
-    # The state is not a saved tensor: it is meant to change before this backward runs.
-    ctx.settings = call.options, call.integers, recipe, state, ranks
-
-
-def _gradients(
-    ctx: Any, needs: Sequence[bool], d_o: torch.Tensor | None, d_lse: torch.Tensor | None
-) -> list[torch.Tensor | None]:
-    options, integers, recipe, state, ranks = ctx.settings
-    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_o is None else d_o
-    if d_lse is not None:
-        tensors["d_lse"] = d_lse
-    needed = (name for name, need in zip(ctx.inputs, needs, strict=True) if need)
-    wanted = [name for name in needed if ops.has_gradient(name, options)]
-    run = partial(_backward, recipe, state, ranks)
-    found = ops.run_backward(run, Call(tensors, options, integers), wanted)
-    return [found.get(gradient_name(name)) for name in ctx.inputs]
-
-
 def _backward(
     recipe: Recipe, state: State, ranks: Ranks, call: Call, wanted: Sequence[str]
 ) -> Tensors:
@@ -151,7 +125,9 @@ def _save_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]
     state, (recipe, call) = State(*inputs[1:3]), _unpacked(inputs[3:])
     results = dict(zip(RESULTS, output, strict=True))
     ctx.mark_non_differentiable(*(results[name] for name in (*OPERANDS, "forward")))
-    _save(ctx, call, results, recipe, state)
+    autograd.save(ctx, call, results)
+    # The state is not a saved tensor: it is meant to change before this backward runs.
+    ctx.run = partial(_backward, recipe, state, None)
     _allow_changes(state)
 
 
@@ -170,7 +146,7 @@ def _allow_changes(state: State) -> None:
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
     place = 1 + len(State._fields) + len(Recipe._fields)  # of the call's tensors
     gradients: list[Any] = [None] * len(ctx.needs_input_grad)
-    gradients[place] = _gradients(ctx, ctx.needs_input_grad[place], *incoming[:2])
+    gradients[place] = autograd.gradients(ctx, ctx.run, ctx.needs_input_grad[place], *incoming[:2])
     return tuple(gradients)
 
 
@@ -179,12 +155,13 @@ attention_op.register_autograd(_op_gradients, setup_context=_save_op)
 
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], *_tensors: torch.Tensor) -> ops.Results:
+    def forward(ctx: Any, settings: tuple[Any, ...], *_tensors: torch.Tensor) -> Results:
         call, recipe, forward_scale, state, ranks = settings
         results = launches.forward(call, recipe, forward_scale, ranks)
-        _save(ctx, call, results, recipe, state, ranks)
+        autograd.save(ctx, call, results)
+        ctx.run = partial(_backward, recipe, state, ranks)
         return results["o"], results["lse"]
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], *incoming)
+        return None, *autograd.gradients(ctx, ctx.run, ctx.needs_input_grad[1:], *incoming)
