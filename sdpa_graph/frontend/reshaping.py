@@ -109,10 +109,12 @@ class Reshaper:
 
 
 def _compiled_sizes(graph: Graph) -> Iterator[Shape]:
-    """Head counts, and what may be a head's size: fusion takes a traced size for a length."""
+    """Head counts, page sizes, and what may be a head's size: fusion takes a traced size for a length."""
     for node in graph.nodes:
         if isinstance(node, AttentionNode):
-            yield from (graph.tensors[node.inputs[port]].dim[1::2] for port in "qkv")
+            for port in "qkv":
+                dim = graph.tensors[node.inputs[port]].dim
+                yield dim[1:] if node.is_paged(port) else dim[1::2]
         elif isinstance(node, MatmulNode):
             columns = (graph.tensors[node.inputs[port]].dim[-1:] for port in "AB")
             yield from (size if size <= (MAX_FEATURES,) else () for size in columns)

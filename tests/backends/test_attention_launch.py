@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sdpa_graph
+from tests.frontend.graphs import doubling
 from tests.support.cases import add_backward, add_forward, rig_of
 from tests.support.kinds import FP8_PADDED, FP8_PLAIN, ONE_TOKEN, PADDED, PLAIN
 from tests.support.runners import ALL, GPU, cases_on, on
@@ -69,6 +70,32 @@ def test_every_stage_runs_on_the_stream_of_the_handle(runner, add_nodes):
         rig.launch(handle)
     torch.cuda.synchronize()
     trial.check(rig.results())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_kernel_that_starts_early_sees_all_that_came_before_it(is_captured):
+    """Each kernel reads what the last one wrote, and overwrites what that one read."""
+    graph, x, y = doubling((2**12, 2**10), backend="triton")
+    graph.build()
+    buffers, links = [torch.ones(2**22, device="cuda") for _ in range(2)], 40
+
+    def chain():
+        for link in range(links):
+            source, result = buffers[link % 2], buffers[1 - link % 2]
+            graph.execute({x: source, y: result}, None)
+            result.copy_(result.flip(0))  # a kernel that knows nothing of early starts
+            graph.execute({x: result, y: source}, None)
+            graph.execute({x: source, y: result}, None)
+
+    if is_captured:
+        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+            chain()
+        captured.replay()
+    else:
+        torch.cuda._sleep(20_000_000)  # so that the launches queue up
+        chain()
+    assert (buffers[0] == 8.0**links).all()
 
 
 @cases_on((ALL, [FP8_PLAIN.but(s_q=20, s_kv=40)]))

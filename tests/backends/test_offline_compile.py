@@ -15,6 +15,7 @@ from sdpa_graph.frontend.plans import ExecutionPlan
 from sdpa_graph.frontend.targeting import Backend
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower
+from tests.frontend.graphs import doubling
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
 from tests.support.rig import Rig
@@ -55,6 +56,9 @@ def test_hopper_kernels_use_the_copy_engine_and_warpgroup_matmuls(case, add_node
     assert plan.family == "hopper"
     ptx = attention_kernel(compiled(plan)).assembly
     assert "cp.async.bulk.tensor" in ptx
+    # ptxas may move a load that is marked as read-only above the wait for earlier kernels.
+    assert "griddepcontrol.wait" in ptx
+    assert "ld.global.nc" not in ptx
     operand_type = {FP16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}[case.dtype]
     matmuls = [line for line in ptx.splitlines() if "wgmma.mma_async" in line]
     assert any(f".f32.{operand_type}.{operand_type}" in line for line in matmuls)
@@ -158,6 +162,26 @@ assert len(compile_plan(rig_of(add_forward, Case(E4M3)).plan)) > 1
 """
     empty_store = {"SDPA_GRAPH_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | empty_store, check=True)
+
+
+def test_a_build_from_the_store_imports_nothing_slow(tmp_path):
+    script = """
+import sys
+from tests.frontend.graphs import doubling
+doubling()[0].compile()
+print(*sorted({"networkx", "torch", "triton"} & sys.modules.keys()))
+"""
+    command, own_store = [sys.executable, "-c", script], {"SDPA_GRAPH_CACHE_DIR": str(tmp_path)}
+    imported = [subprocess.check_output(command, env=os.environ | own_store) for _ in range(2)]
+    assert [names.split() for names in imported] == [[b"triton"], []]
+
+
+@pytest.mark.parametrize("target", [name for name, x in TARGETS.items() if x.is_nvidia])
+def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target):
+    (binary,) = compile_plan(doubling(target=target)[0]._plan())
+    first = binary.assembly.partition(".entry")[2].partition("{")[2].split()[0]
+    assert (first == "griddepcontrol.wait;") == (target in ("sm_90", "sm_100", "sm_120"))
+    assert TARGETS[target].overlaps_launches == ("griddepcontrol" in binary.assembly)
 
 
 def test_a_kernel_must_also_fit_the_tensor_memory_of_sm_100(monkeypatch):

@@ -55,14 +55,14 @@ class GpuExecutable:
         self._maps = [(each, _encoder(each, base + each.at, value_of)) for each in layout.maps]
         self._launches = [
             self._driver.prepared_launch(
-                self._functions[number],
+                function,
                 value_of(kernel.programs),
                 kernel.binary.threads,
                 kernel.binary.shared_bytes,
                 [base + at for at in kernel.parameters],
-                may_start_early=self._overlaps_launches and number > 0,
+                may_start_early=self._overlaps_launches,
             )
-            for number, kernel in enumerate(layout.kernels)
+            for function, kernel in zip(self._functions, layout.kernels, strict=True)
         ]
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:

@@ -9,9 +9,9 @@ from sdpa_graph.backends.triton.emit import HookSource
 from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
-# The launcher starts a stage while the one before it still runs. So every thread first waits for
-# that one to finish, and with it all earlier ones, and then lets the next stage start in turn.
-_AWAIT_EARLIER_STAGES = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
+# The launcher starts a kernel before the one ahead of it has drained, so every thread first waits
+# for that one. None calls `launch_dependents`: a stage that starts yet earlier slows a long decode.
+_AWAIT_EARLIER_KERNELS = "griddepcontrol.wait;"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Request:
     signature: dict[str, Any]
     attributes: dict[tuple[int, int], Any]
     options: dict[str, int]
-    first_instructions: tuple[str, ...]  # PTX
+    prologue: str  # in PTX
     target: str
 
 
@@ -45,8 +45,10 @@ def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
         "num_stages": stage.pipeline_depth,
         "enable_fp_fusion": False,
     }
-    first = _AWAIT_EARLIER_STAGES if target.overlaps_launches else ()
-    return Request(stage.skeleton, source.text, signature, attributes, options, first, target.name)
+    prologue = _AWAIT_EARLIER_KERNELS if target.overlaps_launches else ""
+    return Request(
+        stage.skeleton, source.text, signature, attributes, options, prologue, target.name
+    )
 
 
 def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:

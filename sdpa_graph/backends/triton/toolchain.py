@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -62,7 +61,7 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
     for name, run in passes.items():
         form = run(form, facts)
         if name == "ptx":
-            form = _starting_with(request.first_instructions, form)
+            form = _with_prologue(form, request.prologue)
         if isinstance(form, str | bytes):  # a module must not outlive its context
             forms[name] = form
     return forms, facts
@@ -79,10 +78,9 @@ def _source(request: Request) -> Any:
     return source_type(skeleton, request.signature | {"K": "constexpr"}, hooks, request.attributes)
 
 
-def _starting_with(instructions: Sequence[str], ptx: str) -> str:
-    """Put here, they reach every warp of every skeleton, and no pass moves a load above them."""
+def _with_prologue(ptx: str, prologue: str) -> str:
+    """Put here, it reaches every warp of every skeleton, and no pass moves a load above it."""
     opening = re.search(r"\.entry [^{]*\{\n", ptx)
     if opening is None:
         raise ValueError("its PTX has no entry")
-    lines = "".join(f"\t{instruction}\n" for instruction in instructions)
-    return ptx[: opening.end()] + lines + ptx[opening.end() :]
+    return f"{ptx[: opening.end()]}\t{prologue}\n{ptx[opening.end() :]}"
