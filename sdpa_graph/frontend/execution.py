@@ -159,22 +159,28 @@ class Execution(LifeCycle):
         handle: int | None,
     ) -> None:
         reshaped = self._reshaped(plan, overrides, (*plan.executables,)) if overrides else None
-        executables = (reshaped or plan).executables
-        addresses, device = (reshaped.signature if reshaped else self._signature()).bind(pack)
+        executables: Mapping[int, Executable]
+        if reshaped is None:
+            signature, executables = self._known_signature or self._signature(), plan.executables
+        else:
+            signature, executables, substitutes = reshaped.signature, reshaped.executables, ()
+        addresses, device = signature.bind(pack)
         if device is None:
             device = next(iter(executables))
         executable = executables.get(device)
         if executable is None:
             raise _wrong_device(plan, device)
 
-        start, home, size = (0, None, 0) if workspace is None else locate(workspace, "workspace")
-        if needed := executable.workspace_bytes:
+        start, needed = 0, executable.workspace_bytes
+        # Locating takes time, and any GPU tensor will do for a plan that needs no workspace.
+        if needed or not (workspace is None or getattr(workspace, "is_cuda", False)):
+            start, home, size = (
+                (0, None, 0) if workspace is None else locate(workspace, "workspace")
+            )
             if size is None:  # an address is only as large as the caller has been told to make it
                 size = self._largest_workspace if reshaped else needed
             if size < needed:
-                executable = self._fitting(
-                    plan, overrides, () if reshaped else substitutes, device, size
-                )
+                executable = self._fitting(plan, overrides, substitutes, device, size)
             if executable.workspace_bytes:
                 _check_workspace(start, home, device)
         executable.run(addresses, start, self._stream(handle, device))

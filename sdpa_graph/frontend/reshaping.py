@@ -109,7 +109,7 @@ class Reshaper:
 
 
 def _compiled_sizes(graph: Graph) -> Iterator[Shape]:
-    """Head counts, page sizes, and what may be a head's size: fusion takes a traced size for a length."""
+    """Head counts, page sizes and possible head sizes. Fusion takes a traced size for a length."""
     for node in graph.nodes:
         if isinstance(node, AttentionNode):
             for port in "qkv":

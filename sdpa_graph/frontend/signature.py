@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,11 +46,8 @@ class Slot:
     is_output: bool
     span_bytes: int
     alignment: int
-    keys: tuple[object, ...]  # that a pack may have it under, in the order that they are tried
-
-    @property
-    def has_own_name(self) -> bool:
-        return isinstance(self.keys[-1], str)
+    uid: int | None
+    has_own_name: bool
 
     def resized(self, value_of: Valuation) -> Self:
         dim, stride = (tuple(map(value_of, x)) for x in (self.tensor.dim, self.tensor.stride))
@@ -83,15 +81,26 @@ class Signature:
         """Each tensor's address by position, and their device if any buffer tells it."""
         addresses: dict[int, int] = {}
         device = witness = None
+        torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         for slot in self.slots:
-            for key in slot.keys:
-                if (buffer := pack.get(key)) is not None:
-                    break
+            if (buffer := pack.get(slot.view)) is None and (buffer := pack.get(slot.uid)) is None:
+                if not slot.has_own_name or (buffer := pack.get(slot.name)) is None:
+                    return self.bind(self._with_twins(pack))
+            # The usual case of `locate`, written out because the calls would take 1.5 us.
+            if (
+                type(buffer) is torch_tensor
+                and (buffer.is_cuda or buffer.is_cpu)
+                and (address := buffer.data_ptr())
+            ):
+                storage, home = buffer.untyped_storage(), buffer.get_device()
+                size = storage.data_ptr() + storage.nbytes() - address
             else:
-                return self.bind(self._with_twins(pack))
-            address, home, size = locate(buffer, slot.label)
-            is_short = size is not None and size < slot.span_bytes
-            if is_short or address <= 0 or address % slot.alignment:
+                address, home, size = locate(buffer, slot.label)
+            if (
+                (size is not None and size < slot.span_bytes)
+                or address <= 0
+                or address % slot.alignment
+            ):
                 raise ValueError(_unfit(slot, address, size))
             addresses[slot.position] = address
             if slot.tensor.is_pass_by_value:
@@ -133,7 +142,7 @@ class Signature:
                 twins.setdefault(_marks(key._inferred), buffer)
         found, missing = {}, []
         for slot in self.slots:
-            for key in slot.keys:
+            for key in (slot.view, slot.uid, slot.name)[: 2 + slot.has_own_name]:
                 if (buffer := pack.get(key)) is not None:
                     break
             else:
@@ -191,7 +200,8 @@ def _slot(graph: Graph, position: int, view: GraphTensor, name: str, uses: Count
         # How far a ragged tensor reaches is known only on the device.
         span_bytes=0 if tensor.is_ragged else tensor.span_bytes,
         alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,
-        keys=(view, tensor.uid, name) if name and uses[name] == 1 else (view, tensor.uid),
+        uid=tensor.uid,
+        has_own_name=bool(name) and uses[name] == 1,
     )
 
 

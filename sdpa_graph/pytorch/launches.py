@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -83,7 +84,6 @@ def _clear(o: torch.Tensor, lse: torch.Tensor) -> None:
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
-    tensors, options, integers = call
     gradients = empty_gradients(call, wanted)
     if not (_has_queries(call) and _has_keys(call)):
         for gradient in gradients.values():
@@ -92,22 +92,40 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
             gradients["d_sinks"] = backward(_with_one_hidden_key(call), ["sinks"])["d_sinks"]
         return gradients
 
-    is_paged = "page_table" in tensors
-    results = dict(gradients)
-    if is_paged:
-        results |= {name: _unpaged_like(call, x) for name, x in _of_keys(gradients).items()}
-    else:  # the tuned kernels compute all three
-        results = empty_gradients(call, [name for name in "qkv" if name not in wanted]) | results
     for name, side in (("d_q", "q"), ("d_k", "kv"), ("d_v", "kv")):
-        if f"cu_seqlens_{side}" in tensors and name in gradients:
+        if f"cu_seqlens_{side}" in call.tensors and name in gradients:
             gradients[name].zero_()
+    tensors, options, integers = _with_gradients(call, gradients)
+    _BACKWARD(options, tensors, integers, options.backend)
+    if "page_table" in tensors:
+        for name, pages in _of_keys(gradients).items():
+            _add_to_pages(pages.zero_(), tensors[name], tensors["page_table"])
+    return gradients
+
+
+def backward_builder(call: Call, wanted: Sequence[str]) -> Callable[[], object]:
+    """Builds, on any thread, the backward that a forward call is most likely to be followed by."""
+    if not (_has_queries(call) and _has_keys(call)):
+        return lambda: None
+    o, lse = empty_results(call)
+    call = call._replace(tensors=call.tensors | {"o": o, "lse": lse, "d_o": o})
+    tensors, options, integers = _with_gradients(call, empty_gradients(call, wanted))
+    return partial(_BACKWARD.launch_for, options, tensors, integers, options.backend)
+
+
+def _with_gradients(call: Call, gradients: Tensors) -> Call:
+    """As the backward graph takes it."""
+    tensors, options, integers = call
+    if "page_table" in tensors:
+        results = gradients | {
+            name: _unpaged_like(call, x) for name, x in _of_keys(gradients).items()
+        }
+    else:  # the tuned kernels compute all three
+        unwanted = [name for name in "qkv" if gradient_name(name) not in gradients]
+        results = empty_gradients(call, unwanted) | gradients
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    _BACKWARD(options, _in_rows(tensors) | results, integers, options.backend)
-    if is_paged:
-        for name, pages in _of_keys(gradients).items():
-            _add_to_pages(pages.zero_(), results[name], tensors["page_table"])
-    return gradients
+    return Call(_in_rows(tensors) | results, options, integers)
 
 
 def _has_queries(call: Call) -> bool:

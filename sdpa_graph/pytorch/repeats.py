@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch import launches, ops, tracing
+from sdpa_graph.pytorch import foresight, launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
 from sdpa_graph.pytorch.call import Call, Options, Results, captured_name
 from sdpa_graph.pytorch.ops import PLAIN_TENSORS
@@ -96,7 +96,7 @@ def attend(arguments: tuple[Any, ...]) -> Results:
     if repeat is not None:
         located, forward = [x.data_ptr() for x in call.tensors.values()], repeat.forward
         return form.restore(*ops.attend(call, lambda _: forward(located)))
-    results = ops.attend(call)
+    results = foresight.attend(call)
     if key is not None and not ops.needs_dispatcher(call.tensors.values()):
         _remember(key, inputs, call, form, results)
     return form.restore(*results)

@@ -1,12 +1,13 @@
 """One plan serves many shapes: the Hopper plans are checked against a stand-in for the driver."""
 
 import random
+import threading
 
 import pytest
 import torch
 
 import sdpa_graph
-from sdpa_graph.pytorch import cache, graphs, launches, planning
+from sdpa_graph.pytorch import cache, foresight, graphs, launches, planning, repeats
 from sdpa_graph.pytorch.arguments import prepare
 from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
 from tests.support.recording_driver import RecordingDriver
@@ -122,6 +123,30 @@ def test_replayed_plans_give_right_results(backend, device):
         k, v = randn(2, batch, 1, keys, 64, device=device)
         options = {"is_causal": True, "alignment": "bottom_right", "window": (80, None)}
         assert_matches_float64(q, k, v, backend, **options)
+
+
+@on(INTERPRETER, GPU)
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_recorded_forward_builds_its_backward_on_another_thread(
+    backend, device, is_recorded, monkeypatch
+):
+    threads = []
+
+    def declare(*arguments):
+        threads.append(threading.current_thread())
+        graphs.backward(*arguments)
+
+    monkeypatch.setattr(launches, "_BACKWARD", cache.CachedGraph(declare))
+    monkeypatch.setattr(foresight, "_foreseen", set())
+    monkeypatch.setattr(repeats, "_repeats", {})
+    q, k, v = (randn(2, 2, 20, 64, device=device) for _ in "qkv")
+    with torch.set_grad_enabled(is_recorded):
+        sdpa_graph.attention(q, k, v, backend=backend)
+    assert len(threads) == is_recorded
+    assert threading.current_thread() not in threads
+    o = sdpa_graph.attention(q, k, v, backend=backend)
+    torch.autograd.grad(o, (q, k, v), torch.ones_like(o))
+    assert len(threads) == 1
 
 
 @pytest.mark.gpu
