@@ -15,7 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 import sdpa_graph
 from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
-from sdpa_graph.bench.entrants import Entrant, Launch, Refusal, find_cudnn
+from sdpa_graph.bench.entrants import GraphEntrant
+from sdpa_graph.bench.machine import find_cudnn
+from sdpa_graph.bench.results import Refusal
 from sdpa_graph.bench.workload import OPERANDS, Workload
 from sdpa_graph.terminal import ABSENT, new_table, print_table
 
@@ -46,10 +48,11 @@ def padded_for_cudnn(case, operands):
     return Case(case.kind, shape), {port: F.pad(x, (0, padding)) for port, x in operands.items()}
 
 
-def measure(built, operands):
+def measure(plans, operands):
+    built = plans[0]
     kind, shape = built.case.kind, built.case.shape
     workload = Workload(shape, kind.dtype, operands)
-    return workload.errors(Launch(built, workload.inputs(kind)).fresh_outputs())
+    return workload.errors(built(workload.inputs(kind)).fresh_outputs())
 
 
 def compare(layers, ours, cudnn):
@@ -62,7 +65,7 @@ def compare(layers, ours, cudnn):
             built = ours.build(case)
             if isinstance(built, Refusal):
                 raise SystemExit(f"layer {layer}, {case}: {built.reason}")
-            family, errors = built.graph.get_plan_name_at_index(0), measure(built, operands)
+            family, errors = built[0].graph.get_plan_name_at_index(0), measure(built, operands)
             all_finite &= all(map(math.isfinite, errors.values()))
 
             their_case, their_operands = padded_for_cudnn(case, operands)
@@ -99,7 +102,7 @@ def main(
 
     print("on", torch.cuda.get_device_name() if on_gpu else "the CPU")
     cudnn = find_cudnn() if on_gpu else Refusal("it needs a GPU")
-    if not compare(layers, Entrant(sdpa_graph, backend=backend), cudnn):
+    if not compare(layers, GraphEntrant(sdpa_graph, backend=backend), cudnn):
         raise SystemExit("a result is not finite")
 
 

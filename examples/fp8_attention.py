@@ -10,7 +10,8 @@ import torch
 import sdpa_graph
 from sdpa_graph import data_type
 from sdpa_graph.bench.cases import Mask, Pass, Shape
-from sdpa_graph.bench.workload import Workload, error_limit, random_operands
+from sdpa_graph.bench.results import error_limit
+from sdpa_graph.bench.workload import Workload, random_operands
 
 HAS_GPU = torch.cuda.is_available()
 SHAPE = Shape(

@@ -1,92 +1,150 @@
-"""The libraries that take part, each driven through the same calls."""
+"""What the race asks of a library, and the two that are driven through cuDNN frontend's API."""
 
-import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from sdpa_graph.backends.torch_interop import torch_dtype
-from sdpa_graph.bench.cases import Case
-from sdpa_graph.bench.graphs import declare
+from sdpa_graph.bench import ports, storage
+from sdpa_graph.bench.cases import Case, Pass
+from sdpa_graph.bench.graphs import CALLBACK_VARIANTS, declare
+from sdpa_graph.bench.results import Refusal
 
 # All ones is a NaN in every float format that a case uses.
 POISON_BYTE = 0xFF
 
 
+class Launch:
+    """A case bound to its inputs. Call it to run, which gives the outputs by port."""
+
+    plan: str | None = None
+    workspace_bytes: int | None = None  # None for a library that allocates its own
+
+    def __init__(self, run: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._run = run
+
+    def __call__(self) -> Mapping[str, Tensor]:
+        return self._run()
+
+    def fresh_outputs(self) -> Mapping[str, Tensor]:
+        return self()
+
+
+# One way for a library to run a case. It takes the inputs by port.
+Built = Callable[[Mapping[str, Tensor]], Launch]
+
+
+class Entrant(Protocol):
+    @property
+    def versions(self) -> Mapping[str, str]: ...
+
+    def build(self, case: Case) -> Sequence[Built] | Refusal:
+        """The ways that it offers, of which the fastest is raced. This leaves the GPU idle."""
+
+
 @dataclass(frozen=True)
-class Refusal:
-    """Why an entrant, or one of its graphs, is missing from a comparison."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Built:
-    """One entrant's graph for a case, ready to run."""
-
+class GraphPlan:
     api: ModuleType
     handle: object
     case: Case
     graph: Any
     tensors: Mapping[str, Any]
+    index: int
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> "GraphLaunch":
+        return GraphLaunch(self, inputs)
 
 
-class Entrant:
+class GraphLaunch(Launch):
+    """It has outputs and workspace of its own."""
+
+    def __init__(self, built: GraphPlan, inputs: Mapping[str, Tensor]) -> None:
+        case, graph, device = built.case, built.graph, inputs["q"].device
+        self._built = built
+        self._outputs = {
+            port: storage.allocate(case.shape, case.kind.dtype, port, device)
+            for port in ports.outputs(case)
+        }
+        self.plan = graph.get_plan_name_at_index(built.index)
+        self.workspace_bytes = graph.get_workspace_size_plan_at_index(built.index)
+        self.workspace = torch.empty(self.workspace_bytes or 1, dtype=torch.uint8, device=device)
+        self.pack = {built.tensors[port]: x for port, x in {**inputs, **self._outputs}.items()}
+        super().__init__(self._execute)
+
+    def _execute(self) -> Mapping[str, Tensor]:
+        built = self._built
+        if self.workspace.is_cuda:
+            built.api.set_stream(built.handle, torch.cuda.current_stream().cuda_stream)
+        built.graph.execute_plan_at_index(self.pack, self.workspace, built.index, built.handle)
+        return self._outputs
+
+    def fresh_outputs(self) -> Mapping[str, Tensor]:
+        """Runs over outputs full of NaN, so that an element left unwritten shows."""
+        for output in self._outputs.values():
+            output.view(torch.uint8).fill_(POISON_BYTE)
+        return self()
+
+
+class GraphEntrant:
+    """sdpa_graph, with the plan that it would choose."""
+
     def __init__(self, api: ModuleType, **graph_options: object) -> None:
         self.api = api
         self._handle = api.create_handle()
         self._graph_options = graph_options
 
-    def build(self, case: Case) -> Built | Refusal:
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return {}
+
+    def build(self, case: Case) -> Sequence[GraphPlan] | Refusal:
         api = self.api
         try:
             graph, tensors = declare(api, case, handle=self._handle, **self._graph_options)
-            graph.build([api.heur_mode.A, api.heur_mode.FALLBACK])
+            indices = self._build_plans(graph, case)
         except (api.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            return Refusal(str(error).strip())
-        return Built(api, self._handle, case, graph, tensors)
+            return Refusal.of(error)
+        return [*map(partial(GraphPlan, api, self._handle, case, graph, tensors), indices)]
+
+    def _build_plans(self, graph: Any, case: Case) -> list[int]:
+        graph.build([self.api.heur_mode.FALLBACK if case.is_portable else self.api.heur_mode.A])
+        return [0]
 
 
-def find_cudnn() -> Entrant | Refusal:
-    if not torch.cuda.is_available():
-        return Refusal("no GPU")
-    try:
-        return Entrant(importlib.import_module("cudnn"))
-    except ModuleNotFoundError:
-        return Refusal("not installed (pip install nvidia-cudnn-frontend)")
-    except (ImportError, OSError, RuntimeError) as error:
-        return Refusal(f"failed to load: {error}")
+class Cudnn(GraphEntrant):
+    """It offers the first plan of its heuristics, and the second where that can come close."""
 
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return {"cuDNN": self.api.backend_version_string(), "cuDNN frontend": self.api.__version__}
 
-class Launch:
-    """A built graph bound to inputs, with outputs and workspace of its own. Call it to run."""
+    def build(self, case: Case) -> Sequence[GraphPlan] | Refusal:
+        if case.shape.variant in CALLBACK_VARIANTS:
+            return Refusal("it has no mask_mod, and derives no gradient of a score_mod")
+        if case.shape.has_fp8_cache:
+            return Refusal("it needs Q in the type of K and V")
+        return super().build(case)
 
-    def __init__(self, built: Built, inputs: Mapping[str, Tensor]) -> None:
-        case, device = built.case, inputs["q"].device
-        self._built = built
-        self.outputs = {
-            port: torch.empty(
-                case.shape.dims(port), dtype=torch_dtype(case.dtype(port)), device=device
-            )
-            for port in case.kind.outputs
-        }
-        self.workspace_bytes: int = built.graph.get_workspace_size()
-        self._workspace = torch.empty(self.workspace_bytes or 1, dtype=torch.uint8, device=device)
-        self._pack = {built.tensors[port]: x for port, x in {**inputs, **self.outputs}.items()}
-
-    def __call__(self) -> None:
-        built = self._built
-        if self._workspace.is_cuda:
-            built.api.set_stream(built.handle, torch.cuda.current_stream().cuda_stream)
-        built.graph.execute(self._pack, self._workspace, handle=built.handle)
-
-    def fresh_outputs(self) -> dict[str, Tensor]:
-        """Runs over outputs full of NaN, so that an element left unwritten shows."""
-        for output in self.outputs.values():
-            output.view(torch.uint8).fill_(POISON_BYTE)
-        self()
-        return self.outputs
+    def _build_plans(self, graph: Any, case: Case) -> list[int]:
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([self.api.heur_mode.A, self.api.heur_mode.FALLBACK])
+        graph.check_support()
+        wanted = 2 if case.shape.is_decoding or case.kind is Pass.FP8_FORWARD else 1
+        built: list[int] = []
+        reason = "its heuristics offer no plan"
+        for index in range(graph.get_execution_plan_count()):
+            if len(built) == wanted:
+                break
+            try:
+                graph.build_plan_at_index(index)
+                built.append(index)
+            except (self.api.cudnnGraphNotSupportedError, RuntimeError) as error:
+                reason = str(error)
+        if not built:
+            raise RuntimeError(reason)
+        return built

@@ -1,95 +1,184 @@
-"""Builds every case for both entrants, then times and checks them side by side."""
+"""Builds a case for each entrant, then times and checks them side by side."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from sdpa_graph.bench import timing
-from sdpa_graph.bench.cases import Case, Shape
-from sdpa_graph.bench.entrants import Built, Entrant, Launch, Refusal
-from sdpa_graph.bench.graphs import compiling_in_background
-from sdpa_graph.bench.workload import Workload, error_limit, random_operands
+import torch
+from torch import Tensor
+
+from sdpa_graph.bench import dropout, timing
+from sdpa_graph.bench.cases import Case, Mask, Pass, Shape, Variant
+from sdpa_graph.bench.crew import Turn
+from sdpa_graph.bench.entrants import Built, GraphPlan, Launch
+from sdpa_graph.bench.machine import Machine
+from sdpa_graph.bench.results import FLASH, FLASH_3, OURS, Entry, Refusal, Result, Row
+from sdpa_graph.bench.workload import Workload, random_operands
 from sdpa_graph.nodes.dtypes import DataType
 
-OURS, CUDNN = "sdpa_graph", "cuDNN"
+_COPY = "copy"
+# Between two reads of a byte of cache, decoding reads this many times what the GPU's L2 holds.
+_L2_TURNOVERS = 4
+_FEWEST_DECODING_STEPS = 8  # in a replay, since one step takes little longer than starting it
+_WARM_UP_SHAPE = Shape(2, 4, 2, 2048, 128, Mask.CAUSAL, 128**-0.5)
 
 
 @dataclass(frozen=True)
-class Result:
-    milliseconds: float | None  # None if nothing was timed
-    errors: Mapping[str, float]
-    workspace_bytes: int
+class _Runner:
+    launches: Sequence[Launch]
+    stopwatch: timing.Stopwatch | None
+    workload: Workload
+    input_bytes: int
 
-
-@dataclass(frozen=True)
-class Row:
-    case: Case
-    family: str | None  # of the kernels that sdpa_graph ran
-    results: Mapping[str, Result]
-    refusals: Mapping[str, Refusal]
-
-    def tflops(self, entrant: str) -> float | None:
-        milliseconds = self.results[entrant].milliseconds if entrant in self.results else None
-        return milliseconds and self.case.flop / milliseconds / 1e9
-
-    @property
-    def speedup(self) -> float | None:
-        ours, theirs = self.tflops(OURS), self.tflops(CUDNN)
-        return ours / theirs if ours and theirs else None
-
-    @property
-    def failures(self) -> list[str]:
-        """What makes the row void. cuDNN may refuse a case, and is not held to its amaxes."""
-        failures = [f"{OURS} did not run"] if OURS in self.refusals else []
-        for entrant, result in self.results.items():
-            for port, error in result.errors.items():
-                limit = error_limit(self.case.kind, port)
-                is_judged = entrant == OURS or not port.startswith("amax")
-                if is_judged and not error <= limit:
-                    failures.append(f"{entrant}'s {port} has error {error:.3g}, limit {limit}")
-        return failures
+    def result(self, milliseconds: float | None) -> Result:
+        launch = self.launches[0]
+        outputs, workspace = launch.fresh_outputs(), launch.workspace_bytes
+        peak = None if workspace is None else self.input_bytes + _bytes(outputs) + workspace
+        return Result(milliseconds, self.workload.errors(outputs), launch.plan, workspace, peak)
 
 
 class Race:
-    def __init__(
-        self, cases: Sequence[Case], ours: Entrant, cudnn: Entrant | Refusal, device: str
-    ) -> None:
-        self._device = device
+    def __init__(self, machine: Machine, turn: Turn) -> None:
+        self._machine, self._turn = machine, turn
+        self._device = machine.engine.device
         # Forward and backward of one shape are neighbours, and share the float64 work.
         self._workload = lru_cache(maxsize=1)(self._make_workload)
-        with compiling_in_background(cases) if device != "cpu" else nullcontext():
-            theirs = {
-                case: cudnn if isinstance(cudnn, Refusal) else cudnn.build(case) for case in cases
-            }
-        self._graphs = {case: {OURS: ours.build(case), CUDNN: theirs[case]} for case in cases}
+        self._build = lru_cache(maxsize=2 * len(machine.entrants))(self._make_ways)
 
-    def run(self, case: Case, rounds: int) -> Row:
+    def run(self, entry: Entry, rounds: int) -> Row:
         """With no rounds, it only checks."""
-        graphs = self._graphs[case]
-        workload = self._workload(case.shape, case.kind.dtype)
-        inputs = workload.inputs(case.kind)
-        launches = {name: Launch(g, inputs) for name, g in graphs.items() if isinstance(g, Built)}
-        timed = launches if rounds else {}
-        stopwatches = {name: timing.cuda_graph_stopwatch(run) for name, run in timed.items()}
-        times = timing.interleaved_medians(stopwatches, rounds)
-        # Checked after the timing, when the workspace holds what earlier launches left in it.
-        results = {
-            name: Result(times.get(name), workload.errors(run.fresh_outputs()), run.workspace_bytes)
-            for name, run in launches.items()
-        }
-        ours = graphs[OURS]
-        family = ours.graph.get_plan_name_at_index(0) if isinstance(ours, Built) else None
-        refusals = {name: g for name, g in graphs.items() if isinstance(g, Refusal)}
-        return Row(case, family, results, refusals)
+        ways = {name: self._build(name, entry.case) for name in (OURS, *entry.peers)}
+        with self._on_gpu():
+            return self._race(entry.case, ways, rounds)
+
+    def warm_up(self) -> None:
+        """Loads what a first case would load during its turn. It takes none, so time nothing."""
+        with torch.cuda.stream(timing.capturing_stream()):
+            for kind in Pass:
+                case = Case(kind, _WARM_UP_SHAPE)
+                workload = self._workload(case.shape, kind.dtype)
+                inputs = workload.inputs(kind)
+                workload.errors({"o": inputs["q"]})
+                for name in self._machine.entrants.keys() & {FLASH, FLASH_3}:
+                    self._runner(name, case, self._build(name, case), workload, [inputs], True)
+        torch.cuda.synchronize()
 
     def stage_microseconds(self, case: Case) -> dict[str, float]:
-        ours = self._graphs[case][OURS]
-        if isinstance(ours, Refusal):
+        """The profiler slows every launch that follows it, so this process may time no more."""
+        ways = self._build(OURS, case)
+        if isinstance(ways, Refusal):
             return {}
-        launch = Launch(ours, self._workload(case.shape, case.kind.dtype).inputs(case.kind))
+        (ours,) = ways
+        assert isinstance(ours, GraphPlan)
         stages = [stage.name for stage in ours.graph._plan().stages]
-        return timing.stage_microseconds(launch, stages)
+        with self._on_gpu():
+            launch = ours(self._workload(case.shape, case.kind.dtype).inputs(case.kind))
+            return timing.stage_microseconds(launch, stages)
 
-    def _make_workload(self, shape: Shape, dtype: DataType) -> Workload:
-        return Workload(shape, dtype, random_operands(shape, self._device))
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        if self._device == "cpu":
+            yield
+            return
+        with self._turn, torch.cuda.stream(timing.capturing_stream()):
+            yield
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+    def _race(self, case: Case, ways: Mapping[str, Sequence[Built] | Refusal], rounds: int) -> Row:
+        workload = self._workload(case.shape, case.kind.dtype)
+        inputs = workload.inputs(case.kind)
+        is_cached = case.shape.is_decoding and self._device != "cpu"
+        input_sets = _rotation(case, inputs) if is_cached else [inputs]
+        entered = {
+            name: self._runner(name, case, offered, workload, input_sets, is_timed=rounds > 0)
+            for name, offered in ways.items()
+        }
+        runners = {name: x for name, x in entered.items() if isinstance(x, _Runner)}
+        refusals = {name: x for name, x in entered.items() if isinstance(x, Refusal)}
+        stopwatches = {name: x.stopwatch for name, x in runners.items() if x.stopwatch}
+        if rounds and case.shape.is_decoding:
+            stopwatches[_COPY] = timing.copy_stopwatch(self._device)
+        times = timing.interleaved_medians(stopwatches, rounds)
+        copy_rate = timing.COPY_TRAFFIC_BYTES / times[_COPY] * 1e3 if _COPY in times else None
+        # Checked after the timing, when the workspace holds what earlier launches left in it.
+        results = {name: runner.result(times.get(name)) for name, runner in runners.items()}
+        return Row(case, results, refusals, copy_rate)
+
+    def _make_ways(self, name: str, case: Case) -> Sequence[Built] | Refusal:
+        entrant = self._machine.entrants[name]
+        try:
+            return entrant if isinstance(entrant, Refusal) else entrant.build(case)
+        except Exception as error:  # a peer may raise anything
+            return Refusal.of(error)
+
+    def _make_workload(self, shape: Shape, dtype: DataType, kept: Tensor | None = None) -> Workload:
+        return Workload(shape, dtype, random_operands(shape, self._device), kept)
+
+    def _runner(
+        self,
+        name: str,
+        case: Case,
+        ways: Sequence[Built] | Refusal,
+        workload: Workload,
+        input_sets: Sequence[Mapping[str, Tensor]],
+        is_timed: bool,
+    ) -> _Runner | Refusal:
+        """The fastest of an entrant's ways. Some only refuse a case when they are called."""
+        if isinstance(ways, Refusal):
+            return ways
+        runners, refusal = [], Refusal("it offers no way")
+        try:
+            if case.shape.variant is Variant.DROPOUT:
+                workload = self._with_own_dropout(name, case, input_sets[0])
+                input_sets = [workload.inputs(case.kind)]
+        except Exception as error:
+            return Refusal.of(error)
+        for way in ways:
+            try:
+                runners.append(_ready(case, way, workload, input_sets, is_timed))
+            except Exception as error:
+                refusal = Refusal.of(error)
+        if len(runners) > 1:
+            return min(runners, key=lambda runner: runner.stopwatch() if runner.stopwatch else 0)
+        return runners[0] if runners else refusal
+
+    def _with_own_dropout(self, name: str, case: Case, inputs: Mapping[str, Tensor]) -> Workload:
+        """Backward is held to the mask of the same entrant's forward pass."""
+        forward = replace(case, kind=Pass.BF16_FORWARD)
+        ways = self._build(name, forward)
+        if isinstance(ways, Refusal):
+            raise RuntimeError(ways.reason)
+        inputs = {port: x for port, x in inputs.items() if port not in ("o", "dO", "stats")}
+        kept = dropout.kept_scores(case.shape, ways[0], inputs)
+        return self._make_workload(case.shape, case.kind.dtype, kept)
+
+
+def _rotation(case: Case, inputs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """A model's other layers push each cache out of L2, so decoding rotates among copies."""
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    others = math.ceil(_L2_TURNOVERS * l2_bytes / case.cache_bytes) - 1
+    copies = ({port: inputs[port].clone() for port in ("k", "v")} for _ in range(others))
+    return [inputs, *(inputs | cache for cache in copies)]
+
+
+def _ready(
+    case: Case,
+    way: Built,
+    workload: Workload,
+    input_sets: Sequence[Mapping[str, Tensor]],
+    is_timed: bool,
+) -> _Runner:
+    launches, stopwatch = [*map(way, input_sets)], None
+    for launch in launches:
+        launch()
+    if is_timed:
+        laps = math.ceil(_FEWEST_DECODING_STEPS / len(launches)) if case.shape.is_decoding else 1
+        stopwatch = timing.cuda_graph_stopwatch(launches * laps)
+    return _Runner(launches, stopwatch, workload, _bytes(input_sets[0]))
+
+
+def _bytes(tensors: Mapping[str, Tensor]) -> int:
+    return sum(x.nbytes for x in tensors.values())

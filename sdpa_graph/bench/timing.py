@@ -1,9 +1,11 @@
 """Times launches on the GPU."""
 
+import math
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
@@ -11,24 +13,38 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 # Each reading of a stopwatch runs the work and gives the milliseconds that one launch took.
 Stopwatch = Callable[[], float]
 
-_READING_MILLISECONDS = 15.0
-_MIN_REPLAYS, _MAX_REPLAYS = 3, 200
-_PROFILED_LAUNCHES = 7
+# What `copy_stopwatch` reads and writes together, which is far more than any cache holds.
+COPY_TRAFFIC_BYTES = 2**30
+
+_READING_MILLISECONDS = 10.0
+_MAX_REPLAYS = 200
+_PROFILED_LAUNCHES = 5
 
 
-def cuda_graph_stopwatch(launch: Callable[[], None]) -> Stopwatch:
-    graph = _captured(launch)
+def cuda_graph_stopwatch(launches: Sequence[Callable[[], object]]) -> Stopwatch:
+    """The launches have run before, and replay one after another."""
+    graph = _captured(launches)
+    return _stopwatch(graph.replay, len(launches))
 
-    def replay(count: int) -> float:
-        # An untimed replay keeps the GPU busy while the timed ones are queued.
-        return _replayed_milliseconds(graph, 1, count)
 
-    count = min(max(round(_READING_MILLISECONDS / replay(1)), _MIN_REPLAYS), _MAX_REPLAYS)
-    return lambda: replay(count)
+def copy_stopwatch(device: str) -> Stopwatch:
+    source = torch.randint(256, (COPY_TRAFFIC_BYTES // 2,), dtype=torch.uint8, device=device)
+    target = source.clone()
+    return _stopwatch(lambda: target.copy_(source), 1)
+
+
+def _stopwatch(work: Callable[[], object], launches: int) -> Stopwatch:
+    once = _milliseconds(work, 0, 1)
+    if once < _READING_MILLISECONDS:
+        once = _milliseconds(work, 1, 1)  # the first also had to send the graph to the GPU
+    count = min(max(round(_READING_MILLISECONDS / once), 1), _MAX_REPLAYS)
+    # An untimed run keeps the GPU busy while the timed ones are queued. A long one has no need.
+    return lambda: _milliseconds(work, int(count > 1), count) / launches
 
 
 def gpu_milliseconds(launch: Callable[[], None], warmup: int, repeat: int) -> float:
-    return _replayed_milliseconds(_captured(launch), warmup, repeat)
+    launch()
+    return _milliseconds(_captured([launch]).replay, warmup, repeat)
 
 
 def host_milliseconds(launch: Callable[[], None], warmup: int, repeat: int) -> float:
@@ -44,51 +60,71 @@ def host_milliseconds(launch: Callable[[], None], warmup: int, repeat: int) -> f
     return (finish(repeat) - start) * 1e3 / repeat
 
 
-def _captured(launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def _captured(launches: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     """Replaying a CUDA graph leaves the host's time out."""
-    launch()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        launch()
+    with torch.cuda.stream(capturing_stream()):
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than a race.
+        graph.capture_begin()
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph.capture_end()
     return graph
 
 
-def _replayed_milliseconds(graph: torch.cuda.CUDAGraph, untimed: int, timed: int) -> float:
+@cache
+def capturing_stream() -> torch.cuda.Stream:
+    """Autograd runs backward where forward ran, so such a forward pass belongs here too."""
+    return torch.cuda.Stream()
+
+
+def _milliseconds(work: Callable[[], object], untimed: int, timed: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(untimed):
-        graph.replay()
+        work()
     start.record()
     for _ in range(timed):
-        graph.replay()
+        work()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / timed
 
 
 def interleaved_medians(stopwatches: Mapping[str, Stopwatch], rounds: int) -> dict[str, float]:
-    """Entrants take turns, in alternating order, because a card slows as it heats."""
-    order = list(stopwatches)
+    """Entrants take turns, there and back and then from the next, as a card slows when it heats."""
+    order = deque(stopwatches)
     readings: dict[str, list[float]] = {name: [] for name in order}
-    for _ in range(rounds):
+    for number in range(rounds):
         for name in order:
             readings[name].append(stopwatches[name]())
         order.reverse()
+        order.rotate(-(number % 2))
     return {name: statistics.median(values) for name, values in readings.items()}
 
 
-def stage_microseconds(launch: Callable[[], None], stages: Sequence[str]) -> dict[str, float]:
+def stage_microseconds(launch: Callable[[], object], stages: Sequence[str]) -> dict[str, float]:
     """Each stage's median kernel time. Empty if the profiler sees no kernels."""
     launch()
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(_PROFILED_LAUNCHES):
             launch()
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() or () if event.device_type == DeviceType.CUDA]
-    kernels.sort(key=lambda event: event.time_range.start)
-    durations = [(event.name, float(event.time_range.elapsed_us())) for event in kernels]
-    return medians_by_stage(durations, stages, _PROFILED_LAUNCHES)
+    spans = [(event.time_range.start, event.time_range.end, event.name) for event in kernels]
+    return medians_by_stage(added_times(spans), stages, _PROFILED_LAUNCHES)
+
+
+def added_times(spans: Sequence[tuple[float, float, str]]) -> list[tuple[str, float]]:
+    """From (start, end, name). A kernel may start early and wait for the last, which is free."""
+    times, busy_until = [], -math.inf
+    for start, end, name in sorted(spans):
+        times.append((name, max(end - max(start, busy_until), 0.0)))
+        busy_until = max(busy_until, end)
+    return times
 
 
 def medians_by_stage(

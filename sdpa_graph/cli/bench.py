@@ -1,15 +1,19 @@
-"""`sdpa-graph bench`: a race against cuDNN, or a stand-in for CK's runner."""
+"""`sdpa-graph bench`: a race against cuDNN, the board, or a stand-in for CK's runner."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import sdpa_graph
+from sdpa_graph.bench.board.rows import Group, board
 from sdpa_graph.bench.cases import Case, Mask, Pass
 from sdpa_graph.bench.ck.flags import FLAGS, read_flags
 from sdpa_graph.bench.ck.graphs import Declaration
@@ -19,6 +23,7 @@ from sdpa_graph.bench.options import HEAD_SIZE, HEADS, ROUNDS, TOKENS, RaceOptio
 from sdpa_graph.cli.exits import FAILED, UNUSABLE, check_outputs, reporting_failures, stop, writing
 from sdpa_graph.cli.options import BackendName, OneTarget, ProcessorCount, chosen_backend
 from sdpa_graph.explain.tables import print_plan
+from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.terminal import say
 
@@ -26,7 +31,7 @@ CK_HELP = "**CK's flags**, with their defaults:\n\n" + "\n".join(
     f"- `-{name}={flag.default}`: {flag.meaning}" for name, flag in FLAGS.items()
 )
 
-_RACE, _CK = "The race against cuDNN", "CK's runner"
+_RACE, _BOARD, _CK = "The race against cuDNN", "The board", "CK's runner"
 
 
 def _count(help: str, default: object) -> Any:
@@ -35,10 +40,10 @@ def _count(help: str, default: object) -> Any:
     )
 
 
-def _choices(option: str, kind: type[StrEnum]) -> Any:
+def _choices(option: str, kind: type[StrEnum], panel: str = _RACE) -> Any:
     help = f"One of {', '.join(kind)}. Repeatable."
     return typer.Option(
-        option, metavar="NAME", help=help, show_default="all", rich_help_panel=_RACE
+        option, metavar="NAME", help=help, show_default="all", rich_help_panel=panel
     )
 
 
@@ -93,61 +98,116 @@ def bench(
     stages: Annotated[
         bool, typer.Option("--stages", help="Also time each stage.", rich_help_panel=_RACE)
     ] = False,
+    is_board: Annotated[
+        bool,
+        typer.Option(
+            "--board",
+            help="Run the board. It also takes --rounds and --stages.",
+            rich_help_panel=_BOARD,
+        ),
+    ] = False,
+    groups: Annotated[list[Group] | None, _choices("--group", Group, _BOARD)] = None,
+    chart_path: Annotated[
+        Path | None,
+        typer.Option(
+            "--chart", metavar="OUT", help="Draw it here, as SVG.", rich_help_panel=_BOARD
+        ),
+    ] = None,
 ) -> None:
     """Time attention, and check it against float64. With no GPU, only check.
 
     By default it races cuDNN, in bf16 and FP8. Given flags of Composable Kernel's (CK's) backward
     runner, such as `-b=2 -h=8 -s=512 -mask=b:128,0`, it runs that problem and reports as CK does.
 
+    With `--board` it races every kind of attention against every peer that is installed.
+
     Exits with 1 if a result is wrong.
     """
     race = RaceOptions(passes, masks, tokens, heads, kv_heads, head_size, rounds, stages)
     sweep = _sizes("--batch", batches), _sizes("--length", lengths)
     is_forward = forward or splits is not None
-    is_ck = bool(words or is_forward or (plan_only and not race.given))
+    is_ck = bool(words or is_forward or (plan_only and not (race.given or is_board)))
     is_timed = not plan_only and chosen_backend(backend, "reference") == "triton"
+    if (groups or chart_path) and not is_board:
+        stop(f"{'--group' if groups else '--chart'} needs --board", UNUSABLE)
+    if chart_path and chart_path.suffix.lower() != ".svg":
+        stop(f"--chart draws SVG, so {chart_path} needs to end in .svg", UNUSABLE)
+    if is_board and (is_ck or any(sweep) or set(race.given) - {"--rounds", "--stages"}):
+        stop("--board has rows of its own: choose among them with --group", UNUSABLE)
     if is_ck and race.given:
         stop(f"{race.given[0]} belongs to the race, and does not go with CK's runner", UNUSABLE)
     if (target or sm_count) and not plan_only:
         stop("--target and --sm-count need --plan-only: a run uses the GPU present", UNUSABLE)
+    is_small = not (is_timed or plan_only)
     try:
         if is_ck:
             request = make_request(read_flags(words or ()), *sweep, is_forward, splits, json_path)
             json_path = request.json_path
+        elif is_board:
+            rows = board(groups or [*Group], is_small)
+            cases = [entry.case for entries in rows.values() for entry in entries]
         else:
-            cases = race.cases(*sweep, is_small=not (is_timed or plan_only))
+            cases = race.cases(*sweep, is_small)
     except ValueError as error:
         stop(str(error), UNUSABLE)
 
     if plan_only:
-        if json_path or backend or rounds or stages:
+        if json_path or chart_path or backend or rounds or stages:
             stop("--plan-only runs nothing, so it has no back end, timings or JSON", UNUSABLE)
         aim = {"target": target and str(target), "sm_count": sm_count, "backend": "triton"}
         with reporting_failures("bench"):
             _print_plans(_ck_graphs(request, aim) if is_ck else _race_graphs(cases, aim))
         return
-    if not is_timed and (stages or (is_ck and not request.validates)):
+    needs_timing = stages or chart_path or {Group.HOST, Group.BUILD} & {*(groups or ())}
+    if not is_timed and (needs_timing or (is_ck and not request.validates)):
         stop("only the triton back end, on a GPU, can be timed: try --plan-only", FAILED)
-    check_outputs([json_path], [])
+    if chart_path and not find_spec("matplotlib"):
+        stop("--chart needs matplotlib: pip install 'sdpa_graph[bench]'", FAILED)
+    check_outputs([json_path, chart_path], [])
 
-    from sdpa_graph.bench import command
+    from sdpa_graph.bench.board.command import run_board
     from sdpa_graph.bench.ck.command import run_request
+    from sdpa_graph.bench.command import run_race
     from sdpa_graph.harness.launch import Engine
 
     engine = Engine.named(chosen_backend(backend, "reference"))
-    with reporting_failures("bench"):
+    with reporting_failures("bench"), _saving(json_path) as save:
         if is_ck:
             is_right, results = run_request(request, engine)
+            save(results)
+        elif is_board:
+            is_right = run_board(engine, rows, rounds or ROUNDS, stages, save, chart_path)
         else:
             for case in cases:
                 engine.check_room(declare(sdpa_graph, case)[0]._inferred())
-            machine = command.find_machine(engine)
-            is_right, results = command.run_race(machine, cases, rounds or ROUNDS, stages)
-    if json_path:
-        with writing(json_path):
-            json_path.write_text(json.dumps(results, indent=2) + "\n")
+            is_right = run_race(engine, cases, rounds or ROUNDS, stages, save)
     if not is_right:
         raise typer.Exit(FAILED)
+
+
+@contextmanager
+def _saving(path: Path | None) -> Iterator[Callable[[object], None]]:
+    """Gives a function that replaces the file whole, so a run that is killed leaves good JSON.
+
+    What cannot be replaced, such as a pipe, is written once, at the end.
+    """
+    unsaved: list[str] = []
+
+    def save(results: object) -> None:
+        if path is None:
+            return
+        unsaved[:] = [json.dumps(results, indent=2) + "\n"]
+        if not path.is_symlink() and (path.is_file() or not path.exists()):
+            draft = path.with_name(f".{path.name}.{os.getpid()}")
+            with suppress(OSError):
+                draft.write_text(unsaved[0])
+                draft.replace(path)
+                unsaved.clear()
+
+    yield save
+    if path and unsaved:
+        with writing(path):
+            path.write_text(unsaved[0])
 
 
 def _sizes(option: str, lists: list[str] | None) -> list[int]:
@@ -164,7 +224,9 @@ def _ck_graphs(request: Request, aim: dict[str, Any]) -> Iterator[tuple[str, PyG
 
 def _race_graphs(cases: list[Case], aim: dict[str, Any]) -> Iterator[tuple[str, PyGraph]]:
     for case in cases:
-        yield f"{case} b={case.shape.batch}", declare(sdpa_graph, case, **aim)[0]
+        graph, _ = declare(sdpa_graph, case, **aim)
+        graph.create_execution_plans([HeurMode.FALLBACK if case.is_portable else HeurMode.A])
+        yield str(case), graph
 
 
 def _print_plans(graphs: Iterator[tuple[str, PyGraph]]) -> None:

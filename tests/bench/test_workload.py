@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from sdpa_graph import data_type
-from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
+from sdpa_graph.bench import variants
+from sdpa_graph.bench.cases import Case, Mask, Pass, Shape, Variant
 from sdpa_graph.bench.workload import Workload, random_operands
 
 SHAPE = Shape(1, 4, 2, 64, 16, Mask.NONE, attn_scale=0.25)
@@ -45,3 +47,22 @@ def test_errors_are_relative_and_keep_nan():
 def test_flop_count(kind, mask, gigaflop):
     case = Case(kind, Shape(4, 16, 16, 4096, 128, mask, attn_scale=1.0))
     assert case.flop / 1e9 == pytest.approx(gigaflop, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("variant", "mask"),
+    [
+        (Variant.WINDOW, Mask.CAUSAL),
+        (Variant.PADDED, Mask.NONE),
+        (Variant.PACKED, Mask.CAUSAL),
+        (Variant.DOCUMENTS, Mask.NONE),
+        (Variant.DOCUMENTS, Mask.CAUSAL),
+        (Variant.PREFIX_LM, Mask.NONE),
+    ],
+)
+def test_the_count_of_scores_is_what_the_mask_leaves(variant, mask):
+    shape = replace(SHAPE, batch=3, length=2000, mask=mask, variant=variant)
+    keep = variants.mask_mod(shape, variants.option_tensors(shape, data_type.BFLOAT16, "cpu"))
+    b, i = torch.arange(3).view(3, 1, 1), torch.arange(2000)
+    visible = keep(b, 0, i[:, None], i).expand(3, -1, -1).sum().item()
+    assert shape.visible_scores == pytest.approx(visible, rel=0.003)

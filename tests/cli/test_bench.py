@@ -3,42 +3,21 @@
 import itertools
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import sdpa_graph
-from sdpa_graph.bench import command, entrants, timing
-from sdpa_graph.bench.entrants import Entrant, Refusal
+from sdpa_graph.bench import timing
+from sdpa_graph.bench.entrants import Cudnn
+from sdpa_graph.bench.machine import find_cudnn
+from sdpa_graph.bench.results import CUDNN, OURS, Refusal
 from sdpa_graph.cli import app
+from tests.bench.stand_ins import WritesNothing, library, timed_bench
 from tests.cli.running import cli, fresh_process
 
 SMALL = "--length 48 --tokens 96 --heads 4 --kv-heads 2 --head-size 32 --rounds 2"
-
-
-def library(pygraph=sdpa_graph.pygraph):
-    """An entrant that offers what the benchmark asks of the `cudnn` module, and nothing more."""
-    shared = (
-        "data_type",
-        "heur_mode",
-        "create_handle",
-        "set_stream",
-        "cudnnGraphNotSupportedError",
-    )
-    api = SimpleNamespace(
-        **{name: getattr(sdpa_graph, name) for name in shared},
-        pygraph=pygraph,
-        __version__="1.2.3",
-        backend_version_string=lambda: "9.8.7",
-    )
-    return Entrant(api, backend="reference")
-
-
-class WritesNothing(sdpa_graph.pygraph):
-    def execute(self, *args, **kwargs):
-        pass
 
 
 class RefusesFp8Backward(sdpa_graph.pygraph):
@@ -48,18 +27,9 @@ class RefusesFp8Backward(sdpa_graph.pygraph):
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
-    """Runs the command with a clock on which the first entrant takes 1 ms and the second 2 ms."""
-
     def run(options="", ours=None, cudnn=None):
-        machine = command.Machine("cpu", "Test card", ours or library(), cudnn or library())
-        readings = itertools.cycle([1.0, 2.0])
-        monkeypatch.setattr("sdpa_graph.cli.bench.chosen_backend", lambda *_: "triton")
-        monkeypatch.setattr(command, "find_machine", lambda _: machine)
-        monkeypatch.setattr(timing, "cuda_graph_stopwatch", lambda _: next(readings).__float__)
-        path = tmp_path / "results.json"
-        arguments = ["bench", *f"{SMALL} {options}".split(), "--json", str(path)]
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        return result, json.loads(path.read_text())
+        entrants = {OURS: ours or library(), CUDNN: cudnn or library(kind=Cudnn)}
+        return timed_bench(monkeypatch, tmp_path, f"{SMALL} {options}", entrants)
 
     return run
 
@@ -85,14 +55,20 @@ def test_every_pass_and_mask_is_raced_checked_and_reported(bench):
 def test_an_unwritten_result_fails_the_run(bench, argument, name):
     result, saved = bench("--pass fp8-bwd --mask causal", **{argument: library(WritesNothing)})
     assert result.exit_code == 1
-    assert f"FAILED fp8-bwd s=48 causal: {name}'s dQ has error nan" in result.stdout
+    assert (
+        f"FAILED fp8-bwd b=2 h=4/2 s=48 d=32 bhsd causal: {name}'s dQ has error nan"
+        in result.stdout
+    )
     assert saved["geometric_means"] == {}
 
 
 def test_a_refusal_by_cudnn_is_stated(bench):
     result, saved = bench("--mask none", cudnn=library(RefusesFp8Backward))
     assert result.exit_code == 0
-    assert "cuDNN did not run fp8-bwd s=48: [head size] must be 128" in result.stdout
+    assert (
+        "cuDNN did not run fp8-bwd b=2 h=4/2 s=48 d=32 bhsd: [head size] must be 128"
+        in result.stdout
+    )
     assert list(saved["geometric_means"]) == ["bf16-fwd", "bf16-bwd", "fp8-fwd"]
 
 
@@ -104,9 +80,8 @@ def test_a_refusal_of_ours_fails_the_run_after_the_other_rows(bench):
 
 def test_a_missing_cudnn_is_stated(bench, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setitem(sys.modules, "cudnn", None)
-        cudnn = entrants.find_cudnn()
+        cudnn = find_cudnn()
     assert isinstance(cudnn, Refusal)
     result, saved = bench("--pass bf16-fwd", cudnn=cudnn)
     assert result.exit_code == 0
@@ -134,7 +109,10 @@ def test_without_a_gpu_it_sweeps_and_checks_but_gives_no_speed(monkeypatch, tmp_
         assert 0 < max(row["sdpa_graph"]["errors"].values()) < 0.2
 
 
-@pytest.mark.parametrize("options", ["--stages", "--backend triton", "-v=0"])
+@pytest.mark.parametrize(
+    "options",
+    ["--stages", "--backend triton", "-v=0", "--board --chart board.svg", "--board --group host"],
+)
 def test_what_only_a_gpu_can_do_is_refused_without_one(monkeypatch, options):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = cli(f"bench {options}")
@@ -145,7 +123,7 @@ def test_what_only_a_gpu_can_do_is_refused_without_one(monkeypatch, options):
 def test_the_race_s_plans_are_printed_for_another_target():
     result = cli("bench --pass fp8-bwd --mask none --length 512 --plan-only --target gfx950")
     assert result.exit_code == 0
-    assert "fp8-bwd s=512 b=32\nportable plan for gfx950" in result.stdout
+    assert "fp8-bwd b=32 h=16 s=512 d=128 bhsd\nportable plan for gfx950" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -158,6 +136,14 @@ def test_the_race_s_plans_are_printed_for_another_target():
         ("--batch 2 --tokens 64", "give only one"),
         ("--target gfx950", "need --plan-only"),
         ("--plan-only --json results.json", "runs nothing"),
+        ("--group decode", "--group needs --board"),
+        ("--chart board.svg", "--chart needs --board"),
+        ("--board --chart board.png", "end in .svg"),
+        ("--board --group fp4", "fp4"),
+        ("--board --length 512", "rows of its own"),
+        ("--board --heads 2", "rows of its own"),
+        ("--board -b=2", "rows of its own"),
+        ("--board --plan-only --chart board.svg", "runs nothing"),
         ("--json missing/results.json", "not a folder"),
     ],
 )
@@ -165,6 +151,15 @@ def test_bad_options_are_named(options, cause):
     result = CliRunner().invoke(app, ["bench", *options.split()])
     assert result.exit_code == 2
     assert cause in result.stderr
+
+
+def test_json_goes_through_a_link_and_leaves_it_a_link(tmp_path):
+    link = tmp_path / "link.json"
+    link.symlink_to(tmp_path / "results.json")
+    result = cli("bench --backend reference --pass bf16-fwd --heads 1 --length 16 --json", link)
+    assert result.exit_code == 0, result.output
+    assert link.is_symlink()
+    assert len(json.loads(link.read_text())["rows"]) == 2
 
 
 def test_the_module_runs_and_helps_without_torch():
