@@ -8,8 +8,8 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
@@ -25,6 +25,12 @@ class Loss:
     """Stands for the result of a job that did not finish."""
 
     reason: str
+    suspect: str | None = None  # whose code was running
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    name: str | None
 
 
 class _Signal(Enum):
@@ -46,6 +52,15 @@ class Turn:
     def give_back(self) -> None:
         if self._pipe:
             self._pipe.send(_Signal.LEAVES_GPU)
+
+    @contextmanager
+    def suspecting(self, name: str) -> Iterator[None]:
+        """If the job is lost in here, `name` gets the blame."""
+        if self._pipe:
+            self._pipe.send(_Suspect(name))
+        yield
+        if self._pipe:
+            self._pipe.send(_Suspect(None))
 
     def __enter__(self) -> None:
         self.take()
@@ -74,6 +89,7 @@ class _Worker:
         self.lane = lane
         self.chain: deque[Job] = deque()  # the first is running
         self.deadline: float | None = None
+        self.suspect: str | None = None
         # A forked process cannot use the GPU driver that its parent has started.
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
@@ -128,16 +144,21 @@ class Crew:
         while busy := self._busy_workers():
             soonest = min(worker.deadline for worker in busy if worker.deadline)
             ready = wait([worker.pipe for worker in busy], max(soonest - time.monotonic(), 0))
+            now = time.monotonic()
             for worker in busy:
                 if worker.pipe in ready:
                     message = worker.receive()
-                elif worker.deadline and worker.deadline <= soonest and not ready:
+                elif worker.deadline and worker.deadline <= now:
                     message = Loss("it hung, and its process was ended")
                 else:
                     continue
                 if isinstance(message, _Signal):
                     self._signalled(worker, message)
+                elif isinstance(message, _Suspect):
+                    worker.suspect = message.name
                 else:
+                    if isinstance(message, Loss):
+                        message = replace(message, suspect=worker.suspect)
                     yield self._finished(worker, message), message
 
     def _busy_workers(self) -> list[_Worker]:

@@ -74,6 +74,8 @@ def bind(attend: Callable[..., Any], case: Case, inputs: Mapping[str, Tensor]) -
     if mask_mod := variants.mask_mod(shape, inputs):
         batch = shape.batch if shape.variant in variants.DIFFER_BY_SEQUENCE else None
         block_mask = create_block_mask(mask_mod, batch, None, shape.queries, shape.length, device)
+    # With a table's gradient, the default of three stages overflows Hopper's shared memory.
+    is_crowded = "table" in inputs and shape.head_size > 64
     forward = partial(
         attend,
         *(leaves[port] for port in ("q", "k", "v")),
@@ -81,6 +83,7 @@ def bind(attend: Callable[..., Any], case: Case, inputs: Mapping[str, Tensor]) -
         block_mask=block_mask,
         scale=shape.attn_scale,
         enable_gqa=shape.heads != shape.kv_heads,
+        kernel_options={"bwd_num_stages": 2} if is_crowded else None,
     )
     if not case.kind.is_backward:
         return Launch(lambda: {"o": forward()})

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 
@@ -26,9 +26,21 @@ _BYTES_A_WORKER = 5 * 2**30  # of the GPU's memory
 class _Run:
     entry: Entry
     rounds: int
+    crashes: Mapping[str, Refusal] = field(default_factory=dict)  # of peers, in earlier tries
 
     def __call__(self, race: Race) -> Row:
-        return race.run(self.entry, self.rounds)
+        row = race.run(self.entry, self.rounds)
+        return replace(row, refusals={**row.refusals, **self.crashes})
+
+    def without(self, loss: Loss) -> "_Run":
+        """Another try, without the peer that lost this one."""
+        peers = tuple(peer for peer in self.entry.peers if peer != loss.suspect)
+        crashes = {**self.crashes, str(loss.suspect): Refusal(f"it crashed: {loss.reason}")}
+        return _Run(replace(self.entry, peers=peers), self.rounds, crashes)
+
+    def lost(self, loss: Loss) -> Row:
+        what = "it crashed" if loss.suspect == OURS else "the row was lost"
+        return Row(self.entry.case, {}, {**self.crashes, OURS: Refusal(f"{what}: {loss.reason}")})
 
 
 @dataclass(frozen=True)
@@ -66,9 +78,10 @@ class Meet:
             self._crew.submit(_RACING, [_Run(entry, rounds) for entry in sharers])
         for job, outcome in self._crew.results():
             if isinstance(job, _Run) and isinstance(outcome, Loss):
-                yield Row(
-                    job.entry.case, {}, {OURS: Refusal(f"the row was lost: {outcome.reason}")}
-                )
+                if outcome.suspect in job.entry.peers:
+                    self._crew.submit(_RACING, [job.without(outcome)])
+                else:
+                    yield job.lost(outcome)
             elif isinstance(outcome, Row):
                 if self._with_stages and isinstance(job, _Run):
                     self._crew.submit(_PROFILING, [_Profile(outcome)])

@@ -1,10 +1,11 @@
 """Builds a case for each entrant, then times and checks them side by side."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from sdpa_graph.bench.machine import Machine
 from sdpa_graph.bench.results import FLASH, FLASH_3, OURS, Entry, Refusal, Result, Row
 from sdpa_graph.bench.workload import Workload, random_operands
 from sdpa_graph.nodes.dtypes import DataType
+
+Done = TypeVar("Done")
 
 _COPY = "copy"
 # Between two reads of a byte of cache, decoding reads this many times what the GPU's L2 holds.
@@ -49,7 +52,8 @@ class Race:
 
     def run(self, entry: Entry, rounds: int) -> Row:
         """With no rounds, it only checks."""
-        ways = {name: self._build(name, entry.case) for name in (OURS, *entry.peers)}
+        names = OURS, *entry.peers
+        ways = {name: self._as(name, self._build, name, entry.case) for name in names}
         with self._on_gpu():
             return self._race(entry.case, ways, rounds)
 
@@ -62,7 +66,7 @@ class Race:
                 inputs = workload.inputs(kind)
                 workload.errors({"o": inputs["q"]})
                 for name in self._machine.entrants.keys() & {FLASH, FLASH_3}:
-                    self._runner(name, case, self._build(name, case), workload, [inputs], True)
+                    self._runner(case, workload, [inputs], True, name, self._build(name, case))
         torch.cuda.synchronize()
 
     def stage_microseconds(self, case: Case) -> dict[str, float]:
@@ -92,20 +96,28 @@ class Race:
         inputs = workload.inputs(case.kind)
         is_cached = case.shape.is_decoding and self._device != "cpu"
         input_sets = _rotation(case, inputs) if is_cached else [inputs]
-        entered = {
-            name: self._runner(name, case, offered, workload, input_sets, is_timed=rounds > 0)
-            for name, offered in ways.items()
-        }
+        enter = partial(self._runner, case, workload, input_sets, rounds > 0)
+        entered = {name: self._as(name, enter, name, offered) for name, offered in ways.items()}
         runners = {name: x for name, x in entered.items() if isinstance(x, _Runner)}
         refusals = {name: x for name, x in entered.items() if isinstance(x, Refusal)}
-        stopwatches = {name: x.stopwatch for name, x in runners.items() if x.stopwatch}
+        stopwatches: dict[str, timing.Stopwatch] = {
+            name: partial(self._as, name, x.stopwatch) for name, x in runners.items() if x.stopwatch
+        }
         if rounds and case.shape.is_decoding:
             stopwatches[_COPY] = timing.copy_stopwatch(self._device)
         times = timing.interleaved_medians(stopwatches, rounds)
         copy_rate = timing.COPY_TRAFFIC_BYTES / times[_COPY] * 1e3 if _COPY in times else None
         # Checked after the timing, when the workspace holds what earlier launches left in it.
-        results = {name: runner.result(times.get(name)) for name, runner in runners.items()}
+        results = {name: self._as(name, x.result, times.get(name)) for name, x in runners.items()}
         return Row(case, results, refusals, copy_rate)
+
+    def _as(self, name: str, work: Callable[..., Done], *arguments: object) -> Done:
+        """Does an entrant's work, and waits for it, so that a fault is pinned on that entrant."""
+        with self._turn.suspecting(name):
+            done = work(*arguments)
+            if self._device != "cpu":
+                torch.cuda.synchronize()
+        return done
 
     def _make_ways(self, name: str, case: Case) -> Sequence[Built] | Refusal:
         entrant = self._machine.entrants[name]
@@ -119,12 +131,12 @@ class Race:
 
     def _runner(
         self,
-        name: str,
         case: Case,
-        ways: Sequence[Built] | Refusal,
         workload: Workload,
         input_sets: Sequence[Mapping[str, Tensor]],
         is_timed: bool,
+        name: str,
+        ways: Sequence[Built] | Refusal,
     ) -> _Runner | Refusal:
         """The fastest of an entrant's ways. Some only refuse a case when they are called."""
         if isinstance(ways, Refusal):
