@@ -33,6 +33,7 @@ class Skeleton(Enum):
     BACKWARD = "portable", "backward", "backward_kernel"
     HOPPER_FORWARD = "hopper", "forward", "forward_kernel"
     HOPPER_BACKWARD = "hopper", "backward", "backward_kernel"
+    HOPPER_WIDE_BACKWARD = "hopper", "wide_backward", "wide_backward_kernel"
 
     def __init__(self, family: str, module: str, function: str) -> None:
         self.family = family

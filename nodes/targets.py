@@ -6,6 +6,8 @@ KIB = 1024
 
 # The widest head that a region takes. Past a tile's width, each further part recomputes the scores.
 MAX_FEATURES = 576
+# The same for the Hopper kernels, and the widest whose dQ they can sum beside dK and dV.
+HOPPER_MAX_FEATURES, HOPPER_ONE_PASS_FEATURES = 256, 128
 
 
 @dataclass(frozen=True)

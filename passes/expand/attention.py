@@ -16,7 +16,7 @@ from sdpa_graph.nodes.primitives import (
     transposed,
     with_rank,
 )
-from sdpa_graph.nodes.values import INFINITY, ONE, Value, cast, equal, exp, log, maximum, where
+from sdpa_graph.nodes.values import INFINITY, Value, cast, equal, exp, log, maximum, where
 from sdpa_graph.passes.differentiate import differentiate, sum_to
 from sdpa_graph.passes.expand.scores import Scores
 
@@ -68,8 +68,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
         delta = delta - a.live("dStats")
     dp = a.scaled(matmul(do, transposed(v)), "descale_dO", "descale_v")
     kept = p * a.survives * a.dropout_scale
-    # With dropout, the second form spares a kernel from holding the mask beside the weights.
-    ds = p * (dp - delta) if a.survives is ONE else kept * dp - p * delta
+    ds = p * (dp * a.survives * a.dropout_scale - delta)
     d_plain, results = _through_score_mod(node, a, ds)
     g = d_plain * a.attn_scale
 

@@ -4,10 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sdpa_graph.nodes.dtypes import SIXTEEN_BIT
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.sizes import is_traced
-from sdpa_graph.nodes.targets import MAX_FEATURES, Target
+from sdpa_graph.nodes.targets import (
+    HOPPER_MAX_FEATURES,
+    HOPPER_ONE_PASS_FEATURES,
+    MAX_FEATURES,
+    Target,
+)
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.claims import Claims
@@ -46,7 +52,9 @@ class RegionFinder:
         foldable = {value for value in flow.values if self._is_foldable(value, products)}
         for outlet in remaining:
             self._add_drain(outlet, foldable)
-        self.regions = [part for region in self.regions for part in _in_fixed_order(region)]
+        self.regions = [
+            part for region in self.regions for part in _in_passes(region, self._target)
+        ]
         self._claims = Claims(flow, self.regions)
         for position, region in enumerate(self.regions):
             if isinstance(region, Backward):
@@ -238,10 +246,24 @@ def _fits_a_head(size: int) -> bool:
     return not is_traced(size) and size <= MAX_FEATURES
 
 
-def _in_fixed_order(region: Forward | Backward) -> list[Forward | Backward]:
-    """A sum that must be repeatable leaves the region, for a kernel that takes it row by row."""
+def _in_passes(region: Forward | Backward, target: Target) -> list[Forward | Backward]:
+    """The sum along j may leave the region, for a kernel that takes it row by row."""
     outlet = region.along_j if isinstance(region, Backward) else None
-    if isinstance(region, Forward) or not outlet or not outlet.matmul.summation.is_repeatable:
+    if isinstance(region, Forward) or not outlet or not _wants_own_pass(outlet, target):
         return [region]
     rest = tuple(other for other in region.outlets if other is not outlet)
-    return [Forward(outlet, {}), *(_in_fixed_order(replace(region, outlets=rest)) if rest else ())]
+    return [
+        Forward(outlet, {}),
+        *(_in_passes(replace(region, outlets=rest), target) if rest else ()),
+    ]
+
+
+def _wants_own_pass(outlet: Outlet, target: Target) -> bool:
+    """A wide head leaves a Hopper program so few keys that its additions would swamp the cache."""
+    widest = max(product.depth for product in outlet.sources)
+    is_wide = (
+        outlet.tile.dtype in SIXTEEN_BIT
+        and target.is_hopper
+        and HOPPER_ONE_PASS_FEATURES < widest <= HOPPER_MAX_FEATURES
+    )
+    return outlet.matmul.summation.is_repeatable or is_wide

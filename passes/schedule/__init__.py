@@ -19,7 +19,7 @@ from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.schedule import backward, forward, generic, sweep
 from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
-from sdpa_graph.passes.schedule.hopper.copies import NotForHopperError
+from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
 
 
 def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
@@ -52,7 +52,7 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
     first_writes: dict[Buffer, Update] = {}
     for stage in stages:
         for access in stage.accesses:
-            if isinstance(access, Store):
+            if isinstance(access, Store) and access.buffer.span_bytes:
                 first_writes.setdefault(access.buffer, access.update)
     return [buffer for buffer, update in first_writes.items() if update is not Update.SET]
 
@@ -60,7 +60,7 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
 def _hopper_stages(work: Work, target: Target) -> list[Stage]:
     if isinstance(work, ForwardRegion):
         return hopper_forward.hopper_stages(work, target)
-    return hopper_backward.hopper_stages(work) if isinstance(work, BackwardRegion) else []
+    return hopper_backward.hopper_stages(work, target) if isinstance(work, BackwardRegion) else []
 
 
 def _portable_stages(work: Work, target: Target) -> list[Stage]:

@@ -14,7 +14,9 @@ from sdpa_graph.passes.schedule.generic import map_stage
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.products import Features, flop
 from sdpa_graph.passes.schedule.staging import (
+    RowOrder,
     Staging,
+    natural_order,
 )
 from sdpa_graph.passes.schedule.tile_sizes import (
     backward_tiling,
@@ -43,9 +45,12 @@ def stage_name(region: BackwardRegion) -> str:
     return "bwd_dq_dk_dv" if region.dq else "bwd_dk_dv"
 
 
-def convert_stage(dq: Drain, queries: Staging, sums: Buffer, scale: Value) -> Stage:
+def convert_stage(
+    dq: Drain, queries: Staging, sums: Buffer, scale: Value, order: RowOrder = natural_order
+) -> Stage:
+    """`order` gives the place of each row among the sums."""
     b, h, i, d = queries.region.b, queries.region.h, queries.row, dq.feature
-    total = load(sums, (queries.sequence, h, queries.place(i), d), queries.holds(i))
+    total = load(sums, (queries.sequence, h, queries.place(order(i)), d), queries.holds(i))
     unscaled = cast(total, FLOAT) / scale
     stores = epilogue(dq, (substitute(write, {dq.result: unscaled}) for write in dq.stores))
     blocks = {i: whole_rows(d, _ROW_BLOCK), d: feature_block(d)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
@@ -10,16 +10,13 @@ from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, flatten
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.values import (
-    INFINITY,
     ONE,
     ZERO,
     Pointwise,
     Value,
     all_of,
     constant,
-    equal,
     is_constant,
-    maximum,
     walk,
     where,
 )
@@ -29,15 +26,13 @@ from sdpa_graph.passes.schedule.masks import assuming, support
 from sdpa_graph.passes.schedule.staging import Staging
 from sdpa_graph.passes.schedule.tile_loop import TileLoop
 from sdpa_graph.passes.simplify.factors import (
+    MODERATE_OFFSET,
     Reassociation,
     fold_factors,
-    fuse_multiply_adds,
     split_factor,
 )
 from sdpa_graph.passes.simplify.identities import simplify
 
-# Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
-_MODERATE_OFFSET = 2.0**12
 _POLYNOMIAL_OPS = Op.ADD, Op.SUB, Op.MUL, Op.NEG
 _ABSENT = constant(0.0)
 
@@ -81,12 +76,16 @@ class BackwardLoop:
         present = [weight for weight in weights if weight is not _ABSENT]
         forms = self._fast.rewritten(present, [watched, _ABSENT])
         tile, factor = self._split(forms[watched])
-        dv, dk, dq, tile = map(fuse_multiply_adds, (*(forms[w] for w in weights), tile))
+        dv, dk, dq, tile = map(self._fast.contracted, (*(forms[w] for w in weights), tile))
         self._interior = _Variant(dv, dk, dq, tile, abs(factor))
 
         dv, dk, dq = (simplify(Value.__mul__(*self._masked(weight))) for weight in weights)
         tile, factor = self._masked(watched)
         self._edge = _Variant(dv, dk, dq, tile, abs(factor))
+
+    @property
+    def interior(self) -> list[Value]:
+        return [*flatten((self._interior.dv, self._interior.second))]
 
     def _split(self, value: Value) -> tuple[Value, Value]:
         return (value, ONE) if value is _ABSENT else split_factor(value, self._i, self._j)
@@ -125,22 +124,34 @@ class BackwardLoop:
             return False
         return any(isinstance(x, Load | Fold) and self._i in x.axes for x in walk([value]))
 
-    def row_vectors(self) -> list[Value]:
-        """What the loop needs of each query row. The first stage computes these once."""
-        roots = [root for v in (self._interior, self._edge) for root in flatten((v.dv, v.second))]
+    def _vectors_of(self, variant: _Variant) -> list[Value]:
+        roots = flatten((variant.dv, variant.second))
         return [x for x in walk(roots, stop=self._is_row_vector) if self._is_row_vector(x)]
+
+    @cached_property
+    def vector_count(self) -> int:
+        """How many numbers a tile needs of each query row."""
+        return max(1, *(len(self._vectors_of(each)) for each in (self._edge, self._interior)))
+
+    def row_vectors(self) -> list[Value]:
+        """Those of edge tiles, then those of interior ones. The first stage computes them once."""
+        padding = [_ABSENT] * self.vector_count
+        lists = (self._vectors_of(each) + padding for each in (self._edge, self._interior))
+        return [vector for each in lists for vector in each[: self.vector_count]]
 
     def add_hooks(self, hooks: Hooks, staging: Staging, row: Callable[[int], Value]) -> None:
         """`row(n)` is how the loop reads the nth of `row_vectors`."""
-        vectors = self.row_vectors()
 
-        def with_rows(value: Value) -> Value:
-            return extract(value, self._is_row_vector, lambda x: row(vectors.index(x)))
+        def staged(variant: _Variant, offset: int) -> tuple[Results, Results]:
+            vectors = self._vectors_of(variant)
 
-        (edge_first, edge_second), (first, second) = (
-            self._staged(with_rows(variant.dv), map_results(with_rows, variant.second))
-            for variant in (self._edge, self._interior)
-        )
+            def with_rows(value: Value) -> Value:
+                return extract(value, self._is_row_vector, lambda x: row(offset + vectors.index(x)))
+
+            return self._staged(with_rows(variant.dv), map_results(with_rows, variant.second))
+
+        edge_first, edge_second = staged(self._edge, 0)
+        first, second = staged(self._interior, self.vector_count)
         axes = self._i, self._j
         hooks.add("first", "u b h i j rows s", edge_first, interior=first, inside=axes)
         hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second, inside=axes)
@@ -167,10 +178,8 @@ class BackwardLoop:
     def _interior_is_sound(self, staging: Staging) -> Value:
         conditions = list(self._fast.conditions)
         if self._fast.offsets:
-            # An infinite offset marks an empty row, and is exact.
-            sizes = (where(equal(abs(x), INFINITY), 0.0, abs(x)) for x in self._fast.offsets)
-            largest = staging.amax("largest_offset", reduce(maximum, sizes))
-            conditions.append(largest < _MODERATE_OFFSET)
+            largest = staging.amax("largest_offset", self._fast.largest_offset, self._region.group)
+            conditions.append(largest < MODERATE_OFFSET)
         return all_of(conditions)
 
 

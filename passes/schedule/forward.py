@@ -37,7 +37,11 @@ def spread(
     copies_rows: bool,
 ) -> list[Stage]:
     """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
-    domain, name = region.domain, "bwd_dq" if region.drain.summation.is_repeatable else "fwd"
+    drain, products = region.drain, region.products
+    is_dq = drain.summation.is_repeatable or (
+        len(products) > 1 and drain.operand is products[0].columns
+    )
+    domain, name = region.domain, "bwd_dq" if is_dq else "fwd"
     group = packable_heads(region)
     programs = domain.b.size * domain.h.size // group * -(-domain.i.size * group // _QUERY_BLOCK)
     remarks, combining = [], []

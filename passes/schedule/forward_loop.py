@@ -4,14 +4,25 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
+from sdpa_graph.nodes.elements import slot
+from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import ForwardRegion
-from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, walk, where
+from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, walk, where
 from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.masks import Conditions, assuming, support, visible
 from sdpa_graph.passes.schedule.tile_loop import TileLoop
-from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.simplify.factors import (
+    LOG2_E,
+    MODERATE_OFFSET,
+    Reassociation,
+    fold_factors,
+    multiply_adds,
+    split_factor,
+    with_selections,
+)
+from sdpa_graph.passes.simplify.peaks import needs_true_peak
 
 FINISH = "b h i d acc peak total heaviest unit"
 
@@ -42,32 +53,80 @@ class ForwardLoop:
         tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i, self.always_reads)
         return TileLoop(self.name, domain, tiles)
 
+    def _unmasked(self, value: Value) -> Value:
+        i, j = self.region.domain.i, self.region.domain.j
+        return fold_factors(assuming(value, mask_conditions(self.region), i, j), i, j)
+
+    @cached_property
+    def interior(self) -> tuple[Value, Value]:
+        """(score, weight) where the mask hides nothing."""
+        region = self.region
+        score = (
+            self._unmasked(region.softmax.score) if region.softmax else region.products[0].result
+        )
+        return score, self._unmasked(region.drain.weight)
+
+    @cached_property
+    def _plain_factor(self) -> Value | None:
+        """The factor of scores that are only a product times it."""
+        (score, weight), domain, s = (
+            self.interior,
+            self.region.domain,
+            self.region.products[0].result,
+        )
+        core, factor = split_factor(score, domain.i, domain.j)
+        return factor if self.region.softmax and core is s and s not in walk([weight]) else None
+
     def add_hooks(self, hooks: Hooks, holds_q: bool = True) -> dict[str, Setting]:
         """Plain scores need the kernel to hold Q, because their factor's sign moves into it."""
-        region = self.region
-        i, j, s = region.domain.i, region.domain.j, region.products[0].result
-        softmax, conditions = region.softmax, mask_conditions(region)
-        score: Value = s
-        factor: Value = ONE
-        weight = fold_factors(assuming(region.drain.weight, conditions, i, j), i, j)
-        has_plain_scores = False
-        if softmax:
-            score = fold_factors(assuming(softmax.score, conditions, i, j), i, j)
-            core, core_factor = split_factor(score, i, j)
-            has_plain_scores = holds_q and core is s and s not in walk([weight])
-            if has_plain_scores:
-                score, factor = core, core_factor
+        region, (score, weight) = self.region, self.interior
+        i, j, softmax = region.domain.i, region.domain.j, region.softmax
+        factor = self._plain_factor if holds_q else None
+        if factor is not None:
+            score = region.products[0].result
 
-        hooks.add("factor", "b h", factor)
+        hooks.add("factor", "b h", ONE if factor is None else factor)
         self.tiles.add_hooks(hooks)
         mask = tile_mask(self.keep, j, i)
         edge = where(mask, score, -INFINITY)
         hooks.add("score", "u b h i j s", edge, interior=score, inside=[j])
         edge = weight if softmax and softmax.only_drops(weight) else where(mask, weight, 0.0)
-        hooks.add("weight", "u b h i j s dp e", edge, interior=weight, inside=[j])
+        hooks.add(
+            "weight",
+            "u b h i j s dp e",
+            with_selections(edge),
+            interior=with_selections(weight),
+            inside=[j],
+        )
         return {
             "has_softmax": softmax is not None,
-            "has_plain_scores": has_plain_scores,
+            "has_plain_scores": factor is not None,
             "has_heaviest": softmax is not None and softmax.heaviest in walk(region.drain.stores),
             "headroom_bits": FP8_HEADROOM_BITS if region.drain.weight_type in FP8 else 0,
         }
+
+    def add_shortcuts(self, hooks: Hooks) -> dict[str, Setting]:
+        """Cheaper hooks for interior tiles, which hold while numbers are of moderate size.
+
+        A softmax may leave its peaks where they are. Other weights have their factors on FMAs.
+        """
+        region, (score, weight) = self.region, self.interior
+        i, j, softmax = region.domain.i, region.domain.j, region.softmax
+        if not softmax:
+            fast = Reassociation(i, j)
+            weight = fast.contracted(fast.rewritten([weight], [])[weight])
+            hooks.add("quick_weight", "u b h i j s dp", weight, inside=[j])
+            is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
+            hooks.add("doubt", "u b h i", where(is_sound, 0.0, 1.0))
+            return {"keeps_peaks": False}
+
+        # FP8 has no room for a weight above the peak's.
+        has_room = region.drain.weight_type not in FP8 and softmax.only_drops(weight)
+        if not has_room or needs_true_peak(softmax, region.drain.stores):
+            return {"keeps_peaks": False}
+        slope: Value = constant(LOG2_E)
+        if self._plain_factor is not None:
+            score, slope = region.products[0].result, slot("slope")
+        exponent = multiply_adds(score, slope, slot("offset", i), i, j)
+        hooks.add("exponential", "u b h i j s slope offset", apply(Op.EXP2, exponent), inside=[j])
+        return {"keeps_peaks": True}

@@ -39,10 +39,22 @@ def extract(
 
 
 class Hooks:
-    """`blocks` gives the tile size along each tiled axis. A tile may overhang the axis's end."""
+    """`blocks` gives the tile size along each tiled axis. A tile may overhang the axis's end.
 
-    def __init__(self, blocks: Mapping[Axis, int], domain: Domain | None = None) -> None:
+    What is loaded for each of the `held_rows` joins the uniforms. `stand_ins` are what the skeleton
+    adds to those, in place of values that it has fetched itself.
+    """
+
+    def __init__(
+        self,
+        blocks: Mapping[Axis, int],
+        domain: Domain | None = None,
+        held_rows: Axis | None = None,
+        stand_ins: Mapping[Value, Value] | None = None,
+    ) -> None:
         self._blocks = blocks
+        self._held_rows = held_rows
+        self._stand_ins = stand_ins or {}
         self._aliases: dict[Value, Value] = {}
         if domain and domain.part is not WHOLE:
             h, parts = domain.h, domain.part.extent
@@ -105,27 +117,42 @@ class Hooks:
         names = tuple(parameters.split())
 
         def prepared(value: Value, inside: Iterable[Axis] = ()) -> Value:
+            if self._stand_ins and "u" in names:
+                value = substitute(simplify(value), self._stand_ins)
             facts: dict[Value, Value] = {axis.in_range: TRUE for axis in inside}
             value = substitute(simplify(self.guarded(value), facts), self._aliases)
-            return extract(value, _is_uniform, self._uniform) if "u" in names else value
+            return extract(value, self._is_uniform, self._uniform) if "u" in names else value
 
         writes = tuple(write for write in map(prepared, stores) if isinstance(write, Store))
-        hook = Hook(name, names, map_results(prepared, results), writes)
+        whole = partial(prepared, inside=inside if interior is None else ())
+        hook = Hook(name, names, map_results(whole, results), writes)
         if interior is not None:
             hook = replace(hook, interior=map_results(partial(prepared, inside=inside), interior))
         self._hooks.append(hook)
 
     def _uniform(self, value: Value) -> Value:
-        return self._uniforms.setdefault(value, Slot(f"u[{len(self._uniforms)}]", value.dtype, ()))
+        axes = (
+            (self._held_rows,)
+            if self._held_rows is not None and self._held_rows in value.axes
+            else ()
+        )
+        return self._uniforms.setdefault(
+            value, Slot(f"u[{len(self._uniforms)}]", value.dtype, axes)
+        )
+
+    def _is_uniform(self, value: Value) -> bool:
+        varying = {axis for axis in value.axes if not is_per_head(axis)}
+        if not value.operands or not varying <= {self._held_rows}:
+            return False
+        parts = walk([value])
+        is_loaded = any(isinstance(x, Load) and not is_per_head(x) for x in parts)
+        return (is_loaded or not varying) and not any(isinstance(x, Slot) for x in parts)
 
     def finished(self) -> tuple[Hook, ...]:
         if not any("u" in hook.parameters for hook in self._hooks):
             return tuple(self._hooks)
-        return (Hook("uniforms", ("b", "h"), tuple(self._uniforms) or (ZERO,)), *self._hooks)
-
-
-def _is_uniform(value: Value) -> bool:
-    return bool(value.operands) and is_per_head(value)
+        parameters = ("b", "h") if self._held_rows is None else ("b", "h", self._held_rows.name)
+        return (Hook("uniforms", parameters, tuple(self._uniforms) or (ZERO,)), *self._hooks)
 
 
 def conjuncts(condition: Value) -> list[Value]:

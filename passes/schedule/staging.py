@@ -132,13 +132,15 @@ class Staging:
         self._fill(buffer, (self.place(i) // tile, d, i % tile), self._read(operand, [d]))
         return buffer
 
-    def amax(self, name: str, value: Value) -> Value:
-        """For later stages: the largest magnitude of `value` in the head at hand."""
+    def amax(self, name: str, value: Value, pooled: int = 1) -> Value:
+        """For later stages: the largest magnitude of `value` in each `pooled` heads of this one."""
         b, h = self.region.b, self.region.h
-        buffer = scratch(name, FLOAT, (b.size, self._heads[1]))
+        buffer = scratch(name, FLOAT, (b.size, self._heads[1] // pooled))
         live = self._live(value)
-        self._stores.append(store(buffer, (b, h), cast(self._read(live), FLOAT), Update.AMAX))
-        return load(buffer, (b, h // self.group))
+        self._stores.append(
+            store(buffer, (b, h // pooled), cast(self._read(live), FLOAT), Update.AMAX)
+        )
+        return load(buffer, (b, h // (self.group * pooled)))
 
     def stages(self, name: str) -> list[Stage]:
         if not self._stores:

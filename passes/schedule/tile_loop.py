@@ -7,9 +7,9 @@ from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
-from sdpa_graph.nodes.values import TRUE, Value, all_of, walk
+from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk, where
 from sdpa_graph.passes.schedule.block_map import BlockMap
-from sdpa_graph.passes.schedule.bounds import FIRST, Tiles, is_solvable
+from sdpa_graph.passes.schedule.bounds import FIRST, LAST, Tiles, is_solvable, loop_bounds
 from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
 
 _PLACE = Slot("place", INT32, ())
@@ -39,8 +39,32 @@ class TileLoop:
         return self._map.stages() if self._map else []
 
     @property
+    def is_listed(self) -> bool:
+        return self._map is not None
+
+    @property
     def is_uneven(self) -> bool:
-        return self._map is not None or FIRST in walk(self.tiles.bounds())
+        """Whether some programs have more places than others."""
+        start, _, _, stop = self.tiles.bounds()
+        return self.is_listed or FIRST in walk([start, stop]) or bool(start.axes | stop.axes)
+
+    @property
+    def has_lower_edge(self) -> bool:
+        tiles = self.tiles
+        return (
+            not self.is_listed and loop_bounds(tiles.keep, tiles.along, tiles.across)[1] is not ZERO
+        )
+
+    @property
+    def only_start_moves(self) -> bool:
+        """From one program of a head to the next, as in a backward pass under a causal mask."""
+        start, _, _, stop = loop_bounds(self.tiles.keep, self.tiles.along, self.tiles.across)
+        return not self.is_listed and FIRST in walk([start]) and LAST not in walk([stop])
+
+    def bounds_of_band(self, size: int) -> tuple[Value, Value, Value, Value]:
+        """For the `size` indices from FIRST on, among those of a program."""
+        start, low, high, stop = (self._map or replace(self.tiles, own=size)).bounds(TRUE)
+        return start, low, high, where(self.tiles.across.extent > FIRST, stop, 0)
 
     def add_hooks(self, hooks: Hooks, may_skip_masks: Value = TRUE) -> None:
         hooks.add("bounds", "b h first", (self._map or self.tiles).bounds(may_skip_masks))

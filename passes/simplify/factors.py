@@ -3,15 +3,31 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
-from sdpa_graph.nodes.dtypes import FLOAT
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import ONE, Pointwise, Value, apply, rewrite, substitute
+from sdpa_graph.nodes.values import (
+    INFINITY,
+    ONE,
+    Pointwise,
+    Value,
+    apply,
+    constant,
+    equal,
+    maximum,
+    rewrite,
+    substitute,
+    walk,
+    where,
+)
 from sdpa_graph.passes.simplify.identities import simplify, terms
 
 LOG2_E = math.log2(math.e)
 
+# Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
+MODERATE_OFFSET = 2.0**12
 # A factor between these bounds can be multiplied in and divided out again with no harm.
 _TAME_FACTOR = 2.0**-60, 2.0**60
 
@@ -66,17 +82,50 @@ def fold_factors(root: Value, *inner: Axis) -> Value:
     return simplify(rewrite(root, folded))
 
 
-def fuse_multiply_adds(root: Value) -> Value:
-    """Kernels are compiled without contraction, so every FMA is one that was asked for."""
+def multiply_adds(value: Value, factor: Value, offset: Value, i: Axis, j: Axis) -> Value:
+    """`value * factor + offset`, with one FMA for each term of `value` that varies along j.
 
-    def fused(value: Value) -> Value:
-        match value:
-            case Pointwise(op=Op.ADD, args=(Pointwise(op=Op.MUL, args=(x, y)), addend)):
-                if value.dtype is FLOAT:
-                    return apply(Op.FMA, addend, x, y)
+    A sum inside a term stays whole: ALiBi's `slope * (j - i)` would not survive being opened.
+    """
+    tiles = []
+    pending = [(value, factor)]
+    while pending:
+        term, factor = pending.pop()
+        if j not in term.axes:
+            offset = offset + term * factor
+        elif isinstance(term, Pointwise) and term.op in (Op.ADD, Op.SUB) and _has_product(term):
+            left, right = term.args
+            pending += [(left, factor), (right, factor if term.op is Op.ADD else -factor)]
+        elif isinstance(term, Pointwise) and term.op is Op.FMA and _has_product(term):
+            addend, left, right = term.args
+            pending += [(left * right, factor), (addend, factor)]
+        else:
+            core, own_factor = split_factor(term, i, j)
+            tiles.append((core, simplify(own_factor * factor)))
+    for core, factor in tiles:
+        offset = apply(Op.FMA, offset, core, factor)
+    return offset
+
+
+def with_selections(root: Value) -> Value:
+    """Dropping part of a tile takes one selection, where a product with 1 or 0 takes two steps."""
+
+    def selected(value: Value) -> Value:
+        if isinstance(value, Pointwise) and value.op is Op.MUL:
+            for tile, other in (value.args, value.args[::-1]):
+                match other:
+                    case Pointwise(op=Op.CAST, args=(is_kept,)) if is_kept.dtype is BOOLEAN:
+                        if isinstance(tile, Slot) or (
+                            isinstance(tile, Pointwise) and tile.op is Op.EXP2
+                        ):
+                            return where(is_kept, tile, 0.0)
         return value
 
-    return rewrite(root, fused)
+    return rewrite(root, selected)
+
+
+def _has_product(value: Value) -> bool:
+    return value.dtype is FLOAT and any(isinstance(x, Slot) for x in walk([value]))
 
 
 @dataclass
@@ -116,6 +165,30 @@ class Reassociation:
                 forms[root] = fold_factors(substitute(other, uses), self.i, self.j)
         return {root: substitute(form, finished) for root, form in forms.items()}
 
+    @property
+    def largest_offset(self) -> Value:
+        """An infinite one marks an empty row, and is exact."""
+        sizes = (where(equal(abs(x), INFINITY), 0.0, abs(x)) for x in self.offsets)
+        return reduce(maximum, sizes) if self.offsets else constant(0.0)
+
+    def contracted(self, root: Value) -> Value:
+        """Kernels are compiled without contraction, so every FMA is one that was asked for."""
+
+        def fused(value: Value) -> Value:
+            match value:
+                case Pointwise(op=Op.EXP2, args=(Pointwise(op=Op.FMA, args=(offset, x, y)),)):
+                    if self.j in x.axes and self.j not in y.axes | offset.axes:
+                        return apply(Op.EXP2, multiply_adds(x, y, offset, self.i, self.j))
+                case Pointwise(op=Op.ADD, args=(Pointwise(op=Op.MUL, args=(x, y)), addend)):
+                    if value.dtype is FLOAT:
+                        return apply(Op.FMA, addend, x, y)
+                case Pointwise(op=Op.SUB, args=(minuend, Pointwise(op=Op.MUL, args=(x, y)))):
+                    if value.dtype is FLOAT and self.j in value.axes:
+                        return apply(Op.FMA, minuend, x, -y)
+            return value
+
+        return rewrite(with_selections(root), fused)
+
     def _affine(self, value: Value) -> tuple[Value, Value, Value] | None:
         """(core, factor, offset) of `core * factor + offset`, where the offset is free of j."""
         match value:
@@ -129,11 +202,10 @@ class Reassociation:
 
     def _base_two(self, value: Value) -> Value:
         if isinstance(value, Pointwise) and value.op is Op.EXP:
-            match self._affine(value.args[0]):
-                # After a bias, which may be the most negative float, the subtraction comes first.
-                case (Slot() as product, factor, offset):
-                    self.offsets.append(offset)
-                    return apply(Op.EXP2, product * (factor * LOG2_E) + offset * LOG2_E)
+            if affine := self._affine(value.args[0]):
+                core, factor, offset = affine
+                self.offsets.append(offset)
+                return apply(Op.EXP2, core * (factor * LOG2_E) + offset * LOG2_E)
         return value
 
     def _absorb(self, core: Value, factor: Value, uses: dict[Value, Value]) -> Value | None:

@@ -54,7 +54,23 @@ OTHER_TYPES = [
     SMALL.but(dtype=E4M3, result_dtype=BF16, deterministic=True, heads=(2, 1, 1), sm_count=1),
     PADDED.but(deterministic=True, bias="hij", sink=True, score_mod="relative"),
 ]
-ON_HOPPER = [*MASKED, *CHANGED_SCORES, *DROPPED, *RAGGED, *SPLIT, *OTHER_TYPES]
+OTHER_HEADS = [
+    SMALL.but(d=40, d_v=104, causal=True),
+    SMALL.but(d=192, d_v=128, heads=(2, 1, 1), causal=True, sm_count=1),
+    PADDED.but(d=256, dropout="random", bias="hij", s_kv=144),
+    SMALL.but(d=80, d_v=224, left=50),
+]
+# With few processors, a program takes many tiles, from a queue where the work is uneven.
+PERSISTENT = [
+    LONG.but(heads=(4, 2, 2), s_q=400, causal=True, sm_count=3, d=128),
+    LONG.but(b=2, bias="hij", s_q=200, sm_count=1, d=128),
+    LONG.but(s_q=210, s_kv=2900, causal=True, bottom_right=True, sm_count=1),
+    LONG.but(deterministic=True, causal=True, left=200, sm_count=2, d=128),
+]
+ON_HOPPER = [
+    *(*MASKED, *CHANGED_SCORES, *DROPPED, *RAGGED, *SPLIT),
+    *(*OTHER_TYPES, *OTHER_HEADS, *PERSISTENT),
+]
 
 PORTABLE_ONLY = [
     DECODE.but(pages=(16, 48), cache_dtype=E4M3, per_head=True),

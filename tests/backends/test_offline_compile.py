@@ -24,7 +24,6 @@ from tests.support.variants import Variant
 pytestmark = pytest.mark.offline
 
 LENGTHS = ((1, 1), (1, 1))
-directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 
 
 def compiled(plan):
@@ -38,35 +37,6 @@ def compiled(plan):
 
 def attention_kernel(binaries):
     return binaries.get("fwd") or binaries["bwd_dq_dk_dv"]
-
-
-@directions
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case(FP16, d=64, lengths=LENGTHS),
-        Case(BF16, d=128, causal=True),
-        Case(E5M2, d=64, heads=(4, 2, 2), causal=True, lengths=LENGTHS, sm_count=1),
-        Case(E4M3, d=128, causal=True),
-    ],
-    ids=str,
-)
-def test_hopper_kernels_use_the_copy_engine_and_warpgroup_matmuls(case, add_nodes):
-    plan = rig_of(add_nodes, case).plan
-    assert plan.family == "hopper"
-    ptx = attention_kernel(compiled(plan)).assembly
-    assert "cp.async.bulk.tensor" in ptx
-    # ptxas may move a load that is marked as read-only above the wait for earlier kernels.
-    assert "griddepcontrol.wait" in ptx
-    assert "ld.global.nc" not in ptx
-    operand_type = {FP16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}[case.dtype]
-    matmuls = [line for line in ptx.splitlines() if "wgmma.mma_async" in line]
-    assert any(f".f32.{operand_type}.{operand_type}" in line for line in matmuls)
-
-
-def test_a_causal_edge_does_not_pack_its_mask_into_words():
-    ptx = compiled(rig_of(add_forward, Case(E4M3, d=128, causal=True)).plan)["fwd"].assembly
-    assert "selp.b16" not in ptx
 
 
 # The widest heads go to the targets with the least shared memory.

@@ -91,8 +91,8 @@ def test_causal_kernels_never_touch_tiles_above_the_diagonal(runner):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (PLAIN.but(d=96), "its head size is 96"),
-        (PLAIN.but(d_v=128), "its head size is 64 and 128"),
+        (PLAIN.but(d=320), "its head size is 320, which is over 256"),
+        (FP8_PLAIN.but(d=96), "its FP8 head size is 96, not a multiple of 64"),
         (PLAIN.but(layout="odd"), "tensor 'q' are not 16 bytes apart"),
         (PLAIN.but(layout="bhds"), "tensor 'q' is not read in contiguous rows"),
     ],

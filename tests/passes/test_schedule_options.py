@@ -163,11 +163,11 @@ def test_explain_says_why_an_option_takes_the_portable_kernel(options, reason, a
     assert f"takes the portable kernel: {reason}" in explanation(PREFILL.but(**options), add_nodes)
 
 
-def test_explain_says_why_a_deterministic_dq_takes_the_portable_kernel():
-    text = explanation(PREFILL.but(deterministic=True), add_backward)
-    assert "bwd_dq: portable kernel" in text
+@pytest.mark.parametrize("case", [PREFILL.but(deterministic=True), PREFILL.but(d=256)], ids=str)
+def test_dq_has_a_pass_of_its_own_if_deterministic_or_wide(case):
+    text = explanation(case, add_backward)
+    assert "bwd_dq: hopper kernel" in text
     assert "bwd_dk_dv: hopper kernel" in text
-    assert "two products row by row" in text
 
 
 @families
@@ -177,7 +177,9 @@ def test_a_deterministic_plan_adds_no_floats_atomically(portable):
     )
     stages = rig_of(add_backward, case).plan_for(portable=portable).stages
     writes = [x for stage in stages for x in stage.accesses if isinstance(x, Store)]
-    assert [x.buffer.dtype.name for x in writes if x.update is Update.ADD] == ["INT64"]
+    added = {x.buffer.dtype.name for x in writes if x.update is Update.ADD}
+    assert "INT64" in added
+    assert added <= {"INT64", "INT32"}  # the second counts tiles
 
 
 def test_a_function_of_the_normalised_weights_takes_two_passes_and_keeps_no_scores():

@@ -8,6 +8,8 @@ not modelled: only a GPU checks those.
 
 import ctypes
 import importlib
+import pkgutil
+import re
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -20,12 +22,8 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
 from sdpa_graph.backends.triton import interpreter
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
+from sdpa_graph.backends.triton.kernels import hopper
 from sdpa_graph.backends.triton.request import named_tuple
-
-MODULES = (
-    *("memory", "rings", "layouts", "magnitudes", "philox"),
-    *("forward_step", "forward", "backward_step", "backward"),
-)
 
 
 def as_tensor(data, dtype):
@@ -70,6 +68,12 @@ def allocate(dtype, shape, _layout):
     item = np.dtype(_get_np_dtype(dtype))
     size = [_number(n) for n in shape]
     return Shared(np.full([*size, item.itemsize], 255, np.uint8).view(item).reshape(size), dtype)
+
+
+def reinterpret(memory, dtype, shape, _layout):
+    size = [_number(n) for n in shape]
+    items = memory.data.reshape(-1).view(_get_np_dtype(dtype))
+    return Shared(items[: np.prod(size)].reshape(size), dtype)
 
 
 class TensorMap:
@@ -130,6 +134,7 @@ class Product:
 class Role:
     products: list = field(default_factory=list)
     stores: list = field(default_factory=list)
+    outcome: bool = False
     is_ready: object = lambda: True
 
 
@@ -139,6 +144,7 @@ class Machine:
         self._turn = threading.Condition()
         self._roles = {}
         self._errors = []
+        self._arrivals = set()
 
     @property
     def _role(self):
@@ -173,7 +179,27 @@ class Machine:
 
     def wait(self, memory, parity):
         barrier, parity = self._barrier(memory), _number(parity)
-        self._role.is_ready = lambda: barrier.phase % 2 != parity
+        self._block_until(lambda: barrier.phase % 2 != parity)
+
+    def inline_asm(self, ptx, _constraints, operands, *_):
+        """Named barriers and votes are the machine's business."""
+        if turn := re.match(r"bar.(sync|arrive) (\d+), 256", ptx):
+            barrier = self._barriers.setdefault(("named", turn[2]), Barrier(2))
+            phase, arrival = barrier.phase, (turn[2], barrier.phase, turn[1])
+            assert arrival not in self._arrivals, "a turn was passed twice"
+            self._arrivals.add(arrival)
+            barrier.update(arrived=1)
+            self._block_until(lambda: turn[1] == "arrive" or barrier.phase > phase)
+        elif vote := re.search(r"setp.gtu.f32 upper, \$2, ([\d.]+)", ptx):
+            self._role.outcome = not (operands[0].handle.data <= float(vote[1])).all()
+        elif "setp.lt.s32" in ptx:
+            self._role.outcome = (operands[0].handle.data < 0).any()
+        elif "vote.sync" in ptx:
+            return tl.cast(int(self._role.outcome), tl.int32)
+        return elementwise_asm(ptx, operands) if operands else None
+
+    def _block_until(self, is_ready):
+        self._role.is_ready = is_ready
         while not self._role.is_ready():
             assert not self._errors
             assert any(role.is_ready() for role in self._roles.values()), "deadlock"
@@ -218,7 +244,12 @@ class Machine:
         return values[0] if len(values) == 1 else tuple(values)
 
 
-def inline_asm(ptx, _constraints, operands, *_):
+def elementwise_asm(ptx, operands):
+    if "shf.r.wrap" in ptx:
+        word, steps = (x.handle.data.astype(np.uint64) for x in operands)
+        return as_tensor(((word << 32 | word) >> steps).astype(np.uint32).view(np.int32), tl.int32)
+    if "tanh" in ptx:
+        return as_tensor(np.tanh(operands[0].handle.data), tl.float32)
     if "max.NaN" in ptx:
         x, y = operands
         return tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
@@ -241,6 +272,7 @@ class Gluon:
 
     def __init__(self, machine):
         self.warp_specialize = machine.warp_specialize
+        self.inline_asm_elementwise = machine.inline_asm
 
     def __getattr__(self, name):
         if name.endswith("Layout"):
@@ -249,7 +281,6 @@ class Gluon:
             "allocate_shared_memory": allocate,
             "arange": lambda start, stop, _: tl.arange(start, _number(stop)),
             "convert_layout": lambda x, *_, **__: x,
-            "inline_asm_elementwise": inline_asm,
             "reduce": reduce,
             "to_tensor": lambda x: tl.cast(x, tl.int32),
             "zeros": lambda shape, dtype, _: tl.zeros([_number(n) for n in shape], dtype),
@@ -267,7 +298,7 @@ def modelled():
         "fence_async_shared": lambda: None,
         "accumulator_layout": lambda *_: None,
         "operand_layout": lambda *_: None,
-        "reinterpret": lambda memory, dtype, *_: Shared(memory.data.view(np.uint8), dtype),
+        "reinterpret": reinterpret,
     }
     for name in ("tma_load", "tma_store", "tma_add", "warpgroup_mma", "warpgroup_mma_wait"):
         stand_ins[name] = getattr(machine, name)
@@ -281,8 +312,8 @@ def modelled():
 
 
 def _modules():
-    package = "sdpa_graph.backends.triton.kernels.hopper"
-    return [importlib.import_module(f"{package}.{name}") for name in MODULES]
+    names = [each.name for each in pkgutil.iter_modules(hopper.__path__) if each.name != "compat"]
+    return [importlib.import_module(f"{hopper.__name__}.{name}") for name in names]
 
 
 class ModelledExecutable(interpreter.InterpretedExecutable):

@@ -1,24 +1,30 @@
 """Stages for a backward region on Hopper."""
 
-from functools import partial
-from operator import is_
+import math
+from collections.abc import Iterable
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_MAX, DataType
-from sdpa_graph.nodes.elements import Update, slot
-from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
+from sdpa_graph.nodes.elements import Axis, Update, slot
+from sdpa_graph.nodes.plan import Hook, Setting, Skeleton, Stage
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, Product
-from sdpa_graph.nodes.values import ONE, ZERO, Value, cast, constant, maximum
-from sdpa_graph.passes.schedule.backward import convert_stage, epilogue, grid, stage_name
+from sdpa_graph.nodes.targets import HOPPER_ONE_PASS_FEATURES, Target
+from sdpa_graph.nodes.values import ONE, ZERO, Value, all_of, cast, constant, maximum
+from sdpa_graph.passes.schedule.backward import convert_stage, epilogue, stage_name
 from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
+from sdpa_graph.passes.schedule.bounds import FIRST, prefix_length
 from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
-from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.hopper.copies import (
-    KEY_BLOCK,
+from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.hopper.backward_tiling import fit_backward
+from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
+from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
-    Copies,
     NotForHopperError,
     check_operands,
+    check_transposable,
+    padded_size,
+    parts_of,
 )
+from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
 from sdpa_graph.passes.schedule.products import flop
 from sdpa_graph.passes.schedule.staging import (
     Staging,
@@ -30,6 +36,8 @@ from sdpa_graph.passes.schedule.staging import (
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 
 _MAX_ROW_VECTORS = 8
+# Unless this many of a head's key tiles run together, dQ's additions go all the way to memory.
+_NEIGHBOURS = 4
 # fp16 sums of dQ stay under 2**15, half the type's range, which leaves room for rounding.
 _HALF_SUM_LIMIT = 2.0**15
 # Past this many keys, the rounding of so many fp16 additions would show in an amax.
@@ -49,11 +57,11 @@ def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Drain, D
     if any(a is not b for a, b in reused):
         raise NotForHopperError("its matmuls do not share operands as attention's do")
 
-    features = [s.feature, dp.feature]
-    activations = [s.rows.dtype, s.columns.dtype, dp.columns.dtype, dv.weight_type]
-    gradients = [dp.rows.dtype, dk.weight_type, *([dq.weight_type] if dq else [])]
-    if not {check_operands(activations, features), check_operands(gradients, features)} <= set(FP8):
-        check_operands([*activations, *gradients], features)
+    operands = [s.rows, s.columns, dp.rows, dp.columns]
+    weight_types = [drain.weight_type for drain in region.drains.values()]
+    check_operands([*weight_types, *(x.dtype for x in operands)], [s.feature, dp.feature])
+    if dv.weight_type is not s.rows.dtype or set(weight_types[1:]) != {dp.rows.dtype}:
+        raise NotForHopperError("P is not rounded to the type of Q, or dS to that of dO")
     return s, dp, dv, dk
 
 
@@ -72,68 +80,114 @@ def _half_sum_scale(dq: Drain, domain: Domain, keys: Staging) -> Value | None:
     return _HALF_SUM_LIMIT / FP8_MAX[dq.weight_type] / (largest_key * domain.j.extent)
 
 
-def hopper_stages(region: BackwardRegion) -> list[Stage]:
+def _conflict_free_order(i: Value) -> Value:
+    """Where the kernel puts a row of fp32 dQ, so that four neighbours fall in different banks."""
+    return i // 8 * 8 + i % 4 * 2 + i // 4 % 2
+
+
+def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     operands = ComputedOperands(region.domain)
     region = operands.backward(region)
     s, dp, dv, dk = _attention_parts(region)
-    domain, d, dq = region.domain, s.feature, region.dq
+    domain, dq = region.domain, region.dq
     b, i, j = domain.b, domain.i, domain.j
-    q, k, do, v = s.rows, s.columns, dp.rows, dp.columns
-    is_fp8 = q.dtype in FP8
-    loop = BackwardLoop(region, WARPGROUP_ROWS, KEY_BLOCK)
-    vectors = loop.row_vectors() or [ONE]
-    if len(vectors) > _MAX_ROW_VECTORS:
-        raise NotForHopperError(f"it reads {len(vectors)} numbers for each query")
+    is_wide = max(s.feature.size, dp.feature.size) > HOPPER_ONE_PASS_FEATURES
+    if is_wide and (dq or region.amax is not None or s.rows.dtype in FP8):
+        raise NotForHopperError(f"in FP8 or with dQ, heads stop at {HOPPER_ONE_PASS_FEATURES}")
+    loop = BackwardLoop(region, WARPGROUP_ROWS, WARPGROUP_ROWS * (1 if is_wide else 2))
+    key_count = loop.tiles.tiles.own
+    if loop.vector_count > _MAX_ROW_VECTORS:
+        raise NotForHopperError(f"it reads {loop.vector_count} numbers for each query")
 
     copies = Copies(domain)
-    copies.operand("q", q, i, d, WARPGROUP_ROWS)
-    copies.operand("do", do, i, d, WARPGROUP_ROWS)
-    # Each warpgroup makes half of dQ's features, so a swizzle must not span both halves of K.
-    copies.operand("k", k, j, d, KEY_BLOCK, swizzle_bytes=d.size)
-    copies.operand("v", v, j, d, KEY_BLOCK)
-    order = accumulator_order if is_fp8 else natural_order
+    order = accumulator_order if s.rows.dtype in FP8 else natural_order
     packing = pack_sequences(b, i, WARPGROUP_ROWS, loop.keep)
     queries = Staging(domain, i, WARPGROUP_ROWS, order, packing=packing)
-    packing = pack_sequences(b, j, KEY_BLOCK, loop.keep)
-    keys = Staging(domain, j, KEY_BLOCK, paired_order, heads_sharing(k, domain.h), packing)
-    copies.workspace("rows", queries.vectors(vectors), (WARPGROUP_ROWS,), queries)
-    if is_fp8:
-        turned = [("qt", q, queries), ("dot", do, queries), *([("kt", k, keys)] if dq else [])]
-        for name, operand, staging in turned:
-            transposed = staging.transposed(name, operand, d, WARPGROUP_ROWS)
-            copies.workspace(name, transposed, (d.size, WARPGROUP_ROWS), staging)
+    packing = pack_sequences(b, j, key_count, loop.keep)
+    keys = Staging(domain, j, key_count, paired_order, heads_sharing(s.columns, domain.h), packing)
+    _map_operands(copies, region, queries, keys)
+    copies.workspace("rows", queries.vectors(loop.row_vectors()), (WARPGROUP_ROWS,), queries)
 
-    hooks = Hooks({i: WARPGROUP_ROWS, j: KEY_BLOCK, d: d.size})
-    loop.add_hooks(hooks, queries, lambda n: slot(f"rows[{n}]", i))
+    half_scale = _half_sum_scale(dq, domain, keys) if dq else None
+    scale, sum_type = (ONE, FLOAT) if half_scale is None else (half_scale, DataType.HALF)
+    tiling = fit_backward(region, target, loop, sum_type, copies.find_bias(loop.interior))
+    if (bias := tiling.bias) is not None:
+        copies.operand("bias", bias, i, j, (WARPGROUP_ROWS, WARPGROUP_ROWS))
+    features = {each.feature: math.prod(parts_of(each.feature)) for each in (s, dp)}
+    hooks = Hooks(
+        {i: WARPGROUP_ROWS, j: key_count, **features}, stand_ins=bias_stand_in(bias, domain)
+    )
+    loop.add_hooks(hooks, queries, lambda n: slot(f"rows[{n % loop.vector_count}]", i))
     conversion = []
     if dq:
-        half_scale = _half_sum_scale(dq, domain, keys)
-        scale, sum_type = (ONE, FLOAT) if half_scale is None else (half_scale, DataType.HALF)
-        sums = queries.zeros("dq_sums", constant(0.0, sum_type), d)
-        copies.workspace("dq", sums, (WARPGROUP_ROWS, d.size // 2), queries)
+        sums = queries.zeros("dq_sums", constant(0.0, sum_type), dq.feature)
+        copies.workspace("dq", sums, (WARPGROUP_ROWS, padded_size(dq.feature) // 2), queries)
         hooks.add("dq_term", "u acc", cast(dq.result * scale, sum_type))
-        conversion.append(convert_stage(dq, queries, sums, scale))
-    settings: dict[str, Setting] = {"is_fp8": is_fp8, "has_dq": dq is not None}
-    settings |= {"has_amax": region.amax is not None, "row_vectors": len(vectors)}
+        places = _conflict_free_order if sum_type is FLOAT else natural_order
+        conversion.append(convert_stage(dq, queries, sums, scale, places))
+    settings = dict(tiling.settings)
     for name, drain in (("dv", dv), ("dk", dk)):
-        # A result leaves through the buffer that held dO or Q, so it must have their type.
-        copied = copies.result(name, drain.stores, j, d, partial(is_, drain.operand.dtype))
-        (result,) = epilogue(drain, [ZERO if copied is None else copied.value])
-        others = epilogue(drain, (write for write in drain.stores if write is not copied))
-        hooks.add(f"finish_{name}", "b h j d acc", result, others)
-        settings[f"copies_{name}"] = copied is not None
+        settings |= _add_epilogue(hooks, copies, name, drain, tiling.outbox_bytes)
     copies.add_hooks(hooks)
 
-    programs, sizes = grid(region, KEY_BLOCK)
+    sharing = Sharing(loop.tiles, domain.h.size // region.group, target, bias, _NEIGHBOURS)
+    sharing.add_hooks(hooks, may_write((*dv.stores, *dk.stores), j) | _may_see(loop, b, j))
+    finished = hooks.finished()
+    settings |= {
+        "group": region.group,
+        "interleaved": _interleaved_heads(region, finished) if loop.tiles.only_start_moves else 1,
+    }
     main = Stage(
         stage_name(region),
-        Skeleton.HOPPER_BACKWARD,
-        programs,
-        hooks.finished(),
-        settings | {"ring": 3 if is_fp8 else 2, "has_groups": region.group > 1},
-        sizes | {"padded_rows": queries.rows},
+        Skeleton.HOPPER_WIDE_BACKWARD if is_wide else Skeleton.HOPPER_BACKWARD,
+        sharing.programs,
+        finished,
+        settings,
+        {"total": sharing.total, "padded_rows": queries.rows},
         copies.maps,
         flop=flop(domain, [s, dp, *region.drains.values()]),
     )
     preparation = [*queries.stages("bwd_dot_do_o"), *keys.stages("bwd_transpose_k")]
     return [*operands.stages("bwd"), *loop.tiles.stages, *preparation, main, *conversion]
+
+
+def _add_epilogue(
+    hooks: Hooks, copies: Copies, name: str, drain: Drain, outbox_bytes: int
+) -> dict[str, Setting]:
+    parts, width = parts_of(drain.feature)
+    copied = copies.result(name, drain.stores, copies.domain.j, drain.feature, width, outbox_bytes)
+    (result,) = epilogue(drain, [ZERO if copied is None else copied.value])
+    others = epilogue(drain, (write for write in drain.stores if write is not copied))
+    hooks.add(f"finish_{name}", "b h j d acc", result, others)
+    return {f"copies_{name}": copied is not None, f"{name}_parts": parts, f"{name}_width": width}
+
+
+def _interleaved_heads(region: BackwardRegion, hooks: Iterable[Hook]) -> int:
+    """A group's heads take each tile of queries in turn, if they agree on all that is done once."""
+    once = (x for hook in hooks if hook.name in ("uniforms", "bounds", "tile") for x in hook.roots)
+    return math.gcd(region.group, *(heads_sharing(x, region.domain.h) for x in once))
+
+
+def _may_see(loop: BackwardLoop, b: Axis, j: Axis) -> Value:
+    """False if the keys from FIRST on lie past their sequence's end."""
+    lengths = (prefix_length(each, j) for each in conjuncts(loop.keep) if each.axes <= {b, j})
+    return all_of(length > FIRST for length in lengths if length is not None)
+
+
+def _map_operands(copies: Copies, region: BackwardRegion, queries: Staging, keys: Staging) -> None:
+    (s, dp), i, j = region.products, region.domain.i, region.domain.j
+    d, d_v = padded_size(s.feature), padded_size(dp.feature)
+    copies.operand("q", s.rows, i, s.feature, (WARPGROUP_ROWS, d))
+    copies.operand("do", dp.rows, i, dp.feature, (WARPGROUP_ROWS, d_v))
+    # Each warpgroup makes half of dQ's features, so a swizzle must not span both halves of K.
+    copies.operand("k", s.columns, j, s.feature, (keys.block, d), swizzle_bytes=min(d, 128))
+    copies.operand("v", dp.columns, j, dp.feature, (keys.block, d_v))
+    if s.rows.dtype not in FP8:
+        return
+    if s.feature is not dp.feature:
+        raise NotForHopperError("its FP8 heads have two sizes")
+    check_transposable(s.feature)
+    turned = [("qt", s.rows, queries), ("dot", dp.rows, queries)]
+    for name, operand, staging in turned + [("kt", s.columns, keys)] * (region.dq is not None):
+        transposed = staging.transposed(name, operand, s.feature, WARPGROUP_ROWS)
+        copies.workspace(name, transposed, (d, WARPGROUP_ROWS), staging)

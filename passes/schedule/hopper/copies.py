@@ -1,11 +1,12 @@
 """What the Hopper kernels ask of their operands, and the tensor maps that feed them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sdpa_graph.nodes.dtypes import FP8, INT32, SIXTEEN_BIT, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, Update, is_per_head
+from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, SIXTEEN_BIT
+from sdpa_graph.nodes.elements import Axis, Buffer, Load, Slot, Store, Update, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Results, TensorMap
 from sdpa_graph.nodes.regions import Domain
@@ -19,16 +20,15 @@ from sdpa_graph.nodes.values import (
     all_of,
     cast,
     is_constant,
+    walk,
 )
 from sdpa_graph.passes.schedule.bounds import prefix_length
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, NotForHopperError
 from sdpa_graph.passes.schedule.staging import Staging
 from sdpa_graph.passes.simplify.identities import simplify
 
-HEAD_SIZES = (64, 128)
-WARPGROUP_ROWS = 64
-KEY_BLOCK = 128
-
+_COPIED = (FLOAT, *SIXTEEN_BIT, *FP8)
 _ALIGNMENT = 16
 _MAX_COORDINATE = 2**31 - 1
 # See `Copies.window`. The kernels use the same number.
@@ -36,20 +36,9 @@ _WRAP = 2**30
 _WRAP_STRIDE = 2**34
 
 
-class NotForHopperError(Exception):
-    """Why a region takes the portable kernel."""
-
-
-def check_operands(types: Iterable[DataType], features: Iterable[Axis]) -> DataType:
-    """The one type of a kernel's operands."""
-    dtypes, sizes = set(types), {axis.size for axis in features}
-    if len(dtypes) > 1 or not dtypes <= {*SIXTEEN_BIT, *FP8}:
-        names = " and ".join(sorted(dtype.name for dtype in dtypes))
-        raise NotForHopperError(f"its operands are {names}, not of one 16-bit or FP8 type")
-    if len(sizes) > 1 or not sizes <= set(HEAD_SIZES):
-        given = " and ".join(map(str, sorted(sizes)))
-        raise NotForHopperError(f"its head size is {given}, not 64 or 128 throughout")
-    return dtypes.pop()
+def bias_stand_in(bias: Load | None, domain: Domain) -> dict[Value, Value]:
+    """The kernels put a copied tile last among a hook's uniforms."""
+    return {} if bias is None else {bias: Slot("u[-1]", bias.dtype, (domain.i, domain.j))}
 
 
 def _swizzle(row_bytes: int) -> int:
@@ -69,7 +58,13 @@ class Copies:
             hooks.add(f"locate_{name}", "b h", location)
 
     def operand(
-        self, name: str, operand: Value, row: Axis, d: Axis, rows: int, swizzle_bytes: int = 0
+        self,
+        name: str,
+        operand: Value,
+        row: Axis,
+        d: Axis,
+        block: tuple[int, int],
+        swizzle_bytes: int = 0,
     ) -> None:
         """An operand is copied as it lies in memory, with zeros after its live rows."""
         conditions = []
@@ -80,24 +75,37 @@ class Copies:
             conditions.append(condition)
         if not isinstance(operand, Load):
             raise NotForHopperError("an operand is converted as it is read")
-        self.window(name, operand, row, d, all_of(conditions), rows, swizzle_bytes)
+        self.window(name, operand, row, d, all_of(conditions), block, swizzle_bytes)
+
+    def find_bias(self, tiles: Iterable[Value]) -> Load | None:
+        """What they load for each score, if the copy engine can fetch that in the hooks' stead."""
+        i, j = self.domain.i, self.domain.j
+        for x in walk(tiles):
+            if (
+                isinstance(x, Load)
+                and {i, j} <= set(x.indices)
+                and x.mask is TRUE
+                and x.dtype in _COPIED
+            ):
+                with suppress(NotForHopperError):
+                    Copies(self.domain).operand("bias", x, i, j, (WARPGROUP_ROWS, WARPGROUP_ROWS))
+                    return x
+        return None
 
     def result(
-        self,
-        name: str,
-        stores: Sequence[Store],
-        row: Axis,
-        d: Axis,
-        fits: Callable[[DataType], bool],
+        self, name: str, stores: Sequence[Store], row: Axis, d: Axis, width: int, outbox_bytes: int
     ) -> Store | None:
-        """The store, if there is one, that the copy engine takes over from the epilogue hook."""
+        """The store, if there is one, that the copy engine takes over from the epilogue hook.
+
+        The hook gives `width` columns at a time. A row of the outbox has `outbox_bytes`.
+        """
         for write in stores:
-            if write.update is Update.SET and fits(write.buffer.dtype) and d in write.value.axes:
-                try:
-                    self.window(name, write, row, d, TRUE, WARPGROUP_ROWS)
-                except NotForHopperError:
-                    continue
-                return write
+            dtype = write.buffer.dtype
+            if write.update is Update.SET and dtype in _COPIED and {row, d} <= write.value.axes:
+                block = WARPGROUP_ROWS, min(width, outbox_bytes // dtype.itemsize)
+                with suppress(NotForHopperError):
+                    self.window(name, write, row, d, TRUE, block)
+                    return write
         return None
 
     def window(
@@ -107,7 +115,7 @@ class Copies:
         row: Axis,
         d: Axis,
         is_live: Value,
-        rows: int,
+        block: tuple[int, int],
         swizzle_bytes: int = 0,
     ) -> None:
         """Maps a tensor so that the hardware's bounds check ends at a length held on the device.
@@ -163,8 +171,8 @@ class Copies:
             buffer,
             shape=(_WRAP + 1, slides, heads, _WRAP, d.size),
             strides=(_WRAP_STRIDE - row_stride, row_stride, head_stride, row_stride, 1),
-            block=(1, 1, 1, rows, d.size),
-            swizzle_bytes=swizzle_bytes or _swizzle(d.size * buffer.dtype.itemsize),
+            block=(1, 1, 1, *block),
+            swizzle_bytes=swizzle_bytes or _swizzle(block[1] * buffer.dtype.itemsize),
         )
 
     def workspace(

@@ -4,35 +4,127 @@ from functools import partial
 
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Store, Update, slot, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
-from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO
 from sdpa_graph.passes.schedule.forward import sharers, spread
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.hopper.copies import (
-    KEY_BLOCK,
+from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
+from sdpa_graph.passes.schedule.hopper.forward_tiling import drains_own_columns, fit_forward
+from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
-    Copies,
-    NotForHopperError,
     check_operands,
+    check_transposable,
+    is_heavy,
+    parts_of,
 )
+from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
 from sdpa_graph.passes.schedule.products import flop
 from sdpa_graph.passes.schedule.staging import Staging, accumulator_order, heads_sharing
-from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 from sdpa_graph.passes.simplify.factors import split_factor
 from sdpa_graph.passes.simplify.identities import simplify
 
-_QUERY_BLOCK = 2 * WARPGROUP_ROWS
+# In keys. Under a causal mask, a row sees half of them on average.
+_LONG_LOOP = 1400
 
 
 def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    if len(region.products) > 1:
-        raise NotForHopperError("it sums a function of two products row by row")
-    return spread(region, sharers(target), partial(_hopper, target=target), copies_rows=True)
+    return spread(region, sharers(target), partial(_stages, target=target), copies_rows=True)
+
+
+def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
+    domain, drain = region.domain, region.drain
+    i, j, d = domain.i, domain.j, drain.feature
+    operands = [x for product in region.products for x in (product.rows, product.columns)]
+    types = [drain.weight_type, *(x.dtype for x in (*operands, drain.operand))]
+    check_operands(types, [d, *(product.feature for product in region.products)])
+
+    copies = Copies(domain)
+    draft = ForwardLoop(name, region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
+    bias = copies.find_bias(draft.interior)
+    has_heavy_hooks = is_heavy(draft.interior, domain, bias)
+    is_plain = not has_heavy_hooks and bias is None
+    warpgroups = 3 if is_plain and _wants_third_warpgroup(draft) else 2
+    tiling = fit_forward(region, target, warpgroups, bias, has_heavy_hooks)
+    loop = ForwardLoop(name, region, warpgroups * WARPGROUP_ROWS, tiling.keys, always_reads=True)
+
+    staging = _map_operands(copies, loop)
+    if bias is not None:
+        copies.operand("bias", bias, i, j, (WARPGROUP_ROWS, tiling.keys))
+    parts, width = parts_of(d)
+    copied = copies.result("result", drain.stores, i, d, width, tiling.outbox_bytes)
+    blocks = {i: loop.block_i, j: loop.block_j, d: parts * width}
+    hooks = Hooks(blocks, domain, held_rows=i, stand_ins=bias_stand_in(bias, domain))
+    copies.add_hooks(hooks)
+    settings = loop.add_hooks(hooks) | loop.add_shortcuts(hooks) | tiling.settings
+    hooks.add("own_bounds", "b h first", loop.tiles.bounds_of_band(WARPGROUP_ROWS))
+    others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
+    hooks.add(
+        "finish",
+        f"{FINISH} largest",
+        ZERO if copied is None else epilogue(region, copied.value),
+        [epilogue(region, write) for write in others],
+    )
+    sharing = Sharing(loop.tiles, domain.heads, target, bias)
+    sharing.add_hooks(hooks, may_write(drain.stores, i))
+
+    facts: dict[str, Setting] = {
+        "weight_type": drain.weight_type,
+        "has_dp": len(region.products) > 1,
+        "has_bias": bias is not None,
+        "drains_s_columns": drains_own_columns(region),
+        "copies_result": copied is not None,
+        "has_lower_edge": loop.tiles.has_lower_edge,
+    }
+    stage = Stage(
+        name,
+        Skeleton.HOPPER_FORWARD,
+        sharing.programs,
+        hooks.finished(),
+        settings | facts,
+        {"total": sharing.total},
+        copies.maps,
+        flop=flop(domain, [*region.products, drain]),
+    )
+    transposing = "fwd_transpose_v" if name == "fwd" else "bwd_transpose_k"
+    return [*loop.tiles.stages, *staging.stages(transposing), stage]
+
+
+def _wants_third_warpgroup(loop: ForwardLoop) -> bool:
+    """With a small head, the exponentials outweigh the matmuls, and more warps hide more of them.
+
+    Each warpgroup has its own copy of the code, and short loops lose more to fetching it.
+    """
+    region, tiles = loop.region, loop.tiles
+    widest = max(region.products[0].feature.size, region.drain.feature.size)
+    if widest > 64 or not region.softmax or tiles.is_listed or tiles.has_lower_edge:
+        return False
+    return region.domain.j.size >= _LONG_LOOP * (2 if tiles.is_uneven else 1)
+
+
+def _map_operands(copies: Copies, loop: ForwardLoop) -> Staging:
+    """Returns what transposes the drain's operand, if that is FP8."""
+    region, keys = loop.region, loop.block_j
+    domain, operand, d = region.domain, region.drain.operand, region.drain.feature
+    for product in region.products:
+        name, feature = product.result.name, product.feature
+        _, width = parts_of(feature)
+        copies.operand(f"{name}_rows", product.rows, domain.i, feature, (WARPGROUP_ROWS, width))
+        copies.operand(f"{name}_columns", product.columns, domain.j, feature, (keys, width))
+
+    group = heads_sharing(operand, domain.h)
+    packing = pack_sequences(domain.b, domain.j, keys, loop.keep)
+    staging = Staging(domain, domain.j, keys, accumulator_order, group, packing)
+    if operand.dtype in FP8:
+        check_transposable(d)
+        transposed = staging.transposed("transposed", operand, d, keys)
+        copies.workspace("operand", transposed, (parts_of(d)[1], keys), staging)
+    elif not drains_own_columns(region):
+        copies.operand("operand", operand, domain.j, d, (keys, parts_of(d)[1]))
+    return staging
 
 
 def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
@@ -42,55 +134,3 @@ def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
         return write
     largest = slot("largest", region.domain.i)
     return store(write.buffer, write.indices, largest * factor, write.update)
-
-
-def _hopper(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
-    domain, (product,), drain = region.domain, region.products, region.drain
-    i, j, d = domain.i, domain.j, drain.feature
-    dtypes = [product.rows.dtype, product.columns.dtype, drain.operand.dtype, drain.weight_type]
-    dtype = check_operands(dtypes, [product.feature, d])
-    loop = ForwardLoop(name, region, _QUERY_BLOCK, KEY_BLOCK, always_reads=True)
-    copies = Copies(domain)
-    copies.operand("q", product.rows, i, d, WARPGROUP_ROWS)
-    copies.operand("k", product.columns, j, d, KEY_BLOCK)
-    group = heads_sharing(drain.operand, domain.h)
-    rows = pack_sequences(domain.b, j, KEY_BLOCK, loop.keep)
-    staging = Staging(domain, j, KEY_BLOCK, accumulator_order, group, rows)
-    if dtype in FP8:
-        transposed = staging.transposed("v_transposed", drain.operand, d, KEY_BLOCK)
-        copies.workspace("v", transposed, (d.size, KEY_BLOCK), staging)
-    else:
-        copies.operand("v", drain.operand, j, d, KEY_BLOCK)
-    copied = copies.result("o", drain.stores, i, d, lambda t: t.is_float and t.itemsize <= 2)
-
-    hooks = Hooks({i: _QUERY_BLOCK, j: KEY_BLOCK, d: d.size}, domain)
-    copies.add_hooks(hooks)
-    settings = loop.add_hooks(hooks)
-    others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
-    hooks.add(
-        "finish",
-        f"{FINISH} largest",
-        ZERO if copied is None else epilogue(region, copied.value),
-        [epilogue(region, write) for write in others],
-    )
-
-    # Where the work varies from tile to tile, a program takes a long one and a short one together.
-    row_tiles = tile_count(i, _QUERY_BLOCK)
-    tiles = domain.b.size * domain.heads * row_tiles
-    run = 2 if loop.tiles.is_uneven and row_tiles > 1 and tiles > target.processors else 1
-    settings |= {"copies_o": copied is not None, "ring": 2 if dtype.itemsize * d.size > 128 else 4}
-    # FP8 has a second accumulator, which leaves no registers for Q at the larger head size.
-    q_in_registers = not (dtype in FP8 and d.size == 128)
-    # A Q that stays in shared memory is in use to the end, so the next one needs blocks of its own.
-    settings |= {"q_in_registers": q_in_registers, "q_ring": 2 if q_in_registers else 4}
-    stage = Stage(
-        name,
-        Skeleton.HOPPER_FORWARD,
-        least(target.processors, -(-tiles // run)),
-        hooks.finished(),
-        settings,
-        {"heads": domain.heads, "row_tiles": row_tiles, "tiles": tiles, "run": run},
-        copies.maps,
-        flop=flop(domain, [product, drain]),
-    )
-    return [*loop.tiles.stages, *staging.stages("fwd_transpose_v"), stage]

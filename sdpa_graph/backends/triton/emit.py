@@ -28,8 +28,7 @@ _HEADER = """\
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels import lib
-from sdpa_graph.backends.triton.kernels{family} import philox
+from sdpa_graph.backends.triton.kernels{family} import lib, philox
 """
 _TYPES = {
     "fp32": "tl.float32",
@@ -189,6 +188,11 @@ class _Body:
             case Load(buffer=buffer, mask=mask):
                 guard = "" if mask is TRUE else f", {self._name(mask)}, 0.0"
                 return self._assign(buffer.name, f"tl.load({self._address(value)}{guard})")
+            case Store(value=term, update=Update.ADD, mask=mask):  # gives the sum before this term
+                addition = (
+                    f'{self._address(value)}, {self._name(term)}, {self._name(mask)}, "relaxed"'
+                )
+                return self._assign(value.buffer.name, f"tl.atomic_add({addition})")
             case Fold(kind=kind, term=term):
                 return self._assign(kind.name.lower(), kind.source.format(self._name(term)))
             case Pointwise(op=Op.RANDOM_BITS, args=(key, Axis() as i, Axis() as j)):

@@ -23,14 +23,28 @@ def head_key(seed: tl.tensor, offset: tl.tensor, b: tl.tensor, h: tl.tensor) -> 
 
 @triton.jit
 def _words(key: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
-    return tl.philox(key, i | _SHARED_BITS, j | _SHARED_BITS, 0, 0, _ROUNDS)
+    """`tl.philox`, with one wide multiplication where that has a high and a low one."""
+    k0, k1 = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    c0, c1 = (i | _SHARED_BITS).to(tl.uint32), (j | _SHARED_BITS).to(tl.uint32)
+    c2, c3 = c0 * 0, c0 * 0
+    for _ in tl.static_range(_ROUNDS):
+        first, second = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c1 = (second >> 32).to(tl.uint32) ^ c1 ^ k0, second.to(tl.uint32)
+        c2, c3 = (first >> 32).to(tl.uint32) ^ c3 ^ k1, first.to(tl.uint32)
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def rotation(i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    return ((i & 1) * 16 + (j & 1) * 8).to(tl.uint32)
 
 
 @triton.jit
 def rotated(word: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """The other bytes only break a tie, which makes a probability exact to 32 bits and not 8."""
-    twice = (word.to(tl.uint64) << 32) | word.to(tl.uint64)
-    return (twice >> ((i & 1) * 16 + (j & 1) * 8).to(tl.uint64)).to(tl.int32)
+    steps = rotation(i, j)
+    return ((word >> steps) | (word << ((32 - steps) & 31))).to(tl.int32)
 
 
 @triton.jit

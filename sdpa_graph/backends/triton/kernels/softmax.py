@@ -10,6 +10,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 # From here on, a rounded `peak * slope` could be out by more than a half.
 HUGE_EXPONENT = tl.constexpr(2.0**23)
+MODERATE_EXPONENT = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -94,3 +95,11 @@ def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
         return peak * factor, total, tl.exp2(-tl.fma(or_zero(peak), slope, -shift))
     else:
         return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)
+
+
+@triton.jit
+def moderate_exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """(slope, offset) of exp2(score * slope + offset), or a NaN offset if FMAs would spoil it."""
+    slope = factor * LOG2_E
+    offset = -tl.fma(peak, slope, -1.0 * K.headroom_bits)
+    return slope, tl.where(tl.abs(offset) < MODERATE_EXPONENT, offset, float("nan"))

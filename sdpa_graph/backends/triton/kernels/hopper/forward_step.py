@@ -1,199 +1,273 @@
-"""The Hopper forward loop: a warpgroup's 64 queries against 128 keys at a time.
+"""The Hopper forward loop: a warpgroup's 64 queries against one tile of keys at a time.
 
-It is a pipeline. A tile's maxima are found while the previous tile's weights meet V. Its state is
-(softmax rows, those weights, the decay of the sums before them, the sums, the count of tiles).
+A step starts its tile's products and the drain of the weights before. Warpgroups take turns at
+that, so that one has the tensor cores while another has its softmax.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels.hopper.forward_rows import (
+    SLACK,
+    exponentiate,
+    exponentiate_again,
+    exponentiate_as_before,
+    first_rows,
+    score,
+    weigh,
+)
 from sdpa_graph.backends.triton.kernels.hopper.layouts import (
-    WARPGROUP_ROWS,
     accumulator_layout,
     as_operand,
     beside,
-    by_thread,
-    column,
-    for_masking,
+    opaque,
     packed,
-    row,
     unpacked,
 )
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, release
-
-KEYS = gl.constexpr(128)
-
-
-class Own(NamedTuple):
-    """A warpgroup's queries start at `first`, and those of its program at `origin`."""
-
-    u: gl.tuple
-    b: gl.tensor
-    h: gl.tensor
-    origin: gl.tensor
-    first: gl.tensor
-    q: gl.tensor
-    factor: gl.tensor
+from sdpa_graph.backends.triton.kernels.hopper.products import (
+    begin_drain,
+    begin_product,
+    finished,
+    zero_sums,
+    zero_tile,
+)
+from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.hopper.votes import any_above
 
 
-@gluon.jit
-def begin_scores(q: gl.tensor, shared: gl.tuple, count: gl.tensor) -> gl.base_value:
-    k = acquire(shared.k, count)
-    unused = gl.zeros([WARPGROUP_ROWS, KEYS], gl.float32, accumulator_layout(KEYS, q.dtype))
-    return warpgroup_mma(q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
+class Pipeline(NamedTuple):
+    """After `count` tiles. The last one's weights have yet to join the sums, and `decay` is its."""
+
+    rows: gl.tuple
+    weights: gl.tensor
+    decay: gl.tensor
+    sums: gl.tuple
+    count: gl.tensor
 
 
 @gluon.jit
-def _begin_drain(
-    weights: gl.tensor, acc: gl.tensor, shared: gl.tuple, count: gl.tensor
-) -> gl.base_value:
-    v = acquire(shared.v, count)
-    if v.dtype.is_fp8():
-        left, unused = unpacked(weights, v), gl.zeros_like(acc)
-        return warpgroup_mma(left, v.permute((1, 0)), unused, use_acc=False, is_async=True)
-    else:
-        return warpgroup_mma(weights, v, acc, is_async=True)
-
-
-@gluon.jit
-def _summed(drained: gl.tensor, acc: gl.tensor, decay: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """FP8 wgmma keeps only about 14 bits of a sum, so tiles are summed here, in fp32."""
-    if dtype.is_fp8():
-        return gl.fma(acc, beside(decay, acc), drained)
-    else:
-        return drained
-
-
-@gluon.jit
-def _thread_sums(tile: gl.tensor) -> gl.tensor:
-    """Each of a row's four threads keeps its own total, so the loop needs no shuffle for it."""
-    return gl.sum(gl.sum(by_thread(tile), 3), 1)
-
-
-@gluon.jit
-def _thread_maxima(tile: gl.tensor) -> gl.tensor:
-    """Pairs first: one long chain of maxima would stall on every step."""
-    return gl.max(gl.max(by_thread(tile), 3), 1)
-
-
-@gluon.jit
-def _score(
-    args: gl.tuple,
-    own: gl.tuple,
-    rows: gl.tuple,
-    s: gl.tensor,
-    tile: gl.tensor,
-    EDGE: gl.constexpr,
-    K: gl.constexpr,
+def _left(
+    parts: gl.tuple, HELD: gl.constexpr, ring: gl.tuple, count: gl.tensor, zero: gl.tensor
 ) -> gl.tuple:
-    """The softmax up to the exponentials: (rows, scores, the old sums' decay)."""
-    u, b, h, _origin, first, _q, factor = own
-    SCORES: gl.constexpr = s.type.layout
-    i, j = column(first, SCORES), row(tile * KEYS, KEYS, SCORES)
-    scores = K.score(args, u, b, h, i, for_masking(j) if EDGE else j, s, EDGE)
-    if K.has_softmax:
-        peaks = gl.max(_thread_maxima(scores), 1)
-        peaks = gl.convert_layout(peaks, gl.SliceLayout(1, SCORES), assert_trivial=True)
-        peak, shift, totals, heaviest = rows
-        risen, decay = softmax.rise((peak, shift, totals), peaks, factor, K)
-        rows = (risen[0], risen[1], totals, heaviest)
+    blocks, left = acquired(ring, count, zero), ()
+    for n in gl.static_range(len(parts)):
+        left = left + (parts[n] if n < HELD else blocks[n],)  # type: ignore[assignment]
+    return left
+
+
+@gluon.jit
+def _begin_products(own: gl.tuple, shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> gl.tuple:
+    zero = count >> 30
+    s_rows = _left(own.s_rows, K.s_held, shared.s_rows, own.rows_count, zero)
+    s_token = begin_product(s_rows, acquire(shared.s_columns, count))
+    if K.has_dp:
+        dp_rows = _left(own.dp_rows, K.dp_held, shared.dp_rows, own.rows_count, zero)
+        return s_token, begin_product(dp_rows, acquire(shared.dp_columns, count))
     else:
-        decay = gl.zeros_like(rows[0]) + 1.0
-    return rows, scores, decay
+        return (s_token,)
 
 
 @gluon.jit
-def _weigh(
-    args: gl.tuple,
-    own: gl.tuple,
-    scored: gl.tuple,
-    s: gl.tensor,
-    tile: gl.tensor,
-    acc: gl.tensor,
-    EDGE: gl.constexpr,
-    K: gl.constexpr,
+def _with_bias(
+    own: gl.tuple, shared: gl.tuple, count: gl.tensor, GROUP: gl.constexpr, K: gl.constexpr
 ) -> gl.tuple:
-    """The rest of it: (rows, weights that can be added to `acc`, decay)."""
-    u, b, h, _origin, first, q, factor = own
-    rows, e, decay = scored
-    peak, shift, totals, heaviest = rows
-    if K.has_softmax:
-        e = softmax.exponentials(peak, e, factor, K)
-        totals = gl.fma(totals, beside(decay, totals), _thread_sums(e))
-    SCORES: gl.constexpr = s.type.layout
-    RESULT: gl.constexpr = acc.type.layout
-    i, j = column(first, SCORES), row(tile * KEYS, KEYS, SCORES)
-    weights = K.weight(args, u, b, h, i, for_masking(j) if EDGE else j, s, s, e, EDGE)
-    if K.has_heaviest:
-        heaviest = gl.maximum(heaviest * beside(decay, heaviest), _thread_maxima(weights))
-    return (peak, shift, totals, heaviest), packed(as_operand(weights, q.dtype, RESULT)), decay
+    """The hooks' `u`, which ends with the tile that was copied for them."""
+    if K.has_bias:
+        SCORES: gl.constexpr = accumulator_layout(K.keys, own.s_rows[0].dtype)
+        return own.u + (acquire(shared.bias, count)[GROUP].load(SCORES),)
+    else:
+        return own.u
 
 
 @gluon.jit
-def start_pipeline(
-    args: gl.tuple,
-    own: gl.tuple,
-    s: gl.tensor,
-    place: gl.tensor,
-    acc: gl.tensor,
-    count: gl.tensor,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """The state after the first tile, whose product is `s`."""
-    SCORES: gl.constexpr = s.type.layout
-    peak, shift, _ = softmax.start(
-        gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+def _release_products(shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
+    if not K.drains_s_columns:
+        release(shared.s_columns, count)
+    if K.has_dp:
+        release(shared.dp_columns, count)
+    if K.has_bias:
+        release(shared.bias, count)
+
+
+@gluon.jit
+def _begin_drain(state: gl.tuple, shared: gl.tuple, K: gl.constexpr) -> gl.tuple:
+    operand, weights = (
+        acquire(shared.operand, state.count - 1),
+        unpacked(state.weights, K.weight_type),
     )
-    zeros, tile = _thread_sums(gl.zeros_like(s)), K.tile(args, own.b, own.h, own.origin, place)
-    scored = _score(args, own, (peak, shift, zeros, zeros), s, tile, True, K)
-    rows, weights, decay = _weigh(args, own, scored, s, tile, acc, True, K)
-    return rows, weights, decay, acc, count
+    return begin_drain(weights, operand, state.sums, not K.weight_type.is_fp8())
 
 
 @gluon.jit
-def attend(
+def _end_drain(tokens: gl.tuple, state: gl.tuple, shared: gl.tuple, K: gl.constexpr) -> gl.tuple:
+    """FP8 wgmma keeps only about 14 bits of a sum, so its tiles are summed here, in fp32."""
+    sums = finished(tokens)
+    release(shared.operand, state.count - 1)
+    if K.weight_type.is_fp8():
+        return ((gl.fma(state.sums[0], beside(state.decay, sums[0]), sums[0])),)
+    else:
+        return sums
+
+
+@gluon.jit
+def _drained(state: gl.tuple, shared: gl.tuple, K: gl.constexpr) -> gl.tuple:
+    """The sums with the weights taken in. FP8 has registers for one part of a tile's at a time."""
+    if K.weight_type.is_fp8() and K.parts > 1:
+        operand, weights = (
+            acquire(shared.operand, state.count - 1),
+            unpacked(state.weights, K.weight_type),
+        )
+        sums = ()
+        for n in gl.static_range(K.parts):
+            own = finished(begin_drain(weights, (operand[n],), (state.sums[n],), False))[0]
+            sums = sums + ((gl.fma(state.sums[n], beside(state.decay, own), own)),)  # type: ignore[assignment]
+        release(shared.operand, state.count - 1)
+        return sums
+    else:
+        return _end_drain(_begin_drain(state, shared, K), state, shared, K)
+
+
+@gluon.jit
+def _decayed(sums: gl.tuple, decay: gl.tensor, K: gl.constexpr) -> gl.tuple:
+    if K.has_softmax and not K.weight_type.is_fp8():
+        return [part * beside(decay, part) for part in sums]
+    else:
+        return sums
+
+
+@gluon.jit
+def _rounded(weights: gl.tensor, K: gl.constexpr) -> gl.tensor:
+    return packed(as_operand(weights, K.weight_type, accumulator_layout(K.width, K.weight_type)))
+
+
+@gluon.jit
+def skip(
+    shared: gl.tuple, count: gl.tensor, tiles: gl.tensor, GROUP: gl.constexpr, K: gl.constexpr
+) -> gl.tensor:
+    """Lets tiles go by that only the other warpgroups need."""
+    for passing in range(count, count + tiles):
+        await_turn(GROUP)
+        pass_turn(GROUP, K)
+        acquire(shared.s_columns, passing)
+        if K.has_dp:
+            acquire(shared.dp_columns, passing)
+        if K.has_bias:
+            acquire(shared.bias, passing)
+        _release_products(shared, passing, K)
+        acquire(shared.operand, passing)
+        release(shared.operand, passing)
+    return count + tiles
+
+
+@gluon.jit
+def start_pipeline(count: gl.tensor, K: gl.constexpr) -> Pipeline:
+    nothing = zero_tile(K.keys, K.weight_type)
+    rows, sums = first_rows(nothing), zero_sums(K.parts, K.width, K.weight_type)
+    return Pipeline(rows, _rounded(nothing, K), gl.zeros_like(rows[0]), sums, count)
+
+
+@gluon.jit
+def _advanced(
+    args: gl.tuple,
+    own: gl.tuple,
+    u: gl.tuple,
+    exponentiated: gl.tuple,
+    products: gl.tuple,
+    tile: gl.tensor,
+    sums: gl.tuple,
+    count: gl.tensor,
+    EDGE: gl.constexpr,
+    K: gl.constexpr,
+) -> Pipeline:
+    rows, weights = weigh(args, own, u, exponentiated, products, tile, EDGE, K)
+    return Pipeline(rows, _rounded(weights, K), exponentiated[2], sums, count + 1)
+
+
+@gluon.jit
+def take_in_order(
     args: gl.tuple,
     shared: gl.tuple,
     own: gl.tuple,
     state: gl.tuple,
-    start: gl.tensor,
-    stop: gl.tensor,
+    tile: gl.tensor,
+    has_weights: gl.tensor,
+    GROUP: gl.constexpr,
     EDGE: gl.constexpr,
     K: gl.constexpr,
 ) -> gl.tuple:
-    """The key tiles at places `stop - 1` down to `start`."""
-    q = own.q
-    rows, weights, decay, acc, count = state
-    for done in range(stop - start):
-        tile = K.tile(args, own.b, own.h, own.origin, stop - 1 - done)
-        s_token = begin_scores(q, shared, count + 1)
-        acc_token = _begin_drain(weights, acc, shared, count)
-        s = warpgroup_mma_wait(1, deps=[s_token])
-        scored = _score(args, own, rows, s, tile, EDGE, K)
-        # Already there. It ends the basic block, or ptxas hoists the next wait over the maxima.
-        acquire(shared.v, count)
-        drained = warpgroup_mma_wait(0, deps=[acc_token])
-        release(shared.k, count + 1)
-        release(shared.v, count)
-        acc = _summed(drained, acc, decay, q.dtype)
-        rows, weights, decay = _weigh(args, own, scored, s, tile, acc, EDGE, K)
-        if not q.dtype.is_fp8():
-            acc = acc * beside(decay, acc)
-        count += 1
-    return rows, weights, decay, acc, count
+    """A step in which the softmax waits for all the matmuls. It may be the first."""
+    count, sums = state.count, state.sums
+    await_turn(GROUP)
+    if K.overlaps:
+        tokens = _begin_products(own, shared, count, K)
+        pass_turn(GROUP, K)
+    if has_weights:
+        sums = _drained(state, shared, K)
+    if not K.overlaps:
+        tokens = _begin_products(own, shared, count, K)
+        pass_turn(GROUP, K)
+    u = _with_bias(own, shared, count, GROUP, K)
+    products = finished(tokens)
+    _release_products(shared, count, K)
+    risen = exponentiate(own, score(args, own, u, state.rows, products[0], tile, EDGE, K), K)
+    sums = _decayed(sums, risen[2], K)
+    return _advanced(args, own, u, risen, products, tile, sums, count, EDGE, K)
+
+
+@gluon.jit
+def take_overlapped(
+    args: gl.tuple,
+    shared: gl.tuple,
+    own: gl.tuple,
+    state: gl.tuple,
+    tile: gl.tensor,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """A step in which the softmax begins while the last weights are drained."""
+    rows, count = state.rows, state.count
+    await_turn(GROUP)
+    product_tokens = _begin_products(own, shared, count, K)
+    drain_tokens = _begin_drain(state, shared, K)
+    pass_turn(GROUP, K)
+    u = _with_bias(own, shared, count, GROUP, K)
+    products = finished(product_tokens, K.parts)
+
+    if K.keeps_peaks:
+        e, tile_totals = exponentiate_as_before(args, own, u, rows, products[0], tile, K)
+        has_risen = any_above(tile_totals, SLACK, GROUP)
+        sums, decay = _end_drain(drain_tokens, state, shared, K), gl.zeros_like(state.decay) + 1.0
+        if has_risen:
+            s = finished(_begin_products(own, shared, count, K))[0]
+            # Fetched anew, or LLVM would keep what the two tries share, and spill it.
+            same_u, same_tile = _with_bias(own, shared, count, GROUP, K), opaque(tile)
+            rows, e, decay = exponentiate_again(
+                args, own, same_u, rows, s, same_tile, tile_totals, K
+            )
+            sums = _decayed(sums, decay, K)
+        else:
+            rows = (rows[0], rows[1], rows[2] + tile_totals, rows[3])
+        _release_products(shared, count, K)
+    else:
+        scored = score(args, own, u, rows, products[0], tile, False, K)
+        if K.has_softmax:
+            # Already there. It ends the basic block, or ptxas hoists the next wait over the maxima.
+            acquire(shared.operand, count - 1)
+        sums = _end_drain(drain_tokens, state, shared, K)
+        _release_products(shared, count, K)
+        rows, e, decay = exponentiate(own, scored, K)
+        sums = _decayed(sums, decay, K)
+    return _advanced(args, own, u, (rows, e, decay), products, tile, sums, count, False, K)
 
 
 @gluon.jit
 def end_pipeline(shared: gl.tuple, own: gl.tuple, state: gl.tuple, K: gl.constexpr) -> gl.tuple:
-    """Takes in the last weights. Returns (each row's numbers, the sums, the count)."""
-    rows, weights, decay, acc, count = state
-    peak, shift, totals, heaviest = rows
-    acc_token = _begin_drain(weights, acc, shared, count)
+    """Takes in the last weights. Returns (each row's numbers, the sums)."""
+    peak, shift, totals, heaviest = state.rows
+    sums = _drained(state, shared, K)
     peak, total, unit = softmax.finish((peak, shift, gl.sum(totals, 1)), own.factor, K)
-    acc = _summed(warpgroup_mma_wait(0, deps=[acc_token]), acc, decay, own.q.dtype)
-    release(shared.v, count)
-    return (peak, total, gl.max(heaviest, 1), unit), acc, count + 1
+    return (peak, total, gl.max(heaviest, 1), unit), sums

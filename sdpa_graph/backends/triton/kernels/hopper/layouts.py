@@ -4,8 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 WARPGROUP_ROWS = gl.constexpr(64)
-# Registers for a thread of a math warpgroup, and for one of the warp that only issues copies.
-MATH_REGISTERS, LOAD_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 
 @gluon.constexpr_function
@@ -26,7 +24,7 @@ def column(first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def row(first: gl.tensor, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return (first + gl.arange(0, SIZE, gl.SliceLayout(0, LAYOUT)))[None, :]
+    return (gl.arange(0, SIZE, gl.SliceLayout(0, LAYOUT)) + first)[None, :]
 
 
 @gluon.jit
@@ -37,9 +35,17 @@ def beside(vector: gl.tensor, tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def for_masking(indices: gl.tensor) -> gl.tensor:
-    """Hides how they are made. LLVM would pack their comparisons into words, at thrice the cost."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [indices], gl.int32, True, 1)
+def opaque(x: gl.tensor) -> gl.tensor:
+    """The same 32-bit numbers, at no cost. LLVM can no longer see how they were made."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+
+
+@gluon.jit
+def streamed(
+    first: gl.tensor, SIZE: gl.constexpr, LAYOUT: gl.constexpr, EDGE: gl.constexpr
+) -> gl.tensor:
+    """A loop's indices. LLVM would pack an edge's comparisons into words, at thrice the cost."""
+    return opaque(row(first, SIZE, LAYOUT)) if EDGE else row(first, SIZE, LAYOUT)
 
 
 @gluon.jit
@@ -60,23 +66,29 @@ def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) 
         groups = tile.reshape([WARPGROUP_ROWS, COLUMNS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
         return gl.convert_layout(groups.reshape([WARPGROUP_ROWS, COLUMNS]), LAYOUT).to(dtype)
     else:
-        return gl.convert_layout(tile.to(dtype), LAYOUT, assert_trivial=True)
+        # LLVM would move a mask's selection past the rounding, and so unpack every pair.
+        return gl.convert_layout(opaque(tile).to(dtype), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
 def packed(operand: gl.tensor) -> gl.tensor:
-    """For carrying round a loop, where FP8 would otherwise take a register for each byte.
+    """For carrying round a loop, where LLVM would give each number a register of its own.
 
-    The first of every four words holds four numbers. The others are never read, and are dropped.
+    The first of every two or four words holds that many numbers. The others are never read.
     """
     if operand.dtype.is_fp8():
-        PTX: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-        return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [operand], gl.int32, True, 4)
+        FOUR: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        return gl.inline_asm_elementwise(FOUR, "=r,=r,=r,=r,r", [operand], gl.int32, True, 4)
     else:
-        return operand
+        TWO: gl.constexpr = "mov.b32 $0, $2; mov.b32 $1, 0;"
+        return gl.inline_asm_elementwise(TWO, "=r,=r,r", [operand], gl.int32, True, 2)
 
 
 @gluon.jit
-def unpacked(words: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
-    """The FP8 operand that `packed` was given."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], like.dtype, True, 4)
+def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The operand that `packed` was given."""
+    if dtype.is_fp8():
+        bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, True, 4)
+    else:
+        bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.int16, True, 2)
+    return bits.to(dtype, bitcast=True)

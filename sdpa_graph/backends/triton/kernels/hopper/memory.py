@@ -2,9 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load, tma_store
+from sdpa_graph.backends.triton.kernels.hopper.compat import reinterpret, tma_load, tma_store
 
 # The size of a tensor's row axis in its map. The scheduler's `Copies` explains the addressing.
 WRAP = gl.constexpr(2**30)
@@ -40,21 +40,32 @@ def load_rows(
     row: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     block: gl.shared_memory_descriptor,
+    column: gl.tensor = 0,
 ) -> None:
     """Rows past the live ones arrive as zeros, whatever memory holds."""
     head, live, slide = location
-    tma_load(tensor_map, [WRAP, slide, head, WRAP - live + row, 0], barrier, block)
+    tma_load(tensor_map, [WRAP, slide, head, WRAP - live + row, column], barrier, block)
 
 
 @gluon.jit
-def store_rows(
+def send(
     tensor_map: gl.base_value,
     location: gl.tuple,
     row: gl.tensor,
+    COLUMN: gl.constexpr,
     tile: gl.tensor,
-    block: gl.shared_memory_descriptor,
+    outbox: gl.shared_memory_descriptor,
 ) -> None:
-    head, live, slide = location
-    matrix(block).store(tile)
-    fence_async_shared()
-    tma_store(tensor_map, [WRAP, slide, head, WRAP - live + row, 0], block)
+    """Stores a tile's live rows through any memory that holds a block, one block at a time."""
+    HALF: gl.constexpr = tile.shape[1] // 2
+    if tile.shape[1] > tensor_map.block_type.shape[4]:
+        left, right = gl.split(tile.reshape([tile.shape[0], 2, HALF]).permute((0, 2, 1)))
+        send(tensor_map, location, row, COLUMN, left, outbox)
+        send(tensor_map, location, row, COLUMN + HALF, right, outbox)
+    else:
+        head, live, slide = location
+        block = reinterpret(outbox, tile.dtype, tensor_map.block_type.shape, tensor_map.layout)
+        tma.store_wait(0)
+        matrix(block).store(tile)
+        fence_async_shared()
+        tma_store(tensor_map, [WRAP, slide, head, WRAP - live + row, COLUMN], block)

@@ -1,0 +1,186 @@
+"""What the Hopper forward loop does with a tile between its products and its drain.
+
+`rows` is (peak, shift, totals, heaviest weights). The last two are kept for each of a row's four
+threads, so the loop needs no shuffle for them.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+    WARPGROUP_ROWS,
+    beside,
+    by_thread,
+    column,
+    streamed,
+)
+from sdpa_graph.backends.triton.kernels.hopper.votes import any_negative_in_warp
+
+# How far a thread's sum over one tile may rise above a row's peak, before the peak is moved.
+SLACK = gl.constexpr(256.0)
+
+
+class Own(NamedTuple):
+    """A warpgroup's queries, which start at `first`. `rows_count` finds them in their rings."""
+
+    u: gl.tuple
+    b: gl.tensor
+    h: gl.tensor
+    first: gl.tensor
+    rows_count: gl.tensor
+    factor: gl.tensor
+    s_rows: gl.tuple
+    dp_rows: gl.tuple
+
+
+@gluon.jit
+def _thread_sums(tile: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.sum(by_thread(tile), 3), 1)
+
+
+@gluon.jit
+def _thread_maxima(tile: gl.tensor) -> gl.tensor:
+    """One long chain of maxima would stall on every step. Integers need runs of three or more."""
+    if tile.dtype.is_int():
+        return gl.max(gl.max(by_thread(tile), 1), 2)
+    else:
+        return gl.max(gl.max(by_thread(tile), 3), 1)
+
+
+@gluon.jit
+def _row_maxima(tile: gl.tensor) -> gl.tensor:
+    peaks = gl.max(_thread_maxima(tile), 1)
+    return gl.convert_layout(peaks, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _raised(peak: gl.tensor, scores: gl.tensor) -> gl.tensor:
+    """Integers are compared three at once. Their largest is the floats', unless it is negative."""
+    bits = gl.maximum(
+        peak.to(gl.int32, bitcast=True), _row_maxima(scores.to(gl.int32, bitcast=True))
+    )
+    peaks = bits.to(gl.float32, bitcast=True)
+    if any_negative_in_warp(bits):
+        peaks = _row_maxima(scores)
+    return peaks
+
+
+@gluon.jit
+def _indices(own: gl.tuple, tile: gl.tensor, s: gl.tensor, EDGE: gl.constexpr) -> gl.tuple:
+    SCORES: gl.constexpr = s.type.layout
+    return column(own.first, SCORES), streamed(tile * s.shape[1], s.shape[1], SCORES, EDGE)
+
+
+@gluon.jit
+def first_rows(s: gl.tensor) -> gl.tuple:
+    zeros = gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, s.type.layout))
+    peak, shift, _ = softmax.start(zeros)
+    nothing = _thread_sums(gl.zeros_like(s))
+    return peak, shift, nothing, nothing
+
+
+@gluon.jit
+def score(
+    args: gl.tuple,
+    own: gl.tuple,
+    u: gl.tuple,
+    rows: gl.tuple,
+    s: gl.tensor,
+    tile: gl.tensor,
+    EDGE: gl.constexpr,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """The softmax up to the exponentials: (rows, scores, the old sums' decay)."""
+    if K.has_softmax:
+        # A branch would make the widest sums spill, and an edge is too often all negative.
+        AS_FLOATS: gl.constexpr = EDGE or K.keeps_peaks or K.parts > 1
+        i, j = _indices(own, tile, s, EDGE)
+        scores = K.score(args, u, own.b, own.h, i, j, s, EDGE)
+        peak, shift, totals, heaviest = rows
+        peaks = _row_maxima(scores) if AS_FLOATS else _raised(peak, scores)
+        risen, decay = softmax.rise((peak, shift, totals), peaks, own.factor, K)
+        return (risen[0], risen[1], totals, heaviest), scores, decay
+    else:
+        return rows, s, gl.zeros_like(rows[0]) + 1.0
+
+
+@gluon.jit
+def exponentiate(own: gl.tuple, scored: gl.tuple, K: gl.constexpr) -> gl.tuple:
+    """The rest of it: (rows, exponentials, decay)."""
+    rows, e, decay = scored
+    peak, shift, totals, heaviest = rows
+    if K.has_softmax:
+        e = softmax.exponentials(peak, e, own.factor, K)
+        totals = gl.fma(totals, beside(decay, totals), _thread_sums(e))
+    return (peak, shift, totals, heaviest), e, decay
+
+
+@gluon.jit
+def exponentiate_as_before(
+    args: gl.tuple,
+    own: gl.tuple,
+    u: gl.tuple,
+    rows: gl.tuple,
+    s: gl.tensor,
+    tile: gl.tensor,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """An interior tile's exponentials under the peaks so far, and each thread's sums of them."""
+    i, j = _indices(own, tile, s, False)
+    slope, offset = softmax.moderate_exponent(rows[0], own.factor, K)
+    e = K.exponential(args, u, own.b, own.h, i, j, s, slope, offset[:, None])
+    return e, _thread_sums(e)
+
+
+@gluon.jit
+def exponentiate_again(
+    args: gl.tuple,
+    own: gl.tuple,
+    u: gl.tuple,
+    rows: gl.tuple,
+    s: gl.tensor,
+    tile: gl.tensor,
+    first_try: gl.tensor,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """Moves the peaks of the rows whose sums were too large. Returns (rows, exponentials, decay).
+
+    The other rows get the very same numbers again, so that no row's bits depend on its neighbours.
+    """
+    excess = gl.max(gl.where(first_try <= SLACK, 0, 1), 1)
+    moves = gl.convert_layout(excess, gl.SliceLayout(1, s.type.layout), assert_trivial=True) > 0
+    risen, scores, decay = score(args, own, u, rows, s, tile, False, K)
+    peak, shift = gl.where(moves, risen[0], rows[0]), gl.where(moves, risen[1], rows[1])
+    e, decay = softmax.exponentials(peak, scores, own.factor, K), gl.where(moves, decay, 1.0)
+    if not K.has_plain_scores:
+        e = gl.where(moves[:, None], e, exponentiate_as_before(args, own, u, rows, s, tile, K)[0])
+    totals = gl.fma(rows[2], beside(decay, rows[2]), _thread_sums(e))
+    return (peak, shift, totals, rows[3]), e, decay
+
+
+@gluon.jit
+def weigh(
+    args: gl.tuple,
+    own: gl.tuple,
+    u: gl.tuple,
+    exponentiated: gl.tuple,
+    products: gl.tuple,
+    tile: gl.tensor,
+    EDGE: gl.constexpr,
+    K: gl.constexpr,
+) -> gl.tuple:
+    """(rows, fp32 weights)."""
+    rows, e, decay = exponentiated
+    peak, shift, totals, heaviest = rows
+    i, j = _indices(own, tile, e, EDGE)
+    s, dp = products[0], products[-1]
+    if K.has_softmax or EDGE:
+        weights = K.weight(args, u, own.b, own.h, i, j, s, dp, e, EDGE)
+    else:
+        weights = K.quick_weight(args, u, own.b, own.h, i, j, s, dp)
+    if K.has_heaviest:
+        heaviest = gl.maximum(heaviest * beside(decay, heaviest), _thread_maxima(weights))
+    return (peak, shift, totals, heaviest), weights

@@ -1,0 +1,54 @@
+"""Asynchronous matmuls over heads that are held in parts, since a side must be a power of two."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS, accumulator_layout
+
+
+@gluon.jit
+def zero_tile(COLUMNS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """An accumulator for operands of this type."""
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, dtype))
+
+
+@gluon.jit
+def zero_sums(PARTS: gl.constexpr, WIDTH: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
+    sums = ()
+    for _ in gl.static_range(PARTS):
+        sums = sums + (zero_tile(WIDTH, dtype),)  # type: ignore[assignment]
+    return sums
+
+
+@gluon.jit
+def begin_product(left: gl.tuple, right: gl.tuple) -> gl.base_value:
+    """Of two sets of rows."""
+    total = zero_tile(right[0].shape[0], left[0].dtype)
+    for part in gl.static_range(len(left)):
+        turned = right[part].permute((1, 0))
+        total = warpgroup_mma(left[part], turned, total, use_acc=part > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def begin_drain(
+    weights: gl.tensor, operand: gl.tuple, sums: gl.tuple, ADDS: gl.constexpr = True
+) -> gl.tuple:
+    """An FP8 operand has been transposed, because wgmma cannot do that as it reads."""
+    tokens = ()
+    for part in gl.static_range(len(sums)):
+        right = operand[part].permute((1, 0)) if weights.dtype.is_fp8() else operand[part]
+        start = sums[part] if ADDS else gl.zeros_like(sums[part])
+        token = warpgroup_mma(weights, right, start, use_acc=ADDS, is_async=True)
+        tokens = tokens + (token,)  # type: ignore[assignment]
+    return tokens
+
+
+@gluon.jit
+def finished(tokens: gl.tuple, LATER: gl.constexpr = 0) -> gl.tuple:
+    """Their results. `LATER` matmuls were begun after them, and may go on."""
+    if len(tokens) == 1:
+        return (warpgroup_mma_wait(LATER, deps=tokens),)
+    else:
+        return warpgroup_mma_wait(LATER, deps=tokens)

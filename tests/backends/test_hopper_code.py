@@ -1,0 +1,78 @@
+"""What makes the Hopper kernels fast and can be seen without a GPU."""
+
+import re
+import subprocess
+
+import pytest
+from triton import knobs
+
+from sdpa_graph.backends.triton.compiler import compile_plan
+from tests.support import variants
+from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
+from tests.support.variants import Variant
+
+pytestmark = pytest.mark.offline
+
+TRAINING = Variant(BF16, b=4, heads=(16, 16, 16), s_q=4096, s_kv=4096, d=128, layout="bshd")
+LLAMA = TRAINING.but(heads=(32, 8, 8), causal=True)
+MAIN = [
+    TRAINING,
+    LLAMA,
+    LLAMA.but(dtype=FP16, d=64),
+    TRAINING.but(dtype=E4M3, causal=True),
+    TRAINING.but(dtype=E5M2, d=64, lengths=((1,) * 4,) * 2),
+    LLAMA.but(d=256),
+    TRAINING.but(d=192, d_v=128),
+]
+# Each thread has at least 32 numbers of a tile. Scalars may spill, and tiles may not.
+TILE_NUMBERS = 32
+
+
+def assembled(binary, folder):
+    """(what ptxas says, each instruction by its address)."""
+    ptx, cubin = folder / "kernel.ptx", folder / "kernel.cubin"
+    ptx.write_text(binary.assembly)
+    tools = knobs.nvidia
+    assembler = [tools.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", ptx, "-o", cubin]
+    log = subprocess.run(assembler, capture_output=True, text=True, check=True).stderr
+    listing = subprocess.check_output([tools.cuobjdump.path, "-sass", cubin], text=True)
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)
+    return log, {int(address, 16): text for address, text in lines}
+
+
+def innermost_matmul_loops(code):
+    jumps = ((re.fullmatch(r"@\S+ BRA 0x(\w+)\s*", text), end) for end, text in code.items())
+    spans = [range(int(jump[1], 16), end, 16) for jump, end in jumps if jump]
+    loops = [span for span in spans if any("GMMA" in code[at] for at in span)]
+    inner = (a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops))
+    return [[code[at] for at in loop] for loop in inner]
+
+
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+@pytest.mark.parametrize("case", MAIN, ids=str)
+def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, add_nodes, tmp_path):
+    plan = rig_of(add_nodes, case).plan
+    mains = [pair for pair in zip(plan.stages, compile_plan(plan), strict=True) if pair[0].flop]
+    assert mains
+    for stage, binary in mains:
+        log, code = assembled(binary, tmp_path)
+        assert stage.skeleton.family == "hopper"
+        assert any("UTMALDG" in text for text in code.values())
+        assert "Performance Loss" not in log
+        assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 4 * TILE_NUMBERS
+
+        loops = innermost_matmul_loops(code)
+        assert len(loops) >= 4  # an edge and an interior for each warpgroup
+        for loop in loops:
+            assert any(("QGMMA" if case.is_fp8 else "HGMMA") in text for text in loop)
+            assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS
+
+
+def test_an_edge_does_not_pack_its_mask_into_words():
+    for add_nodes in (variants.add_forward, variants.add_backward):
+        plan = rig_of(add_nodes, TRAINING.but(dtype=E4M3, causal=True)).plan
+        assert all(
+            each.assembly.count("selp.b16") < TILE_NUMBERS
+            for each in compile_plan(plan)
+            if each.boxes
+        )
