@@ -173,6 +173,11 @@ def least(*numbers: int) -> int:
     return _reduced(min, numbers)
 
 
+def greatest(*numbers: int) -> int:
+    """`max`, with no condition on which of them it is."""
+    return _reduced(max, numbers)
+
+
 def _reduced(function: Function, numbers: Sequence[int]) -> int:
     def of_two(left: Any, right: Any) -> Any:
         tapes = [x.tape for x in (left, right) if isinstance(x, Size)]

@@ -82,10 +82,9 @@ class Hooks:
         match value:
             case Load(buffer=buffer, indices=indices, mask=mask):
                 return Load(buffer, indices, _both(mask, self._in_range(value.axes)))
-            case Pointwise(op=Op.SELECT, args=(condition, Load() as loaded, zero)):
-                is_in_memory = not loaded.buffer.on_host
-                if is_constant(zero, 0) and is_in_memory and condition.axes <= loaded.axes:
-                    return Load(loaded.buffer, loaded.indices, _both(loaded.mask, condition))
+            case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_constant(zero, 0):
+                masked = _loaded_if(condition, kept)
+                return value if masked is None else masked
             case Fold(kind=kind, term=term, over=over, row=row):
                 return Fold(kind, self.within(term, [over], kind.identity), over, row)
             case Store(update=Update.AMAX, value=tile):
@@ -112,7 +111,8 @@ class Hooks:
     ) -> None:
         """A hook with a parameter `u` takes what is constant for a whole head from there.
 
-        An interior tile never overhangs the axes `inside`, so its loads can be whole vectors.
+        It needs no guard along the axes `inside`, so its accesses can be whole vectors. Where there
+        is an `interior`, that holds only there.
         """
         names = tuple(parameters.split())
 
@@ -123,8 +123,8 @@ class Hooks:
             value = substitute(simplify(self.guarded(value), facts), self._aliases)
             return extract(value, self._is_uniform, self._uniform) if "u" in names else value
 
-        writes = tuple(write for write in map(prepared, stores) if isinstance(write, Store))
         whole = partial(prepared, inside=inside if interior is None else ())
+        writes = tuple(write for write in map(whole, stores) if isinstance(write, Store))
         hook = Hook(name, names, map_results(whole, results), writes)
         if interior is not None:
             hook = replace(hook, interior=map_results(partial(prepared, inside=inside), interior))
@@ -153,6 +153,19 @@ class Hooks:
             return tuple(self._hooks)
         parameters = ("b", "h") if self._held_rows is None else ("b", "h", self._held_rows.name)
         return (Hook("uniforms", parameters, tuple(self._uniforms) or (ZERO,)), *self._hooks)
+
+
+def _loaded_if(condition: Value, value: Value) -> Value | None:
+    """`value` or zero, with no selection, if it is a load or a converted one."""
+    match value:
+        case Load(buffer=buffer, indices=indices, mask=mask) if not buffer.on_host:
+            # A condition that reads the element itself would have it loaded twice.
+            if condition.axes <= value.axes and value not in walk([condition]):
+                return Load(buffer, indices, _both(mask, condition))
+        case Pointwise(op=Op.CAST, args=(x,)) if x.dtype.is_float:
+            masked = _loaded_if(condition, x)
+            return None if masked is None else value.with_operands([masked])
+    return None
 
 
 def conjuncts(condition: Value) -> list[Value]:

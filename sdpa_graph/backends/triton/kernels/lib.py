@@ -54,14 +54,14 @@ def atomic_amax(pointer: tl.tensor, value: tl.tensor, BANDS: tl.constexpr) -> No
     if len(bits.shape) == 2:
         if BANDS > 1 and bits.shape[0] > 1:
             bits = tl.max(bits.reshape([BANDS, bits.shape[0] // BANDS * bits.shape[1]]), 1)
-            address += bits * 0
         else:
-            bits = tl.max(tl.max(bits, 1), 0)
+            # Triton's passes for sm_100 fail where an accumulator is reduced to a scalar.
+            bits = tl.max(tl.max(bits, 1, keep_dims=True), 0)
+        address += bits * 0
     tl.atomic_max(address, bits, sem="relaxed")
 
 
 @triton.jit
 def atomic_add(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """`mask` spans the tile. Elements that share an address each add their own term."""
-    nothing = mask.to(tl.int32) * 0
-    tl.atomic_add(pointer + nothing, value + nothing.to(value.dtype), mask, sem="relaxed")
+    tl.atomic_add(pointer + mask.to(tl.int32) * 0, value, mask, sem="relaxed")
