@@ -20,6 +20,7 @@ from sdpa_graph.nodes.values import (
     Value,
     cast,
     constant,
+    is_constant,
     walk,
 )
 from sdpa_graph.passes.simplify.identities import simplify
@@ -92,25 +93,36 @@ class _ArgumentTable:
     def position(self, source: Buffer | Parameter) -> int:
         return self._positions.setdefault(source, len(self._positions))
 
-    def offset(self, access: Load | Store) -> Value:
-        """In elements, and 64-bit if the buffer is large enough to need it."""
+    def offsets(self, access: Load | Store) -> list[Value]:
+        """In elements, and 64-bit if the buffer is large enough to need it.
+
+        Those that vary along fewer axes come first. Added to the pointer in turn, they share most
+        of the work, and a thread's neighbouring elements differ by a constant in the instruction.
+        """
         buffer = access.buffer
         is_large = buffer.is_ragged or buffer.span_bytes // buffer.dtype.itemsize >= 2**31
         dtype = INT64 if is_large else INT32
         if not buffer.on_host:
             self._multiples[buffer] = min(buffer.alignment, VECTOR_BYTES)
         is_tile = not all(map(is_per_head, access.indices))
-        offset: Value = constant(0, dtype)
+        lanes = min(buffer.alignment, VECTOR_BYTES) // buffer.dtype.itemsize
+        is_matrix = sum(not is_per_head(x) for x in access.indices[-2:]) == 2
+        offsets: dict[frozenset[Value], Value] = {}
         for axis, (index, step) in enumerate(zip(access.indices, buffer.strides, strict=True)):
             stride: Value = constant(1, dtype)
             if step != 1:
                 stride = Parameter(f"{buffer.name}_stride_{axis}", step, dtype)
                 # Only rows of features are read as vectors. Other strides change with the length.
                 if 1 in buffer.strides and buffer.shape[-1] > 1 and is_tile:
-                    lanes = min(buffer.alignment, VECTOR_BYTES) // buffer.dtype.itemsize
                     self._multiples[stride] = int(gcd(step, lanes))
-            offset = offset + cast(index, dtype) * stride
-        return simplify(offset)
+            elif is_matrix and isinstance(index, Axis) and isinstance(index.extent, Parameter):
+                # A bias whose rows end with a whole vector is guarded a vector at a time.
+                if lanes > self._multiples.get(index.extent, 1) and index.size % lanes == 0:
+                    self._multiples[index.extent] = lanes
+            axes = frozenset(x for x in index.axes if not is_per_head(x))
+            offsets[axes] = offsets.get(axes, constant(0, dtype)) + cast(index, dtype) * stride
+        ordered = (simplify(offsets[axes]) for axes in sorted(offsets, key=len))
+        return [offset for offset in ordered if not is_constant(offset, 0)]
 
     def arguments(self) -> tuple[Argument, ...]:
         return tuple(Argument(source, self._multiples.get(source, 1)) for source in self._positions)
@@ -221,9 +233,8 @@ class _Body:
         return self._assign("constant", f"tl.cast({text}, {_type(value.dtype)})")
 
     def _address(self, access: Load | Store) -> str:
-        offset = self._table.offset(access)
-        base = self._argument(access.buffer)
-        return base if offset is constant(0, offset.dtype) else f"{base} + {self._name(offset)}"
+        offsets = self._table.offsets(access)
+        return " + ".join([self._argument(access.buffer), *map(self._name, offsets)])
 
     def _store(self, write: Store) -> None:
         operands = [self._address(write), self._name(write.value)]
