@@ -24,11 +24,13 @@ from sdpa_graph.nodes.values import (
     all_of,
     cast,
     constant,
+    minimum,
     substitute,
     where,
 )
 from sdpa_graph.passes.schedule.bounds import FIRST, Tiles
 from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.ranges import Ranges
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.groups import group_size
 
@@ -134,11 +136,22 @@ class BlockMap:
         shape = owners.b.size, owners.h.size, programs, count, 2
         kinds, tile = _table("tile_kinds", DataType.UINT8, shape), Slot("tile", INT32, ())
 
-        hooks = Hooks({along: self.tiles.step, across: self.tiles.own})
+        blocks = {along: self.tiles.step, across: self.tiles.own}
+        hooks = Hooks(blocks)
         axes = self.unsolved.axes | {along, across}
         shared = all_of(each for each in conjuncts(self.tiles.keep) if each.axes <= axes)
         start, _, _, stop = replace(self.tiles, keep=shared).bounds()
         hooks.add("is_reached", "b h first tile", (tile >= start) & (tile < stop))
+        ranges = Ranges(self.unsolved, along, across)
+        # Repeating the last element leaves a range as it is.
+        ends: dict[Value, Value] = {a: minimum(a, a.extent - 1) for a in (along, across)}
+        hooks.add(
+            "vectors",
+            "b h i j",
+            tuple(substitute(x, ends) for x in ranges.vectors),
+            inside=(along, across),
+        )
+        hooks.add("verdict", "b h lows highs", ranges.verdict)
         inside = along.in_range & across.in_range
         hooks.add("mask", "b h i j", (inside & self.unsolved, inside & ~self.unsolved))
         stores = [
@@ -146,12 +159,14 @@ class BlockMap:
             for flag, name in ((_SHOWS, "shows"), (_HIDES, "hides"))
         ]
         hooks.add("record", "b h first tile shows hides", stores=stores)
+        settings = {f"block_{axis.name}": size for axis, size in blocks.items()}
+        settings["owns_rows"] = across is self.domain.i
         return kinds, Stage(
             f"{self.name}_classify_tiles",
             Skeleton.CLASSIFY_TILES,
             owners.b.size * owners.h.size * programs * count,
             hooks.finished(),
-            {"own": self.tiles.own, "step": self.tiles.step, "owns_rows": across is self.domain.i},
+            settings | {"has_ranges": bool(ranges.vectors)},
             {"heads": owners.h.size, "row_tiles": programs, "column_tiles": count},
         )
 

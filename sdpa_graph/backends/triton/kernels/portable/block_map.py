@@ -6,23 +6,40 @@ import triton.language as tl
 from sdpa_graph.backends.triton.kernels.loops import own_tile
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
 
+_BAND = tl.constexpr(16)
+
 
 @triton.jit
-def _any(tile: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(tile.to(tl.int32), 1), 0)
+def _examined(
+    args: tl.tuple, b: tl.tensor, h: tl.tensor, first_row: tl.tensor, j: tl.tensor, K: tl.constexpr
+) -> tl.tuple:
+    """A band of rows at a time, which takes few registers, so that many programs run at once."""
+    shown = tl.zeros([_BAND, K.block_j], tl.int1)
+    hidden = shown
+    for band in range(0, K.block_i, _BAND):
+        shows, hides = K.mask(args, b, h, column(first_row + band, _BAND), j)
+        shown, hidden = shown | shows, hidden | hides
+    return tl.max(shown.to(tl.int32)), tl.max(hidden.to(tl.int32))
 
 
 @triton.jit
 def classify_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     b, h, owner, tile = own_tile(sizes)
-    first = owner * K.own
+    if K.owns_rows:
+        first, first_row, first_column = owner * K.block_i, owner * K.block_i, tile * K.block_j
+    else:
+        first, first_row, first_column = owner * K.block_j, tile * K.block_i, owner * K.block_j
     if K.is_reached(args, b, h, first, tile):
-        if K.owns_rows:
-            i, j = column(first, K.own), row(tile * K.step, K.step)
-        else:
-            i, j = column(tile * K.step, K.step), row(first, K.own)
-        shown, hidden = K.mask(args, b, h, i, j)
-        K.record(args, b, h, first, tile, _any(shown), _any(hidden))
+        j = row(first_column, K.block_j)
+        shows, hides = tl.cast(1, tl.int32), tl.cast(1, tl.int32)
+        if K.has_ranges:
+            vectors = K.vectors(args, b, h, column(first_row, K.block_i), j)
+            lows, highs = [tl.min(x) for x in vectors], [tl.max(x) for x in vectors]
+            may_show, may_hide = K.verdict(args, b, h, lows, highs)
+            shows, hides = tl.cast(may_show, tl.int32), tl.cast(may_hide, tl.int32)
+        if shows + hides == 2:
+            shows, hides = _examined(args, b, h, first_row, j, K)
+        K.record(args, b, h, first, tile, shows, hides)
 
 
 @triton.jit
