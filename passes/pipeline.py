@@ -17,4 +17,4 @@ def lower(graph: Graph) -> Program:
 
 def make_plan(program: Program, target: Target, *, portable: bool = False) -> Plan:
     """Uses the Hopper kernels wherever they apply, unless `portable` is set."""
-    return schedule(fuse(program, target), target, portable)
+    return schedule(fuse(program, target, portable), target, portable)

@@ -19,17 +19,17 @@ from sdpa_graph.passes.fuse.regions import RegionFinder
 from sdpa_graph.passes.fuse.sweep import Recomputed
 
 
-def fuse(program: Program, target: Target) -> FusedProgram:
-    return _Fusion(program, target).run()
+def fuse(program: Program, target: Target, portable: bool = False) -> FusedProgram:
+    return _Fusion(program, target, portable).run()
 
 
 class _Fusion:
     """Kernels are lowered last to first, so each one knows what its successors will load."""
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, portable: bool) -> None:
         self._program = program
         self._flow = Dataflow(program)
-        self._finder = RegionFinder(self._flow, target)
+        self._finder = RegionFinder(self._flow, target, portable)
         self._clusters = self._launch_order()
         self._tiles = self._finder.interior()
         self._placements = place(self._flow, self._clusters, self._tiles, self._folded())

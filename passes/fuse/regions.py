@@ -30,7 +30,7 @@ _KEYS_PER_PROGRAM = 128
 class RegionFinder:
     """After construction, `regions` and `sweeps` hold what was found, and `reasons` why no more."""
 
-    def __init__(self, flow: Dataflow, target: Target) -> None:
+    def __init__(self, flow: Dataflow, target: Target, portable: bool) -> None:
         self._flow = flow
         self._target = target
         self._tiles = find_tiles(flow.values, flow.cuts)
@@ -53,7 +53,7 @@ class RegionFinder:
         for outlet in remaining:
             self._add_drain(outlet, foldable)
         self.regions = [
-            part for region in self.regions for part in _in_passes(region, self._target)
+            part for region in self.regions for part in _in_passes(region, target, portable)
         ]
         self._claims = Claims(flow, self.regions)
         for position, region in enumerate(self.regions):
@@ -246,24 +246,28 @@ def _fits_a_head(size: int) -> bool:
     return not is_traced(size) and size <= MAX_FEATURES
 
 
-def _in_passes(region: Forward | Backward, target: Target) -> list[Forward | Backward]:
+def _in_passes(
+    region: Forward | Backward, target: Target, portable: bool
+) -> list[Forward | Backward]:
     """The sum along j may leave the region, for a kernel that takes it row by row."""
     outlet = region.along_j if isinstance(region, Backward) else None
-    if isinstance(region, Forward) or not outlet or not _wants_own_pass(outlet, target):
+    if isinstance(region, Forward) or not outlet or not _wants_own_pass(outlet, target, portable):
         return [region]
     rest = tuple(other for other in region.outlets if other is not outlet)
-    return [
-        Forward(outlet, {}),
-        *(_in_passes(replace(region, outlets=rest), target) if rest else ()),
-    ]
-
-
-def _wants_own_pass(outlet: Outlet, target: Target) -> bool:
-    """A wide head leaves a Hopper program so few keys that its additions would swamp the cache."""
-    widest = max(product.depth for product in outlet.sources)
-    is_wide = (
-        outlet.tile.dtype in SIXTEEN_BIT
-        and target.is_hopper
-        and HOPPER_ONE_PASS_FEATURES < widest <= HOPPER_MAX_FEATURES
+    # That kernel reads its row sums from memory, so the rest need not compute them again.
+    others = (
+        _in_passes(replace(region, outlets=rest, foldable=set()), target, portable) if rest else []
     )
-    return outlet.matmul.summation.is_repeatable or is_wide
+    return [Forward(outlet, {}), *others]
+
+
+def _wants_own_pass(outlet: Outlet, target: Target, portable: bool) -> bool:
+    """On Hopper, two more products can cost less than the atomic additions.
+
+    A portable program waits for those. A wide head leaves any program so few keys that they would
+    swamp the cache.
+    """
+    widest = max(product.depth for product in outlet.sources)
+    is_wide = HOPPER_ONE_PASS_FEATURES < widest <= HOPPER_MAX_FEATURES
+    is_quicker = target.is_hopper and outlet.tile.dtype in SIXTEEN_BIT and (portable or is_wide)
+    return outlet.matmul.summation.is_repeatable or is_quicker

@@ -70,7 +70,7 @@ def _portable_stages(work: Work, target: Target) -> list[Stage]:
         case BackwardRegion():
             return backward.portable_stages(work, target)
         case Sweep():
-            return [sweep.sweep_stage(work)]
+            return [sweep.sweep_stage(work, target)]
         case Map():
             return [generic.pointwise_stage(work)]
         case Reduction():

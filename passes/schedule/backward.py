@@ -12,18 +12,18 @@ from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
 from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
 from sdpa_graph.passes.schedule.generic import map_stage
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.products import Features, flop
+from sdpa_graph.passes.schedule.products import Features, add_operand, flop, ranking
 from sdpa_graph.passes.schedule.staging import (
     RowOrder,
     Staging,
     natural_order,
 )
 from sdpa_graph.passes.schedule.tile_sizes import (
-    backward_tiling,
     feature_block,
     tile_count,
     whole_rows,
 )
+from sdpa_graph.passes.schedule.tilings import backward_tiling
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 from sdpa_graph.passes.simplify.factors import fold_factors
 
@@ -65,12 +65,11 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     tiling = backward_tiling(target, region)
     features = Features(region.products, list(drains.values()), tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks})
-    settings = features.add_hooks(hooks, domain)
+    settings = features.add_hooks(hooks, domain, i)
     settings |= {f"{name}_width": 0 for name in ("dv", "dk", "dq")}
     for name, drain in drains.items():
         summed = j if name == "dq" else i
-        operand = hooks.within(drain.operand, [summed, drain.feature], 0)
-        hooks.add(f"{name}_operand", f"b h {summed.name} d", operand)
+        add_operand(hooks, f"{name}_operand", drain.operand, (summed, drain.feature), i)
         settings |= {
             f"{name}_width": features.width(drain.feature),
             f"{name}_type": drain.weight_type,
@@ -86,20 +85,26 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     conversion = []
     if dq := region.dq:
         sums = queries.zeros("dq_sums", constant(0.0), dq.feature)
-        mask = i.in_range & dq.feature.in_range
-        addition = store(sums, (*head, row, dq.feature), dq.result, Update.ADD, mask)
-        hooks.add("add_dq", "b h i d acc", stores=[addition])
+        addition = store(sums, (*head, row, dq.feature), dq.result, Update.ADD, dq.feature.in_range)
+        # The sums are padded to whole tiles.
+        hooks.add("add_dq", "b h i d acc", stores=[addition], inside=[i])
         conversion.append(convert_stage(dq, queries, sums, ONE))
 
     settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j}
-    programs, sizes = grid(region, tiling.block_j)
+    groups, key_tiles = h.size // region.group, tile_count(j, tiling.block_j)
+    programs, sizes = ranking(target, b.size, groups, key_tiles, loop.tiles.is_uneven)
     main = Stage(
         stage_name(region),
         Skeleton.BACKWARD,
         programs * features.slices,
         hooks.finished(),
-        settings | {"has_amax": region.amax is not None, "slices": features.slices},
-        sizes,
+        settings
+        | {
+            "has_amax": region.amax is not None,
+            "slices": features.slices,
+            "has_groups": region.group > 1,
+        },
+        sizes | {"group": region.group},
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, [*region.products, *drains.values()]),

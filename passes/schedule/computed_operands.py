@@ -3,12 +3,16 @@
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.elements import Axis, store
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, ForwardRegion, Product
 from sdpa_graph.nodes.values import Pointwise, Value, walk
+from sdpa_graph.passes.schedule.distance_tables import DistanceTables
+from sdpa_graph.passes.schedule.forward_loop import mask_conditions
+from sdpa_graph.passes.schedule.masks import support
 from sdpa_graph.passes.schedule.staging import Staging, heads_sharing
+from sdpa_graph.passes.simplify.identities import simplify
 
 _ROW_BLOCK = 64
 
@@ -29,6 +33,7 @@ class ComputedOperands:
         self._wanted = wanted
         self._copies: dict[Value, Value] = {}
         self._stagings: dict[tuple[Axis, int], Staging] = {}
+        self._tables: list[Stage] = []
 
     def _operand(self, operand: Value, row: Axis, d: Axis) -> Value:
         if operand not in self._copies and (
@@ -51,12 +56,16 @@ class ComputedOperands:
             for product in products
         )
 
-    def _drain(self, drain: Drain, summed: Axis) -> Drain:
-        return replace(drain, operand=self._operand(drain.operand, summed, drain.feature))
+    def _drain(self, drain: Drain, summed: Axis, tables: DistanceTables) -> Drain:
+        operand = self._operand(drain.operand, summed, drain.feature)
+        return replace(drain, operand=operand, weight=tables.rewritten(drain.weight))
 
     def forward(self, region: ForwardRegion) -> ForwardRegion:
-        drain = self._drain(region.drain, self._domain.j)
-        return replace(region, products=self._products(region.products), drain=drain)
+        tables = DistanceTables(self._domain, mask_conditions(region))
+        drain, softmax = self._drain(region.drain, self._domain.j, tables), region.softmax
+        softmax = softmax and replace(softmax, score=tables.rewritten(softmax.score))
+        self._tables += tables.stages
+        return ForwardRegion(region.domain, self._products(region.products), softmax, drain)
 
     def backward(self, region: BackwardRegion) -> BackwardRegion:
         drains = (
@@ -64,9 +73,19 @@ class ComputedOperands:
             (region.dk, self._domain.i),
             (region.dq, self._domain.j),
         )
-        dv, dk, dq = (drain and self._drain(drain, summed) for drain, summed in drains)
-        return replace(region, products=self._products(region.products), dv=dv, dk=dk, dq=dq)
+        conditions = support([drain.weight for drain in region.drains.values()])
+        tables = DistanceTables(self._domain, conditions)
+        dv, dk, dq = (drain and self._drain(drain, summed, tables) for drain, summed in drains)
+        amax = region.amax
+        if amax is not None:
+            amax = store(
+                amax.buffer, amax.indices, tables.rewritten(simplify(amax.value)), amax.update
+            )
+        self._tables += tables.stages
+        products = self._products(region.products)
+        return replace(region, products=products, dv=dv, dk=dk, dq=dq, amax=amax)
 
     def stages(self, name: str) -> list[Stage]:
         stagings = self._stagings.values()
-        return [stage for each in stagings for stage in each.stages(f"{name}_operands")]
+        copies = [stage for each in stagings for stage in each.stages(f"{name}_operands")]
+        return [*copies, *(replace(each, name=f"{name}_{each.name}") for each in self._tables)]

@@ -4,25 +4,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import walk
 from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
+from sdpa_graph.passes.schedule.decoding import is_block_sparse, skipping_hidden_keys
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.head_packing import packable_heads, packed
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.products import Features, flop
-from sdpa_graph.passes.schedule.split_kv import part_count, split
-from sdpa_graph.passes.schedule.tile_sizes import forward_tiling, tile_count
-
-_QUERY_BLOCK = 128
-# A processor holds one Hopper program, and about two portable ones.
-_PORTABLE_OCCUPANCY = 2
+from sdpa_graph.passes.schedule.products import Features, add_operand, flop, ranking
+from sdpa_graph.passes.schedule.split_kv import Shares, part_count, split
+from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
+from sdpa_graph.passes.schedule.tilings import forward_tiling, is_looked_up
 
 
 def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    capacity = _PORTABLE_OCCUPANCY * sharers(target)
-    return spread(region, capacity, partial(_portable, target=target), copies_rows=False)
+    tiling = forward_tiling(target, region, packable_heads(region))
+    shares = Shares(tiling.resident * sharers(target), tiling.block_i, tiling.block_j)
+    return spread(region, shares, partial(_portable, target=target), copies_rows=False)
 
 
 def sharers(target: Target) -> int:
@@ -32,7 +33,7 @@ def sharers(target: Target) -> int:
 
 def spread(
     region: ForwardRegion,
-    capacity: int,
+    shares: Shares,
     kernel: Callable[[str, ForwardRegion], list[Stage]],
     copies_rows: bool,
 ) -> list[Stage]:
@@ -41,17 +42,15 @@ def spread(
     is_dq = drain.summation.is_repeatable or (
         len(products) > 1 and drain.operand is products[0].columns
     )
-    domain, name = region.domain, "bwd_dq" if is_dq else "fwd"
-    group = packable_heads(region)
-    programs = domain.b.size * domain.h.size // group * -(-domain.i.size * group // _QUERY_BLOCK)
+    name, group = "bwd_dq" if is_dq else "fwd", packable_heads(region)
     remarks, combining = [], []
-    if name == "fwd" and (parts := part_count(region, programs, capacity)):
-        region, stage = split(region, parts)
-        combining.append(stage)
-        remarks.append(f"the keys in {parts} part{'s' * (parts > 1)}")
     if group > 1:
         region = packed(region, group)
         remarks.append(f"the queries of {group} heads in each tile")
+    if name == "fwd" and (parts := part_count(region, shares)):
+        region, stage = split(region, parts, shares.keys)
+        combining.append(stage)
+        remarks.insert(0, f"the keys in {parts} part{'s' * (parts > 1)}")
     # The copy engine needs evenly spaced rows, which packed ones are not.
     also = [region.products[0].rows] if copies_rows and group > 1 else []
     operands = ComputedOperands(region.domain, also)
@@ -61,25 +60,47 @@ def spread(
 
 
 def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
+    is_decoding = region.domain.i.size <= FEW_QUERIES
+    if is_decoding:
+        region = skipping_hidden_keys(region)
     domain, drain = region.domain, region.drain
     i, j = domain.i, domain.j
     tiling = forward_tiling(target, region)
     features = Features(region.products, [drain], tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks}, domain)
-    settings = features.add_hooks(hooks, domain)
-    hooks.add("v", "b h j d", hooks.within(drain.operand, [j, drain.feature], 0))
-    loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j)
-    settings |= loop.add_hooks(hooks, holds_q=settings["s_steps"] == 1)
+    settings = features.add_hooks(hooks, domain, j)
+    add_operand(hooks, "v", drain.operand, (j, drain.feature), j)
+    may_list = not is_decoding or is_block_sparse(region, tiling.block_j)
+    loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j, may_list=may_list)
+    settings |= loop.add_hooks(hooks)
+    if not region.softmax:
+        loop.add_shortcuts(hooks)
     hooks.add("finish", FINISH, stores=[epilogue(region, write) for write in drain.stores])
-    settings |= {"v_width": features.width(drain.feature), "weight_type": drain.weight_type}
-    row_tiles = tile_count(i, tiling.block_i)
+
+    # A tile of few rows waits for memory, so masks are free, and one loop keeps its pipeline full.
+    is_thin = is_decoding and tiling.block_i < FEW_QUERIES
+    # Hopper widens FP8 for such a tile anyway. Each copy looks its page up, so copies must be wide.
+    is_fp8 = any(x.dtype in FP8 for x in walk([drain.operand]))
+    widens_v = is_thin and is_fp8 and target.is_hopper and is_looked_up(drain.operand, j)
+    settings |= {
+        "block_i": tiling.block_i,
+        "block_j": tiling.block_j,
+        "slices": features.slices,
+        "v_width": features.width(drain.feature),
+        "weight_type": drain.weight_type,
+        "has_interior": not is_thin,
+        "widens_v": widens_v,
+    }
+    programs, sizes = ranking(
+        target, domain.b.size, domain.heads, tile_count(i, tiling.block_i), loop.tiles.is_uneven
+    )
     stage = Stage(
         name,
         Skeleton.FORWARD,
-        domain.b.size * domain.heads * row_tiles * features.slices,
+        programs * features.slices,
         hooks.finished(),
-        settings | {"block_i": tiling.block_i, "block_j": tiling.block_j},
-        {"heads": domain.heads, "row_tiles": row_tiles, "column_tiles": features.slices},
+        settings,
+        sizes,
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, [*region.products, drain]),

@@ -42,6 +42,7 @@ class ForwardLoop:
     block_i: int
     block_j: int
     always_reads: bool = False
+    may_list: bool = True
 
     @cached_property
     def keep(self) -> Value:
@@ -51,7 +52,7 @@ class ForwardLoop:
     def tiles(self) -> TileLoop:
         domain = self.region.domain
         tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i, self.always_reads)
-        return TileLoop(self.name, domain, tiles)
+        return TileLoop(self.name, domain, tiles, self.may_list)
 
     def _unmasked(self, value: Value) -> Value:
         i, j = self.region.domain.i, self.region.domain.j
@@ -77,11 +78,10 @@ class ForwardLoop:
         core, factor = split_factor(score, domain.i, domain.j)
         return factor if self.region.softmax and core is s and s not in walk([weight]) else None
 
-    def add_hooks(self, hooks: Hooks, holds_q: bool = True) -> dict[str, Setting]:
-        """Plain scores need the kernel to hold Q, because their factor's sign moves into it."""
+    def add_hooks(self, hooks: Hooks) -> dict[str, Setting]:
         region, (score, weight) = self.region, self.interior
         i, j, softmax = region.domain.i, region.domain.j, region.softmax
-        factor = self._plain_factor if holds_q else None
+        factor = self._plain_factor
         if factor is not None:
             score = region.products[0].result
 

@@ -7,17 +7,15 @@ from sdpa_graph.nodes.elements import Slot, Store, Update, runtime_axis
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
 from sdpa_graph.nodes.values import Value, walk
 from sdpa_graph.passes.schedule.staging import heads_sharing
+from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES
 from sdpa_graph.passes.simplify.groups import in_groups
 from sdpa_graph.passes.simplify.identities import simplify
-
-# With more queries than this, each head fills enough of a tile by itself.
-_MAX_QUERIES = 32
 
 
 def packable_heads(region: ForwardRegion) -> int:
     """How many heads' queries can share their tiles."""
     h = region.domain.h
-    if region.domain.i.size > _MAX_QUERIES:
+    if region.domain.i.size > FEW_QUERIES:
         return 1
     # An amax has one address for a whole tile.
     amaxes = (write for write in region.drain.stores if write.update is Update.AMAX)

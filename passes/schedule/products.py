@@ -6,13 +6,28 @@ from dataclasses import dataclass
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import Domain, Drain, Product
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import TRUE, Value
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
+from sdpa_graph.passes.simplify.identities import simplify
 
 
 def flop(domain: Domain, matmuls: Iterable[Product | Drain]) -> int:
     features = sum(matmul.feature.size for matmul in matmuls)
     return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features
+
+
+def ranking(
+    target: Target, batches: int, heads: int, tiles: int, is_uneven: bool
+) -> tuple[int, dict[str, int]]:
+    """The programs, and the sizes of their order. If their work is uneven, the longest go first.
+
+    That holds within sections of about two programs a processor, whose operands stay in the cache.
+    """
+    section = -(-2 * target.processors // tiles) if is_uneven else 1
+    sizes = {"heads": heads, "all_heads": batches * heads, "tiles": tiles, "section": section}
+    return batches * heads * tiles, sizes
 
 
 @dataclass(frozen=True)
@@ -40,13 +55,23 @@ class Features:
             for d in (matmul.feature for matmul in matmuls)
         }
 
-    def add_hooks(self, hooks: Hooks, domain: Domain) -> dict[str, Setting]:
+    def add_hooks(self, hooks: Hooks, domain: Domain, streamed: Axis) -> dict[str, Setting]:
         """Those that load the products' operands. An absent product has no steps."""
         settings: dict[str, Setting] = {"dp_steps": 0}
         for product in self.products:
             name, d = product.result.name, product.feature
-            hooks.add(f"{name}_rows", "b h i d", hooks.within(product.rows, [domain.i, d], 0))
-            hooks.add(f"{name}_columns", "b h j d", hooks.within(product.columns, [domain.j, d], 0))
+            add_operand(hooks, f"{name}_rows", product.rows, (domain.i, d), streamed)
+            add_operand(hooks, f"{name}_columns", product.columns, (domain.j, d), streamed)
             settings[f"{name}_width"] = self.width(d)
             settings[f"{name}_steps"] = tile_count(d, self.max_width)
         return settings
+
+
+def add_operand(
+    hooks: Hooks, name: str, operand: Value, axes: tuple[Axis, Axis], streamed: Axis
+) -> None:
+    """A hook that loads a tile of `axes`. The loop's interior stays within `streamed`."""
+    tile = hooks.within(operand, axes, 0)
+    # Where the operand is broadcast along that axis, its guard is what makes it a whole tile.
+    inside = [streamed] if streamed in simplify(tile, {streamed.in_range: TRUE}).axes else []
+    hooks.add(name, f"b h {axes[0].name} d", tile, interior=tile, inside=inside)

@@ -1,12 +1,12 @@
 """Splits a forward region's keys among several programs, and combines their sums afterwards."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import ForwardRegion, Softmax
-from sdpa_graph.nodes.sizes import least
+from sdpa_graph.nodes.regions import Domain, ForwardRegion, Softmax
+from sdpa_graph.nodes.sizes import greatest, least
 from sdpa_graph.nodes.values import (
     INFINITY,
     ONE,
@@ -23,50 +23,88 @@ from sdpa_graph.nodes.values import (
 from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds
 from sdpa_graph.passes.schedule.forward_loop import mask_conditions
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
+from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
-# A part is a whole number of every kernel's tiles, so only the last one needs a mask.
-_KEY_UNIT = 128
-# Shorter parts would spend more on their starts and ends than they gain.
-_MIN_KEYS = 512
-# How many parts the combining kernel takes at a time. It fixes the order of their sum.
-_PARTS_A_STEP = 16
+# To start and end a program takes about as long as this many keys for each row of its tile.
+_KEYS_PER_ROW, _MAX_START_KEYS = 8, 512
+_COUNTS_WEIGHED = 8
+# Up to so many queries in all, a combining warp takes a slice of one, and many parts at a time.
+_FEW_TO_COMBINE = 256
+_SUMS = "acc peak total heaviest"
 
 
-def part_count(region: ForwardRegion, programs: int, capacity: int) -> int | None:
-    """What was asked for, or else as many as fill a GPU that runs `capacity` programs at once."""
+@dataclass(frozen=True)
+class Shares:
+    """The GPU runs `capacity` programs at once, whose tiles have so many `rows` and `keys`."""
+
+    capacity: int
+    rows: int
+    keys: int
+
+    def programs(self, domain: Domain, group: int = 1) -> int:
+        """With whole keys, and the queries of `group` heads together."""
+        return domain.b.size * (domain.h.size // group) * -(-domain.i.size * group // self.rows)
+
+
+def part_count(region: ForwardRegion, shares: Shares) -> int | None:
+    """What the graph asked for, or else as many as fill the GPU."""
     summation, j = region.drain.summation, region.domain.j
     if summation.part_size is not None:
         return tile_count(j, summation.part_size)  # even 1, so that the length changes no bit
-    parts = least(summation.parts or least(capacity // programs, j.size // _MIN_KEYS), j.size)
+    parts = summation.parts
+    if parts is None:
+        programs = shares.programs(region.domain)
+        start_keys = min(_KEYS_PER_ROW * shares.rows, _MAX_START_KEYS)
+        parts = shares.capacity // programs
+        if shares.rows < FEW_QUERIES and shares.capacity:
+            parts = _in_whole_waves(programs, shares.capacity, j.size, start_keys)
+        parts = least(parts, j.size // start_keys)
+    parts = least(parts, j.size)
     return parts if parts > 1 else None
 
 
-def _own_keys(region: ForwardRegion, part: Axis) -> Value:
+def _in_whole_waves(programs: int, capacity: int, keys: int, start_keys: int) -> int:
+    """The quickest count for programs that wait for memory, which 3/4 of a wave can saturate.
+
+    It decides nothing by comparing, so that one plan serves every batch and length.
+    """
+
+    def time(parts: int) -> int:
+        earlier_waves = (programs * parts - 1) // capacity
+        streaming = greatest(programs * parts, (4 * earlier_waves + 3) * capacity // 4)
+        launches = earlier_waves + least(parts, 2)  # the combining stage counts as one
+        return streaming * (keys // parts) + launches * capacity * start_keys
+
+    fewest = greatest(capacity // programs, 1)
+    ranked = (time(fewest + more) * _COUNTS_WEIGHED + more for more in range(_COUNTS_WEIGHED))
+    return fewest + least(*ranked) % _COUNTS_WEIGHED
+
+
+def _own_keys(region: ForwardRegion, part: Axis, tile: int) -> Value:
     domain, size = region.domain, region.drain.summation.part_size
     start: Value = ZERO
     if size is not None:
         count: Value = Parameter("part_size", min(size, domain.j.size), INT32)
     else:
-        # Parts share out the keys that some query of the sequence can see.
+        # Parts share out the keys that some query of the sequence can see, in whole tiles.
         keep = all_of(each for each in mask_conditions(region) if domain.h not in each.axes)
         first, _, _, last = loop_bounds(keep, domain.j, domain.i)
         all_rows: dict[Value, Value] = {FIRST: ZERO, LAST: domain.i.extent - 1}
-        start, stop = simplify(first // _KEY_UNIT * _KEY_UNIT, all_rows), simplify(last, all_rows)
-        count = ceil_div(ceil_div(maximum(stop - start, 0), _KEY_UNIT), part.extent) * _KEY_UNIT
+        start, stop = simplify(first // tile * tile, all_rows), simplify(last, all_rows)
+        count = ceil_div(ceil_div(maximum(stop - start, 0), tile), part.extent) * tile
     own = start + part * count
     return (domain.j >= own) & (domain.j < own + count)
 
 
-def split(region: ForwardRegion, parts: int) -> tuple[ForwardRegion, Stage]:
+def split(region: ForwardRegion, parts: int, tile_keys: int) -> tuple[ForwardRegion, Stage]:
     """The region that leaves its parts in workspace, and the stage that finishes the work."""
     softmax, drain = region.softmax, region.drain
     part = runtime_axis("part", parts)
     domain = replace(region.domain, part=part)
     rows = domain.b.size, domain.h.size, domain.i.size, parts
     sums = {drain.result: scratch("partial_sums", FLOAT, (*rows, drain.feature.size))}
-    keep = _own_keys(region, part)
+    keep = _own_keys(region, part, tile_keys)
     if softmax:
         sums |= {softmax.peak: scratch("partial_peaks", FLOAT, (*rows, 1))}
         for row in (softmax.total, softmax.heaviest):
@@ -88,24 +126,30 @@ def split(region: ForwardRegion, parts: int) -> tuple[ForwardRegion, Stage]:
 def _combining(region: ForwardRegion, parts: int, sums: dict[Slot, Buffer]) -> Stage:
     b, h, i, d = region.domain.b, region.domain.h, region.domain.i, region.drain.feature
     r = runtime_axis("r", parts)
-    hooks = Hooks({i: 1, r: _PARTS_A_STEP, d: feature_block(d)})
+    # The step fixes the order of the sum, so with parts of a given size it ignores the batch.
+    is_fixed = region.drain.summation.part_size is not None
+    is_few = (1 if is_fixed else b.size) * h.size * i.size <= _FEW_TO_COMBINE
+    step, rows, width, warps = (16, 1, 32, 1) if is_few else (4, 4 if i.size <= 4 else 8, 128, 4)
+    width = min(width, feature_block(d))
+    row_tiles, slices = tile_count(i, rows), tile_count(d, width)
+    hooks = Hooks({i: rows, r: step, d: width})
     loads = {held.name: load(buffer, (b, h, i, r, d)) for held, buffer in sums.items()}
-    zero = constant(0.0)
-    hooks.add("peaks", "b h i r", hooks.within(loads.get("peak", zero), [r], -INFINITY))
-    hooks.add("sums", "b h i r d", tuple(loads.get(n, zero) for n in ("acc", "total", "heaviest")))
+    acc, peak, total, heaviest = (loads.get(name, constant(0.0)) for name in _SUMS.split())
+    hooks.add("part", "b h i r d", (acc, hooks.within(peak, [r], -INFINITY), total, heaviest))
     units: dict[Value, Value] = {region.softmax.unit: ONE} if region.softmax else {}
     stores = [simplify(write, units) for write in region.drain.stores]
-    hooks.add("finish", "b h i d acc peak total heaviest", stores=stores)
+    hooks.add("finish", f"b h i d {_SUMS}", stores=stores)
     return Stage(
         "fwd_splitkv_combine",
         Skeleton.COMBINE,
-        b.size * h.size * i.size,
+        b.size * h.size * row_tiles * slices,
         hooks.finished(),
-        {"parts": _PARTS_A_STEP, "width": feature_block(d)},
+        {"parts": step, "block_i": rows, "width": width},
         {
             "heads": h.size,
-            "row_tiles": i.size,
-            "column_tiles": 1,
-            "steps": tile_count(r, _PARTS_A_STEP),
+            "row_tiles": row_tiles,
+            "column_tiles": slices,
+            "steps": tile_count(r, step),
         },
+        warps=warps,
     )

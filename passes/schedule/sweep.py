@@ -1,17 +1,78 @@
 """The stage for a second pass over a region's tiles."""
 
-from sdpa_graph.nodes.dtypes import FLOAT, INT32
-from sdpa_graph.nodes.elements import Axis, Fold, Slot, Update, slot
+import math
+from dataclasses import dataclass, replace
+
+from sdpa_graph.nodes.dtypes import INT32
+from sdpa_graph.nodes.elements import Axis, Fold, Slot, Store, Update, slot
 from sdpa_graph.nodes.ops import Op, ReduceKind
-from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import Sweep
-from sdpa_graph.nodes.values import Parameter, Pointwise, Value, all_of, apply, constant
+from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
+from sdpa_graph.nodes.regions import Domain, Sweep
+from sdpa_graph.nodes.sizes import gcd, greatest, least
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import (
+    Parameter,
+    Pointwise,
+    Value,
+    all_of,
+    apply,
+    constant,
+    substitute,
+    walk,
+)
 from sdpa_graph.passes.schedule.bounds import Tiles
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
+from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts, extract
 from sdpa_graph.passes.schedule.masks import support, visible
 from sdpa_graph.passes.schedule.products import Features, flop
-from sdpa_graph.passes.schedule.tile_sizes import sweep_tiling, tile_count
+from sdpa_graph.passes.schedule.tile_sizes import tile_count
+from sdpa_graph.passes.schedule.tilings import Tiling, sweep_tiling
 from sdpa_graph.passes.simplify.identities import simplify
+
+# A program's place in the grid, and its step.
+_BATCH, _HEAD, _ROW, _COLUMN = (Slot(f"own[{n}]", INT32, ()) for n in range(4))
+_STEP = Slot("step", INT32, ())
+# Summing a scatter's terms over batches leaves at least this many programs for each processor.
+_MIN_WAVES = 4
+
+
+@dataclass(frozen=True)
+class _Route:
+    """Both are (batch, head, row tile, column tile): the grid, and what a step visits."""
+
+    grid: tuple[int, int, int, int]
+    visit: tuple[Value, Value, Value, Value]
+    steps: int
+    is_diagonal: bool = False
+
+
+def _all_tiles(domain: Domain, tiling: Tiling) -> tuple[int, int, int, int]:
+    rows, columns = tile_count(domain.i, tiling.block_i), tile_count(domain.j, tiling.block_j)
+    return domain.b.size, domain.h.size, rows, columns
+
+
+def _along_rows(domain: Domain, tiling: Tiling) -> _Route:
+    b, h, rows, columns = _all_tiles(domain, tiling)
+    return _Route((b, h, rows, 1), (_BATCH, _HEAD, _ROW, _STEP), columns)
+
+
+def _along_diagonals(domain: Domain, tiling: Tiling) -> _Route:
+    b, h, rows, columns = _all_tiles(domain, tiling)
+    ratio = tiling.block_i // tiling.block_j
+    below = (rows - 1) * ratio
+    column = _COLUMN - Parameter("below", below, INT32) + _STEP * ratio
+    return _Route((b, h, 1, below + columns), (_BATCH, _HEAD, _STEP, column), rows, True)
+
+
+def _through_heads(domain: Domain, tiling: Tiling, batches: int, heads: int) -> _Route:
+    """The last group of batches may be short."""
+    b, h, rows, columns = _all_tiles(domain, tiling)
+    group = Parameter("group", heads, INT32)
+    batch = _BATCH * Parameter("batches", batches, INT32) + _STEP // group
+    # Where h is seen to stay, what it alone loads leaves the loop.
+    head = _HEAD * group + _STEP % group if heads > 1 else _HEAD
+    grid, visit = (-(-b // batches), h // heads, rows, columns), (batch, head, _ROW, _COLUMN)
+    return _Route(grid, visit, batches * heads)
 
 
 def _needed(work: Sweep) -> Value:
@@ -26,43 +87,97 @@ def _needed(work: Sweep) -> Value:
     return all_of(support(term.operands) if is_magnitude and only_amaxes else visible(term))
 
 
-def sweep_stage(work: Sweep) -> Stage:
-    domain, kind = work.domain, work.kind
-    b, h, i, j = domain.b, domain.h, domain.i, domain.j
-    tiling = sweep_tiling(work.products)
-    features = Features(work.products, (), tiling.max_features)
-    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks})
-    settings = features.add_hooks(hooks, domain)
+def _addressing(work: Sweep) -> list[Value]:
+    """What decides where a scatter's terms go, and whether they go anywhere."""
+    write, ends = work.scatters[0], (work.domain.i.in_range, work.domain.j.in_range)
+    tests = (x for x in conjuncts(write.mask) if x not in ends and write.value not in walk([x]))
+    return [simplify(x) for x in (*write.indices, *tests)]
 
-    batches, heads = work.groups
-    r, group = Slot("r", INT32, ()), Parameter("group", heads, INT32)
-    hooks.add(
-        "member",
-        "b h r",
-        (b * Parameter("batches", batches, INT32) + r // group, h * group + r % group),
-    )
-    hooks.add(
-        "bounds", "b h first", Tiles(_needed(work), j, i, tiling.block_j, tiling.block_i).bounds()
-    )
-    hooks.add("identity", "", constant(kind.identity, FLOAT))
-    total = apply(kind.op, slot("partial", i, j), hooks.within(work.term, [j], kind.identity))
-    hooks.add("accumulate", "b h i j s dp partial", total, work.scatters)
+
+def _summed_first(work: Sweep) -> Sweep:
+    """The scatters take a program's sums, and not each term."""
+    term = work.scatters[0].value
+    total = Slot("acc", term.dtype, (work.domain.i, work.domain.j))
+    writes = (substitute(write, {term: total}) for write in work.scatters)
+    stores = tuple(write for write in writes if isinstance(write, Store))
+    return replace(work, term=term, folds=False, stores=stores, scatters=())
+
+
+def _routed(work: Sweep, target: Target) -> tuple[Sweep, Tiling, _Route]:
+    """A scatter takes a route on which its addresses stay the same, if there is one."""
+    domain = work.domain
+    b, h, i, j = domain.b, domain.h, domain.i, domain.j
+    if work.scatters:
+        addressing = _addressing(work)
+        parts = set(walk(addressing))
+        is_diagonal = all(x in constant_on_diagonals(x, i, j) for x in addressing)
+        is_shared = any(axis not in parts and axis.size > 1 for axis in (b, h))
+        if is_diagonal or (is_shared and not any(isinstance(x, Slot) for x in parts)):
+            work = _summed_first(work)
+            tiling = sweep_tiling(target, work)
+            if is_diagonal:
+                return work, tiling, _along_diagonals(domain, tiling)
+            tiles = math.prod(_all_tiles(domain, tiling))
+            most = greatest(tiles // (_MIN_WAVES * target.processors), 1)
+            batches = 1 if b in parts else least(b.size, most)
+            heads = 1 if h in parts else gcd(h.size, most // batches)
+            return work, tiling, _through_heads(domain, tiling, batches, heads)
+    tiling = sweep_tiling(target, work)
+    if work.folds:
+        return work, tiling, _along_rows(domain, tiling)
+    return work, tiling, _through_heads(domain, tiling, *work.groups)
+
+
+def _from_first_tile(term: Value, starts: dict[Value, Value], i: Axis, j: Axis) -> Value:
+    """What all the tiles of a diagonal share, such as their bias, leaves the loop this way."""
+    shared = constant_on_diagonals(term, i, j)
+
+    def is_wanted(value: Value) -> bool:
+        return value in shared and value.dtype.is_float and i in value.axes
+
+    return extract(term, is_wanted, lambda value: substitute(value, starts))
+
+
+def sweep_stage(work: Sweep, target: Target) -> Stage:
+    keep = _needed(work)
+    work, tiling, route = _routed(work, target)
+    domain, kind, term = work.domain, work.kind, simplify(work.term)
+    i, j = domain.i, domain.j
+    features = Features(work.products, (), tiling.max_features)
+    i0, j0 = Axis("i0", i.extent), Axis("j0", j.extent)
+    blocks = dict.fromkeys((i, i0), tiling.block_i) | dict.fromkeys((j, j0), tiling.block_j)
+    hooks = Hooks(blocks | features.blocks)
+    settings: dict[str, Setting] = features.add_hooks(hooks, domain, j)
+    hooks.add("visit", "own step", route.visit)
+    hooks.add("bounds", "b h first", Tiles(keep, j, i, tiling.block_j, tiling.block_i).bounds())
+
+    identity = constant(kind.identity, term.dtype)
+    if route.is_diagonal:
+        term = _from_first_tile(term, {i: i0, j: j0}, i, j)
+    term = hooks.within(term, [i, j] if route.is_diagonal else [j], identity.number)
+    total = apply(kind.op, Slot("partial", identity.dtype, (i, j)), term)
+    hooks.add("identity", "", identity)
+    hooks.add("accumulate", "b h i j i0 j0 s dp partial", total, work.scatters)
     whole_tile = Axis("d", constant(tiling.block_j))
     hooks.add("fold", "partial", Fold(kind, slot("partial", whole_tile), whole_tile, i))
     hooks.add("finish", "b h i j acc", stores=work.stores)
 
-    sizes = {
-        "heads": h.size // heads,
-        "row_tiles": tile_count(i, tiling.block_i),
-        "column_tiles": 1 if work.folds else tile_count(j, tiling.block_j),
-    }
+    settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j, "sum_type": identity.dtype}
+    _, heads, rows, columns = route.grid
     return Stage(
         "sweep",
         Skeleton.SWEEP,
-        b.size // batches * sizes["heads"] * sizes["row_tiles"] * sizes["column_tiles"],
+        math.prod(route.grid),
         hooks.finished(),
-        settings | {"block_i": tiling.block_i, "block_j": tiling.block_j, "folds": work.folds},
-        sizes | {"steps": batches * heads},
+        settings | {"folds": work.folds, "sums_diagonals": route.is_diagonal},
+        {
+            "heads": heads,
+            "row_tiles": rows,
+            "column_tiles": columns,
+            "steps": route.steps,
+            "batches": domain.b.size,
+        },
         warps=tiling.warps,
+        pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, work.products),
     )

@@ -22,13 +22,14 @@ class TileLoop:
     name: str
     domain: Domain
     tiles: Tiles
+    may_list: bool = True  # if not, a mask that cannot be solved makes every tile an edge
 
     @cached_property
     def _map(self) -> BlockMap | None:
         tiles = self.tiles
         conditions = conjuncts(tiles.keep)
         unsolved = [each for each in conditions if not is_solvable(each, tiles.along, tiles.across)]
-        if not unsolved:
+        if not unsolved or not self.may_list:
             return None
         solved = all_of(each for each in conditions if each not in unsolved)
         return BlockMap(self.name, self.domain, replace(tiles, keep=solved), all_of(unsolved))

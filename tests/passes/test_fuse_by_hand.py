@@ -33,10 +33,10 @@ spellings = pytest.mark.parametrize("softmax", SOFTMAXES, ids=lambda softmax: so
 
 
 def outline(plan):
-    """How many numbers a row needs is left out: it depends on the order of a product's factors."""
+    """The graph's own order decides that of two passes, and how many numbers a row needs."""
     return [
         (stage.name, stage.skeleton, stage.programs, {**stage.settings, "row_vectors": None})
-        for stage in plan.stages
+        for stage in sorted(plan.stages, key=lambda stage: stage.name)
     ]
 
 

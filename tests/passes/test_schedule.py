@@ -17,6 +17,7 @@ from tests.support.runners import GPU, INTERPRETER, on
 from tests.support.trial import Trial
 
 BACKWARD = ["clear", "bwd_dot_do_o", "bwd_dq_dk_dv", "bwd_convert_dq"]
+TWO_PASSES = ["clear", "reduce", "bwd_dq", "bwd_dot_do_o", "bwd_dk_dv"]
 FP8_HOPPER_BACKWARD = ["clear", "bwd_dot_do_o", "bwd_transpose_k", "bwd_dq_dk_dv", "bwd_convert_dq"]
 
 
@@ -33,7 +34,7 @@ def explanation(rig):
     ("case", "add_nodes", "hopper", "portable"),
     [
         (PLAIN, add_forward, ["fwd"], ["fwd"]),
-        (PLAIN, add_backward, BACKWARD, BACKWARD),
+        (PLAIN, add_backward, BACKWARD, TWO_PASSES),
         (FP8_PLAIN, add_forward, ["clear", "fwd_transpose_v", "fwd"], ["clear", "fwd"]),
         (FP8_PLAIN, add_backward, FP8_HOPPER_BACKWARD, BACKWARD),
     ],
@@ -43,6 +44,10 @@ def test_the_stages_of_each_node(case, add_nodes, hopper, portable, d):
     rig = rig_of(add_nodes, case.but(d=d))
     assert (rig.plan.family, rig.stage_names) == ("hopper", hopper)
     assert names(rig.plan_for(portable=True)) == portable
+
+
+def test_other_targets_take_a_backward_region_in_one_pass():
+    assert names(rig_of(add_backward, PLAIN).plan_for("sm_80")) == BACKWARD
 
 
 @pytest.mark.parametrize("target", sorted(TARGETS.keys() - {"sm_90"}))

@@ -125,9 +125,13 @@ def test_a_bound_on_the_total_length_sizes_the_workspace(portable):
     [
         (DECODE, 16),
         (DECODE.but(b=4), 4),
-        (DECODE.but(s_kv=1100), 2),
+        (DECODE.but(s_kv=1100), 8),
+        (DECODE.but(b=13), None),  # nearly one wave
+        (DECODE.but(b=22), 3),  # four whole waves, and not one and a third
         (DECODE.but(b=64), None),
-        (DECODE.but(s_kv=700), None),
+        (DECODE.but(s_kv=250), None),
+        (DECODE.but(s_q=64, s_kv=2048), 4),
+        (DECODE.but(s_q=128), 4),
         (PREFILL, None),
         (DECODE.but(splits=1), None),
         (DECODE.but(b=64, splits=5), 5),
@@ -137,7 +141,7 @@ def test_a_bound_on_the_total_length_sizes_the_workspace(portable):
     ids=str,
 )
 def test_keys_are_split_as_asked_or_else_to_fill_the_gpu(case, parts):
-    stages = [name for name in names(add_forward, case) if name != "fwd_operands"]
+    stages = [name for name in names(add_forward, case) if name != "clear"]
     assert stages == (["fwd_splitkv", "fwd_splitkv_combine"] if parts else ["fwd"])
     assert (f"the keys in {parts} part" in explanation(case)) == bool(parts)
 

@@ -84,7 +84,7 @@ SWEEPS = [
     (modded, graphs.forward, 5),
     (modded, graphs.backward, 11),
     (decoding, graphs.forward, 4),
-    (paged, graphs.forward, 3),
+    (paged, graphs.forward, 4),
 ]
 
 

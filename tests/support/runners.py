@@ -1,13 +1,16 @@
 """The ways in which a test can run a graph."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import sdpa_graph
 from sdpa_graph.passes.pipeline import lower, make_plan
+from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from tests.support.hopper_model import ModelledExecutable
 
 
@@ -23,10 +26,16 @@ class Runner:
         if self.plan_name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         modes = sdpa_graph.heur_mode
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), self._routing():
             warnings.filterwarnings("error", message="(?s).*portable")
             graph.build([modes.FALLBACK if self.name == "portable" else modes.A])
         assert self.plan_name in (None, graph.get_plan_name_at_index(0))
+
+    def _routing(self):
+        """The Hopper kernels also take few queries here, so that the smallest cases test them."""
+        if self.plan_name != "hopper":
+            return nullcontext()
+        return patch.object(hopper_forward, "has_few_queries", return_value=False)
 
     @property
     def marks(self):
@@ -39,7 +48,8 @@ class ModelledRunner(Runner):
     def build(self, graph):
         graph.build()
         (plan,) = graph._plans
-        plan.kernels = make_plan(lower(graph._declared()), plan.kernels.target)
+        with self._routing():
+            plan.kernels = make_plan(lower(graph._declared()), plan.kernels.target)
         assert self.plan_name in (None, plan.kernels.family)
         plan.executables = dict.fromkeys(plan.executables, ModelledExecutable(plan.kernels))
 

@@ -8,6 +8,7 @@ from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO
+from sdpa_graph.passes.schedule.decoding import has_few_queries
 from sdpa_graph.passes.schedule.forward import sharers, spread
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.hooks import Hooks
@@ -15,6 +16,7 @@ from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
 from sdpa_graph.passes.schedule.hopper.forward_tiling import drains_own_columns, fit_forward
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
+    NotForHopperError,
     check_operands,
     check_transposable,
     is_heavy,
@@ -22,6 +24,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
 )
 from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
 from sdpa_graph.passes.schedule.products import flop
+from sdpa_graph.passes.schedule.split_kv import Shares
 from sdpa_graph.passes.schedule.staging import Staging, accumulator_order, heads_sharing
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 from sdpa_graph.passes.simplify.factors import split_factor
@@ -32,7 +35,10 @@ _LONG_LOOP = 1400
 
 
 def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
-    return spread(region, sharers(target), partial(_stages, target=target), copies_rows=True)
+    shares = Shares(sharers(target), 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
+    if has_few_queries(region, shares, target):
+        raise NotForHopperError("it has too few queries to fill that kernel's tiles")
+    return spread(region, shares, partial(_stages, target=target), copies_rows=True)
 
 
 def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import lib
-from sdpa_graph.backends.triton.kernels.loops import key_tile
+from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
 
 
@@ -28,69 +28,67 @@ def _dq_term(weight: tl.tensor, operand: tl.tensor, K: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _accumulate(
+def _step(
     args: tl.tuple,
     own: tl.tuple,
     sums: tl.tuple,
-    start: tl.tensor,
-    stop: tl.tensor,
+    place: tl.tensor,
     EDGE: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tuple:
     u, b, h, first, s_columns, dp_columns, dq_operand = own
     dv, dk, largest = sums
     j = column(first, K.block_j)
-    for place in range(start, stop):
-        first_query = K.tile(args, b, h, first, place) * K.block_i
-        queries, i = column(first_query, K.block_i), row(first_query, K.block_i)
-        at = (args, b, h, j, queries)
-        s = held_product(s_columns, at, K.s_columns, K.s_rows, K.s_steps, K)
-        dp = s
-        if K.dp_steps:
-            dp = held_product(dp_columns, at, K.dp_columns, K.dp_rows, K.dp_steps, K)
-        dv_weight, kept = K.first(args, u, b, h, i, j, 0, s, EDGE)
-        dk_weight, dq_weight, watched, factor = K.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
+    first_query = K.tile(args, b, h, first, place) * K.block_i
+    queries, i = column(first_query, K.block_i), row(first_query, K.block_i)
+    at = (args, b, h, j, queries)
+    s = held_product(s_columns, at, K.s_columns, K.s_rows, K.s_steps, EDGE, K)
+    dp = s
+    if K.dp_steps:
+        dp = held_product(dp_columns, at, K.dp_columns, K.dp_rows, K.dp_steps, EDGE, K)
+    dv_weight, kept = K.first(args, u, b, h, i, j, 0, s, EDGE)
+    if K.dv_width:
+        dv_operand = K.dv_operand(args, b, h, queries, _features(K.dv_width, K), EDGE)
+        dv = dot(dv_weight.to(K.dv_type), dv_operand, dv, K)
+    dk_weight, dq_weight, watched, factor = K.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
 
-        if K.dv_width:
-            dv_operand = K.dv_operand(args, b, h, queries, _features(K.dv_width, K))
-            dv = dot(dv_weight.to(K.dv_type), dv_operand, dv, K)
-        if K.dk_width:
-            dk_operand = K.dk_operand(args, b, h, queries, _features(K.dk_width, K))
-            dk = dot(dk_weight.to(K.dk_type), dk_operand, dk, K)
-        if K.dq_width:
-            dq = _dq_term(dq_weight, dq_operand, K)
-            K.add_dq(args, b, h, queries, _features(K.dq_width, K), dq)
-        if K.has_amax:
-            tile_largest = lib.row_max(tl.abs(watched)) * factor
-            largest = tl.maximum(largest, tile_largest, tl.PropagateNan.ALL)
+    # dQ's product comes first, so that its atomics go out while the last product runs.
+    if K.dq_width:
+        dq = _dq_term(dq_weight, dq_operand, K)
+    if K.dk_width:
+        dk_operand = K.dk_operand(args, b, h, queries, _features(K.dk_width, K), EDGE)
+        dk = dot(dk_weight.to(K.dk_type), dk_operand, dk, K)
+    if K.dq_width:
+        K.add_dq(args, b, h, queries, _features(K.dq_width, K), dq)
+    if K.has_amax:
+        tile_largest = lib.row_max(tl.abs(watched)) * factor
+        largest = tl.maximum(largest, tile_largest, tl.PropagateNan.ALL)
     return dv, dk, largest
 
 
 @triton.jit
 def backward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    b, group, tile = key_tile(tl.program_id(0) // K.slices, sizes)
+    b, group, tile = ranked_tile(tl.program_id(0) // K.slices, sizes)
     first, first_head = tile * K.block_j, group * sizes.group
     j = column(first, K.block_j)
-    s_columns = K.s_columns(args, b, first_head, j, row(0, K.s_width))
+    s_columns = K.s_columns(args, b, first_head, j, row(0, K.s_width), True)
     dp_columns, dq_operand = s_columns, s_columns
     if K.dp_steps:
-        dp_columns = K.dp_columns(args, b, first_head, j, row(0, K.dp_width))
+        dp_columns = K.dp_columns(args, b, first_head, j, row(0, K.dp_width), True)
     if K.dq_width:
-        dq_operand = K.dq_operand(args, b, first_head, j, _features(K.dq_width, K))
+        dq_operand = K.dq_operand(args, b, first_head, j, _features(K.dq_width, K), True)
 
     sums = (
         tl.zeros([K.block_j, K.dv_width if K.dv_width else 1], tl.float32),
         tl.zeros([K.block_j, K.dk_width if K.dk_width else 1], tl.float32),
         tl.zeros([K.block_j], tl.float32),
     )
-    for member in range(sizes.group):
+    for member in range(sizes.group if K.has_groups else 1):
         h = first_head + member
         own = (K.uniforms(args, b, h), b, h, first, s_columns, dp_columns, dq_operand)
-        start, low, high, stop = K.bounds(args, b, h, first)
-        sums = _accumulate(args, own, sums, low, high, False, K)
-        for side in range(2):
-            edge_start, edge_stop = tl.where(side == 0, start, high), tl.where(side == 0, low, stop)
-            sums = _accumulate(args, own, sums, edge_start, edge_stop, True, K)
+        places = K.bounds(args, b, h, first)
+        sums = through(_step, args, own, sums, places, False, K)
+        sums = through(_step, args, own, sums, places, True, K)
 
     dv, dk, largest = sums
     if K.dv_width:

@@ -1,4 +1,4 @@
-"""Joins the parts of a split softmax: each program takes one query, and its parts in order."""
+"""Joins the parts of a split softmax. Its tiles are [query, part, feature]."""
 
 import triton
 import triton.language as tl
@@ -10,21 +10,19 @@ from sdpa_graph.backends.triton.kernels.softmax import LOG2_E, or_zero
 
 @triton.jit
 def combine_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    b, h, query, _ = own_tile(sizes)
-    i, d = column(query, 1), row(0, K.width)
-    zeros = tl.zeros([K.parts, 1], tl.float32)
-    peaks = zeros + float("-inf")
+    """One pass, so that a step's loads are all in flight together. An empty part changes no bit."""
+    b, h, row_tile, own_slice = own_tile(sizes)
+    i, d = column(row_tile * K.block_i, K.block_i), row(own_slice * K.width, K.width)
+    zeros = tl.zeros([K.block_i, 1], tl.float32)
+    acc, peak = tl.zeros([K.block_i, K.width], tl.float32), zeros - float("inf")
+    total, heaviest = zeros, zeros
     for step in range(sizes.steps):
-        peaks = tl.maximum(peaks, K.peaks(args, b, h, i, column(step * K.parts, K.parts)))
-    peak = tl.max(peaks, 0)[:, None]
-
-    sums, totals, weights = tl.zeros([K.parts, K.width], tl.float32), zeros, zeros
-    for step in range(sizes.steps):
-        parts = column(step * K.parts, K.parts)
-        decay = tl.exp2((K.peaks(args, b, h, i, parts) - or_zero(peak)) * LOG2_E)
-        acc, total, heaviest = K.sums(args, b, h, i, parts, d)
-        sums += decay * acc
-        totals += decay * total
-        weights = tl.maximum(weights, decay * heaviest)
-    acc, total = tl.sum(sums, 0)[None, :], tl.sum(totals, 0)[:, None]
-    K.finish(args, b, h, i, d, acc, peak, total, tl.max(weights, 0)[:, None])
+        parts = row(step * K.parts, K.parts)[:, :, None]
+        sums, peaks, totals, weights = K.part(args, b, h, i[:, None, :], parts, d[:, None, :])
+        new_peak = tl.maximum(peak, tl.max(peaks, 1))
+        decay = tl.exp2((peak - or_zero(new_peak)) * LOG2_E)
+        shares = tl.exp2((peaks - or_zero(new_peak)[:, None, :]) * LOG2_E)
+        acc = acc * decay + tl.sum(shares * sums, 1)
+        total = total * decay + tl.sum(shares * totals, 1)
+        heaviest, peak = tl.maximum(heaviest * decay, tl.max(shares * weights, 1)), new_peak
+    K.finish(args, b, h, i, d, acc, peak, total, heaviest)

@@ -32,6 +32,7 @@ def product(
     RIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
+    EDGE: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
     """Of the rows that two hooks load, WIDTH features at a time."""
@@ -39,7 +40,7 @@ def product(
     total = tl.zeros([left_rows.shape[0], right_rows.shape[0]], tl.float32)
     for step in range(STEPS):
         d = row(step * WIDTH, WIDTH)
-        left, right = LEFT(args, b, h, left_rows, d), RIGHT(args, b, h, right_rows, d)
+        left, right = LEFT(args, b, h, left_rows, d, EDGE), RIGHT(args, b, h, right_rows, d, EDGE)
         total = dot(left, tl.trans(right), total, K)
     return total
 
@@ -51,12 +52,13 @@ def held_product(
     LEFT: tl.constexpr,
     RIGHT: tl.constexpr,
     STEPS: tl.constexpr,
+    EDGE: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
     """`held` is the left operand's first slice, which is of use if it is the only one."""
     if STEPS == 1:
         args, b, h, _, right_rows = at
-        right = RIGHT(args, b, h, right_rows, row(0, held.shape[1]))
+        right = RIGHT(args, b, h, right_rows, row(0, held.shape[1]), EDGE)
         return dot(held, tl.trans(right), tl.zeros([held.shape[0], right.shape[0]], tl.float32), K)
     else:
-        return product(at, LEFT, RIGHT, held.shape[1], STEPS, K)
+        return product(at, LEFT, RIGHT, held.shape[1], STEPS, EDGE, K)

@@ -1,0 +1,49 @@
+"""Expressions that see a query and a key only through the distance between them."""
+
+from sdpa_graph.nodes.dtypes import INTEGERS
+from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.values import Constant, Pointwise, Value, walk
+
+
+def constant_on_diagonals(root: Value, i: Axis, j: Axis) -> set[Value]:
+    """The parts of `root` that stay the same when i and j both grow by one."""
+    slopes: dict[Value, int | None] = {}
+    for value in walk([root]):
+        if value is i or value is j:
+            slopes[value] = 1
+        elif value.axes.isdisjoint((i, j)):
+            slopes[value] = 0
+        else:
+            known = [slope for x in value.operands if (slope := slopes[x]) is not None]
+            is_known = 0 < len(known) == len(value.operands)
+            slopes[value] = _slope(value, known) if is_known else None
+    return {value for value, slope in slopes.items() if slope == 0}
+
+
+def _slope(value: Value, slopes: list[int]) -> int | None:
+    """How much `value` grows at each step along a diagonal, given that of its operands."""
+    if not any(slopes):
+        return 0
+    if not isinstance(value, Pointwise):
+        return None
+    if value.op.rule is TypeRule.COMPARISON:
+        return 0 if slopes[0] == slopes[1] else None
+    if value.dtype not in INTEGERS:
+        return None
+    match value.op, value.args:
+        case Op.CAST, _:
+            return slopes[0]
+        case Op.NEG, _:
+            return -slopes[0]
+        case Op.ADD, _:
+            return slopes[0] + slopes[1]
+        case Op.SUB, _:
+            return slopes[0] - slopes[1]
+        case (Op.MUL, (_, Constant(number=n))) | (Op.MUL, (Constant(number=n), _)):
+            return sum(slopes) * int(n)
+        case Op.MAX | Op.MIN, _ if slopes[0] == slopes[1]:
+            return slopes[0]
+        case Op.SELECT, _ if slopes[0] == 0 and slopes[1] == slopes[2]:
+            return slopes[1]
+    return None
