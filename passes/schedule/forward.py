@@ -40,7 +40,7 @@ def spread(
     """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
     drain, products = region.drain, region.products
     is_dq = drain.summation.is_repeatable or (
-        len(products) > 1 and drain.operand is products[0].columns
+        len(products) > 1 and any(drain.operand is each.columns for each in products)
     )
     name, group = "bwd_dq" if is_dq else "fwd", packable_heads(region)
     remarks, combining = [], []
