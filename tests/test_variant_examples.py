@@ -67,7 +67,9 @@ def test_it_takes_the_hopper_kernel_and_keeps_no_scores(example):
         s.skeleton.family == "hopper" for s in plan.stages if s.name in ("fwd", "bwd_dq_dk_dv")
     )
     assert "fwd" in [stage.name for stage in plan.stages]
-    assert all(buffer.shape[-2:] != (LENGTH, LENGTH) for buffer in plan.buffers)
+    # A table of distances is read as a square, but its rows overlap.
+    squares = (buffer for buffer in plan.buffers if buffer.shape[-2:] == (LENGTH, LENGTH))
+    assert all(buffer.span_bytes < LENGTH * LENGTH for buffer in squares)
 
 
 def test_the_script_prints_each_plan(capsys):

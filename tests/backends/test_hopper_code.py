@@ -76,3 +76,11 @@ def test_an_edge_does_not_pack_its_mask_into_words():
             for each in compile_plan(plan)
             if each.boxes
         )
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_rings_leave_room_for_the_reductions_of_fp8_amaxes(d):
+    case = TRAINING.but(dtype=E4M3, d=d, score_mod="softcap", bias="hij", result_dtype=BF16)
+    plan = rig_of(variants.add_backward, case).plan
+    assert plan.family == "hopper"
+    assert max(each.shared_bytes for each in compile_plan(plan)) <= plan.target.shared_memory

@@ -186,11 +186,15 @@ directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, add_nodes, portable):
     first = keys_of(add_nodes, case, portable)
     for other in (
-        case.but(s_q=8192, s_kv=16384),
+        case.but(s_q=8192, s_kv=2000),
         case.but(s_q=65, s_kv=1001, b=7, attn_scale=-0.3),
         case.but(layout="packed", attn_scale=1.0),
     ):
         assert keys_of(add_nodes, other, portable) == first, other
+
+    # Only with a small head do long rows have a kernel of their own.
+    long = keys_of(add_nodes, case.but(s_q=8192, s_kv=16384), portable)
+    assert long == (first if case.d > 64 else keys_of(add_nodes, case.but(s_kv=3000), portable))
 
 
 @families

@@ -142,7 +142,7 @@ def test_a_sweep_has_a_row_for_each_batch_and_length(tmp_path):
 
 
 def test_kname_names_the_stages(bench):
-    assert "bwd_dk_dv (portable backward_kernel)" in bench("-kname=1 -deterministic=1")[0].stdout
+    assert "bwd_dk_dv (hopper backward_kernel)" in bench("-kname=1 -deterministic=1")[0].stdout
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ STAND_INS = [
     ),
     (r"make \w+", r"\g<0> --dry-run", "would build an environment, and start these tests again"),
     (
-        r"sdpa-graph bench --stages (.*)",
-        r"sdpa-graph bench \1 --heads 2",
-        "only a GPU can time the stages",
+        r"sdpa-graph bench --board --stages (.*) --chart \S+",
+        r"sdpa-graph bench --board \1 --group long",
+        "only a GPU can time the stages and give the chart its figures",
     ),
     (
         r"python examples/capture_attention\.py .*",

@@ -13,6 +13,7 @@ from tests.frontend.graphs import attention, doubling
 
 ADDRESS = 1 << 20
 WORKSPACE_BYTES = {"hopper": 512, "portable": 256}
+PREFILL = (2, 4, 256, 64)  # fewer queries have only a portable plan
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ class GpuArray:
 
 
 def on_gpu(**options):
-    graph, tensors = attention(backend="auto", **options)
+    graph, tensors = attention(dim=PREFILL, backend="auto", **options)
     return graph, {tensor: n * ADDRESS for n, tensor in enumerate(tensors.values(), 2)}
 
 
@@ -72,7 +73,7 @@ def plan_names(graph):
     ],
 )
 def test_plans_follow_the_modes(machine, modes, options, names):
-    graph, _ = attention(**{"backend": "auto"} | options)
+    graph, _ = attention(dim=PREFILL, **{"backend": "auto"} | options)
     graph.validate()
     graph.build_operation_graph()
     assert graph.get_execution_plan_count() == 0

@@ -75,14 +75,14 @@ def request(workload, draw, direction):
 
 # How many kernels there are, counting every stage.
 SWEEPS = [
-    (training, graphs.forward, 1),
-    (training, graphs.backward, 4),
-    (padded, graphs.forward, 5),
-    (padded, graphs.backward, 8),
-    (packed, graphs.forward, 1),
-    (packed, graphs.backward, 8),
-    (modded, graphs.forward, 5),
-    (modded, graphs.backward, 11),
+    (training, graphs.forward, 2),
+    (training, graphs.backward, 5),
+    (padded, graphs.forward, 6),
+    (padded, graphs.backward, 9),
+    (packed, graphs.forward, 2),
+    (packed, graphs.backward, 9),
+    (modded, graphs.forward, 7),
+    (modded, graphs.backward, 13),
     (decoding, graphs.forward, 4),
     (paged, graphs.forward, 4),
 ]

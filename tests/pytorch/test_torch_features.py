@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -278,14 +279,12 @@ def deterministic_algorithms():
 @on_devices
 @pytest.mark.usefixtures("deterministic_algorithms")
 def test_torch_s_deterministic_mode_is_honoured(device, monkeypatch):
-    asked, run = [], launches._BACKWARD
-    monkeypatch.setattr(
-        launches, "_BACKWARD", lambda *x: asked.append(x[0].deterministic) or run(*x)
-    )
+    spy = Mock(wraps=launches._BACKWARD)
+    monkeypatch.setattr(launches, "_BACKWARD", spy)
     inputs = operands(device, length=2048 if device == "cuda" else 40, dtype=torch.float16)
     first, *others = (with_gradients(attention, *inputs) for _ in range(4))
     assert all(torch.equal(x, y) for other in others for x, y in zip(first, other, strict=True))
-    assert asked == [True] * 4
+    assert [call.args[0].deterministic for call in spy.call_args_list] == [True] * 4
 
 
 @on_devices

@@ -20,7 +20,7 @@ _REGISTERS = {2: (240, 24), 3: (160, 32)}
 TILE_REGISTERS = {2: 208, 3: 128}
 HEAVY_HOOK_REGISTERS = 32
 # Barriers, the queue, and what Triton takes for reductions.
-_RESERVED_BYTES = 768
+_RESERVED_BYTES = 1536
 
 
 class NotForHopperError(Exception):

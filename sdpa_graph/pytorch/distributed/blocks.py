@@ -87,7 +87,7 @@ class Blocks:
         for dim, (side, chunk) in enumerate(self._first_chunks(block).items(), 2):
             size = self._call.tensors[side[0]].shape[2] // 2
             if mask.shape[dim] == 2 * self._ranks * size:
-                mask = mask.narrow(2, chunk * size, size)
+                mask = mask.narrow(dim, chunk * size, size)
             elif mask.shape[dim] > 1:
                 mask = halves_of(mask, block.rows)
         return mask
