@@ -1,14 +1,13 @@
 """What makes the Hopper kernels fast and can be seen without a GPU."""
 
 import re
-import subprocess
 
 import pytest
-from triton import knobs
 
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
+from tests.support.machine_code import assembler_log, instructions
 from tests.support.variants import Variant
 
 pytestmark = pytest.mark.offline
@@ -28,18 +27,6 @@ MAIN = [
 TILE_NUMBERS = 32
 
 
-def assembled(binary, folder):
-    """(what ptxas says, each instruction by its address)."""
-    ptx, cubin = folder / "kernel.ptx", folder / "kernel.cubin"
-    ptx.write_text(binary.assembly)
-    tools = knobs.nvidia
-    assembler = [tools.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", ptx, "-o", cubin]
-    log = subprocess.run(assembler, capture_output=True, text=True, check=True).stderr
-    listing = subprocess.check_output([tools.cuobjdump.path, "-sass", cubin], text=True)
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)
-    return log, {int(address, 16): text for address, text in lines}
-
-
 def innermost_matmul_loops(code):
     jumps = ((re.fullmatch(r"@\S+ BRA 0x(\w+)\s*", text), end) for end, text in code.items())
     spans = [range(int(jump[1], 16), end, 16) for jump, end in jumps if jump]
@@ -55,7 +42,7 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
     mains = [pair for pair in zip(plan.stages, compile_plan(plan), strict=True) if pair[0].flop]
     assert mains
     for stage, binary in mains:
-        log, code = assembled(binary, tmp_path)
+        log, code = assembler_log(binary, tmp_path), instructions(binary, tmp_path)
         assert stage.skeleton.family == "hopper"
         assert any("UTMALDG" in text for text in code.values())
         assert "Performance Loss" not in log

@@ -1,13 +1,11 @@
 """What the portable kernels' speed rests on, and the paths that only some plans take."""
 
-import subprocess
-
 import pytest
 import torch
-import triton
 
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support.cases import BF16, E4M3, rig_of
+from tests.support.machine_code import assembler_log
 from tests.support.runners import INTERPRETER, PORTABLE, on
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_backward, add_forward
@@ -29,11 +27,9 @@ def main_kernels(add_nodes, case):
 def test_ptxas_lets_the_warpgroup_matmuls_overlap(case, add_nodes, tmp_path):
     for binary in main_kernels(add_nodes, case):
         assert "wgmma.mma_async" in binary.assembly
-        (tmp_path / "kernel.ptx").write_text(binary.assembly)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-        assert "registers" in log.stderr
-        assert "serialized" not in log.stderr
+        log = assembler_log(binary, tmp_path)
+        assert "registers" in log
+        assert "serialized" not in log
 
 
 @pytest.mark.offline

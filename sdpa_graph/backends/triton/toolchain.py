@@ -49,7 +49,8 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
     """
     with _front_end:
         backend, context = triton.compiler.make_backend(gpu), ir.context()
-        options = backend.parse_options(dict(request.options))
+        assembler, tuning = _as_tuned(gpu)
+        options = backend.parse_options(request.options | tuning)
         ir.load_dialects(context)
         backend.load_dialects(context)
         source = _source(request)
@@ -57,6 +58,8 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
         form = source.make_ir(gpu, options, *helpers, context)
     passes: dict[str, Any] = {}
     backend.add_stages(passes, options, source.language)
+    if assembler:
+        passes["cubin"] = lambda ptx, facts: assembler.make_cubin(ptx, facts, options, gpu.arch)
     forms, facts = {}, {"target": gpu, **vars(options)}
     for name, run in passes.items():
         form = run(form, facts)
@@ -65,6 +68,21 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
         if isinstance(form, str | bytes):  # a module must not outlive its context
             forms[name] = form
     return forms, facts
+
+
+def _as_tuned(gpu: GPUTarget) -> tuple[Any, dict[str, int]]:
+    """For sm_90: the back end that is to assemble, and options. Before Triton 3.9 they do nothing.
+
+    That release takes ptxas 13.4 and orders instructions anew. Both spill tiles, and the first also
+    serialises wgmma. Its back end for older GPUs still has CUDA 12's ptxas.
+    """
+    if gpu.arch != 90:
+        return None, {}
+    from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
+
+    older = GPUTarget("cuda", 80, 32)
+    ptx_version = ptx_get_version(get_ptxas(older.arch).version)
+    return triton.compiler.make_backend(older), {"ptx_version": ptx_version, "sched4reg": True}
 
 
 def _source(request: Request) -> Any:
