@@ -90,6 +90,7 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         "weight_type": drain.weight_type,
         "has_interior": not is_thin,
         "widens_v": widens_v,
+        "guards_loops": target.guards_loops,
     }
     programs, sizes = ranking(
         target, domain.b.size, domain.heads, tile_count(i, tiling.block_i), loop.tiles.is_uneven

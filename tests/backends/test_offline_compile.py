@@ -50,6 +50,7 @@ PORTABLE_SAMPLE = [
     ("gfx942", add_backward, Case(BF16, d=128, causal=True)),
     ("gfx942", add_forward, Case(E4M3, d=64)),
     ("gfx950", add_forward, Case(FP16, d=40, d_v=72, layout="odd")),
+    ("gfx950", add_forward, Case(BF16, d=128)),
 ]
 
 

@@ -28,7 +28,7 @@ def through(
     start, low, high, stop = places
     steps = low - start + stop - high if EDGE else high - low
     # Where a loop may take no step, ptxas can make each wgmma wait for the one before it.
-    if steps > 0:
+    if steps > 0 if K.guards_loops else True:
         for step in range(steps):
             place = low + step
             if EDGE:
