@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 import sdpa_graph
 from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
-from sdpa_graph.bench.entrants import GraphEntrant
+from sdpa_graph.bench.graph_entrants import GraphEntrant
 from sdpa_graph.bench.machine import find_cudnn
 from sdpa_graph.bench.results import Refusal
 from sdpa_graph.bench.workload import OPERANDS, Workload

@@ -1,6 +1,6 @@
 """What `schedule` makes of fused work: stages that a back end compiles and launches in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -138,3 +138,9 @@ class Plan:
     def workspace_bytes(self) -> int:
         ends = (offset + buffer.span_bytes for buffer, offset in self.workspace_offsets.items())
         return max(ends, default=0)
+
+
+def map_results(transform: Callable[[Value], Value], results: Results) -> Results:
+    if isinstance(results, Value):
+        return transform(results)
+    return tuple(map_results(transform, result) for result in results)

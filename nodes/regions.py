@@ -1,5 +1,6 @@
 """What `fuse` makes of a program: the work of each kernel, in element expressions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -187,3 +188,8 @@ class FusedProgram:
     work: tuple[Work, ...]
     node_names: dict[Work, tuple[str, ...]]
     notes: tuple[str, ...]
+
+
+def flop(domain: Domain, matmuls: Iterable[Product | Drain]) -> int:
+    features = sum(matmul.feature.size for matmul in matmuls)
+    return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features

@@ -93,12 +93,8 @@ class Size:
     __slots__ = ("is_never_one", "register", "tape", "value")
 
     def __init__(self, tape: Tape, register: int, value: int, is_never_one: bool = False) -> None:
-        self.tape, self.register, self.value, self.is_never_one = (
-            tape,
-            register,
-            value,
-            is_never_one,
-        )
+        self.tape, self.register, self.value = tape, register, value
+        self.is_never_one = is_never_one
 
     __add__ = __radd__ = _arithmetic(operator.add, neutral=0)
     __mul__ = __rmul__ = _arithmetic(operator.mul, neutral=1)

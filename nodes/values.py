@@ -328,3 +328,11 @@ def rewrite(
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
     return rewrite(root, replacements=replacements)
+
+
+def extract(
+    root: Value, wanted: Callable[[Value], bool], stand_in: Callable[[Value], Value]
+) -> Value:
+    """Swaps each largest wanted subexpression for a stand-in."""
+    found = [value for value in walk([root], stop=wanted) if wanted(value)]
+    return substitute(root, {value: stand_in(value) for value in found})

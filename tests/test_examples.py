@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrain
 
 import sdpa_graph
 from examples import capture_attention, check_capture, fp8_attention
-from sdpa_graph.bench.entrants import GraphEntrant
+from sdpa_graph.bench.graph_entrants import GraphEntrant
 
 SIZES = {"vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = LlamaConfig(**SIZES, num_key_value_heads=2, intermediate_size=32)

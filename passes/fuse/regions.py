@@ -4,13 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sdpa_graph.nodes.dtypes import SIXTEEN_BIT
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.targets import (
-    HOPPER_MAX_FEATURES,
-    HOPPER_ONE_PASS_FEATURES,
     MAX_FEATURES,
     Target,
 )
@@ -22,6 +19,7 @@ from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, find_tiles, flipped
+from sdpa_graph.passes.fuse.two_passes import in_passes
 
 # About how many keys one program of a backward region takes.
 _KEYS_PER_PROGRAM = 128
@@ -53,7 +51,7 @@ class RegionFinder:
         for outlet in remaining:
             self._add_drain(outlet, foldable)
         self.regions = [
-            part for region in self.regions for part in _in_passes(region, target, portable)
+            part for region in self.regions for part in in_passes(region, target, portable)
         ]
         self._claims = Claims(flow, self.regions)
         for position, region in enumerate(self.regions):
@@ -244,30 +242,3 @@ class RegionFinder:
 def _fits_a_head(size: int) -> bool:
     """A head's size is compiled in, which a traced size must not be."""
     return not is_traced(size) and size <= MAX_FEATURES
-
-
-def _in_passes(
-    region: Forward | Backward, target: Target, portable: bool
-) -> list[Forward | Backward]:
-    """The sum along j may leave the region, for a kernel that takes it row by row."""
-    outlet = region.along_j if isinstance(region, Backward) else None
-    if isinstance(region, Forward) or not outlet or not _wants_own_pass(outlet, target, portable):
-        return [region]
-    rest = tuple(other for other in region.outlets if other is not outlet)
-    # That kernel reads its row sums from memory, so the rest need not compute them again.
-    others = (
-        _in_passes(replace(region, outlets=rest, foldable=set()), target, portable) if rest else []
-    )
-    return [Forward(outlet, {}), *others]
-
-
-def _wants_own_pass(outlet: Outlet, target: Target, portable: bool) -> bool:
-    """On Hopper, two more products can cost less than the atomic additions.
-
-    A portable program waits for those. A wide head leaves any program so few keys that they would
-    swamp the cache.
-    """
-    widest = max(product.depth for product in outlet.sources)
-    is_wide = HOPPER_ONE_PASS_FEATURES < widest <= HOPPER_MAX_FEATURES
-    is_quicker = target.is_hopper and outlet.tile.dtype in SIXTEEN_BIT and (portable or is_wide)
-    return outlet.matmul.summation.is_repeatable or is_quicker

@@ -16,10 +16,11 @@ from sdpa_graph.nodes.regions import (
     Work,
 )
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule import backward, forward, generic, sweep
+from sdpa_graph.passes.schedule import generic
 from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
+from sdpa_graph.passes.schedule.portable import backward, forward, sweep
 
 
 def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:

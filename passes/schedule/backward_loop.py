@@ -7,7 +7,7 @@ from functools import cached_property
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Results, flatten
+from sdpa_graph.nodes.plan import Results, flatten, map_results
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.values import (
     ONE,
@@ -16,22 +16,19 @@ from sdpa_graph.nodes.values import (
     Value,
     all_of,
     constant,
+    extract,
     is_constant,
     walk,
     where,
 )
 from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
-from sdpa_graph.passes.schedule.hooks import Hooks, extract, map_results
+from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.masks import assuming, support
 from sdpa_graph.passes.schedule.staging import Staging
 from sdpa_graph.passes.schedule.tile_loop import TileLoop
-from sdpa_graph.passes.simplify.factors import (
-    MODERATE_OFFSET,
-    Reassociation,
-    fold_factors,
-    split_factor,
-)
+from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.reassociation import MODERATE_OFFSET, Reassociation
 
 _POLYNOMIAL_OPS = Op.ADD, Op.SUB, Op.MUL, Op.NEG
 _ABSENT = constant(0.0)
@@ -68,7 +65,7 @@ class BackwardLoop:
         conditions = support(tiles)
         self._selects_zero = any(j in x.axes and _selects_zero(x) for x in walk(tiles))
         self.keep = all_of([*conditions, i.in_range, j.in_range])
-        self.tiles = TileLoop("bwd", region.domain, Tiles(self.keep, i, j, block_i, block_j))
+        self.places = TileLoop("bwd", region.domain, Tiles(self.keep, i, j, block_i, block_j))
         self._mask = tile_mask(self.keep, i, j)
         *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
 
@@ -155,7 +152,7 @@ class BackwardLoop:
         axes = self._i, self._j
         hooks.add("first", "u b h i j rows s", edge_first, interior=first, inside=axes)
         hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second, inside=axes)
-        self.tiles.add_hooks(hooks, self._interior_is_sound(staging))
+        self.places.add_hooks(hooks, self._interior_is_sound(staging))
         if (amax := self._region.amax) is not None:
             largest = slot("largest", self._j)
             write = store(amax.buffer, amax.indices, largest, amax.update)

@@ -29,10 +29,11 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.bounds import FIRST, Tiles
-from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.ranges import Ranges
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.groups import group_size
+from sdpa_graph.passes.simplify.identities import conjuncts
 
 # How many tiles the listing kernel looks at in one step.
 _STEP = 128

@@ -20,9 +20,8 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.hooks import conjuncts
 from sdpa_graph.passes.simplify.groups import group_size, in_groups
-from sdpa_graph.passes.simplify.identities import simplify, terms
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify, terms
 
 # The lowest and the highest index of the tile that a program owns.
 FIRST, LAST = Slot("first", INT32, ()), Slot("last", INT32, ())

@@ -13,16 +13,15 @@ from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.masks import Conditions, assuming, support, visible
 from sdpa_graph.passes.schedule.tile_loop import TileLoop
-from sdpa_graph.passes.simplify.factors import (
+from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.simplify.peaks import needs_true_peak
+from sdpa_graph.passes.simplify.reassociation import (
     LOG2_E,
     MODERATE_OFFSET,
     Reassociation,
-    fold_factors,
     multiply_adds,
-    split_factor,
     with_selections,
 )
-from sdpa_graph.passes.simplify.peaks import needs_true_peak
 
 FINISH = "b h i d acc peak total heaviest unit"
 
@@ -49,7 +48,7 @@ class ForwardLoop:
         return all_of([*mask_conditions(self.region), self.region.domain.j.in_range])
 
     @cached_property
-    def tiles(self) -> TileLoop:
+    def places(self) -> TileLoop:
         domain = self.region.domain
         tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i, self.always_reads)
         return TileLoop(self.name, domain, tiles, self.may_list)
@@ -70,11 +69,8 @@ class ForwardLoop:
     @cached_property
     def _plain_factor(self) -> Value | None:
         """The factor of scores that are only a product times it."""
-        (score, weight), domain, s = (
-            self.interior,
-            self.region.domain,
-            self.region.products[0].result,
-        )
+        score, weight = self.interior
+        domain, s = self.region.domain, self.region.products[0].result
         core, factor = split_factor(score, domain.i, domain.j)
         return factor if self.region.softmax and core is s and s not in walk([weight]) else None
 
@@ -86,7 +82,7 @@ class ForwardLoop:
             score = region.products[0].result
 
         hooks.add("factor", "b h", ONE if factor is None else factor)
-        self.tiles.add_hooks(hooks)
+        self.places.add_hooks(hooks)
         mask = tile_mask(self.keep, j, i)
         edge = where(mask, score, -INFINITY)
         hooks.add("score", "u b h i j s", edge, interior=score, inside=[j])

@@ -6,9 +6,8 @@ from dataclasses import replace
 from sdpa_graph.nodes.elements import Slot, Store, Update, runtime_axis
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
 from sdpa_graph.nodes.values import Value, walk
-from sdpa_graph.passes.schedule.staging import heads_sharing
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES
-from sdpa_graph.passes.simplify.groups import in_groups
+from sdpa_graph.passes.simplify.groups import heads_sharing, in_groups
 from sdpa_graph.passes.simplify.identities import simplify
 
 

@@ -1,12 +1,12 @@
 """Collects a stage's hooks, and keeps their loads and stores inside the tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from sdpa_graph.nodes.elements import Axis, Fold, Load, Slot, Store, Update, is_per_head
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Hook, Results
+from sdpa_graph.nodes.plan import Hook, Results, map_results
 from sdpa_graph.nodes.regions import WHOLE, Domain
 from sdpa_graph.nodes.values import (
     TRUE,
@@ -15,27 +15,14 @@ from sdpa_graph.nodes.values import (
     Pointwise,
     Value,
     all_of,
+    extract,
     is_constant,
     rewrite,
     substitute,
     walk,
     where,
 )
-from sdpa_graph.passes.simplify.identities import simplify, terms
-
-
-def map_results(transform: Callable[[Value], Value], results: Results) -> Results:
-    if isinstance(results, Value):
-        return transform(results)
-    return tuple(map_results(transform, result) for result in results)
-
-
-def extract(
-    root: Value, wanted: Callable[[Value], bool], stand_in: Callable[[Value], Value]
-) -> Value:
-    """Swaps each largest wanted subexpression for a stand-in."""
-    found = [value for value in walk([root], stop=wanted) if wanted(value)]
-    return substitute(root, {value: stand_in(value) for value in found})
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 
 class Hooks:
@@ -166,10 +153,6 @@ def _loaded_if(condition: Value, value: Value) -> Value | None:
             masked = _loaded_if(condition, x)
             return None if masked is None else value.with_operands([masked])
     return None
-
-
-def conjuncts(condition: Value) -> list[Value]:
-    return [part for part in terms(condition, Op.AND) if part is not TRUE]
 
 
 def _both(first: Value, second: Value) -> Value:

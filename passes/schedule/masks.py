@@ -17,8 +17,7 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.schedule.hooks import conjuncts
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 Conditions = tuple[Value, ...]
 

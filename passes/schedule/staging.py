@@ -1,6 +1,5 @@
 """Stages that prepare a region's operands in workspace, padded to whole tiles."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -23,7 +22,7 @@ from sdpa_graph.passes.schedule.generic import map_stage
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count, whole_rows
 from sdpa_graph.passes.schedule.workspace_rows import PackedRows
-from sdpa_graph.passes.simplify.groups import group_size, in_groups
+from sdpa_graph.passes.simplify.groups import in_groups
 from sdpa_graph.passes.simplify.identities import simplify
 
 # Gives the row of the source that goes to each place.
@@ -34,26 +33,11 @@ def natural_order(i: Value) -> Value:
     return i
 
 
-def accumulator_order(i: Value) -> Value:
-    """In this order, an fp32 accumulator cast to FP8 is a valid wgmma operand with no shuffle."""
-    return i // 16 * 16 + i // 2 % 2 * 8 + i // 4 % 4 * 2 + i % 2
-
-
-def paired_order(i: Value) -> Value:
-    """Rows r and r + 8, which one thread holds, lie side by side."""
-    return i // 16 * 16 + i % 2 * 8 + i // 2 % 8
-
-
-def heads_sharing(operand: Value, h: Axis) -> int:
-    """How many neighbouring heads read the same operand."""
-    return math.gcd(group_size(operand, h), h.size)
-
-
 @dataclass
 class Staging:
     """One pass over the rows of `row`, for each group of heads, that fills several buffers."""
 
-    region: Domain
+    domain: Domain
     row: Axis
     block: int
     order: RowOrder = natural_order
@@ -69,7 +53,7 @@ class Staging:
 
     @property
     def _heads(self) -> tuple[int, int]:
-        return 1 if self.packing else self.region.b.size, self.region.h.size // self.group
+        return 1 if self.packing else self.domain.b.size, self.domain.h.size // self.group
 
     @property
     def rows(self) -> int:
@@ -79,7 +63,7 @@ class Staging:
     @property
     def sequence(self) -> Value:
         """The batch index in a buffer."""
-        return ZERO if self.packing else self.region.b
+        return ZERO if self.packing else self.domain.b
 
     def place(self, row: Value) -> Value:
         """Where a row of the sequence at hand lies in a buffer."""
@@ -92,7 +76,7 @@ class Staging:
         """`value` at the source row of each place. In this stage, h counts groups."""
         folded = [fold.over for fold in walk([value]) if isinstance(fold, Fold)]
         self._features |= dict.fromkeys([*features, *folded])
-        h = self.region.h
+        h = self.domain.h
         guarded = Hooks({self.row: self.block}).guarded(value)
         groups = in_groups(guarded, h, self.group, h)
         return substitute(guarded, {self.row: self.order(self._i), **groups})
@@ -101,7 +85,7 @@ class Staging:
         return Hooks({self.row: self.block}).within(value, [self.row], 0)
 
     def _fill(self, buffer: Buffer, at: tuple[Value, ...], value: Value) -> None:
-        at = self.sequence, self.region.h, *at
+        at = self.sequence, self.domain.h, *at
         self._stores.append(store(buffer, at, value, mask=self.holds(self._i)))
 
     def vectors(self, values: list[Value]) -> Buffer:
@@ -122,7 +106,7 @@ class Staging:
         """For later stages: the same elements, read from dense rows."""
         buffer = scratch("operand", operand.dtype, (*self._heads, self.rows, d.size))
         self._fill(buffer, (self.place(self._i), d), self._read(operand, [d]))
-        at = self.sequence, self.region.h // self.group, self.place(self.row), d
+        at = self.sequence, self.domain.h // self.group, self.place(self.row), d
         return simplify(load(buffer, at, self.holds(self.row)))
 
     def transposed(self, name: str, operand: Value, d: Axis, tile: int) -> Buffer:
@@ -134,7 +118,7 @@ class Staging:
 
     def amax(self, name: str, value: Value, pooled: int = 1) -> Value:
         """For later stages: the largest magnitude of `value` in each `pooled` heads of this one."""
-        b, h = self.region.b, self.region.h
+        b, h = self.domain.b, self.domain.h
         buffer = scratch(name, FLOAT, (b.size, self._heads[1] // pooled))
         live = self._live(value)
         self._stores.append(
@@ -148,7 +132,7 @@ class Staging:
         widest = max(self._features, key=lambda d: d.size, default=Axis("d", constant(1)))
         groups = Axis("h", Parameter("h_size", self._heads[1], INT32))
         columns = dict.fromkeys([widest, *self._features], feature_block(widest))
-        domain = Domain(self.region.b, groups, self._i, widest)
+        domain = Domain(self.domain.b, groups, self._i, widest)
         blocks = {self._i: whole_rows(widest, self.block), **columns}
         starts = [self.packing.stage] if self.packing else []
         return [*starts, map_stage(name, domain, self._stores, blocks)]

@@ -10,7 +10,8 @@ from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk, where
 from sdpa_graph.passes.schedule.block_map import BlockMap
 from sdpa_graph.passes.schedule.bounds import FIRST, LAST, Tiles, is_solvable, loop_bounds
-from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.simplify.identities import conjuncts
 
 _PLACE = Slot("place", INT32, ())
 

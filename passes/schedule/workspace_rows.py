@@ -21,8 +21,8 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.generic import reduction_stage
-from sdpa_graph.passes.schedule.hooks import conjuncts
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
+from sdpa_graph.passes.simplify.identities import conjuncts
 
 # The starts are summed in fp32.
 _MAX_TILES = 2**24

@@ -31,3 +31,8 @@ def in_groups(value: Value, axis: Axis, size: int, groups: Value) -> dict[Value,
         for quotient, divisor in _quotients(value, axis).items()
         if divisor % size == 0
     }
+
+
+def heads_sharing(operand: Value, h: Axis) -> int:
+    """How many neighbouring heads read the same operand."""
+    return math.gcd(group_size(operand, h), h.size)

@@ -158,3 +158,7 @@ def _applies(value: Value, *ops: Op) -> bool:
 def terms(root: Value, op: Op) -> list[Value]:
     """The distinct operands of a nest of `op`, from left to right."""
     return [x for x in walk([root], stop=lambda x: not _applies(x, op)) if not _applies(x, op)]
+
+
+def conjuncts(condition: Value) -> list[Value]:
+    return [part for part in terms(condition, Op.AND) if part is not TRUE]

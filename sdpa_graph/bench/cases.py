@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 
+from sdpa_graph.nodes.attention import (
+    AttentionNode,
+    Sdpa,
+    SdpaBackward,
+    SdpaFp8,
+    SdpaFp8Backward,
+    is_scale_port,
+)
 from sdpa_graph.nodes.dtypes import DataType
 
 DROPOUT_RATE = 0.1
@@ -13,14 +21,6 @@ SOFTCAP = 5.0
 
 _WIDEST_WINDOW = 1024
 _DOCUMENTS = 6  # in a sequence
-
-_FORWARD_SCALES = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
-_BACKWARD_SCALES = (
-    *("descale_q", "descale_k", "descale_v", "descale_o", "descale_dO", "descale_s", "descale_dP"),
-    *("scale_s", "scale_dQ", "scale_dK", "scale_dV", "scale_dP"),
-)
-_FORWARD_AMAXES = ("amax_s", "amax_o")
-_BACKWARD_AMAXES = ("amax_dQ", "amax_dK", "amax_dV", "amax_dP")
 
 
 class Mask(StrEnum):
@@ -67,15 +67,19 @@ class Pass(StrEnum):
         return DataType.FP8_E4M3 if self.is_fp8 else DataType.BFLOAT16
 
     @property
+    def _node(self) -> type[AttentionNode]:
+        if self.is_fp8:
+            return SdpaFp8Backward if self.is_backward else SdpaFp8
+        return SdpaBackward if self.is_backward else Sdpa
+
+    @property
     def method(self) -> str:
         """The name of the graph's method that adds this pass."""
-        return "sdpa" + "_fp8" * self.is_fp8 + "_backward" * self.is_backward
+        return self._node.KIND
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        tensors = ("q", "k", "v", "o", "dO", "stats") if self.is_backward else ("q", "k", "v")
-        scales = _BACKWARD_SCALES if self.is_backward else _FORWARD_SCALES
-        return tensors + scales if self.is_fp8 else tensors
+        return self._node.INPUTS
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -86,8 +90,7 @@ class Pass(StrEnum):
     def outputs(self) -> tuple[str, ...]:
         """In the order in which the method returns them."""
         tensors = self.results if self.is_backward else (*self.results, "stats")
-        amaxes = _BACKWARD_AMAXES if self.is_backward else _FORWARD_AMAXES
-        return tensors + amaxes if self.is_fp8 else tensors
+        return *tensors, *filter(is_scale_port, self._node.OUTPUTS)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import triton
 
 import sdpa_graph
 from sdpa_graph.bench.crew import Turn
-from sdpa_graph.bench.entrants import Cudnn, Entrant, GraphEntrant
+from sdpa_graph.bench.entrants import Entrant
 from sdpa_graph.bench.flash import Flash3, TorchFlash
 from sdpa_graph.bench.flex import Flex
+from sdpa_graph.bench.graph_entrants import Cudnn, GraphEntrant
 from sdpa_graph.bench.results import CUDNN, FLASH, FLASH_3, FLEX, OURS, Refusal
 from sdpa_graph.harness.launch import Engine
 

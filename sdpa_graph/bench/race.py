@@ -13,7 +13,8 @@ from torch import Tensor
 from sdpa_graph.bench import dropout, timing
 from sdpa_graph.bench.cases import Case, Mask, Pass, Shape, Variant
 from sdpa_graph.bench.crew import Turn
-from sdpa_graph.bench.entrants import Built, GraphPlan, Launch
+from sdpa_graph.bench.entrants import Built, Launch
+from sdpa_graph.bench.graph_entrants import GraphPlan
 from sdpa_graph.bench.machine import Machine
 from sdpa_graph.bench.results import FLASH, FLASH_3, OURS, Entry, Refusal, Result, Row
 from sdpa_graph.bench.workload import Workload, random_operands

@@ -1,10 +1,7 @@
 """`sdpa-graph bench`: a race against cuDNN, the board, or a stand-in for CK's runner."""
 
-import json
-import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,8 +17,9 @@ from sdpa_graph.bench.ck.graphs import Declaration
 from sdpa_graph.bench.ck.request import Request, make_request
 from sdpa_graph.bench.graphs import declare
 from sdpa_graph.bench.options import HEAD_SIZE, HEADS, ROUNDS, TOKENS, RaceOptions
-from sdpa_graph.cli.exits import FAILED, UNUSABLE, check_outputs, reporting_failures, stop, writing
+from sdpa_graph.cli.exits import FAILED, UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import BackendName, OneTarget, ProcessorCount, chosen_backend
+from sdpa_graph.cli.outputs import check_outputs, saving
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.pygraph import PyGraph
@@ -171,7 +169,7 @@ def bench(
     from sdpa_graph.harness.launch import Engine
 
     engine = Engine.named(chosen_backend(backend, "reference"))
-    with reporting_failures("bench"), _saving(json_path) as save:
+    with reporting_failures("bench"), saving(json_path) as save:
         if is_ck:
             is_right, results = run_request(request, engine)
             save(results)
@@ -183,31 +181,6 @@ def bench(
             is_right = run_race(engine, cases, rounds or ROUNDS, stages, save)
     if not is_right:
         raise typer.Exit(FAILED)
-
-
-@contextmanager
-def _saving(path: Path | None) -> Iterator[Callable[[object], None]]:
-    """Gives a function that replaces the file whole, so a run that is killed leaves good JSON.
-
-    What cannot be replaced, such as a pipe, is written once, at the end.
-    """
-    unsaved: list[str] = []
-
-    def save(results: object) -> None:
-        if path is None:
-            return
-        unsaved[:] = [json.dumps(results, indent=2) + "\n"]
-        if not path.is_symlink() and (path.is_file() or not path.exists()):
-            draft = path.with_name(f".{path.name}.{os.getpid()}")
-            with suppress(OSError):
-                draft.write_text(unsaved[0])
-                draft.replace(path)
-                unsaved.clear()
-
-    yield save
-    if path and unsaved:
-        with writing(path):
-            path.write_text(unsaved[0])
 
 
 def _sizes(option: str, lists: list[str] | None) -> list[int]:

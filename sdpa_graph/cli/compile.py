@@ -12,8 +12,9 @@ import typer
 
 from sdpa_graph.backends import store
 from sdpa_graph.cli import graph_file
-from sdpa_graph.cli.exits import UNUSABLE, reporting_failures, stop, writing
+from sdpa_graph.cli.exits import UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import GraphFile, ManyTargets, ProcessorCount, target_names
+from sdpa_graph.cli.outputs import writing
 from sdpa_graph.terminal import add_row, new_table, print_table, progress, say
 
 _STORE_VARIABLE = "SDPA_GRAPH_CACHE_DIR"

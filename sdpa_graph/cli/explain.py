@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from sdpa_graph.cli import graph_file
-from sdpa_graph.cli.exits import check_outputs, reporting_failures, writing
+from sdpa_graph.cli.exits import reporting_failures
 from sdpa_graph.cli.options import GraphFile, OneTarget, ProcessorCount
+from sdpa_graph.cli.outputs import check_outputs, writing
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.terminal import progress, say

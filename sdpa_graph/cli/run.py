@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sdpa_graph.cli import graph_file
-from sdpa_graph.cli.exits import FAILED, UNUSABLE, check_outputs, reporting_failures, stop, writing
+from sdpa_graph.cli.exits import FAILED, UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import BackendName, GraphFile, chosen_backend
+from sdpa_graph.cli.outputs import check_outputs, writing
 from sdpa_graph.nodes.dtypes import INTEGERS
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.terminal import print_table, progress, say

@@ -79,10 +79,8 @@ class Ports:
 
     def _of_any_length(self, name: str, dim: Shape, stride: Shape) -> GraphTensor:
         """Two kernels serve all lengths: one for rows of whole vectors, and one for the rest."""
-        tensor, itemsize = (
-            self._declare(name, None, dim, stride),
-            self._layouts[name].dtype.itemsize,
-        )
+        tensor = self._declare(name, None, dim, stride)
+        itemsize = self._layouts[name].dtype.itemsize
         steps = (step for size, step in zip(dim[:-1], stride, strict=False) if size != 1)
         if gcd(*steps) * itemsize % VECTOR_BYTES:
             tensor.set_alignment(itemsize)

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import sdpa_graph
 from sdpa_graph.bench import meet, race, timing
-from sdpa_graph.bench.entrants import GraphEntrant
+from sdpa_graph.bench.graph_entrants import GraphEntrant
 from sdpa_graph.bench.machine import Machine
 from sdpa_graph.bench.results import CUDNN, FLASH, FLASH_3, FLEX, OURS
 from sdpa_graph.cli import app

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import sdpa_graph
 from sdpa_graph.bench import timing
-from sdpa_graph.bench.entrants import Cudnn
+from sdpa_graph.bench.graph_entrants import Cudnn
 from sdpa_graph.bench.machine import find_cudnn
 from sdpa_graph.bench.results import CUDNN, OURS, Refusal
 from sdpa_graph.cli import app

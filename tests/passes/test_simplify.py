@@ -8,8 +8,9 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
 from sdpa_graph.nodes.elements import runtime_axis, slot
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.values import TRUE, Pointwise, cast, constant, exp, walk, where
-from sdpa_graph.passes.simplify.factors import Reassociation, fold_factors, split_factor
+from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.reassociation import Reassociation
 
 i, j = runtime_axis("i", 8), runtime_axis("j", 8)
 s, row, a, b = slot("s", i, j), slot("row", i), slot("a"), slot("b")

@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_MAX, DataType
 from sdpa_graph.nodes.elements import Axis, Update, slot
 from sdpa_graph.nodes.plan import Hook, Setting, Skeleton, Stage
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, Product
+from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, Product, flop
 from sdpa_graph.nodes.targets import HOPPER_ONE_PASS_FEATURES, Target
 from sdpa_graph.nodes.values import ONE, ZERO, Value, all_of, cast, constant, maximum
-from sdpa_graph.passes.schedule.backward import convert_stage, epilogue, stage_name
 from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
+from sdpa_graph.passes.schedule.backward_results import convert_stage, epilogue, stage_name
 from sdpa_graph.passes.schedule.bounds import FIRST, prefix_length
-from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
-from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts
+from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.backward_tiling import fit_backward
 from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
 from sdpa_graph.passes.schedule.hopper.limits import (
@@ -24,16 +23,17 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     padded_size,
     parts_of,
 )
-from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
-from sdpa_graph.passes.schedule.products import flop
-from sdpa_graph.passes.schedule.staging import (
-    Staging,
+from sdpa_graph.passes.schedule.hopper.row_orders import (
     accumulator_order,
-    heads_sharing,
-    natural_order,
+    conflict_free_order,
     paired_order,
 )
+from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
+from sdpa_graph.passes.schedule.precomputing import Precomputing
+from sdpa_graph.passes.schedule.staging import Staging, natural_order
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
+from sdpa_graph.passes.simplify.groups import heads_sharing
+from sdpa_graph.passes.simplify.identities import conjuncts
 
 _MAX_ROW_VECTORS = 8
 # Unless this many of a head's key tiles run together, dQ's additions go all the way to memory.
@@ -80,13 +80,8 @@ def _half_sum_scale(dq: Drain, domain: Domain, keys: Staging) -> Value | None:
     return _HALF_SUM_LIMIT / FP8_MAX[dq.weight_type] / (largest_key * domain.j.extent)
 
 
-def _conflict_free_order(i: Value) -> Value:
-    """Where the kernel puts a row of fp32 dQ, so that four neighbours fall in different banks."""
-    return i // 8 * 8 + i % 4 * 2 + i // 4 % 2
-
-
 def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
-    operands = ComputedOperands(region.domain)
+    operands = Precomputing(region.domain)
     region = operands.backward(region)
     s, dp, dv, dk = _attention_parts(region)
     domain, dq = region.domain, region.dq
@@ -95,7 +90,7 @@ def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     if is_wide and (dq or region.amax is not None or s.rows.dtype in FP8):
         raise NotForHopperError(f"in FP8 or with dQ, heads stop at {HOPPER_ONE_PASS_FEATURES}")
     loop = BackwardLoop(region, WARPGROUP_ROWS, WARPGROUP_ROWS * (1 if is_wide else 2))
-    key_count = loop.tiles.tiles.own
+    key_count = loop.places.tiles.own
     if loop.vector_count > _MAX_ROW_VECTORS:
         raise NotForHopperError(f"it reads {loop.vector_count} numbers for each query")
 
@@ -123,19 +118,19 @@ def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         sums = queries.zeros("dq_sums", constant(0.0, sum_type), dq.feature)
         copies.workspace("dq", sums, (WARPGROUP_ROWS, padded_size(dq.feature) // 2), queries)
         hooks.add("dq_term", "u acc", cast(dq.result * scale, sum_type))
-        places = _conflict_free_order if sum_type is FLOAT else natural_order
+        places = conflict_free_order if sum_type is FLOAT else natural_order
         conversion.append(convert_stage(dq, queries, sums, scale, places))
     settings = dict(tiling.settings)
     for name, drain in (("dv", dv), ("dk", dk)):
         settings |= _add_epilogue(hooks, copies, name, drain, tiling.outbox_bytes)
     copies.add_hooks(hooks)
 
-    sharing = Sharing(loop.tiles, domain.h.size // region.group, target, bias, _NEIGHBOURS)
+    sharing = Sharing(loop.places, domain.h.size // region.group, target, bias, _NEIGHBOURS)
     sharing.add_hooks(hooks, may_write((*dv.stores, *dk.stores), j) | _may_see(loop, b, j))
     finished = hooks.finished()
     settings |= {
         "group": region.group,
-        "interleaved": _interleaved_heads(region, finished) if loop.tiles.only_start_moves else 1,
+        "interleaved": _interleaved_heads(region, finished) if loop.places.only_start_moves else 1,
     }
     main = Stage(
         stage_name(region),
@@ -148,7 +143,7 @@ def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         flop=flop(domain, [s, dp, *region.drains.values()]),
     )
     preparation = [*queries.stages("bwd_dot_do_o"), *keys.stages("bwd_transpose_k")]
-    return [*operands.stages("bwd"), *loop.tiles.stages, *preparation, main, *conversion]
+    return [*operands.stages("bwd"), *loop.places.stages, *preparation, main, *conversion]
 
 
 def _add_epilogue(

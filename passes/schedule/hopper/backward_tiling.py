@@ -35,7 +35,7 @@ def fit_backward(
     bias: Load | None,
 ) -> BackwardTiling:
     """Memory that is left goes to the next K, then to the next V, and then to more queries."""
-    keys, dtype = loop.tiles.tiles.own, region.products[0].rows.dtype
+    keys, dtype = loop.places.tiles.own, region.products[0].rows.dtype
     d, d_v = (padded_size(product.feature) for product in region.products)
     is_fp8, row_bytes = dtype in FP8, (d + d_v) * dtype.itemsize
     slot = WARPGROUP_ROWS * (row_bytes * (2 if is_fp8 else 1) + 4 * loop.vector_count)
@@ -67,7 +67,7 @@ def fit_backward(
         "is_fp8": is_fp8,
         "has_dq": region.dq is not None,
         "has_amax": region.amax is not None,
-        "has_lower_edge": loop.tiles.has_lower_edge,
+        "has_lower_edge": loop.places.has_lower_edge,
         "has_bias": bias is not None,
         # Small heads leave registers free, and K and V there spare shared memory's bandwidth.
         "holds_keys": max(d, d_v) == 64 and not has_heavy_hooks,

@@ -5,11 +5,10 @@ from functools import partial
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
-from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.regions import ForwardRegion, flop
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO
 from sdpa_graph.passes.schedule.decoding import has_few_queries
-from sdpa_graph.passes.schedule.forward import sharers, spread
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
@@ -22,12 +21,14 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     is_heavy,
     parts_of,
 )
+from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
 from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
-from sdpa_graph.passes.schedule.products import flop
 from sdpa_graph.passes.schedule.split_kv import Shares
-from sdpa_graph.passes.schedule.staging import Staging, accumulator_order, heads_sharing
+from sdpa_graph.passes.schedule.spreading import sharers, spread
+from sdpa_graph.passes.schedule.staging import Staging
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 from sdpa_graph.passes.simplify.factors import split_factor
+from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
 
 # In keys. Under a causal mask, a row sees half of them on average.
@@ -66,7 +67,7 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     hooks = Hooks(blocks, domain, held_rows=i, stand_ins=bias_stand_in(bias, domain))
     copies.add_hooks(hooks)
     settings = loop.add_hooks(hooks) | loop.add_shortcuts(hooks) | tiling.settings
-    hooks.add("own_bounds", "b h first", loop.tiles.bounds_of_band(WARPGROUP_ROWS))
+    hooks.add("own_bounds", "b h first", loop.places.bounds_of_band(WARPGROUP_ROWS))
     others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
     hooks.add(
         "finish",
@@ -74,7 +75,7 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         ZERO if copied is None else epilogue(region, copied.value),
         [epilogue(region, write) for write in others],
     )
-    sharing = Sharing(loop.tiles, domain.heads, target, bias)
+    sharing = Sharing(loop.places, domain.heads, target, bias)
     sharing.add_hooks(hooks, may_write(drain.stores, i))
 
     facts: dict[str, Setting] = {
@@ -83,7 +84,7 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         "has_bias": bias is not None,
         "drains_s_columns": drains_own_columns(region),
         "copies_result": copied is not None,
-        "has_lower_edge": loop.tiles.has_lower_edge,
+        "has_lower_edge": loop.places.has_lower_edge,
     }
     stage = Stage(
         name,
@@ -96,7 +97,7 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         flop=flop(domain, [*region.products, drain]),
     )
     transposing = "fwd_transpose_v" if name == "fwd" else "bwd_transpose_k"
-    return [*loop.tiles.stages, *staging.stages(transposing), stage]
+    return [*loop.places.stages, *staging.stages(transposing), stage]
 
 
 def _wants_third_warpgroup(loop: ForwardLoop) -> bool:
@@ -104,11 +105,11 @@ def _wants_third_warpgroup(loop: ForwardLoop) -> bool:
 
     Each warpgroup has its own copy of the code, and short loops lose more to fetching it.
     """
-    region, tiles = loop.region, loop.tiles
+    region, places = loop.region, loop.places
     widest = max(region.products[0].feature.size, region.drain.feature.size)
-    if widest > 64 or not region.softmax or tiles.is_listed or tiles.has_lower_edge:
+    if widest > 64 or not region.softmax or places.is_listed or places.has_lower_edge:
         return False
-    return region.domain.j.size >= _LONG_LOOP * (2 if tiles.is_uneven else 1)
+    return region.domain.j.size >= _LONG_LOOP * (2 if places.is_uneven else 1)
 
 
 def _map_operands(copies: Copies, loop: ForwardLoop) -> Staging:

@@ -12,6 +12,7 @@ from sdpa_graph.nodes.elements import Axis, Load, Slot, Store, Update, scratch, 
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
+    FALSE,
     TRUE,
     ZERO,
     Parameter,
@@ -37,7 +38,7 @@ _BANDS = 8
 
 def may_write(stores: Iterable[Store], row: Axis) -> Value:
     """False if the tile from FIRST on lies past the end of every result, as in a packed batch."""
-    writes: Value = ~TRUE
+    writes: Value = FALSE
     for write in stores:
         length = prefix_length(simplify(write.mask), row)
         if write.update is not Update.SET or length is None or length is row.extent:

@@ -5,25 +5,20 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sdpa_graph.nodes.dtypes import INT32, INT64, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update, is_per_head
+from sdpa_graph.backends.triton.arguments import Argument, ArgumentTable
+from sdpa_graph.nodes.dtypes import INT32, DataType
+from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
-from sdpa_graph.nodes.sizes import gcd
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.nodes.values import (
     TRUE,
     Constant,
     Parameter,
     Pointwise,
     Value,
-    cast,
-    constant,
-    is_constant,
     walk,
 )
-from sdpa_graph.passes.simplify.identities import simplify
 
 _HEADER = """\
 import triton
@@ -45,29 +40,13 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Argument:
-    """An entry of `args`: a buffer's address, a host scalar's value, or a parameter."""
-
-    source: Buffer | Parameter
-    multiple_of: int = 1
-
-    @property
-    def is_pointer(self) -> bool:
-        return isinstance(self.source, Buffer) and not self.source.on_host
-
-    @property
-    def type(self) -> str:
-        return "*" * self.is_pointer + self.source.dtype.triton_name
-
-
-@dataclass(frozen=True)
 class HookSource:
     text: str
     arguments: tuple[Argument, ...]
 
 
 def emit(stage: Stage, target: Target) -> HookSource:
-    table = _ArgumentTable()
+    table = ArgumentTable()
     functions = [_function(hook, table) for hook in stage.hooks]
     # Three TF32 products are as good as fp32, and far quicker to compile and to run.
     precision = "tf32x3" if target.is_nvidia else "ieee"
@@ -85,50 +64,7 @@ def _setting(value: Setting) -> str:
     return _type(value) if isinstance(value, DataType) else repr(value)
 
 
-class _ArgumentTable:
-    def __init__(self) -> None:
-        self._positions: dict[Buffer | Parameter, int] = {}
-        self._multiples: dict[Buffer | Parameter, int] = {}
-
-    def position(self, source: Buffer | Parameter) -> int:
-        return self._positions.setdefault(source, len(self._positions))
-
-    def offsets(self, access: Load | Store) -> list[Value]:
-        """In elements, and 64-bit if the buffer is large enough to need it.
-
-        Those that vary along fewer axes come first. Added to the pointer in turn, they share most
-        of the work, and a thread's neighbouring elements differ by a constant in the instruction.
-        """
-        buffer = access.buffer
-        is_large = buffer.is_ragged or buffer.span_bytes // buffer.dtype.itemsize >= 2**31
-        dtype = INT64 if is_large else INT32
-        if not buffer.on_host:
-            self._multiples[buffer] = min(buffer.alignment, VECTOR_BYTES)
-        is_tile = not all(map(is_per_head, access.indices))
-        lanes = min(buffer.alignment, VECTOR_BYTES) // buffer.dtype.itemsize
-        is_matrix = sum(not is_per_head(x) for x in access.indices[-2:]) == 2
-        offsets: dict[frozenset[Value], Value] = {}
-        for axis, (index, step) in enumerate(zip(access.indices, buffer.strides, strict=True)):
-            stride: Value = constant(1, dtype)
-            if step != 1:
-                stride = Parameter(f"{buffer.name}_stride_{axis}", step, dtype)
-                # Only rows of features are read as vectors. Other strides change with the length.
-                if 1 in buffer.strides and buffer.shape[-1] > 1 and is_tile:
-                    self._multiples[stride] = int(gcd(step, lanes))
-            elif is_matrix and isinstance(index, Axis) and isinstance(index.extent, Parameter):
-                # A bias whose rows end with a whole vector is guarded a vector at a time.
-                if lanes > self._multiples.get(index.extent, 1) and index.size % lanes == 0:
-                    self._multiples[index.extent] = lanes
-            axes = frozenset(x for x in index.axes if not is_per_head(x))
-            offsets[axes] = offsets.get(axes, constant(0, dtype)) + cast(index, dtype) * stride
-        ordered = (simplify(offsets[axes]) for axes in sorted(offsets, key=len))
-        return [offset for offset in ordered if not is_constant(offset, 0)]
-
-    def arguments(self) -> tuple[Argument, ...]:
-        return tuple(Argument(source, self._multiples.get(source, 1)) for source in self._positions)
-
-
-def _function(hook: Hook, table: _ArgumentTable) -> str:
+def _function(hook: Hook, table: ArgumentTable) -> str:
     parameters = ["args", *hook.parameters]
     lines = _Body(table).lines(hook.stores, hook.results)
     if hook.interior is not None:
@@ -147,7 +83,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 class _Body:
     """Straight-line code: one assignment for each value."""
 
-    def __init__(self, table: _ArgumentTable) -> None:
+    def __init__(self, table: ArgumentTable) -> None:
         self._table = table
         self._lines: list[str] = []
         self._names: dict[Value | Buffer, str] = {}

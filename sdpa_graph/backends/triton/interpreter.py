@@ -11,7 +11,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from sdpa_graph.backends.triton import language_lock
-from sdpa_graph.backends.triton.emit import Argument, emit
+from sdpa_graph.backends.triton.arguments import Argument
+from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
 from sdpa_graph.backends.triton.request import named_tuple

@@ -13,7 +13,7 @@ import torch
 
 from sdpa_graph.bench import timing
 from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
-from sdpa_graph.bench.entrants import GraphPlan
+from sdpa_graph.bench.graph_entrants import GraphPlan
 from sdpa_graph.bench.machine import Machine
 from sdpa_graph.bench.results import CUDNN, OURS, Refusal
 from sdpa_graph.bench.workload import Workload, random_operands

@@ -78,10 +78,6 @@ def logaddexp(tape: Tape, input: Any, other: Any) -> Value:
     return tape.binary("logaddexp", x, y, PROMOTED[PROMOTED[x.dtype][y.dtype]]["float"])
 
 
-def relu(tape: Tape, input: Any) -> Value:
-    return keeping_type("relu")(tape, input)
-
-
 def leaky_relu(tape: Tape, input: Any, negative_slope: float = 0.01) -> Value:
     return where(tape, tape.compare("gt", input, 0), input, mul(tape, input, negative_slope))
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels.loops import own_tile
+from sdpa_graph.backends.triton.kernels.portable.order import own_tile
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
 from sdpa_graph.backends.triton.kernels.softmax import LOG2_E, or_zero
 

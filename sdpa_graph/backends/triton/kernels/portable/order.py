@@ -1,4 +1,4 @@
-"""The order in which programs take their tiles, and in which each goes through its places."""
+"""Which tile a program takes, and the order in which it goes through its places."""
 
 import triton
 import triton.language as tl
@@ -35,3 +35,13 @@ def through(
                 place = start + step + tl.where(start + step < low, 0, high - low)
             state = STEP(args, own, state, place, EDGE, K)
     return state
+
+
+@triton.jit
+def own_tile(sizes: tl.tuple) -> tl.tuple:
+    """(batch, head, row tile, column tile)."""
+    program = tl.program_id(0)
+    tile_row = program // sizes.column_tiles
+    head = tile_row // sizes.row_tiles
+    b, h = head // sizes.heads, head % sizes.heads
+    return b, h, tile_row % sizes.row_tiles, program % sizes.column_tiles

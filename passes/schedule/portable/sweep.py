@@ -7,7 +7,7 @@ from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Axis, Fold, Slot, Store, Update, slot
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
-from sdpa_graph.nodes.regions import Domain, Sweep
+from sdpa_graph.nodes.regions import Domain, Sweep, flop
 from sdpa_graph.nodes.sizes import gcd, greatest, least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
@@ -17,17 +17,18 @@ from sdpa_graph.nodes.values import (
     all_of,
     apply,
     constant,
+    extract,
     substitute,
     walk,
 )
 from sdpa_graph.passes.schedule.bounds import Tiles
 from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
-from sdpa_graph.passes.schedule.hooks import Hooks, conjuncts, extract
+from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.masks import support, visible
-from sdpa_graph.passes.schedule.products import Features, flop
+from sdpa_graph.passes.schedule.portable.features import Features
+from sdpa_graph.passes.schedule.portable.tilings import Tiling, sweep_tiling
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
-from sdpa_graph.passes.schedule.tilings import Tiling, sweep_tiling
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 # A program's place in the grid, and its step.
 _BATCH, _HEAD, _ROW, _COLUMN = (Slot(f"own[{n}]", INT32, ()) for n in range(4))

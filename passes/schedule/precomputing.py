@@ -1,4 +1,4 @@
-"""Operands that take arithmetic are computed once, and not again for each tile that meets them."""
+"""What takes arithmetic is computed once, and not again for each tile that meets it."""
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
@@ -11,7 +11,8 @@ from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.schedule.distance_tables import DistanceTables
 from sdpa_graph.passes.schedule.forward_loop import mask_conditions
 from sdpa_graph.passes.schedule.masks import support
-from sdpa_graph.passes.schedule.staging import Staging, heads_sharing
+from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
 
 _ROW_BLOCK = 64
@@ -25,8 +26,8 @@ def _takes_arithmetic(operand: Value, d: Axis) -> bool:
     )
 
 
-class ComputedOperands:
-    """Writes them, and the `wanted` ones, to workspace. Gives regions that read them there."""
+class Precomputing:
+    """Gives regions that read such operands, `wanted` ones and distance tables from workspace."""
 
     def __init__(self, domain: Domain, wanted: Container[Value] = ()) -> None:
         self._domain = domain

@@ -1,33 +1,15 @@
 """How the portable kernels hold features: whole if they fit in a tile, and else in slices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import Domain, Drain, Product
-from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import TRUE, Value
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
-
-
-def flop(domain: Domain, matmuls: Iterable[Product | Drain]) -> int:
-    features = sum(matmul.feature.size for matmul in matmuls)
-    return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features
-
-
-def ranking(
-    target: Target, batches: int, heads: int, tiles: int, is_uneven: bool
-) -> tuple[int, dict[str, int]]:
-    """The programs, and the sizes of their order. If their work is uneven, the longest go first.
-
-    That holds within sections of about two programs a processor, whose operands stay in the cache.
-    """
-    section = -(-2 * target.processors // tiles) if is_uneven else 1
-    sizes = {"heads": heads, "all_heads": batches * heads, "tiles": tiles, "section": section}
-    return batches * heads * tiles, sizes
 
 
 @dataclass(frozen=True)

@@ -1,64 +1,30 @@
-"""Stages for a backward region: one pass over the keys, with dQ summed in workspace."""
+"""Stages for a backward region in the portable kernel: one pass over the keys."""
 
-from collections.abc import Iterable
-
-from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Buffer, Update, load, store
+from sdpa_graph.nodes.elements import Update, load, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain
+from sdpa_graph.nodes.regions import BackwardRegion, flop
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import ONE, Value, cast, constant, substitute
+from sdpa_graph.nodes.values import ONE, constant
 from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
-from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
-from sdpa_graph.passes.schedule.generic import map_stage
+from sdpa_graph.passes.schedule.backward_results import convert_stage, epilogue, stage_name
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.products import Features, add_operand, flop, ranking
+from sdpa_graph.passes.schedule.portable.features import Features, add_operand
+from sdpa_graph.passes.schedule.portable.order import ranking
+from sdpa_graph.passes.schedule.portable.tilings import backward_tiling
+from sdpa_graph.passes.schedule.precomputing import Precomputing
 from sdpa_graph.passes.schedule.staging import (
-    RowOrder,
     Staging,
-    natural_order,
 )
 from sdpa_graph.passes.schedule.tile_sizes import (
-    feature_block,
     tile_count,
-    whole_rows,
 )
-from sdpa_graph.passes.schedule.tilings import backward_tiling
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
-from sdpa_graph.passes.simplify.factors import fold_factors
 
 _ROW_BLOCK = 64
 
 
-def grid(region: BackwardRegion, block_j: int) -> tuple[int, dict[str, int]]:
-    domain = region.domain
-    groups, key_tiles = domain.h.size // region.group, tile_count(domain.j, block_j)
-    sizes = {"groups": groups, "group": region.group, "key_tiles": key_tiles}
-    return domain.b.size * groups * key_tiles, sizes
-
-
-def epilogue(drain: Drain, values: Iterable[Value]) -> list[Value]:
-    return [fold_factors(value, drain.feature) for value in values]
-
-
-def stage_name(region: BackwardRegion) -> str:
-    return "bwd_dq_dk_dv" if region.dq else "bwd_dk_dv"
-
-
-def convert_stage(
-    dq: Drain, queries: Staging, sums: Buffer, scale: Value, order: RowOrder = natural_order
-) -> Stage:
-    """`order` gives the place of each row among the sums."""
-    b, h, i, d = queries.region.b, queries.region.h, queries.row, dq.feature
-    total = load(sums, (queries.sequence, h, queries.place(order(i)), d), queries.holds(i))
-    unscaled = cast(total, FLOAT) / scale
-    stores = epilogue(dq, (substitute(write, {dq.result: unscaled}) for write in dq.stores))
-    blocks = {i: whole_rows(d, _ROW_BLOCK), d: feature_block(d)}
-    return map_stage("bwd_convert_dq", Domain(b, h, i, d), stores, blocks)
-
-
 def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
-    operands = ComputedOperands(region.domain)
+    operands = Precomputing(region.domain)
     region = operands.backward(region)
     domain, drains = region.domain, region.drains
     b, h, i, j = domain.b, domain.h, domain.i, domain.j
@@ -93,7 +59,7 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j}
     settings["guards_loops"] = target.guards_loops
     groups, key_tiles = h.size // region.group, tile_count(j, tiling.block_j)
-    programs, sizes = ranking(target, b.size, groups, key_tiles, loop.tiles.is_uneven)
+    programs, sizes = ranking(target, b.size, groups, key_tiles, loop.places.is_uneven)
     main = Stage(
         stage_name(region),
         Skeleton.BACKWARD,
@@ -112,7 +78,7 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     )
     return [
         *operands.stages("bwd"),
-        *loop.tiles.stages,
+        *loop.places.stages,
         *queries.stages("bwd_dot_do_o"),
         main,
         *conversion,

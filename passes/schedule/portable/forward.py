@@ -1,62 +1,28 @@
-"""Stages for a forward region."""
+"""Stages for a forward region in the portable kernel."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.regions import ForwardRegion, flop
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import walk
-from sdpa_graph.passes.schedule.computed_operands import ComputedOperands
 from sdpa_graph.passes.schedule.decoding import is_block_sparse, skipping_hidden_keys
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
-from sdpa_graph.passes.schedule.head_packing import packable_heads, packed
+from sdpa_graph.passes.schedule.head_packing import packable_heads
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.products import Features, add_operand, flop, ranking
-from sdpa_graph.passes.schedule.split_kv import Shares, part_count, split
+from sdpa_graph.passes.schedule.portable.features import Features, add_operand
+from sdpa_graph.passes.schedule.portable.order import ranking
+from sdpa_graph.passes.schedule.portable.tilings import forward_tiling, is_looked_up
+from sdpa_graph.passes.schedule.split_kv import Shares
+from sdpa_graph.passes.schedule.spreading import sharers, spread
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
-from sdpa_graph.passes.schedule.tilings import forward_tiling, is_looked_up
 
 
 def portable_stages(region: ForwardRegion, target: Target) -> list[Stage]:
     tiling = forward_tiling(target, region, packable_heads(region))
     shares = Shares(tiling.resident * sharers(target), tiling.block_i, tiling.block_j)
     return spread(region, shares, partial(_portable, target=target), copies_rows=False)
-
-
-def sharers(target: Target) -> int:
-    """How many processors a split of the keys is to fill."""
-    return target.processors if target.splits_keys else 0
-
-
-def spread(
-    region: ForwardRegion,
-    shares: Shares,
-    kernel: Callable[[str, ForwardRegion], list[Stage]],
-    copies_rows: bool,
-) -> list[Stage]:
-    """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
-    drain, products = region.drain, region.products
-    is_dq = drain.summation.is_repeatable or (
-        len(products) > 1 and any(drain.operand is each.columns for each in products)
-    )
-    name, group = "bwd_dq" if is_dq else "fwd", packable_heads(region)
-    remarks, combining = [], []
-    if group > 1:
-        region = packed(region, group)
-        remarks.append(f"the queries of {group} heads in each tile")
-    if name == "fwd" and (parts := part_count(region, shares)):
-        region, stage = split(region, parts, shares.keys)
-        combining.append(stage)
-        remarks.insert(0, f"the keys in {parts} part{'s' * (parts > 1)}")
-    # The copy engine needs evenly spaced rows, which packed ones are not.
-    also = [region.products[0].rows] if copies_rows and group > 1 else []
-    operands = ComputedOperands(region.domain, also)
-    *preparation, main = kernel(name, operands.forward(region))
-    main = replace(main, name="fwd_splitkv" if combining else name, remarks=tuple(remarks))
-    return [*operands.stages(name), *preparation, main, *combining]
 
 
 def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
@@ -93,7 +59,7 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         "guards_loops": target.guards_loops,
     }
     programs, sizes = ranking(
-        target, domain.b.size, domain.heads, tile_count(i, tiling.block_i), loop.tiles.is_uneven
+        target, domain.b.size, domain.heads, tile_count(i, tiling.block_i), loop.places.is_uneven
     )
     stage = Stage(
         name,
@@ -106,4 +72,4 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, [*region.products, drain]),
     )
-    return [*loop.tiles.stages, stage]
+    return [*loop.places.stages, stage]

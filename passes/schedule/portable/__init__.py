@@ -1,0 +1,1 @@
+"""Stages for the portable attention kernels."""
