@@ -111,6 +111,7 @@ class ExecutionPlan:
 
     def _with_fallback(self, compile_kernels: Callable[[Plan], Compiled]) -> Compiled:
         """Plans again without the Hopper kernels, or with smaller tiles, until one compiles."""
+        unshrunk = self._target
         while True:
             try:
                 return compile_kernels(self.kernels)
@@ -121,7 +122,7 @@ class ExecutionPlan:
                 elif self.kernels.family == "hopper":
                     message = "the Hopper kernels did not compile, so the portable ones are used"
                     warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=1)
-                    self.is_portable = True
+                    self.is_portable, self._target = True, unshrunk
                 else:
                     raise
             del self.kernels

@@ -124,6 +124,20 @@ def test_tiles_shrink_if_the_estimate_of_shared_memory_was_too_low():
     assert compiled(plan.kernels)
 
 
+def test_a_hopper_kernel_that_does_not_fit_leaves_the_portable_tiles_their_size():
+    rig = rig_of(add_forward, Case(BF16, s_q=4096, s_kv=4096, d=128))
+    plan = ExecutionPlan(lower(rig.graph._declared()), TARGETS["sm_90"], Backend.TRITON, False)
+
+    def only_portable(kernels):
+        if kernels.family == "hopper":
+            raise SharedMemoryError("too large")
+        return kernels.stages[-1].settings
+
+    with pytest.warns(RuntimeWarning, match="too large"):
+        settings = plan._with_fallback(only_portable)
+    assert settings == rig.plan_for(portable=True).stages[-1].settings
+
+
 def test_a_fresh_process_compiles_its_stages_side_by_side(tmp_path):
     """Each stage's thread is then the first to import some part of Triton."""
     script = """
