@@ -117,7 +117,7 @@ def bench(
     By default it races cuDNN, in bf16 and FP8. Given flags of Composable Kernel's (CK's) backward
     runner, such as `-b=2 -h=8 -s=512 -mask=b:128,0`, it runs that problem and reports as CK does.
 
-    With `--board` it races every kind of attention against every peer that is installed.
+    With `--board` it races every kind of attention against the peers that are installed.
 
     Exits with 1 if a result is wrong.
     """

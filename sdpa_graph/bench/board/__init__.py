@@ -1,1 +1,1 @@
-"""The board: every kind of attention beside every peer, and the targets that it is held to."""
+"""The board: every kind of attention beside its peers, and the targets that it is held to."""
