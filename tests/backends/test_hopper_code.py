@@ -55,14 +55,11 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS
 
 
-def test_an_edge_does_not_pack_its_mask_into_words():
-    for add_nodes in (variants.add_forward, variants.add_backward):
-        plan = rig_of(add_nodes, TRAINING.but(dtype=E4M3, causal=True)).plan
-        assert all(
-            each.assembly.count("selp.b16") < TILE_NUMBERS
-            for each in compile_plan(plan)
-            if each.boxes
-        )
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+def test_an_edge_does_not_pack_its_mask_into_words(add_nodes):
+    plan = rig_of(add_nodes, TRAINING.but(dtype=E4M3, causal=True)).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    assert kernel.assembly.count("selp.b16") < TILE_NUMBERS
 
 
 @pytest.mark.parametrize("d", [64, 128])
