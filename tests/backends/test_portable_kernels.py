@@ -66,7 +66,7 @@ def test_ids_that_overlap_in_range_but_never_match_leave_a_tile_untouched(runner
 @pytest.mark.parametrize("d", [64, 128])
 def test_one_pass_sums_dq_in_16_bits_too(runner, d, monkeypatch):
     """As on every other target. Here only a region that the Hopper kernel refuses does so."""
-    monkeypatch.setattr("sdpa_graph.passes.fuse.regions._wants_own_pass", lambda *_: False)
+    monkeypatch.setattr("sdpa_graph.passes.fuse.two_passes._wants_own_pass", lambda *_: False)
     case = Variant(BF16, 1, (4, 2, 2), 150, 200, d=d, causal=True, bottom_right=True)
     assert "bwd_convert_dq" in [
         x.name for x in rig_of(add_backward, case).plan_for(portable=True).stages
