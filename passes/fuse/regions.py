@@ -7,10 +7,7 @@ from dataclasses import replace
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.sizes import is_traced
-from sdpa_graph.nodes.targets import (
-    MAX_FEATURES,
-    Target,
-)
+from sdpa_graph.nodes.targets import MAX_FEATURES, Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.claims import Claims

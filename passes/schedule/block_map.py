@@ -4,15 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
-from sdpa_graph.nodes.elements import (
-    Axis,
-    Buffer,
-    Load,
-    Slot,
-    runtime_axis,
-    scratch,
-    store,
-)
+from sdpa_graph.nodes.elements import Axis, Buffer, Load, Slot, runtime_axis, scratch, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import WHOLE, Domain
 from sdpa_graph.nodes.tensor import Shape

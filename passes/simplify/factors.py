@@ -3,12 +3,7 @@
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import (
-    ONE,
-    Pointwise,
-    Value,
-    rewrite,
-)
+from sdpa_graph.nodes.values import ONE, Pointwise, Value, rewrite
 from sdpa_graph.passes.simplify.identities import simplify, terms
 
 

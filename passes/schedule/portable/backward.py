@@ -12,12 +12,8 @@ from sdpa_graph.passes.schedule.portable.features import Features, add_operand
 from sdpa_graph.passes.schedule.portable.order import ranking
 from sdpa_graph.passes.schedule.portable.tilings import backward_tiling
 from sdpa_graph.passes.schedule.precomputing import Precomputing
-from sdpa_graph.passes.schedule.staging import (
-    Staging,
-)
-from sdpa_graph.passes.schedule.tile_sizes import (
-    tile_count,
-)
+from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 
 _ROW_BLOCK = 64

@@ -11,14 +11,7 @@ from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Upd
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import (
-    TRUE,
-    Constant,
-    Parameter,
-    Pointwise,
-    Value,
-    walk,
-)
+from sdpa_graph.nodes.values import TRUE, Constant, Parameter, Pointwise, Value, walk
 
 _HEADER = """\
 import triton
