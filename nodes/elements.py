@@ -92,11 +92,20 @@ class Load(Value):
         return (*self.indices, self.mask)
 
     def with_operands(self, operands: Sequence[Value]) -> Value:
-        return Load(self.buffer, tuple(operands[:-1]), operands[-1])
+        return type(self)(self.buffer, tuple(operands[:-1]), operands[-1])
 
     @cached_property
     def dtype(self) -> DataType:
         return self.buffer.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class PairLoad(Load):
+    """Two neighbouring bytes, as the bits of one fp16. The last index counts pairs."""
+
+    @cached_property
+    def dtype(self) -> DataType:
+        return DataType.HALF
 
 
 def broadcast_into(buffer: Buffer, indices: Sequence[Value]) -> tuple[Value, ...]:

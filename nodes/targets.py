@@ -32,11 +32,6 @@ class Target:
         return self.name == "sm_90"
 
     @property
-    def guards_loops(self) -> bool:
-        """Whether a loop gets a test for being empty. With one, Triton 3.9 aborts for gfx950."""
-        return self.is_nvidia
-
-    @property
     def overlaps_launches(self) -> bool:
         """Whether it has programmatic dependent launch, which starts a kernel ahead of its turn."""
         return self.is_nvidia and int(self.name.removeprefix("sm_")) >= 90

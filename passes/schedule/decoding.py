@@ -14,14 +14,14 @@ from sdpa_graph.passes.simplify.groups import group_size
 
 
 def has_few_queries(region: ForwardRegion, wide: Shares, target: Target) -> bool:
-    """Whether, even with their heads packed, they leave `wide` tiles or the GPU part empty."""
+    """Whether, even with their heads packed, they leave `wide` tiles or most of the GPU empty."""
     queries, group = region.domain.i.size, packable_heads(region)
     if queries > FEW_QUERIES:
         return False
     # With parts of a given size, the batch must not choose the kernel, since that changes bits.
     if queries * group <= FEW_QUERIES or region.drain.summation.part_size is not None:
         return True
-    return wide.programs(region.domain, group) < target.processors
+    return wide.programs(region.domain, group) < target.processors // 3
 
 
 def _unsolved(region: ForwardRegion) -> list[Value]:

@@ -23,6 +23,7 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify
+from sdpa_graph.passes.simplify.loads import trim_loads
 
 
 class Hooks:
@@ -67,8 +68,8 @@ class Hooks:
 
     def _guard(self, value: Value) -> Value:
         match value:
-            case Load(buffer=buffer, indices=indices, mask=mask):
-                return Load(buffer, indices, _both(mask, self._in_range(value.axes)))
+            case Load():
+                return _masked(value, self._in_range(value.axes))
             case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_constant(zero, 0):
                 masked = _loaded_if(condition, kept)
                 return value if masked is None else masked
@@ -107,7 +108,7 @@ class Hooks:
             if self._stand_ins and "u" in names:
                 value = substitute(simplify(value), self._stand_ins)
             facts: dict[Value, Value] = {axis.in_range: TRUE for axis in inside}
-            value = substitute(simplify(self.guarded(value), facts), self._aliases)
+            value = substitute(trim_loads(simplify(self.guarded(value), facts)), self._aliases)
             return extract(value, self._is_uniform, self._uniform) if "u" in names else value
 
         whole = partial(prepared, inside=inside if interior is None else ())
@@ -145,14 +146,18 @@ class Hooks:
 def _loaded_if(condition: Value, value: Value) -> Value | None:
     """`value` or zero, with no selection, if it is a load or a converted one."""
     match value:
-        case Load(buffer=buffer, indices=indices, mask=mask) if not buffer.on_host:
+        case Load(buffer=buffer) if not buffer.on_host:
             # A condition that reads the element itself would have it loaded twice.
             if condition.axes <= value.axes and value not in walk([condition]):
-                return Load(buffer, indices, _both(mask, condition))
+                return _masked(value, condition)
         case Pointwise(op=Op.CAST, args=(x,)) if x.dtype.is_float:
             masked = _loaded_if(condition, x)
             return None if masked is None else value.with_operands([masked])
     return None
+
+
+def _masked(load: Load, condition: Value) -> Value:
+    return load.with_operands([*load.indices, _both(load.mask, condition)])
 
 
 def _both(first: Value, second: Value) -> Value:

@@ -23,6 +23,7 @@ SMALL = Variant(BF16, b=2, heads=(4, 2, 2), s_q=1, s_kv=700)
         (STEP.but(s_q=64), "portable"),
         (STEP.but(b=64, s_q=64, heads=(8, 8, 8)), "portable"),
         (STEP.but(b=64, s_q=64, split_size=512), "portable"),
+        (STEP.but(b=4, s_q=64), "hopper"),
         (STEP.but(b=64, s_q=64), "hopper"),
         (STEP.but(s_q=65), "hopper"),
     ],
@@ -69,6 +70,7 @@ def test_keys_that_no_query_sees_are_not_read(runner, options):
         SMALL.but(splits=6, s_q=40, causal=True, bottom_right=True, row_outputs=True),
         SMALL.but(dtype=E5M2, attn_scale=-0.1),
         SMALL.but(cache_dtype=E5M2, pages=(128, 16), sm_count=1),
+        SMALL.but(pages=(16, 16), d=128, sm_count=1, lengths=((1, 1), (700, 33))),
     ],
     ids=str,
 )
@@ -82,3 +84,18 @@ def test_a_page_is_looked_up_once():
     (keys,) = (hook.results for hook in kernel.hooks if hook.name == "s_columns")
     reads = [x for x in walk([keys]) if isinstance(x, Load) and x.buffer.name == "k_table"]
     assert len(reads) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "warps"),
+    [
+        ({"b": 64}, 2),
+        ({"b": 16}, 4),
+        ({"b": 64, "split_size": 512}, 4),
+        ({"b": 64, "pages": None}, 4),
+    ],
+    ids=str,
+)
+def test_a_large_batch_of_paged_caches_takes_small_programs(options, warps):
+    case = STEP.but(pages=(16, 16)).but(**options)
+    assert rig_of(add_forward, case).plan.stages[0].warps == warps

@@ -19,6 +19,7 @@ MAIN = [
     LLAMA,
     LLAMA.but(dtype=FP16, d=64),
     TRAINING.but(dtype=E4M3, causal=True),
+    TRAINING.but(dtype=E4M3, s_q=1024, s_kv=1024),
     TRAINING.but(dtype=E5M2, d=64, lengths=((1,) * 4,) * 2),
     LLAMA.but(d=256),
     TRAINING.but(d=192, d_v=128),
@@ -49,7 +50,8 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 4 * TILE_NUMBERS
 
         loops = innermost_matmul_loops(code)
-        assert len(loops) >= 4  # an edge and an interior for each warpgroup
+        # Each warpgroup has a loop for edges and one for the interior, but for FP8's forward.
+        assert len(loops) >= (2 if case.is_fp8 and stage.name == "fwd" else 4)
         for loop in loops:
             assert any(("QGMMA" if case.is_fp8 else "HGMMA") in text for text in loop)
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS

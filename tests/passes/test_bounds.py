@@ -2,13 +2,11 @@
 
 import pytest
 
-from sdpa_graph.nodes.elements import runtime_axis
-from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import Constant, Parameter, equal, walk
+from sdpa_graph.nodes.values import equal
 from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds
+from tests.passes.expressions import evaluate, i, j
 
-ROWS, KEYS, TILE = 23, 31, 4
-i, j = runtime_axis("i", ROWS), runtime_axis("j", KEYS)
+TILE = 4
 
 CONVEX_MASKS = {
     "causal": j <= i,
@@ -29,22 +27,6 @@ OTHER_MASKS = {
     "quadratic": i * j < 100,
     "off the diagonal": ~equal(i, j),
 }
-
-
-def evaluate(root, known):
-    numbers = dict(known)
-    for value in walk([root], stop=known.__contains__):
-        if value in known:
-            continue
-        if isinstance(value, Constant | Parameter):
-            numbers[value] = value.number
-            continue
-        args = [numbers[operand] for operand in value.operands]
-        if value.op is Op.SELECT:
-            numbers[value] = args[1] if args[0] else args[2]
-        else:
-            numbers[value] = args[0] if value.op is Op.CAST else value.op.fold(*args)
-    return numbers[root]
 
 
 def tiles(mask, along, across):

@@ -7,7 +7,7 @@ import pytest
 from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.values import cast, maximum, minimum, where
 from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
-from tests.passes.test_bounds import evaluate, i, j
+from tests.passes.expressions import evaluate, i, j
 
 EXPRESSIONS = {
     "difference": i - j,

@@ -7,7 +7,7 @@ import torch
 
 from sdpa_graph import reduction_mode
 from tests.support import checks, oracle
-from tests.support.by_hand import COLUMNS, ROWS, ByHand, divide_the_weights
+from tests.support.by_hand import COLUMNS, ROWS, ByHand, add_squashed_weights, divide_the_weights
 from tests.support.cases import (
     FORWARD_SCALES,
     add_backward,
@@ -197,12 +197,6 @@ def test_sigmoid_attention(runner):
 
     trial = Trial(CASE, runner)
     assert_matches(trial, trial.run(add_sigmoid_attention)["O"], formula)
-
-
-def add_squashed_weights(rig, case):
-    a = ByHand(rig, case)
-    e, total, _ = a.exponentials(a.masked(a.scores()))
-    result(rig, case, "O", a.times_v(rig.graph.tanh(e / total)))
 
 
 @on(*CPU)

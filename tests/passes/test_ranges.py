@@ -9,7 +9,7 @@ from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Slot, load, scratch
 from sdpa_graph.nodes.values import equal
 from sdpa_graph.passes.schedule.ranges import Ranges
-from tests.passes.test_bounds import evaluate, i, j
+from tests.passes.expressions import evaluate, i, j
 
 ids = scratch("ids", INT32, (99,))
 x, y = load(ids, (i,)), load(ids, (j,))

@@ -9,7 +9,7 @@ from sdpa_graph.explain import explain
 from sdpa_graph.nodes.elements import Store, Update
 from sdpa_graph.nodes.plan import flatten
 from sdpa_graph.nodes.values import walk
-from tests.passes.test_fuse_variants import add_squashed_weights
+from tests.support.by_hand import add_squashed_weights
 from tests.support.cases import BF16, E4M3, Case, rig_of
 from tests.support.runners import FASTEST, GPU, INTERPRETER, MODELLED, on
 from tests.support.variant_trial import VariantTrial

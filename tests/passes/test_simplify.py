@@ -5,11 +5,12 @@ import math
 import pytest
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
-from sdpa_graph.nodes.elements import runtime_axis, slot
+from sdpa_graph.nodes.elements import load, runtime_axis, scratch, slot
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.values import TRUE, Pointwise, cast, constant, exp, walk, where
+from sdpa_graph.nodes.values import TRUE, Pointwise, cast, constant, exp, minimum, walk, where
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.loads import trim_loads
 from sdpa_graph.passes.simplify.reassociation import Reassociation
 
 i, j = runtime_axis("i", 8), runtime_axis("j", 8)
@@ -77,3 +78,13 @@ def test_a_scaled_exponential_costs_one_multiply_add_and_one_exp2():
         Op.EXP2,
     ]
     assert (b > 0.0) in set(reassociation.conditions)
+
+
+def test_a_masked_load_tests_each_thing_once():
+    cache, length = scratch("cache", FLOAT, (8,)), cast(a, INT32)
+    page = load(scratch("table", INT32, (8,)), [j])
+    in_range = where(page < 8, page, 0)
+    guarded = load(cache, [in_range], j.in_range & (page < 8) & (j < length))
+    assert trim_loads(guarded) is load(cache, [page], (j < minimum(j.extent, length)) & (page < 8))
+    unguarded = load(cache, [in_range], j.in_range)
+    assert trim_loads(unguarded) is unguarded

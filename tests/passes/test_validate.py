@@ -2,25 +2,13 @@
 
 import json
 import math
-import re
 
 import pytest
 
 import sdpa_graph as sg
 from sdpa_graph import data_type, reduction_mode
 from tests.frontend.graphs import METHODS, attention, attention_inputs, doubling, new_graph
-
-INVALID, UNSUPPORTED = False, True
-
-
-def assert_reported(graph, message, unsupported):
-    report = graph.check("sm_90")
-    found = [problem for problem in report.problems if re.search(message, problem.message)]
-    assert [problem.unsupported for problem in found][:1] == [unsupported], report
-    for problem in report.problems:
-        assert "node" in problem.subject
-        assert problem.fix
-        assert re.search(r"tests.*\.py:\d+: ", problem.source)
+from tests.passes.reports import INVALID, UNSUPPORTED, assert_reported
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,8 @@ from sdpa_graph.nodes.expanded import attribute_names
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
 from sdpa_graph.serialization.steps import ATTRIBUTES
 from tests.frontend.graphs import doubling, new_graph
-from tests.serialization.test_json import VERSION_1
 
-EXPANDED_3 = VERSION_1.with_name("version_3_expanded.json")
+EXPANDED_3 = Path(__file__).with_name("version_3_expanded.json")
 
 
 def every_primitive():

@@ -171,3 +171,9 @@ def add_backward_by_hand(rig, case):
     for name, gradient in gradients.items():
         a.amax(f"amax_{name}", gradient)
         result(rig, case, name, a.scaled(gradient, f"scale_{name}"))
+
+
+def add_squashed_weights(rig, case):
+    a = ByHand(rig, case)
+    e, total, _ = a.exponentials(a.masked(a.scores()))
+    result(rig, case, "O", a.times_v(rig.graph.tanh(e / total)))

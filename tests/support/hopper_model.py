@@ -192,8 +192,6 @@ class Machine:
             self._block_until(lambda: turn[1] == "arrive" or barrier.phase > phase)
         elif vote := re.search(r"setp.gtu.f32 upper, \$2, ([\d.]+)", ptx):
             self._role.outcome = not (operands[0].handle.data <= float(vote[1])).all()
-        elif "setp.lt.s32" in ptx:
-            self._role.outcome = (operands[0].handle.data < 0).any()
         elif "vote.sync" in ptx:
             return tl.cast(int(self._role.outcome), tl.int32)
         return elementwise_asm(ptx, operands) if operands else None
@@ -207,8 +205,9 @@ class Machine:
             self._turn.wait()
         self._role.is_ready = lambda: True
 
-    def arrive(self, memory):
-        self._barrier(memory).update(arrived=1)
+    def arrive(self, memory, pred=True):
+        if _number(pred):
+            self._barrier(memory).update(arrived=1)
 
     def expect(self, memory, nbytes):
         self._barrier(memory).update(arrived=1, bytes_due=_number(nbytes))

@@ -53,10 +53,9 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     draft = ForwardLoop(name, region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
     bias = copies.find_bias(draft.interior)
     has_heavy_hooks = is_heavy(draft.interior, domain, bias)
-    is_plain = not has_heavy_hooks and bias is None
-    warpgroups = 3 if is_plain and _wants_third_warpgroup(draft) else 2
-    tiling = fit_forward(region, target, warpgroups, bias, has_heavy_hooks)
-    loop = ForwardLoop(name, region, warpgroups * WARPGROUP_ROWS, tiling.keys, always_reads=True)
+    tiling = fit_forward(region, target, bias, has_heavy_hooks, _is_long(draft))
+    queries = tiling.warpgroups * WARPGROUP_ROWS
+    loop = ForwardLoop(name, region, queries, tiling.keys, always_reads=True)
 
     staging = _map_operands(copies, loop)
     if bias is not None:
@@ -100,16 +99,11 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     return [*loop.places.stages, *staging.stages(transposing), stage]
 
 
-def _wants_third_warpgroup(loop: ForwardLoop) -> bool:
-    """With a small head, the exponentials outweigh the matmuls, and more warps hide more of them.
-
-    Each warpgroup has its own copy of the code, and short loops lose more to fetching it.
-    """
-    region, places = loop.region, loop.places
-    widest = max(region.products[0].feature.size, region.drain.feature.size)
-    if widest > 64 or not region.softmax or places.is_listed or places.has_lower_edge:
+def _is_long(loop: ForwardLoop) -> bool:
+    places = loop.places
+    if places.is_listed or places.has_lower_edge:
         return False
-    return region.domain.j.size >= _LONG_LOOP * (2 if places.is_uneven else 1)
+    return loop.region.domain.j.size >= _LONG_LOOP * (2 if places.is_uneven else 1)
 
 
 def _map_operands(copies: Copies, loop: ForwardLoop) -> Staging:

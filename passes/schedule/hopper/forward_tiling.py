@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Load
 from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.regions import WHOLE, ForwardRegion
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.schedule.hopper.limits import (
     HEAVY_HOOK_REGISTERS,
@@ -20,6 +20,8 @@ from sdpa_graph.passes.schedule.hopper.limits import (
 )
 
 _KEYS = (128, 64, 32)
+# A step's waits cost the same at any width, and are much of an FP8 step of 128 keys.
+_LONG_FP8_KEYS = 256
 # The bytes in a row of an outbox.
 _NARROW_OUTBOX, _WIDE_OUTBOX = 128, 256
 
@@ -32,15 +34,34 @@ def drains_own_columns(region: ForwardRegion) -> bool:
 
 @dataclass(frozen=True)
 class ForwardTiling:
+    warpgroups: int
     keys: int
     outbox_bytes: int
     settings: dict[str, Setting]
 
 
+def _warpgroups_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
+    """What pays only in a long loop: it takes more code, and wastes more of an edge."""
+    drain, softmax = region.drain, region.softmax
+    if not is_long or not softmax:
+        return 2, _KEYS
+    if drain.weight_type not in FP8:
+        # With a small head, the exponentials outweigh the matmuls, and more warps hide more.
+        widest = max(region.products[0].feature.size, drain.feature.size)
+        return 3 if widest <= 64 else 2, _KEYS
+    # Parts keep their tiles, so that the length changes none of their bits.
+    has_room = drain.feature.size == 128 and len(region.products) == 1
+    if has_room and softmax.only_drops(drain.weight) and region.domain.part is WHOLE:
+        return 2, (_LONG_FP8_KEYS, *_KEYS)
+    return 2, _KEYS
+
+
 def fit_forward(
-    region: ForwardRegion, target: Target, warpgroups: int, bias: Load | None, has_heavy_hooks: bool
+    region: ForwardRegion, target: Target, bias: Load | None, has_heavy_hooks: bool, is_long: bool
 ) -> ForwardTiling:
     """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
+    is_plain = not has_heavy_hooks and bias is None
+    warpgroups, key_counts = _warpgroups_and_keys(region, is_long and is_plain)
     itemsize, shares = region.drain.operand.dtype.itemsize, drains_own_columns(region)
     products = [parts_of(product.feature) for product in region.products]
     parts, width = parts_of(region.drain.feature)
@@ -48,16 +69,18 @@ def fit_forward(
     row_bytes = itemsize * sum(count * each for count, each in products)
     operand_bytes = itemsize * parts * width
     sums, is_fp8 = registers_for(parts * width, 4), region.drain.weight_type in FP8
-    # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
-    overlaps = not is_fp8 or (parts == 1 and warpgroups == 2)
-    sums *= 2 if is_fp8 and overlaps else 1
     score_bytes = 4 * len(products) + itemsize + bias_size
 
-    for keys in _KEYS:
+    for keys in key_counts:
         slot = keys * (row_bytes + queries * bias_size + (0 if shares else operand_bytes))
         memory = usable_memory(target) - queries * (row_bytes + _NARROW_OUTBOX)
         memory -= 2 * slot + (keys * operand_bytes if shares else 0)
-        registers = TILE_REGISTERS[warpgroups] - sums - registers_for(keys, score_bytes)
+        # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
+        drains_late = is_fp8 and parts == 1 and keys < _LONG_FP8_KEYS
+        registers = TILE_REGISTERS[warpgroups] - sums * (1 + drains_late)
+        registers -= registers_for(keys, score_bytes)
+        if keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
+            registers = 0
         if memory >= 0 and registers >= 0:
             break
     else:
@@ -77,5 +100,6 @@ def fit_forward(
     # Rows that stay in shared memory are in use to the end, so the next ones want their own slots.
     settings["rows_depth"] = 2 if not holds_all and room.takes(queries * row_bytes) else 1
     settings["depth"] = 4 if room.takes(2 * slot) else 2
-    settings |= {"warpgroups": warpgroups, "overlaps": overlaps, **register_settings(warpgroups)}
-    return ForwardTiling(keys, _WIDE_OUTBOX if is_wide else _NARROW_OUTBOX, settings)
+    settings |= {"warpgroups": warpgroups, "drains_late": drains_late}
+    settings |= register_settings(warpgroups)
+    return ForwardTiling(warpgroups, keys, _WIDE_OUTBOX if is_wide else _NARROW_OUTBOX, settings)

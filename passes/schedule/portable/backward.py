@@ -53,7 +53,6 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         conversion.append(convert_stage(dq, queries, sums, ONE))
 
     settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j}
-    settings["guards_loops"] = target.guards_loops
     groups, key_tiles = h.size // region.group, tile_count(j, tiling.block_j)
     programs, sizes = ranking(target, b.size, groups, key_tiles, loop.places.is_uneven)
     main = Stage(

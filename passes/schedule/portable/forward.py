@@ -2,18 +2,17 @@
 
 from functools import partial
 
-from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, flop
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import walk
 from sdpa_graph.passes.schedule.decoding import is_block_sparse, skipping_hidden_keys
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.head_packing import packable_heads
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.portable.features import Features, add_operand
+from sdpa_graph.passes.schedule.portable.fp8_pairs import fp8_pairs
 from sdpa_graph.passes.schedule.portable.order import ranking
-from sdpa_graph.passes.schedule.portable.tilings import forward_tiling, is_looked_up
+from sdpa_graph.passes.schedule.portable.tilings import forward_tiling
 from sdpa_graph.passes.schedule.split_kv import Shares
 from sdpa_graph.passes.schedule.spreading import sharers, spread
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
@@ -35,7 +34,11 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     features = Features(region.products, [drain], tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks}, domain)
     settings = features.add_hooks(hooks, domain, j)
-    add_operand(hooks, "v", drain.operand, (j, drain.feature), j)
+    # A tile of few rows waits for memory, so masks are free, and one loop keeps its pipeline full.
+    is_thin = is_decoding and tiling.block_i < FEW_QUERIES
+    v_width = features.width(drain.feature)
+    pairs = fp8_pairs(region, v_width) if is_thin and target.is_hopper else None
+    add_operand(hooks, "v", pairs.operand if pairs else drain.operand, (j, drain.feature), j)
     may_list = not is_decoding or is_block_sparse(region, tiling.block_j)
     loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j, may_list=may_list)
     settings |= loop.add_hooks(hooks)
@@ -43,20 +46,15 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         loop.add_shortcuts(hooks)
     hooks.add("finish", FINISH, stores=[epilogue(region, write) for write in drain.stores])
 
-    # A tile of few rows waits for memory, so masks are free, and one loop keeps its pipeline full.
-    is_thin = is_decoding and tiling.block_i < FEW_QUERIES
-    # Hopper widens FP8 for such a tile anyway. Each copy looks its page up, so copies must be wide.
-    is_fp8 = any(x.dtype in FP8 for x in walk([drain.operand]))
-    widens_v = is_thin and is_fp8 and target.is_hopper and is_looked_up(drain.operand, j)
     settings |= {
         "block_i": tiling.block_i,
         "block_j": tiling.block_j,
         "slices": features.slices,
-        "v_width": features.width(drain.feature),
+        "v_width": v_width,
         "weight_type": drain.weight_type,
         "has_interior": not is_thin,
-        "widens_v": widens_v,
-        "guards_loops": target.guards_loops,
+        "has_pairs": pairs is not None,
+        **(pairs.settings if pairs else {}),
     }
     programs, sizes = ranking(
         target, domain.b.size, domain.heads, tile_count(i, tiling.block_i), loop.places.is_uneven

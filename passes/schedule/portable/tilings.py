@@ -78,6 +78,7 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
     def rows(t: Tiling) -> int:
         return products * t.block_i + (products + 1) * t.pipeline_depth * t.block_j
 
+    is_paged = any(_is_looked_up(x, domain.j) for x in streams)
     is_unmasked = products == 1 and not loads and not mask_conditions(region)
     preferred: Sequence[Tiling] = _WGMMA_UNMASKED if is_unmasked else _WGMMA_FORWARD
     preferred, table = preferred if fit.has_wgmma else (), list(_FORWARD)
@@ -87,8 +88,10 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
         table = [replace(t, block_i=block_i, warps=4) if block_i < t.block_i else t for t in table]
         if block_i < FEW_QUERIES and target.is_hopper and fit.itemsize == 2:
             preferred = [_streaming(block_i, key_bytes, has_loads=bool(loads))]
+            if is_paged and block_i == _MIN_ROWS and _outnumbers_processors(target, region, group):
+                preferred.insert(0, _crowded(block_i, key_bytes))
     tiling = fit.exact(preferred, exact_bytes) or fit.estimated(table, rows)
-    if target.is_nvidia and any(is_looked_up(x, domain.j) for x in streams):
+    if target.is_nvidia and is_paged:
         # Triton's pipeliner gives half of the stages to the page table.
         return replace(tiling, pipeline_depth=2 * tiling.pipeline_depth - 1)
     return tiling
@@ -99,6 +102,18 @@ def _streaming(block_i: int, key_bytes: int, has_loads: bool) -> Tiling:
     block_j = 64 if has_loads else 128
     resident = 1 if block_j * key_bytes >= _STREAMED_BYTES else 2
     return Tiling(block_i, block_j, 3, 4, 128, resident)
+
+
+def _outnumbers_processors(target: Target, region: ForwardRegion, group: int) -> bool:
+    """With parts of a given size, the batch must not choose the tiles, since that changes bits."""
+    programs = region.domain.b.size * (region.domain.h.size // group)
+    return region.drain.summation.part_size is None and programs > 2 * target.processors
+
+
+def _crowded(block_i: int, key_bytes: int) -> Tiling:
+    """A program starts by waiting for its page table. With small ones, the others hide that."""
+    block_j = 64 if 64 * key_bytes <= _STREAMED_BYTES // 4 else 32
+    return Tiling(block_i, block_j, 3, 2, 128, resident=4)
 
 
 def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
@@ -131,7 +146,7 @@ def sweep_tiling(target: Target, work: Sweep) -> Tiling:
     return fit.exact(preferred, lambda t: rows(t) * fit.row_bytes) or fit.estimated(_SWEEP, rows)
 
 
-def is_looked_up(operand: Value, j: Axis) -> bool:
+def _is_looked_up(operand: Value, j: Axis) -> bool:
     """Whether its address is itself loaded, key by key."""
     return bool(_loads((index for x in _loads([operand], j) for index in x.indices), j))
 

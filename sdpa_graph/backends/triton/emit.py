@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from sdpa_graph.backends.triton.arguments import Argument, ArgumentTable
 from sdpa_graph.nodes.dtypes import INT32, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, Slot, Store, Update
+from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, PairLoad, Slot, Store, Update
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import TRUE, Constant, Parameter, Pointwise, Value, walk
+from sdpa_graph.nodes.values import TRUE, ZERO, Constant, Parameter, Pointwise, Value, walk
 
 _HEADER = """\
 import triton
@@ -41,19 +41,23 @@ class HookSource:
 def emit(stage: Stage, target: Target) -> HookSource:
     table = ArgumentTable()
     functions = [_function(hook, table) for hook in stage.hooks]
-    # Three TF32 products are as good as fp32, and far quicker to compile and to run.
-    precision = "tf32x3" if target.is_nvidia else "ieee"
-    # Only the Hopper kernels fix which rows a warp holds.
     is_hopper = stage.skeleton.family == "hopper"
-    settings = {"amax_bands": stage.warps if is_hopper else 1, **stage.settings}
-    texts = {name: _setting(value) for name, value in settings.items()}
-    texts["fp32_precision"] = repr(precision)
-    lines = (f"{name} = tl.constexpr({text})" for name, text in texts.items())
+    settings: dict[str, Setting | str] = {
+        # Only the Hopper kernels fix which rows a warp holds.
+        "amax_bands": stage.warps if is_hopper else 1,
+        # Three TF32 products are as good as fp32, and far quicker to compile and to run.
+        "fp32_precision": "tf32x3" if target.is_nvidia else "ieee",
+        # With a test for an empty loop, Triton 3.9 aborts for gfx950.
+        "guards_loops": target.is_nvidia,
+        "has_ptx": target.is_nvidia,
+        **stage.settings,
+    }
+    lines = (f"{name} = tl.constexpr({_setting(value)})" for name, value in settings.items())
     preamble = "\n".join([_HEADER.format(family=".hopper" * is_hopper), *lines])
     return HookSource("\n\n\n".join([preamble, *functions]) + "\n", table.arguments())
 
 
-def _setting(value: Setting) -> str:
+def _setting(value: Setting | str) -> str:
     return _type(value) if isinstance(value, DataType) else repr(value)
 
 
@@ -162,6 +166,10 @@ class _Body:
         return self._assign("constant", f"tl.cast({text}, {_type(value.dtype)})")
 
     def _address(self, access: Load | Store) -> str:
+        if isinstance(access, PairLoad):
+            *row, pair = access.indices
+            start = self._address(Load(access.buffer, (*row, ZERO), TRUE))
+            return f"lib.as_pairs({start}) + {self._name(pair)}"
         offsets = self._table.offsets(access)
         return " + ".join([self._argument(access.buffer), *map(self._name, offsets)])
 

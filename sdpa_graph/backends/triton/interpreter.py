@@ -61,9 +61,9 @@ class InterpretedExecutable:
 
 
 def _plain(hooks: HookModule) -> SimpleNamespace:
-    """Interpreted, a `constexpr` plus a tensor would be a `constexpr`."""
-    members = vars(hooks).items()
-    return SimpleNamespace(**{n: x.value if isinstance(x, tl.constexpr) else x for n, x in members})
+    """Interpreted, a `constexpr` plus a tensor would be a `constexpr`, and PTX cannot run."""
+    members = {n: x.value if isinstance(x, tl.constexpr) else x for n, x in vars(hooks).items()}
+    return SimpleNamespace(**members | {"has_ptx": False})
 
 
 def _scalar(number: float, type_name: str) -> Any:

@@ -11,7 +11,7 @@ from itertools import chain, cycle, groupby, product, zip_longest
 from typing import Any
 
 from sdpa_graph.bench.cases import Case, Layout, Mask, Pass, Shape, Variant
-from sdpa_graph.bench.results import CUDNN, FLASH, FLASH_3, FLEX, PEERS, Entry
+from sdpa_graph.bench.results import FLEX, PEERS, Entry
 
 
 class Group(StrEnum):
@@ -37,9 +37,6 @@ BHSD, BSHD = Layout.BHSD, Layout.BSHD
 BF16 = Pass.BF16_FORWARD, Pass.BF16_BACKWARD
 USUAL_LENGTH, LONG_LENGTH = 16384, 131072
 
-# FlexAttention takes long to compile, so it runs only where it is the target or can be the best.
-_NOT_FLEX = CUDNN, FLASH_3, FLASH
-_FLEX_CAN_WIN = Variant.BIAS, Variant.DETERMINISTIC
 _TOKEN_HEADS = 16384 * 16  # in a batch
 _LONGEST = 32768
 # The rows that take longest to build have all started by this share of a run, so none ends it late.
@@ -54,7 +51,9 @@ def _shape(
     return Shape(batch, *heads, length, size, mask, size**-0.5, layout=layout, **more)
 
 
-def _entries(shapes: Sequence[Shape], kinds: Sequence[Pass], peers: tuple[str, ...]) -> list[Entry]:
+def _entries(
+    shapes: Sequence[Shape], kinds: Sequence[Pass], peers: tuple[str, ...] = PEERS
+) -> list[Entry]:
     return [Entry(Case(kind, shape), peers) for shape in shapes for kind in kinds]
 
 
@@ -136,8 +135,7 @@ _LONG = [
 def _options() -> Iterator[Entry]:
     for shape in _OPTIONS:
         is_backward_only = shape.variant is Variant.DETERMINISTIC
-        peers = PEERS if shape.variant in _FLEX_CAN_WIN else _NOT_FLEX
-        yield from _entries([shape], BF16[is_backward_only:], peers)
+        yield from _entries([shape], BF16[is_backward_only:])
 
 
 def _decoding() -> Iterator[Entry]:
@@ -154,8 +152,8 @@ def _decoding() -> Iterator[Entry]:
     narrow = [step(32, 8192, has_fp8_cache=True), step(64, 4096, has_fp8_cache=True, page_size=16)]
     fp8 = [step(16, 16384), step(1, 32768, layout=BHSD), step(64, 4096, page_size=128)]
     yield from _alternating(
-        [_entries(shapes, BF16[:1], _NOT_FLEX) for shapes in (dense, paged, narrow, split)]
-        + [_entries(fp8, [Pass.FP8_FORWARD], _NOT_FLEX)]
+        [_entries(shapes, BF16[:1]) for shapes in (dense, paged, narrow, split)]
+        + [_entries(fp8, [Pass.FP8_FORWARD])]
     )
 
 
@@ -167,18 +165,17 @@ def board(groups: Sequence[Group], is_small: bool) -> Board:
     """Small rows are for the CPU. They keep every option, and come once each."""
     portable = [Case(kind, shape, is_portable=True) for shape in _PORTABLE for kind in BF16]
     rows = {
-        Group.BF16_FORWARD: _entries(_PLAIN, BF16[:1], _NOT_FLEX),
-        Group.BF16_BACKWARD: _entries(_PLAIN, BF16[1:], _NOT_FLEX),
-        Group.FP8_FORWARD: _entries(
-            _FP8[:4] + _FP8_OTHER_SIZES + _FP8[4:], [Pass.FP8_FORWARD], _NOT_FLEX
-        ),
-        Group.FP8_BACKWARD: _entries(_FP8, [Pass.FP8_BACKWARD], _NOT_FLEX),
-        Group.WIDE: _entries(_WIDE, BF16, _NOT_FLEX),
+        Group.BF16_FORWARD: _entries(_PLAIN, BF16[:1]),
+        Group.BF16_BACKWARD: _entries(_PLAIN, BF16[1:]),
+        Group.FP8_FORWARD: _entries(_FP8[:4] + _FP8_OTHER_SIZES + _FP8[4:], [Pass.FP8_FORWARD]),
+        Group.FP8_BACKWARD: _entries(_FP8, [Pass.FP8_BACKWARD]),
+        Group.WIDE: _entries(_WIDE, BF16),
         Group.OPTIONS: [*_options()],
-        Group.MODS: _entries(_MODS, BF16, PEERS),
+        Group.MODS: _entries(_MODS, BF16),
         Group.DECODE: [*_decoding()],
         Group.PORTABLE: [Entry(case, (FLEX,)) for case in portable],
-        Group.LONG: _entries(_LONG, BF16, (CUDNN, FLASH_3)),
+        # FlexAttention's block mask would be made from all the scores, which do not fit.
+        Group.LONG: _entries(_LONG, BF16, tuple(x for x in PEERS if x != FLEX)),
     }
     chosen = {group: rows.get(group, []) for group in Group if group in groups}
     if is_small:

@@ -2,7 +2,7 @@ import torch
 
 from sdpa_graph.bench.ck.data import Data
 from sdpa_graph.bench.ck.graphs import Declaration
-from tests.bench.ck.test_request import problem_of
+from tests.bench.ck.parsing import problem_of
 
 
 def data_of(flags):

@@ -2,17 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from sdpa_graph.bench.ck.flags import FlagError, read_flags
-from sdpa_graph.bench.ck.request import make_request
-
-
-def request_of(flags, **options):
-    return make_request(read_flags(flags.split()), **options)
-
-
-def problem_of(flags, **options):
-    (problem,) = request_of(flags, **options).problems
-    return problem
+from sdpa_graph.bench.ck.flags import FlagError
+from tests.bench.ck.parsing import problem_of, request_of
 
 
 def test_the_defaults_are_ck_s():

@@ -44,6 +44,11 @@ def row_product(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_pairs(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.pointer_type(tl.float16), bitcast=True)
+
+
+@triton.jit
 def atomic_amax(pointer: tl.tensor, value: tl.tensor, BANDS: tl.constexpr) -> None:
     """Read as integers, magnitudes keep their order, and NaN comes last.
 

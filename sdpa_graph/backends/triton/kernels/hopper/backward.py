@@ -115,10 +115,8 @@ def _math_role(
 
         count = state[3]
         if K.has_dq and GROUP == 0:
-            u, operand = (
-                K.uniforms(args, b, group * K.group),
-                acquired(copied.dq_operand, step, step >> 30),
-            )
+            u = K.uniforms(args, b, group * K.group)
+            operand = acquired(copied.dq_operand, step, step >> 30)
             await_turn(exchange, count, GROUP)
             dq_token = begin_dq(operand, maps.do.dtype, exchange, count - 1, GROUP)
             tma.store_wait(0)

@@ -167,6 +167,7 @@ def _copy_queries(
     mbarrier.expect(do_full, (3 if K.is_fp8 else 1) * maps.do.block_type.nbytes)
     load_rows(maps.do, do_at, first, do_full, copied.do.index(slot))
     if K.is_fp8:
+        # Transposed, Q and dO have one shape, and so one location.
         transposed = [K.locate_qt(args, b, h) + tile * maps.qt.block_type.shape[0], 0]
         tma_load(maps.dot, transposed, do_full, copied.dv_operand.index(slot))
         tma_load(maps.qt, transposed, do_full, copied.dk_operand.index(slot))

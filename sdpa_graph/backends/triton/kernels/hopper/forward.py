@@ -5,15 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp8
 from sdpa_graph.backends.triton.kernels.hopper.forward_copies import allocate, copy_role
-from sdpa_graph.backends.triton.kernels.hopper.forward_rows import Own
-from sdpa_graph.backends.triton.kernels.hopper.forward_step import (
-    end_pipeline,
-    skip,
-    start_pipeline,
-    take_in_order,
-    take_overlapped,
-)
+from sdpa_graph.backends.triton.kernels.hopper.forward_products import release_rows, skip
+from sdpa_graph.backends.triton.kernels.hopper.forward_rows import Own, last_rows
 from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
@@ -25,7 +20,7 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
 from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
 from sdpa_graph.backends.triton.kernels.hopper.memory import send
 from sdpa_graph.backends.triton.kernels.hopper.queue import receive
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, release
+from sdpa_graph.backends.triton.kernels.hopper.rings import acquire
 from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
 from sdpa_graph.backends.triton.kernels.hopper.votes import any_above, prepare_votes
 
@@ -63,17 +58,6 @@ def _take_rows(
     s_rows = _held(blocks, K.s_held, K)
     dp_rows = _held(acquire(shared.dp_rows, rows_count), K.dp_held, K) if K.has_dp else s_rows
     return Own(u, b, h, first, rows_count, softmax.positive(factor), s_rows, dp_rows)
-
-
-@gluon.jit
-def _release_rows(
-    shared: gl.tuple, rows_count: gl.tensor, HELD: gl.constexpr, K: gl.constexpr
-) -> None:
-    """Those that are wholly in registers if HELD, and else the others."""
-    if (K.s_held == K.s_parts) == HELD:
-        release(shared.s_rows, rows_count)
-    if K.has_dp and (K.dp_held == K.dp_parts) == HELD:
-        release(shared.dp_rows, rows_count)
 
 
 @gluon.jit
@@ -122,33 +106,6 @@ def _own_places(
 
 
 @gluon.jit
-def _attend(
-    args: gl.tuple,
-    shared: gl.tuple,
-    own: gl.tuple,
-    places: gl.tuple,
-    count: gl.tensor,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """Places go down: upper edge, interior, lower edge. Two rounds keep one copy of each loop."""
-    start, low, high, top = places
-    state = start_pipeline(count, K)
-    for side in range(2 if K.has_lower_edge else 1):
-        upper, lower = gl.where(side == 0, top + 1, low), gl.where(side == 0, high, start)
-        for place in range(upper - 1, lower - 1, -1):
-            tile = K.tile(args, own.b, own.h, own.first, place)
-            state = take_in_order(args, shared, own, state, tile, place < top, GROUP, True, K)
-        for place in range(gl.where(side == 0, high, low) - 1, low - 1, -1):
-            tile = K.tile(args, own.b, own.h, own.first, place)
-            if K.overlaps:
-                state = take_overlapped(args, shared, own, state, tile, GROUP, K)
-            else:
-                state = take_in_order(args, shared, own, state, tile, True, GROUP, False, K)
-    return state
-
-
-@gluon.jit
 def _math_role(
     args: gl.tuple, maps: gl.tuple, shared: gl.tuple, GROUP: gl.constexpr, K: gl.constexpr
 ) -> None:
@@ -159,14 +116,15 @@ def _math_role(
     while b >= 0:
         first, rows_count = origin + GROUP * WARPGROUP_ROWS, step * K.warpgroups + GROUP
         own = _take_rows(args, shared, b, h, first, rows_count, K)
-        start, low, high, top = _own_places(args, own, lowest, highest, GROUP, K)
-        _release_rows(shared, rows_count, True, K)
-        count = skip(shared, count, highest - top, GROUP, K)
-        state = _attend(args, shared, own, (start, low, high, top), count, GROUP, K)
-        _release_rows(shared, rows_count, False, K)
-        rows, sums = end_pipeline(shared, own, state, K)
-        _finish(args, maps, own, sums, rows, shared.outboxes.index(GROUP), K)
-        count = skip(shared, state.count, start - lowest, GROUP, K)
+        places = _own_places(args, own, lowest, highest, GROUP, K)
+        release_rows(shared, rows_count, True, K)
+        count = skip(shared, count, highest - places[-1], GROUP, K)
+        if K.weight_type.is_fp8():
+            rows, sums, count = forward_fp8.attend(args, shared, own, places, count, GROUP, K)
+        else:
+            rows, sums, count = forward_16_bit.attend(args, shared, own, places, count, GROUP, K)
+        _finish(args, maps, own, sums, last_rows(own, rows, K), shared.outboxes.index(GROUP), K)
+        count = skip(shared, count, places[0] - lowest, GROUP, K)
         step += 1
         b, h, origin, lowest, highest = receive(shared.queue, step)
     if GROUP == 0:

@@ -1,4 +1,4 @@
-"""What the Hopper forward loop does with a tile between its products and its drain.
+"""What a Hopper forward loop does with a tile between its products and its drain.
 
 `rows` is (peak, shift, totals, heaviest weights). The last two are kept for each of a row's four
 threads, so the loop needs no shuffle for them.
@@ -12,12 +12,14 @@ from triton.experimental.gluon import language as gl
 from sdpa_graph.backends.triton.kernels import softmax
 from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     WARPGROUP_ROWS,
+    accumulator_layout,
+    as_operand,
     beside,
     by_thread,
     column,
+    packed,
     streamed,
 )
-from sdpa_graph.backends.triton.kernels.hopper.votes import any_negative_in_warp
 
 # How far a thread's sum over one tile may rise above a row's peak, before the peak is moved.
 SLACK = gl.constexpr(256.0)
@@ -43,29 +45,14 @@ def _thread_sums(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _thread_maxima(tile: gl.tensor) -> gl.tensor:
-    """One long chain of maxima would stall on every step. Integers need runs of three or more."""
-    if tile.dtype.is_int():
-        return gl.max(gl.max(by_thread(tile), 1), 2)
-    else:
-        return gl.max(gl.max(by_thread(tile), 3), 1)
+    """Neighbours first: they lie in different register banks, and the chains are then short."""
+    return gl.max(gl.max(by_thread(tile), 3), 1)
 
 
 @gluon.jit
 def _row_maxima(tile: gl.tensor) -> gl.tensor:
     peaks = gl.max(_thread_maxima(tile), 1)
     return gl.convert_layout(peaks, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _raised(peak: gl.tensor, scores: gl.tensor) -> gl.tensor:
-    """Integers are compared three at once. Their largest is the floats', unless it is negative."""
-    bits = gl.maximum(
-        peak.to(gl.int32, bitcast=True), _row_maxima(scores.to(gl.int32, bitcast=True))
-    )
-    peaks = bits.to(gl.float32, bitcast=True)
-    if any_negative_in_warp(bits):
-        peaks = _row_maxima(scores)
-    return peaks
 
 
 @gluon.jit
@@ -87,35 +74,40 @@ def score(
     args: gl.tuple,
     own: gl.tuple,
     u: gl.tuple,
-    rows: gl.tuple,
     s: gl.tensor,
     tile: gl.tensor,
     EDGE: gl.constexpr,
     K: gl.constexpr,
-) -> gl.tuple:
-    """The softmax up to the exponentials: (rows, scores, the old sums' decay)."""
+) -> gl.tensor:
     if K.has_softmax:
-        # A branch would make the widest sums spill, and an edge is too often all negative.
-        AS_FLOATS: gl.constexpr = EDGE or K.keeps_peaks or K.parts > 1
         i, j = _indices(own, tile, s, EDGE)
-        scores = K.score(args, u, own.b, own.h, i, j, s, EDGE)
-        peak, shift, totals, heaviest = rows
-        peaks = _row_maxima(scores) if AS_FLOATS else _raised(peak, scores)
-        risen, decay = softmax.rise((peak, shift, totals), peaks, own.factor, K)
-        return (risen[0], risen[1], totals, heaviest), scores, decay
+        return K.score(args, u, own.b, own.h, i, j, s, EDGE)
     else:
-        return rows, s, gl.zeros_like(rows[0]) + 1.0
+        return s
 
 
 @gluon.jit
-def exponentiate(own: gl.tuple, scored: gl.tuple, K: gl.constexpr) -> gl.tuple:
-    """The rest of it: (rows, exponentials, decay)."""
-    rows, e, decay = scored
-    peak, shift, totals, heaviest = rows
+def rise(own: gl.tuple, rows: gl.tuple, scores: gl.tensor, K: gl.constexpr) -> gl.tuple:
+    """Takes in a tile's maxima. Returns (rows, the old sums' decay)."""
     if K.has_softmax:
-        e = softmax.exponentials(peak, e, own.factor, K)
-        totals = gl.fma(totals, beside(decay, totals), _thread_sums(e))
-    return (peak, shift, totals, heaviest), e, decay
+        peak, shift, totals, heaviest = rows
+        risen, decay = softmax.rise((peak, shift, totals), _row_maxima(scores), own.factor, K)
+        return (risen[0], risen[1], totals, heaviest), decay
+    else:
+        return rows, gl.zeros_like(rows[0]) + 1.0
+
+
+@gluon.jit
+def exponentiate(
+    own: gl.tuple, rows: gl.tuple, scores: gl.tensor, decay: gl.tensor, K: gl.constexpr
+) -> gl.tuple:
+    """The rest of the softmax: (rows, exponentials)."""
+    if K.has_softmax:
+        peak, shift, totals, heaviest = rows
+        e = softmax.exponentials(peak, scores, own.factor, K)
+        return (peak, shift, gl.fma(totals, beside(decay, totals), _thread_sums(e)), heaviest), e
+    else:
+        return rows, scores
 
 
 @gluon.jit
@@ -152,7 +144,8 @@ def exponentiate_again(
     """
     excess = gl.max(gl.where(first_try <= SLACK, 0, 1), 1)
     moves = gl.convert_layout(excess, gl.SliceLayout(1, s.type.layout), assert_trivial=True) > 0
-    risen, scores, decay = score(args, own, u, rows, s, tile, False, K)
+    scores = score(args, own, u, s, tile, False, K)
+    risen, decay = rise(own, rows, scores, K)
     peak, shift = gl.where(moves, risen[0], rows[0]), gl.where(moves, risen[1], rows[1])
     e, decay = softmax.exponentials(peak, scores, own.factor, K), gl.where(moves, decay, 1.0)
     if not K.has_plain_scores:
@@ -184,3 +177,16 @@ def weigh(
     if K.has_heaviest:
         heaviest = gl.maximum(heaviest * beside(decay, heaviest), _thread_maxima(weights))
     return (peak, shift, totals, heaviest), weights
+
+
+@gluon.jit
+def rounded(weights: gl.tensor, K: gl.constexpr) -> gl.tensor:
+    return packed(as_operand(weights, K.weight_type, accumulator_layout(K.width, K.weight_type)))
+
+
+@gluon.jit
+def last_rows(own: gl.tuple, rows: gl.tuple, K: gl.constexpr) -> gl.tuple:
+    """What the epilogue is told of each row: (peak, total, heaviest weight, unit)."""
+    peak, shift, totals, heaviest = rows
+    peak, total, unit = softmax.finish((peak, shift, gl.sum(totals, 1)), own.factor, K)
+    return peak, total, gl.max(heaviest, 1), unit

@@ -1,4 +1,4 @@
-"""Shared memory, barriers and copies, as both Hopper skeletons use them."""
+"""Shared memory, barriers and copies, as the Hopper skeletons use them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

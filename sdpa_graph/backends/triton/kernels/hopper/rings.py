@@ -84,5 +84,5 @@ def acquired(ring: gl.tuple, count: gl.tensor, zero: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: gl.tuple, count: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(slot_and_phase(count, ring.free.shape[0])[0]))
+def release(ring: gl.tuple, count: gl.tensor, is_held: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.free.index(slot_and_phase(count, ring.free.shape[0])[0]), pred=is_held)

@@ -1,4 +1,4 @@
-"""Warpgroups take turns to start their matmuls, so that their softmaxes fall at different times.
+"""Warpgroups take turns at a part of each step, so that their softmaxes fall at different times.
 
 Named barriers do this without shared memory. Each joins a warpgroup and the one before it.
 """

@@ -28,20 +28,7 @@ def any_above(per_thread: gl.tensor, LIMIT: gl.constexpr, GROUP: gl.constexpr) -
     gl.inline_asm_elementwise(
         _vote(_FIRST_BARRIER + GROUP, LIMIT), "=r,=r,r,r", [per_thread], gl.int32, False, 2
     )
-    return _outcome()
-
-
-@gluon.jit
-def any_negative_in_warp(per_row: gl.tensor) -> gl.tensor:
-    """Of integers. Warps may differ in this, so what depends on it must take no barrier."""
-    TEST: gl.constexpr = "{ .reg .b32 x; or.b32 x, $2, $3; setp.lt.s32 outcome, x, 0; }"
-    gl.inline_asm_elementwise(TEST, "=r,=r,r,r", [per_row], gl.int32, False, 2)
-    return _outcome()
-
-
-@gluon.jit
-def _outcome() -> gl.tensor:
-    """Even where it changes nothing, a warp's vote shows ptxas that its threads agree."""
+    # It changes nothing, but a warp's own vote shows ptxas that its threads agree.
     READ: gl.constexpr = (
         "{ .reg .pred p; vote.sync.any.pred p, outcome, -1; selp.b32 $0, 1, 0, p; }"
     )

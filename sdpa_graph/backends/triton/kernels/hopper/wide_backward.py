@@ -88,16 +88,14 @@ def _accumulate(
             mbarrier.wait(copied.do_full.index(slot), phase)
         else:
             mbarrier.wait(copied.do_full.index(slot), phase)
-            dp_token = begin_product(
-                _parts(acquired(copied.v, step, zero)[0], K.dv_parts, K.dv_width), do
-            )
+            v = _parts(acquired(copied.v, step, zero)[0], K.dv_parts, K.dv_width)
+            dp_token = begin_product(v, do)
             mbarrier.wait(scores_full.index(slot), phase)
             s = scores.index(slot).load(SCORES)
             kept = K.first(args, u, b, h, i, j, rows, s, EDGE)[1]
             rows = row_vectors(copied, slot, SCORES, K)
-            weights = K.second(args, u, b, h, i, j, rows, s, finished((dp_token,))[0], kept, EDGE)[
-                0
-            ]
+            dp = finished((dp_token,))[0]
+            weights = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)[0]
         left = as_operand(weights, dtype, accumulator_layout(sums[0].shape[1], dtype))
         sums = finished(begin_drain(left, do if IS_DV else q, sums))
         mbarrier.arrive(copied.free.index(slot))

@@ -4,19 +4,9 @@ import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels.portable import pairs
 from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
-
-
-@triton.jit
-def _widened_as_read(v: tl.tensor) -> tl.tensor:
-    """Otherwise Triton transposes FP8 byte by byte, and needs narrower copies for that.
-
-    It moves no conversion past a selection, and LLVM then drops this one.
-    """
-    if v.dtype.is_fp8():
-        v = v.to(tl.float16)
-    return tl.where(row(0, v.shape[1]) >= 0, v, 0.0)
 
 
 @triton.jit
@@ -47,10 +37,10 @@ def _step(
     if K.has_heaviest:
         heaviest = tl.maximum(heaviest * decay, tl.max(weight, 1))
     weight, v = weight.to(K.weight_type), K.v(args, b, h, keys, d, EDGE)
-    if K.widens_v:
-        v = _widened_as_read(v)
-        weight = weight.to(v.dtype)
-    return rows, heaviest, dot(weight, v, acc * decay[:, None], K)
+    if K.has_pairs:
+        return rows, heaviest, pairs.drain(weight, v, acc, decay[:, None], K)
+    else:
+        return rows, heaviest, dot(weight, v, acc * decay[:, None], K)
 
 
 @triton.jit
@@ -58,16 +48,22 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     b, h, rank = ranked_tile(tl.program_id(0) // K.slices, sizes)
     # Last rows first: under a causal mask they have the most work.
     first = (sizes.tiles - 1 - rank) * K.block_i
-    i, d = column(first, K.block_i), row(tl.program_id(0) % K.slices * K.v_width, K.v_width)
+    own_slice = tl.program_id(0) % K.slices
+    i, d = column(first, K.block_i), row(own_slice * K.v_width, K.v_width)
     q = K.s_rows(args, b, h, i, row(0, K.s_width), True)
     dp_rows = K.dp_rows(args, b, h, i, row(0, K.dp_width), True) if K.dp_steps else q
     u, factor = K.uniforms(args, b, h), tl.cast(K.factor(args, b, h), tl.float32)
     sign = tl.where(factor < 0.0, -1.0, tl.where(factor == 0.0, 0.0, 1.0))
     factor = softmax.positive(factor)
-    own = (u, b, h, first, d, q, dp_rows, factor, sign)
+    if K.has_pairs:
+        v_d = row(own_slice * (K.v_width // 2), K.v_width // 2)
+        acc = (tl.zeros([K.block_i, K.v_width // 2], tl.float32),) * 2
+    else:
+        v_d, acc = d, tl.zeros([K.block_i, K.v_width], tl.float32)
+    own = (u, b, h, first, v_d, q, dp_rows, factor, sign)
 
     zeros = tl.zeros([K.block_i], tl.float32)
-    state = (softmax.start(zeros), zeros, tl.zeros([K.block_i, K.v_width], tl.float32))
+    state = (softmax.start(zeros), zeros, acc)
     start, low, high, stop = K.bounds(args, b, h, first)
     if K.has_interior:
         # Only edges give the scores their factor's sign, or take weights as they are written.
@@ -80,5 +76,7 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     else:
         high = low
     rows, heaviest, acc = through(_step, args, own, state, (start, low, high, stop), True, K)
+    if K.has_pairs:
+        acc = tl.interleave(acc[0], acc[1])
     peak, total, unit = softmax.finish(rows, factor, K)
     K.finish(args, b, h, i, d, acc, peak[:, None], total[:, None], heaviest[:, None], unit[:, None])
