@@ -15,7 +15,7 @@ from tests.support.kinds import FP8_CAUSAL_GQA, FP8_PLAIN
 from tests.support.runners import GPU, cases_on
 from tests.support.trial import OPERANDS, Trial
 
-SHAPES = [case.but(s_q=1024, s_kv=1024) for case in (FP8_PLAIN, FP8_CAUSAL_GQA)]
+SHAPES = [case.but(s_q=n, s_kv=n) for case in (FP8_PLAIN, FP8_CAUSAL_GQA) for n in (1024, 3072)]
 
 
 @pytest.fixture

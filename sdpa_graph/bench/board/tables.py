@@ -23,7 +23,7 @@ def markdown(findings: Findings, is_timed: bool) -> str:
     entries = [entry for each in findings.board.values() for entry in each]
     for peer in PEERS if is_timed else ():
         if count := sum(peer not in entry.peers for entry in entries):
-            notes.append(f"{peer} was left out of {count} cases, to save time.")
+            notes.append(f"{peer} was left out of {count} cases.")
     sections["Notes"] = "\n".join(f"- {note}" for note in notes)
     if is_timed:
         sections[f"Rows under {ROW_FLOOR} x {BEST_PEER}"] = _lost_table(findings.lost_rows)
