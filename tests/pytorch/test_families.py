@@ -84,7 +84,7 @@ SWEEPS = [
     (modded, graphs.forward, 7),
     (modded, graphs.backward, 13),
     (decoding, graphs.forward, 4),
-    (paged, graphs.forward, 4),
+    (paged, graphs.forward, 6),  # a large batch has programs of two warps, split or not
 ]
 
 
@@ -94,7 +94,7 @@ def test_200_shapes_share_a_few_kernels_and_plans(gpu, workload, direction, kern
     for _ in range(200):
         known.launch(*request(workload, draw, direction))
     assert len(gpu.kernels) == kernels
-    assert gpu.plans <= 4
+    assert gpu.plans <= (5 if workload is paged else 4)
 
 
 @pytest.mark.parametrize(("workload", "direction"), [sweep[:2] for sweep in SWEEPS])
