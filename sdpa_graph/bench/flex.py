@@ -54,6 +54,7 @@ class Flex:
 
     def _step_aside(self) -> None:
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # making a block mask can leave gigabytes there
         self._turn.give_back()
 
 
