@@ -192,9 +192,10 @@ def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, a
     ):
         assert keys_of(add_nodes, other, portable) == first, other
 
-    # Only with a small head do long rows have a kernel of their own.
+    # With a small head or FP8, long rows have a Hopper forward kernel of their own.
     long = keys_of(add_nodes, case.but(s_q=8192, s_kv=16384), portable)
-    assert long == (first if case.d > 64 else keys_of(add_nodes, case.but(s_kv=3000), portable))
+    assert long == keys_of(add_nodes, case.but(s_kv=3000), portable)
+    assert (long != first) == (add_nodes is add_forward and not portable)
 
 
 @families

@@ -69,8 +69,9 @@ def test_targets_lost_rows_tables_and_chart(bench, tmp_path):
     }
     forward = [row["case"] for row in saved["rows"] if row["group"] == "bf16-fwd"]
     assert saved["rows_under_the_floor"] == forward
-    assert saved["rows"][0]["flex"] == {"not_run": "left out"}
-    assert "FlexAttention was left out of" in result.stdout
+    assert saved["rows"][0]["flex"]["milliseconds"] == 1.5
+    assert saved["rows"][-1]["cudnn"] == {"not_run": "left out"}
+    assert "cuDNN was left out of 8 cases" in result.stdout
     assert MarkdownIt("js-default").render(result.stdout).count("<table>") == 4
     words = {
         text.strip() for text in ElementTree.parse(tmp_path / "board.svg").getroot().itertext()
@@ -82,7 +83,7 @@ def test_a_wrong_peer_is_no_yardstick(bench):
     result, saved = bench("--group wide", **{FLASH_3: library(WritesNothing)})
     assert result.exit_code == 1
     assert "FlashAttention-3's o has error nan" in result.stdout
-    assert {row["best_peer"] for row in saved["rows"]} == {CUDNN}
+    assert {row["best_peer"] for row in saved["rows"]} == {FLEX}
 
 
 def test_decoding_is_held_to_a_copy(bench):
