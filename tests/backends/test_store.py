@@ -182,7 +182,11 @@ directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 
 @families
 @directions
-@pytest.mark.parametrize("case", [kinds.CAUSAL_PADDED_MQA, kinds.FP8_CAUSAL_GQA], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [kinds.CAUSAL_PADDED_MQA, kinds.CAUSAL_PADDED_MQA.but(d=128), kinds.FP8_CAUSAL_GQA],
+    ids=str,
+)
 def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, add_nodes, portable):
     first = keys_of(add_nodes, case, portable)
     for other in (
@@ -195,7 +199,8 @@ def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, a
     # With a small head or FP8, long rows have a Hopper forward kernel of their own.
     long = keys_of(add_nodes, case.but(s_q=8192, s_kv=16384), portable)
     assert long == keys_of(add_nodes, case.but(s_kv=3000), portable)
-    assert (long != first) == (add_nodes is add_forward and not portable)
+    has_long_kernel = case.d <= 64 or case.dtype.itemsize == 1
+    assert (long != first) == (has_long_kernel and add_nodes is add_forward and not portable)
 
 
 @families
