@@ -1,6 +1,8 @@
-"""How devices and streams are numbered. Nothing here imports torch."""
+"""How devices and streams are numbered. Nothing here is the first to import torch."""
 
 import sys
+from collections.abc import Callable
+from functools import cache
 
 # Devices are GPU ordinals, or this, as in torch's `get_device`.
 CPU = -1
@@ -16,5 +18,11 @@ def current_stream(device: int) -> int:
     torch = sys.modules.get("torch")
     if device == CPU or torch is None or not torch.cuda.is_initialized():
         return DEFAULT_STREAM
-    stream: int = torch._C._cuda_getCurrentRawStream(device)
-    return stream
+    return _stream_finder()(device)
+
+
+@cache
+def _stream_finder() -> Callable[[int], int]:
+    from sdpa_graph.backends.torch_private import current_raw_stream
+
+    return current_raw_stream

@@ -6,13 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from sdpa_graph.backends.devices import CPU, current_stream, device_name
+from sdpa_graph.backends.torch_private import current_gpu, empty_strided_cuda
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.tensor import Shape
 
 Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
-
-# Inductor's own, which skips the dispatcher and allocates on the current GPU and stream.
-_empty_strided_cuda: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def torch_dtype(dtype: DataType) -> torch.dtype:
@@ -38,8 +36,8 @@ def made_current(device: int) -> AbstractContextManager[object]:
 def allocator(device: int, stream: int | None = None) -> Allocator:
     """For work on `stream`, the current one by default: torch reuses memory in its order."""
     is_current = stream is None or device == CPU or stream == current_stream(device)
-    if is_current and device != CPU and device == torch._C._cuda_getDevice():
-        return _empty_strided_cuda
+    if is_current and device != CPU and device == current_gpu():
+        return empty_strided_cuda
 
     def allocate(shape: Shape, stride: Shape, dtype: torch.dtype) -> torch.Tensor:
         with nullcontext() if is_current or stream is None else on_stream(stream, device):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.backends.torch_private import known_length_range, ragged_axis
 from sdpa_graph.pytorch.checks import wrong_shape
 
 _IMPLIED = (
@@ -30,9 +31,8 @@ def attend_nested(attention: Callable[..., Any], arguments: dict[str, Any]) -> A
         "cu_seqlens_kv": key.offsets(),
         "seqlens_q": query.lengths(),
         "seqlens_kv": key.lengths(),
-        # Known only if it was given or has been computed: finding it would synchronise.
-        "max_seqlen": query._maybe_max_seqlen,
-        "max_seqlen_kv": key._maybe_max_seqlen,
+        "max_seqlen": known_length_range(query)[1],
+        "max_seqlen_kv": known_length_range(key)[1],
     }
     results = attention(**{**arguments, **packed})
     if arguments["return_lse"]:
@@ -43,17 +43,14 @@ def attend_nested(attention: Callable[..., Any], arguments: dict[str, Any]) -> A
 def _tokens_first(name: str, tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.jagged:
         raise TypeError(f"{name} must be nested with layout torch.jagged, if any operand is nested")
-    if tensor.ndim != 4 or tensor._ragged_idx != 2:  # type: ignore[attr-defined]
+    if tensor.ndim != 4 or ragged_axis(tensor) != 2:
         raise wrong_shape(name, tensor, "must be (batch, heads, ragged rows, features)")
     return tensor.transpose(1, 2)
 
 
 def _nested_like(query: Any, values: torch.Tensor) -> torch.Tensor:
+    shortest, longest = known_length_range(query)
     nested = torch.nested.nested_tensor_from_jagged(
-        values,
-        query.offsets(),
-        query.lengths(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        values, query.offsets(), query.lengths(), min_seqlen=shortest, max_seqlen=longest
     )
     return nested.transpose(1, 2)

@@ -1,0 +1,133 @@
+"""Every private name of torch that the package uses, and what happens if a release lacks it.
+
+A name that only saves time has a stand-in, which is slower and never wrong. Any other breaks its
+own feature when that is used. Each is torch's own object, so it costs nothing and Dynamo knows it.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+
+class _Missing:
+    def __init__(self, path: str, feature: str) -> None:
+        self._message = (
+            f"{feature} needs {path.replace(':', '.')}, which torch {torch.__version__} lacks: "
+            "use an earlier torch, or a later sdpa_graph"
+        )
+
+    def __call__(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
+        raise NotImplementedError(self._message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise (AttributeError if name.startswith("_") else NotImplementedError)(self._message)
+
+
+def _optional(path: str, stand_in: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+def _required(path: str, feature: str) -> Any:
+    return _optional(path, _Missing(path, feature))
+
+
+def _perhaps() -> bool:
+    """For a question whose "no" only allows a shortcut."""
+    return True
+
+
+current_gpu: Callable[[], int] = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Callable[[int], int] = _optional(
+    "torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+# Inductor's own, which skips the dispatcher and allocates on the current GPU and stream.
+empty_strided_cuda: Callable[..., torch.Tensor] = _optional(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device="cuda"),
+)
+any_requires_grad: Callable[..., bool] = _optional(
+    "torch._C:_any_requires_grad", lambda *tensors: any(x.requires_grad for x in tensors)
+)
+
+# Each answers with something true or false.
+Question = Callable[[], object]
+has_autocast: Question = _optional("torch._C:_is_any_autocast_enabled", _perhaps)
+has_dispatch_mode: Question = _optional("torch._C:_len_torch_dispatch_stack", _perhaps)
+has_function_mode: Question = _optional("torch._C:_is_torch_function_mode_enabled", _perhaps)
+has_func_transform: Question = _optional("torch._C:_are_functorch_transforms_active", _perhaps)
+has_jit_trace: Question = _optional("torch._C:_get_tracing_state", torch.jit.is_tracing)
+has_frame_hook: Question = _optional(
+    "torch._C:_dynamo.eval_frame.get_eval_frame_callback", _perhaps
+)
+
+
+def has_dual_level() -> bool:
+    """Whether forward mode AD may be on."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+# These only choose a message: the ops refuse such tensors too, in torch's words.
+is_batched: Callable[[torch.Tensor], bool] = _optional(
+    "torch._C:_functorch.is_batchedtensor", lambda _: False
+)
+is_grad_tracking: Callable[[torch.Tensor], bool] = _optional(
+    "torch._C:_functorch.is_gradtrackingtensor", lambda _: False
+)
+
+OP_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
+
+assert_async: Callable[[torch.Tensor, str], None] = _required(
+    "torch:_assert_async", "checking the lengths of packed sequences"
+)
+current_backward_id: Callable[[], int] = _required(
+    "torch._C:_current_graph_task_id", "training with delayed FP8 scaling"
+)
+
+
+def ragged_axis(nested: torch.Tensor) -> int:
+    axis: int | None = getattr(nested, "_ragged_idx", None)
+    return _no_ragged_axis() if axis is None else axis
+
+
+_no_ragged_axis = _Missing("NestedTensor._ragged_idx", "attention on nested tensors")
+
+
+def known_length_range(nested: torch.Tensor) -> tuple[int | None, int | None]:
+    """The least and the greatest length, if given or computed: finding one would synchronise."""
+    return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)
+
+
+_COMPILED_MODS = "a score_mod or mask_mod under torch.compile"
+_FLASH, _FLEX = "benchmarking FlashAttention", "benchmarking FlexAttention"
+# Most of these take seconds to import, so each is looked up when it is first asked for.
+_ON_DEMAND = {
+    "comptime": ("torch._dynamo.comptime:comptime", _COMPILED_MODS),
+    "call_allowing_side_effects": (
+        "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+        _COMPILED_MODS,
+    ),
+    "proxies_of": (
+        "torch.fx.experimental.proxy_tensor:_get_proxies",
+        "training Fp8Attention under torch.compile",
+    ),
+    "flash_forward": ("torch:ops.aten._flash_attention_forward", _FLASH),
+    "flash_backward": ("torch:ops.aten._flash_attention_backward", _FLASH),
+    "set_deterministic": ("torch._C:_set_deterministic_algorithms", _FLASH),
+    "dynamo_callback": ("torch._dynamo.callback", _FLEX),
+    "dynamo_config": ("torch._dynamo.config", _FLEX),
+    "functorch_config": ("torch._functorch.config", _FLEX),
+    "inductor_config": ("torch._inductor.config", _FLEX),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = _required(*_ON_DEMAND[name])
+    return globals()[name]
