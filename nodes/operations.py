@@ -64,6 +64,12 @@ class PointwiseMode(Enum):
     LOGICAL_AND = "logical_and", 2
     LOGICAL_OR = "logical_or", 2
     LOGICAL_NOT = "logical_not", 1
+    BITWISE_AND = "bitwise_and", 2
+    BITWISE_OR = "bitwise_or", 2
+    BITWISE_XOR = "bitwise_xor", 2
+    BITWISE_NOT = "bitwise_not", 1
+    BITWISE_LEFT_SHIFT = "bitwise_left_shift", 2
+    BITWISE_RIGHT_SHIFT = "bitwise_right_shift", 2
     BINARY_SELECT = "binary_select", 3
     IDENTITY = "identity", 1
     ABS = "abs", 1
@@ -100,6 +106,9 @@ class PointwiseMode(Enum):
         self.method = method
         self.ports = ("in_0", "in_1", "in_2")[:arity]
         self.parameters = parameters
+
+
+BITWISE = frozenset(mode for mode in PointwiseMode if mode.name.startswith("BITWISE_"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

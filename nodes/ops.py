@@ -22,6 +22,14 @@ _NUMERIC, _FLOATING = TypeRule.NUMERIC, TypeRule.FLOATING
 _COMPARISON, _LOGICAL = TypeRule.COMPARISON, TypeRule.LOGICAL
 
 
+def _left(x: int, count: int) -> int:
+    return x << (count if 0 <= count < 64 else 64)
+
+
+def _right(x: int, count: int) -> int:
+    return x >> (count if count >= 0 else 64)
+
+
 class Op(Enum):
     """(type rule, torch function, Triton text, Python function for folding constants).
 
@@ -40,7 +48,13 @@ class Op(Enum):
     # For indices only: Triton truncates, which floors when nothing is negative.
     FLOORDIV = _NUMERIC, "floor_divide", "{0} // {1}", operator.floordiv
     FLOORMOD = _NUMERIC, "remainder", "{0} % {1}", operator.mod
-    SHIFT_RIGHT = _NUMERIC, "bitwise_right_shift", "{0} >> {1}", operator.rshift
+    BIT_AND = _NUMERIC, "bitwise_and", "{0} & {1}", operator.and_
+    BIT_OR = _NUMERIC, "bitwise_or", "{0} | {1}", operator.or_
+    BIT_XOR = _NUMERIC, "bitwise_xor", "{0} ^ {1}", operator.xor
+    BIT_NOT = _NUMERIC, "bitwise_not", "~{0}", operator.invert
+    # As in torch, a count that is negative or reaches the width shifts every bit out.
+    SHIFT_LEFT = _NUMERIC, "bitwise_left_shift", "lib.shift_left({0}, {1}, {dtype})", _left
+    SHIFT_RIGHT = _NUMERIC, "bitwise_right_shift", "lib.shift_right({0}, {1}, {dtype})", _right
     # One of a batch's lengths, which add up to no more than the second operand.
     SHARE = _NUMERIC, "minimum", "tl.minimum({0}, {1})"
     DIV = _FLOATING, "div", "{0} / {1}", operator.truediv

@@ -12,6 +12,7 @@ from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, is_sca
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
+    BITWISE,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -28,7 +29,7 @@ from sdpa_graph.nodes.values import broadcast_shapes
 Ports = dict[str, Tensor]
 
 _EXACT_ON_INTEGERS = "ADD SUB MUL FLOOR_DIV ADD_SQUARE MAX MIN MOD NEG ABS IDENTITY BINARY_SELECT"
-KEEP_INTEGERS = {PointwiseMode[name] for name in _EXACT_ON_INTEGERS.split()}
+KEEP_INTEGERS = {PointwiseMode[name] for name in _EXACT_ON_INTEGERS.split()} | BITWISE
 STATISTICS = ("Stats", "score_max", "score_sum_exp")
 PREDICATES = {mode for mode in PointwiseMode if mode.name.startswith(("CMP_", "LOGICAL_"))}
 

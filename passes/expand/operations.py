@@ -7,6 +7,7 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32, INTEGERS
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
+    BITWISE,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -64,7 +65,7 @@ def _pointwise(graph: Graph, node: PointwiseNode, inputs: Mapping[str, Value]) -
     operands = [inputs[port] for port in node.mode.ports]
     if node.compute_data_type in INTEGERS:
         operands[:2] = [cast(operand, node.compute_data_type) for operand in operands[:2]]
-    elif graph.tensors[node.outputs["output"]].data_type.is_float:
+    elif graph.tensors[node.outputs["output"]].data_type.is_float and node.mode not in BITWISE:
         # A float result must not wrap around as an integer on its way.
         operands[:2] = [x if x.dtype.is_float else cast(x, FLOAT) for x in operands[:2]]
     return FORMULAS[node.mode](*operands, **node.parameters)

@@ -7,7 +7,18 @@ from functools import partial
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import Broadcast, is_within
-from sdpa_graph.nodes.values import Constant, Value, apply, equal, exp, log, maximum, minimum, where
+from sdpa_graph.nodes.values import (
+    Constant,
+    Value,
+    apply,
+    constant,
+    equal,
+    exp,
+    log,
+    maximum,
+    minimum,
+    where,
+)
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -34,17 +45,30 @@ def _gelu_tanh_slope(x: Value) -> Value:
     return 0.5 * (1.0 + t + x * (1.0 - t * t) * inner_slope)
 
 
+def _number(value: Value) -> float | None:
+    scalar = value.x if isinstance(value, Broadcast) else value
+    return scalar.number if isinstance(scalar, Constant) else None
+
+
 def _floor_div(a: Value, b: Value) -> Value:
     if a.dtype.is_float or b.dtype.is_float:
         return apply(Op.FLOOR, a / b)
-    number = b.x if isinstance(b, Broadcast) else b
-    if is_within(a, 2**31) and isinstance(number, Constant) and number.number > 0:
+    if is_within(a, 2**31) and (_number(b) or 0) > 0:
         return a // b  # the plain form, which the analysis of masks can read
     # Kernels round a quotient toward zero and torch rounds it down, but they agree on an exact one.
     divisor = where(equal(b, 0), 1, b)
     remainder = apply(Op.MOD, a, divisor)
     was_rounded_up = (remainder < 0) & (divisor > 0) | (remainder > 0) & (divisor < 0)
     return where(equal(b, 0), 0, (a - remainder) // divisor - was_rounded_up)
+
+
+def _shift(op: Op, x: Value, count: Value) -> Value:
+    """By a known count, an index is multiplied or divided: the analysis of masks reads that."""
+    number = _number(count)
+    if number is None or not 0 <= number < 31 or not is_within(x, 2**31):
+        return apply(op, x, count)
+    factor = constant(2 ** int(number), count.dtype)
+    return x * factor if op is Op.SHIFT_LEFT else x // factor
 
 
 def _relu(
@@ -87,6 +111,12 @@ FORMULAS: dict[Mode, Callable[..., Value]] = {
     Mode.LOGICAL_AND: lambda a, b: a & b,
     Mode.LOGICAL_OR: lambda a, b: a | b,
     Mode.LOGICAL_NOT: lambda x: ~x,
+    Mode.BITWISE_AND: partial(apply, Op.BIT_AND),
+    Mode.BITWISE_OR: partial(apply, Op.BIT_OR),
+    Mode.BITWISE_XOR: partial(apply, Op.BIT_XOR),
+    Mode.BITWISE_NOT: partial(apply, Op.BIT_NOT),
+    Mode.BITWISE_LEFT_SHIFT: partial(_shift, Op.SHIFT_LEFT),
+    Mode.BITWISE_RIGHT_SHIFT: partial(_shift, Op.SHIFT_RIGHT),
     Mode.BINARY_SELECT: lambda a, b, mask: where(mask, a, b),
     Mode.IDENTITY: lambda x: x,
     Mode.RECIPROCAL: lambda x: 1.0 / x,

@@ -7,6 +7,7 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.operations import (
+    BITWISE,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -112,6 +113,13 @@ def _gather(view: NodeView, node: GatherNode) -> Iterator[Problem]:
 
 def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
     yield from _broadcasting(view, node.inputs)
+    if node.mode in BITWISE and node.compute_data_type not in INTEGERS:
+        for port, tensor in view.inputs.items():
+            if tensor.data_type not in (*INTEGERS, DataType.UINT8):
+                yield view.invalid(
+                    f"{port} is {tensor.data_type.name}, but {node.mode.method} takes integers",
+                    "pass compute_data_type=data_type.INT32, or for booleans use &, | and ~",
+                )
     for parameter, number in node.parameters.items():
         if parameter not in node.mode.parameters:
             yield view.invalid(f"{node.mode.method} takes no {parameter!r}", "remove it")

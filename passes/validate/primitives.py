@@ -30,7 +30,8 @@ _FIXED_TYPES = {
     Op.RANDOM_KEY: (INT64, (INT64, INT64, INT32, INT32)),
     Op.RANDOM_BITS: (INT32, (INT64, INT32, INT32)),
 }
-_ON_INTEGERS = (Op.FLOORDIV, Op.FLOORMOD, Op.SHIFT_RIGHT)
+_DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD)
+_ON_BITS = (Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR, Op.BIT_NOT, Op.SHIFT_LEFT, Op.SHIFT_RIGHT)
 _LEAVES = (Input, Constant, Parameter, Index)
 
 
@@ -97,7 +98,7 @@ def _pointwise(*args: Value, op: Op, type: DataType) -> str:
     if op is Op.SHARE:
         is_total = isinstance(second, Parameter) and second.number >= 0 and type is INT32
         return _unless(is_total, "an INT32 parameter of 0 or more as its second operand")
-    if op in _ON_INTEGERS and isinstance(second, Constant):
+    if op in _DIVISIONS and isinstance(second, Constant):
         return _unless(second.number > 0, "a constant that is positive")
     return ""
 
@@ -106,7 +107,7 @@ def _is_typed(op: Op, result: DataType, dtypes: tuple[DataType, ...]) -> bool:
     """Whether the algebra of values would make this very operation of such operands."""
     if op.rule is TypeRule.FIXED:
         return (result, dtypes) == _FIXED_TYPES[op]
-    if op in _ON_INTEGERS and result not in INTEGERS:
+    if op in (*_DIVISIONS, *_ON_BITS) and result not in INTEGERS:
         return False
     args = tuple(Input(number, (), dtype) for number, dtype in enumerate(dtypes))
     made = cast(args[0], result) if op is Op.CAST else apply(op, *args)

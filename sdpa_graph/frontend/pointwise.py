@@ -152,6 +152,38 @@ class PointwiseMethods(Builder):
     ) -> GraphTensor:
         return self._pointwise(Mode.LOGICAL_OR, {"a": a, "b": b}, compute_data_type, name)
 
+    def bitwise_and(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        return self._pointwise(Mode.BITWISE_AND, {"a": a, "b": b}, compute_data_type, name)
+
+    def bitwise_or(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        return self._pointwise(Mode.BITWISE_OR, {"a": a, "b": b}, compute_data_type, name)
+
+    def bitwise_xor(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        return self._pointwise(Mode.BITWISE_XOR, {"a": a, "b": b}, compute_data_type, name)
+
+    def bitwise_not(
+        self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        return self._pointwise(Mode.BITWISE_NOT, {"input": input}, compute_data_type, name)
+
+    def bitwise_left_shift(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        """0 where the count, `b`, is negative or reaches the width."""
+        return self._pointwise(Mode.BITWISE_LEFT_SHIFT, {"a": a, "b": b}, compute_data_type, name)
+
+    def bitwise_right_shift(
+        self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        """Keeps the sign, and only that where the count, `b`, is negative or reaches the width."""
+        return self._pointwise(Mode.BITWISE_RIGHT_SHIFT, {"a": a, "b": b}, compute_data_type, name)
+
     def max(
         self,
         input0: Operand,

@@ -8,8 +8,8 @@ import torch
 from hypothesis import settings
 
 import sdpa_graph as sg
-from sdpa_graph.nodes.dtypes import FP8, SUPPORTED
-from sdpa_graph.nodes.operations import PointwiseMode
+from sdpa_graph.nodes.dtypes import FP8, INTEGERS, SUPPORTED
+from sdpa_graph.nodes.operations import BITWISE, PointwiseMode
 from sdpa_graph.nodes.targets import TARGETS
 from tests.frontend.graphs import new_graph
 from tests.fuzz.random_attention import random_variant
@@ -56,7 +56,12 @@ def types_of(target):
 def test_every_operation_and_conversion(target):
     graph = new_graph()
     x = graph.tensor((1, 2))
-    results = [getattr(graph, mode.method)(*[x] * len(mode.ports)) for mode in PointwiseMode]
+    integers = [graph.tensor((1, 2), data_type=dtype) for dtype in INTEGERS]
+    results = [
+        getattr(graph, mode.method)(*[operand] * len(mode.ports))
+        for mode in PointwiseMode
+        for operand in (integers if mode in BITWISE else [x])
+    ]
     for source in types_of(target):
         typed = graph.tensor((1, 2), data_type=source)
         results += [graph.identity(typed).set_data_type(result) for result in types_of(target)]

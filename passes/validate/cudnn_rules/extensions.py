@@ -6,7 +6,7 @@ from sdpa_graph.nodes.attention import PAGE_TABLES
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
-from sdpa_graph.nodes.operations import GatherNode, PointwiseMode, PointwiseNode
+from sdpa_graph.nodes.operations import BITWISE, GatherNode, PointwiseMode, PointwiseNode
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 from sdpa_graph.passes.validate.cudnn_rules.rule import ALL, B8, F8, B, F, Rule
 from sdpa_graph.passes.validate.node_view import NodeView
@@ -65,3 +65,5 @@ def foreign_operations(view: NodeView) -> Iterator[Problem]:
             yield view.unsupported("gather is not in cuDNN", "pass the gathered values as a tensor")
         case PointwiseNode(mode=PointwiseMode.FLOOR_DIV):
             yield view.unsupported("floor_div is not in cuDNN", "use div and floor")
+        case PointwiseNode(mode=mode) if mode in BITWISE:
+            yield view.unsupported(f"{mode.method} is not in cuDNN", "pass its result as a tensor")

@@ -84,7 +84,7 @@ class _Lowering:
             return float_formulas.FORMULAS[step.op](graph, *operands)
         if register is BOOLEAN:
             return integer_formulas.LOGIC[step.op](graph, *operands)
-        result = integer_formulas.Integers(graph, step.dtype).apply(step.op, operands)
+        result = integer_formulas.apply(graph, step.op, 8 * register.itemsize, operands)
         return self._narrowed(self._converted(result, register), step.dtype)
 
     def _compared(self, step: Step, operands: Sequence[GraphTensor | float]) -> GraphTensor:
@@ -132,5 +132,5 @@ class _Lowering:
             return self._converted(self._converted(x, TORCH_DTYPES[dtype]), FLOAT)
         if (bits := INTEGER_BITS.get(dtype, 32)) < 32:
             lowest = 0 if dtype == "uint8" else -(1 << bits - 1)
-            return (x - lowest) % (1 << bits) + lowest
+            return self._graph.bitwise_and(x - lowest, (1 << bits) - 1) + lowest
         return x

@@ -90,6 +90,7 @@ def test_clamp_passes_the_whole_gradient_at_its_bound():
 INTEGERS = torch.tensor([-(2**31), -1000, -77, -8, -3, -1, 0, 1, 2, 5, 8, 63, 255, 2**31 - 1]).int()
 NONZERO = torch.tensor([-9, -4, -2, 1, 2, 3, 7, 64]).int()
 SMALL = torch.tensor([0, 1, 2, 5, 7, 13, 30, 31]).int()
+COUNTS = torch.tensor([-(2**31), -64, -1, 0, 1, 7, 8, 31, 32, 33, 63, 64, 65, 256]).int()
 FLOATS = torch.tensor([-math.inf, -6, -2.5, -1.5, -0.5, 0, 0.49999997, 0.5, 1.5, 6, 21, math.nan])
 BOOLS = torch.tensor([False, True])
 
@@ -123,6 +124,13 @@ EXACT = {
     "integer and bool": (lambda x, y: x & y, INTEGERS, BOOLS),
     "shifts": (lambda x, y: (x >> 3) + (x << 2) + (x >> 31), INTEGERS, SMALL),
     "traced shifts": (lambda x, y: (x >> y) + (1 << y), INTEGERS, SMALL),
+    "any left shift": (lambda x, y: (x << y) + (3 << y) + (x << 32) + (x << -1), INTEGERS, COUNTS),
+    "any right shift": (lambda x, y: (x >> y) + (-9 >> y) + (x >> 40), INTEGERS, COUNTS),
+    "long shifts": (lambda x, y: (x << y) ^ (x * 2**30 >> y) ^ (1 << x), INTEGERS.long(), COUNTS),
+    "narrow shifts": (lambda x, y: (x << y) ^ (x >> y), INTEGERS.char(), COUNTS.char()),
+    "shifts of bytes": (lambda x, y: (x << y) ^ (x >> y), INTEGERS.byte(), COUNTS.byte()),
+    "long bits": (lambda x, y: (x << 32 | y) & ~(y << 29) ^ x, INTEGERS.long(), INTEGERS.long()),
+    "wrapping pow": (lambda x, y: x**y + 3**y, NONZERO, torch.tensor([0, 127, 128, 1001]).int()),
     "beyond int32": (lambda x, y: x.long() * 2**31 + y + 2**40, INTEGERS, SMALL),
     "narrow integers": (lambda x, y: x * y - 3, INTEGERS.to(torch.int8), NONZERO.to(torch.uint8)),
     "bytes wrap": (lambda x, y: x - y, SMALL.to(torch.uint8), SMALL.to(torch.uint8)),
@@ -168,7 +176,18 @@ def test_exact_results(name):
 
 @on(INTERPRETER, GPU)
 @pytest.mark.parametrize(
-    "name", ["floor_divide", "remainder", "traced shifts", "float quotient", "log2", "round"]
+    "name",
+    [
+        "floor_divide",
+        "remainder",
+        "any left shift",
+        "any right shift",
+        "long shifts",
+        "long bits",
+        "float quotient",
+        "log2",
+        "round",
+    ],
 )
 def test_exact_results_in_kernels(name, backend, device):
     assert_exact(*EXACT[name], backend, device)

@@ -27,6 +27,19 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shift_left(x: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To LLVM, a count outside the width is undefined."""
+    within = tl.cast(count, dtype) & (dtype.primitive_bitwidth - 1)
+    return tl.where(within == count, tl.cast(x, dtype) << within, 0)
+
+
+@triton.jit
+def shift_right(x: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    within = tl.cast(count, dtype) & (dtype.primitive_bitwidth - 1)
+    return tl.cast(x, dtype) >> tl.where(within == count, within, dtype.primitive_bitwidth - 1)
+
+
+@triton.jit
 def row_max(tile: tl.tensor) -> tl.tensor:
     """Unlike `tl.max`, this keeps a NaN."""
     has_nan = tl.max((tile != tile).to(tl.int32), 1) > 0

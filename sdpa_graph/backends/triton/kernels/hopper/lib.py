@@ -9,9 +9,20 @@ from sdpa_graph.backends.triton.kernels.lib import (
     power,
     row_max,
     row_product,
+    shift_left,
+    shift_right,
 )
 
-__all__ = ["atomic_add", "atomic_amax", "power", "row_max", "row_product", "tanh"]
+__all__ = [
+    "atomic_add",
+    "atomic_amax",
+    "power",
+    "row_max",
+    "row_product",
+    "shift_left",
+    "shift_right",
+    "tanh",
+]
 
 
 @gluon.jit
