@@ -1,7 +1,8 @@
 """Which values must be finished by one kernel before another can start."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from sdpa_graph.nodes.elements import load, scratch
 from sdpa_graph.nodes.graph import dependency_order
@@ -10,6 +11,7 @@ from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,
     Gather,
+    Indexed,
     Input,
     Matmul,
     Program,
@@ -18,17 +20,20 @@ from sdpa_graph.nodes.primitives import (
     Reshape,
     Scatter,
     Slice,
+    Transpose,
 )
 from sdpa_graph.nodes.values import Pointwise, Value
 from sdpa_graph.passes.fuse.cluster import Cluster
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
+from sdpa_graph.passes.fuse.tiles import find_tiles
 
-# A longer chain of pointwise ops and views is cut, and goes through memory.
+# Outside the tiles, a longer chain of pointwise ops and views is cut, and goes through memory.
 MAX_INLINE_DEPTH = 96
 # So is one that reaches its inputs along more routes of slices, reshapes and gathers. Each computes
 # what lies behind it anew, and a stencil doubles their number with every step.
 MAX_ROUTES = 32
 
+_Rerouting = Slice | Reshape | Gather
 _Route = tuple[Value, ...]
 _DIRECT: frozenset[_Route] = frozenset({()})
 
@@ -54,6 +59,18 @@ def _after_a_matmul(values: Iterable[Value]) -> set[Value]:
     return found
 
 
+def _in_tiles(values: Sequence[Value]) -> set[Value]:
+    """What tiles are made of, masks too. It is as large as the scores, so it is never cut."""
+    tiles = find_tiles(values, ())
+    found = {*tiles, *(x for x in values if isinstance(x, Scatter) and x.x in tiles)}
+    for value in reversed(values):
+        if value in found and isinstance(value, Indexed):
+            found.update(value.indices)
+        elif value in found and isinstance(value, Pointwise | Broadcast | Transpose | Repeat):
+            found.update(value.operands)
+    return found - {value.x for value in values if isinstance(value, _Rerouting)}
+
+
 class Dataflow:
     """Anchors are the values that cannot be recomputed element by element where they are read."""
 
@@ -66,6 +83,7 @@ class Dataflow:
         # For each anchor, the nearest anchors that it reads.
         self.anchors: dict[Value, frozenset[Value]] = {}
 
+        uncut = _in_tiles(self.values)
         nearest: dict[Value, frozenset[Value]] = {}
         depths: dict[Value, int] = {}
         routes: dict[Value, frozenset[_Route]] = {}
@@ -74,13 +92,14 @@ class Dataflow:
                 self._users[operand].append(value)
             nearest[value] = frozenset().union(*(nearest[operand] for operand in value.operands))
             depths[value] = 1 + max((depths[operand] for operand in value.operands), default=0)
-            if isinstance(value, Slice | Reshape | Gather):
+            if isinstance(value, _Rerouting):
                 routes[value] = frozenset((value, *route) for route in routes[value.x])
             else:
-                routes[value] = _DIRECT.union(*(routes[operand] for operand in value.operands))
+                joined = _DIRECT.union(*(routes[operand] for operand in value.operands))
+                routes[value] = frozenset(islice(joined, MAX_ROUTES + 1))
             is_anchor = isinstance(value, Matmul | Reduce | Amax | Scatter)
             is_too_big = depths[value] > MAX_INLINE_DEPTH or len(routes[value]) > MAX_ROUTES
-            if not is_anchor and is_too_big and value.shape:
+            if not is_anchor and is_too_big and value.shape and value not in uncut:
                 self.cuts.add(value)
             if is_anchor or value in self.cuts:
                 self.anchors[value] = nearest[value]

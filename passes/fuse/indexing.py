@@ -1,7 +1,7 @@
 """Turns tensor primitives into element expressions, by pushing coordinates through them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, runtime_axis
@@ -16,6 +16,7 @@ from sdpa_graph.nodes.primitives import (
     Transpose,
     is_within,
 )
+from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import (
     TRUE,
@@ -36,31 +37,38 @@ Lookup = Callable[[Value, Coordinates], Value | None]
 
 
 class Indexer:
-    """Reads the elements of values. `visited` collects the values that it computed inline."""
+    """Reads the elements of values. `visited` collects the values that it computed inline.
 
-    def __init__(self, *lookups: Lookup, visited: set[Value] | None = None) -> None:
+    Those that are `inline` are computed even if a lookup would find them.
+    """
+
+    def __init__(
+        self, *lookups: Lookup, visited: set[Value] | None = None, inline: Container[Value] = ()
+    ) -> None:
         self._lookups = lookups
-        self._elements: dict[tuple[Value, Coordinates], Value] = {}
+        self._inline = inline
         self.visited = set() if visited is None else visited
+        self.read: Callable[[Value, Coordinates], Value] = unrolled(self._reading)
 
-    def inside(self, lookup: Lookup) -> "Indexer":
+    def inside(self, lookup: Lookup, inline: Container[Value] = ()) -> "Indexer":
         """An indexer that asks `lookup` before this one's own."""
-        return Indexer(lookup, *self._lookups, visited=self.visited)
-
-    def read(self, value: Value, at: Coordinates) -> Value:
-        key = value, at
-        if key not in self._elements:
-            for lookup in self._lookups:
-                element = lookup(value, at)
-                if element is not None:
-                    break
-            else:
-                element = self.compute(value, at)
-            self._elements[key] = element
-        return self._elements[key]
+        return Indexer(lookup, *self._lookups, visited=self.visited, inline=inline)
 
     def compute(self, value: Value, at: Coordinates) -> Value:
         """One step of `read`, even for a value that a lookup would find."""
+        return Indexer(*self._lookups, visited=self.visited, inline={value}).read(value, at)
+
+    def place(
+        self, value: Indexed, shape: Shape, at: Coordinates, table: Shape
+    ) -> tuple[Coordinates, Value]:
+        """The place in `table` that the indices name, always in range, and whether it is theirs."""
+        elements = [self.read(x, broadcast_from(x.shape, shape, at)) for x in value.indices]
+        return _placed(value.indices, elements, table)
+
+    def _reading(self, value: Value, at: Coordinates) -> Recursion[Value]:
+        for lookup in () if value in self._inline else self._lookups:
+            if (element := lookup(value, at)) is not None:
+                return element
         self.visited.add(value)
         match value:
             case Constant() | Parameter():
@@ -68,38 +76,46 @@ class Indexer:
             case Index(axis=axis, size=size):
                 return at[axis] if size > 1 else ZERO
             case Pointwise(args=args):
-                return value.with_operands(
-                    [self.read(arg, broadcast_from(arg.shape, value.shape, at)) for arg in args]
-                )
+                return value.with_operands((yield from _each(args, value.shape, at)))
             case Broadcast(x=x):
-                return self.read(x, broadcast_from(x.shape, value.shape, at))
+                return (yield x, broadcast_from(x.shape, value.shape, at))
             case Transpose(x=x, permutation=permutation):
-                return self.read(x, tuple(at[permutation.index(n)] for n in range(len(at))))
+                return (yield x, tuple(at[permutation.index(n)] for n in range(len(at))))
             case Slice(x=x, ranges=ranges):
                 spans = zip(at, ranges, strict=True)
-                return self.read(x, tuple(n * span.step + span.start for n, span in spans))
+                return (yield x, tuple(n * span.step + span.start for n, span in spans))
             case Repeat(x=x, axis=axis, times=times):
-                return self.read(x, replaced(at, axis, at[axis] // times))
+                return (yield x, replaced(at, axis, at[axis] // times))
             case Reshape(x=x):
-                return self.read(x, _reshaped_from(x.shape, value.shape, at))
-            case Gather(x=x):
-                place, exists = self.place(value, value.shape, at, x.shape)
-                element = self.read(x, place)
-                return element if exists is TRUE else where(exists, element, cast(0, x.dtype))
+                return (yield x, _reshaped_from(x.shape, value.shape, at))
+            case Gather(x=x, indices=indices):
+                elements = yield from _each(indices, value.shape, at)
+                place, exists = _placed(indices, elements, x.shape)
+                found = yield x, place
+                return found if exists is TRUE else where(exists, found, cast(0, x.dtype))
         raise TypeError(f"{type(value).__name__} must be read from memory")
 
-    def place(
-        self, value: Indexed, shape: Shape, at: Coordinates, table: Shape
-    ) -> tuple[Coordinates, Value]:
-        """The place in `table` that the indices name, always in range, and whether it is theirs."""
-        place, tests = [], []
-        for index, size in zip(value.indices, table, strict=True):
-            element = self.read(index, broadcast_from(index.shape, shape, at))
-            if not is_within(index, size):
-                tests.append((element >= 0) & (element < Parameter("size", size, INT32)))
-                element = where(tests[-1], element, 0)
-            place.append(cast(element, INT32))
-        return tuple(place), all_of(tests)
+
+def _each(
+    operands: Sequence[Value], shape: Shape, at: Coordinates
+) -> Generator[tuple[Value, Coordinates], Value, list[Value]]:
+    """The elements of operands that broadcast to `shape`."""
+    elements = []
+    for operand in operands:
+        elements.append((yield operand, broadcast_from(operand.shape, shape, at)))
+    return elements
+
+
+def _placed(
+    indices: Sequence[Value], elements: Sequence[Value], table: Shape
+) -> tuple[Coordinates, Value]:
+    place, tests = [], []
+    for index, element, size in zip(indices, elements, table, strict=True):
+        if not is_within(index, size):
+            tests.append((element >= 0) & (element < Parameter("size", size, INT32)))
+            element = where(tests[-1], element, 0)
+        place.append(cast(element, INT32))
+    return tuple(place), all_of(tests)
 
 
 def replaced(at: Coordinates, axis: int, index: Value) -> Coordinates:

@@ -11,7 +11,7 @@ from sdpa_graph.nodes.regions import Sweep
 from sdpa_graph.nodes.values import ZERO, Value, cast, constant, maximum
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result
 from sdpa_graph.passes.fuse.generic import amax_result, scatter_result
-from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
+from sdpa_graph.passes.fuse.indexing import Indexer, replaced
 from sdpa_graph.passes.fuse.tiles import Frame, Sources, flipped
 
 
@@ -43,11 +43,7 @@ class Recomputed:
         sums_rows = isinstance(value, Reduce) and value.axis == rank - 2
         frame = Frame(flipped(self.sources, sums_rows), indexer)
         domain, at = frame.domain, frame.at(sums_rows)
-
-        def recompute(part: Value, at: Coordinates) -> Value | None:
-            return inner.compute(part, at) if part in self.cone else None
-
-        inner: Indexer = indexer.inside(frame.lookup).inside(recompute)
+        inner = indexer.inside(frame.lookup, inline=self.cone)
         term = cast(inner.read(self.tile, at), FLOAT)
         kind = value.kind if isinstance(value, Reduce) else ReduceKind.SUM
         folds, groups = True, (1, 1)
