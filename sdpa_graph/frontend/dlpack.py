@@ -14,6 +14,8 @@ _GPU_DEVICE_TYPES = (2, 10, 13)  # CUDA, ROCm, CUDA managed
 _NO_SYNCHRONISATION = -1
 # Where the DLTensor starts in each kind of capsule.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+# In the versioned kind.
+_FLAGS_OFFSET, _READ_ONLY = 24, 1
 _DATA_TYPES = {
     (0, 8): DataType.INT8,
     (0, 32): DataType.INT32,
@@ -59,6 +61,7 @@ class Array:
     stride: Shape
     itemsize: int
     data_type: DataType | None  # None for a type that has no name here
+    is_read_only: bool
 
 
 def read_dlpack(array: Any) -> Array:
@@ -74,7 +77,9 @@ def read_dlpack(array: Any) -> Array:
         capsule = array.__dlpack__(stream=stream)
 
     name = _capsule_name(capsule)
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+    start = _capsule_pointer(capsule, name)
+    tensor = _DLTensor.from_address(start + _TENSOR_OFFSETS[name])
+    flags = c_uint64.from_address(start + _FLAGS_OFFSET).value if _TENSOR_OFFSETS[name] else 0
     dim = tuple(tensor.shape[: tensor.ndim])
     return Array(
         address=(tensor.data or 0) + tensor.byte_offset,
@@ -83,4 +88,5 @@ def read_dlpack(array: Any) -> Array:
         stride=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(dim),
         itemsize=tensor.type_bits * tensor.type_lanes // 8,
         data_type=_DATA_TYPES.get((tensor.type_code, tensor.type_bits)),
+        is_read_only=bool(flags & _READ_ONLY),
     )

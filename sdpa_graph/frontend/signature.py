@@ -6,11 +6,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.frontend.arguments import as_ints, wrong_type
 from sdpa_graph.frontend.memory import locate
+from sdpa_graph.frontend.overlap import Footprint, ragged_limits, workspace_footprint
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.graph import Graph
@@ -18,6 +20,10 @@ from sdpa_graph.nodes.sizes import Valuation
 from sdpa_graph.nodes.tensor import Tensor
 
 Pack: TypeAlias = Mapping[Any, Any] | Sequence[Any]
+
+# The bytes that a bare address has, for all that anyone can tell.
+UNKNOWN_REACH = 2**63 - 1
+_MAX_PLACEMENTS = 1024
 
 
 def as_pack(buffers: Pack, uids: Iterable[int] | None) -> Mapping[Any, Any]:
@@ -44,6 +50,7 @@ class Slot:
     name: str
     label: str
     is_output: bool
+    is_ragged: bool
     span_bytes: int
     alignment: int
     uid: int | None
@@ -66,6 +73,8 @@ class Signature:
             _slot(graph, position, views[position], names.get(position, ""), uses)
             for position in positions
         )
+        self._torch_dtypes: dict[int, object] = {}  # by position, of the tensors that have passed
+        self._placements: dict[tuple[int, ...], dict[int, int]] = {}  # that have passed
 
     @property
     def by_name(self) -> dict[str, Slot]:
@@ -75,13 +84,20 @@ class Signature:
         """For other values of the graph's traced sizes."""
         other = copy.copy(self)
         other.slots = tuple(slot.resized(value_of) for slot in self.slots)
+        other._placements = {}
+        vars(other).pop("_footprints", None)
         return other
 
     def bind(self, pack: Mapping[Any, Any]) -> tuple[dict[int, int], int | None]:
-        """Each tensor's address by position, and their device if any buffer tells it."""
+        """Each tensor's address by position, and their device if any buffer tells it.
+
+        Under `~position` are the bytes that a ragged tensor has: to the end of its buffer, or to
+        the first one that it must not overlap.
+        """
         addresses: dict[int, int] = {}
         device = witness = None
         torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        dtypes = self._torch_dtypes
         for slot in self.slots:
             if (buffer := pack.get(slot.view)) is None and (buffer := pack.get(slot.uid)) is None:
                 if not slot.has_own_name or (buffer := pack.get(slot.name)) is None:
@@ -89,13 +105,18 @@ class Signature:
             # The usual case of `locate`, written out because the calls would take 1.5 us.
             if (
                 type(buffer) is torch_tensor
+                and buffer.dtype is dtypes.get(slot.position)
                 and (buffer.is_cuda or buffer.is_cpu)
                 and (address := buffer.data_ptr())
             ):
                 storage, home = buffer.untyped_storage(), buffer.get_device()
                 size = storage.data_ptr() + storage.nbytes() - address
             else:
-                address, home, size = locate(buffer, slot.label)
+                address, home, size = locate(
+                    buffer, slot.label, slot.tensor.data_type, slot.is_output
+                )
+                if type(buffer) is torch_tensor:
+                    dtypes[slot.position] = buffer.dtype
             if (
                 (size is not None and size < slot.span_bytes)
                 or address <= 0
@@ -103,6 +124,8 @@ class Signature:
             ):
                 raise ValueError(_unfit(slot, address, size))
             addresses[slot.position] = address
+            if slot.is_ragged:
+                addresses[~slot.position] = UNKNOWN_REACH if size is None else size
             if slot.tensor.is_pass_by_value:
                 if home not in (None, CPU):
                     raise ValueError(f"{slot.label} is passed by value, so it must be on the CPU")
@@ -113,26 +136,32 @@ class Signature:
                         f"but {witness} is on {device_name(device)}"
                     )
                 device, witness = home, slot.label
-        if len({*addresses.values()}) < len(addresses):
-            self._refuse_shared_outputs(addresses)
+        self.keep_apart(addresses)
         return addresses, device
 
-    def _refuse_shared_outputs(self, addresses: Mapping[int, int]) -> None:
-        """Only starts are compared, because tensors packed into one buffer may interleave.
+    def keep_apart(self, addresses: dict[int, int], workspace: int = 0, size: int = 0) -> None:
+        """Refuses an overlap with an output, or with a workspace of `size` bytes.
 
-        Ragged tensors with offsets of their own may even share a start.
+        It may lower the bytes that ragged tensors have, in `addresses`.
         """
-        owners: dict[int, Slot] = {}
-        for slot in self.slots:  # inputs come first
-            owner = owners.setdefault(addresses[slot.position], slot)
-            if owner is slot or not slot.is_output:
-                continue
-            offsets = {owner.tensor.ragged_offset, slot.tensor.ragged_offset}
-            if len(offsets) == 1 or None in offsets:
-                raise ValueError(
-                    f"{slot.label} is an output, and would overwrite {owner.label}, "
-                    "which is bound to the same address: give it a buffer of its own"
-                )
+        key = workspace, size, *addresses.values()
+        if (limits := self._placements.get(key)) is None:
+            placed = [(addresses[x.position], x) for x in self._footprints]
+            if size:
+                placed.append((workspace, workspace_footprint(size)))
+            limits = {~at: min(n, addresses[~at]) for at, n in ragged_limits(placed).items()}
+            if len(self._placements) >= _MAX_PLACEMENTS:
+                self._placements = {}
+            self._placements[key] = limits
+        if limits:
+            addresses.update(limits)
+
+    @cached_property
+    def _footprints(self) -> list[Footprint]:
+        return [
+            Footprint(x.tensor, x.position, x.label, "an output" if x.is_output else None)
+            for x in self.slots
+        ]
 
     def _with_twins(self, pack: Mapping[Any, Any]) -> dict[GraphTensor, Any]:
         """A key may be the same tensor in another copy of the graph, as before `deserialize`."""
@@ -197,6 +226,7 @@ def _slot(graph: Graph, position: int, view: GraphTensor, name: str, uses: Count
         name=name,
         label=f"tensor {name!r}" if name else graph.label(position),
         is_output=position in graph.producers,
+        is_ragged=tensor.is_ragged,
         # How far a ragged tensor reaches is known only on the device.
         span_bytes=0 if tensor.is_ragged else tensor.span_bytes,
         alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,
