@@ -4,15 +4,19 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 TENSOR_MAP_BYTES = 128
+# The handle that names another stream in each thread.
+PER_THREAD_STREAM = 2
 
 _PROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_RELAXED_CAPTURE = 2
+_PORTABLE_AND_MAPPED = 0x1 | 0x2
 # The first driver whose graphs can hold such a launch.
 _CUDA_12_3 = 12030
 _L2_PROMOTION_128_BYTES = 2
@@ -58,7 +62,11 @@ class Driver:
         self._contexts: dict[int, int | None] = {}
 
     def _call(self, name: str, *args: object) -> None:
-        self.check(name, getattr(self._library, self._prefix + name)(*args))
+        self.check(name, self._function(name)(*args))
+
+    def _function(self, name: str) -> Callable[..., int]:
+        function: Callable[..., int] = getattr(self._library, self._prefix + name)
+        return function
 
     def check(self, name: str, status: int) -> None:
         if status:
@@ -78,11 +86,37 @@ class Driver:
         self._call("DeviceGetAttribute", byref(value), attribute, ordinal)
         return value.value
 
-    def current_test(self, ordinal: int) -> Callable[[], bool]:
-        """Tells, to one thread at a time, whether `current` is needless, which is far quicker."""
-        found, wanted = c_void_p(), self._primary_context(ordinal)
-        read = partial(getattr(self._library, f"{self._prefix}CtxGetCurrent"), byref(found))
-        return lambda: not read() and found.value == wanted
+    def context_reader(self) -> tuple[Callable[[], int], c_void_p]:
+        """A function that finds the thread's current context, and where it puts it."""
+        context = c_void_p()
+        return partial(self._function("CtxGetCurrent"), byref(context)), context
+
+    def capture_reader(self) -> tuple[Callable[[], int], c_void_p, c_int]:
+        """A function that finds out whether a stream is capturing, that stream, and the answer."""
+        stream, is_capturing = c_void_p(), c_int()
+        read = partial(self._function("StreamIsCapturing"), stream, byref(is_capturing))
+        return read, stream, is_capturing
+
+    def is_capturing(self, stream: int) -> bool:
+        """Also if the driver cannot tell, as for the default stream while another is capturing."""
+        read, asked, is_capturing = self.capture_reader()
+        asked.value = stream
+        return bool(read() or is_capturing.value)
+
+    def is_idle(self, stream: int) -> bool:
+        """Never waits. The stream itself must not be capturing."""
+        with self._beside_captures():
+            return not self._function("StreamQuery")(c_void_p(stream))
+
+    @contextmanager
+    def _beside_captures(self) -> Iterator[None]:
+        """Lets this thread make the calls that would otherwise spoil any CUDA graph's capture."""
+        mode = c_int(_RELAXED_CAPTURE)
+        self._call("ThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            self._call("ThreadExchangeStreamCaptureMode", byref(mode))
 
     def _primary_context(self, ordinal: int) -> int | None:
         if ordinal not in self._contexts:
@@ -93,7 +127,11 @@ class Driver:
 
     @contextmanager
     def current(self, ordinal: int) -> Iterator[None]:
-        """Makes the device's primary context, which torch also uses, current on this thread."""
+        """Keeps the thread's context, a green one too, if it is the GPU's. Else the primary one."""
+        device = c_int()
+        if not self._function("CtxGetDevice")(byref(device)) and device.value == ordinal:
+            yield
+            return
         suffix = "_v2" if self._is_cuda else ""
         self._call(f"CtxPushCurrent{suffix}", c_void_p(self._primary_context(ordinal)))
         try:
@@ -101,13 +139,37 @@ class Driver:
         finally:
             self._call(f"CtxPopCurrent{suffix}", byref(c_void_p()))
 
-    def load(self, image: bytes, name: str, shared_bytes: int) -> int:
+    def allocate_mapped(self, ordinal: int, size: int) -> int:
+        """The address of zeroed, page-locked host memory that any GPU's kernels can write.
+
+        Kernels use the same address. The memory is never freed.
+        """
+        address = c_void_p()
+        with self.current(ordinal), self._beside_captures():
+            name = "MemHostAlloc" if self._is_cuda else "HostMalloc"
+            self._call(name, byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
+        ctypes.memset(address, 0, size)
+        return address.value or 0
+
+    def load(self, ordinal: int, image: bytes, name: str, shared_bytes: int) -> tuple[int, int]:
+        """A module and its function, which runs in whichever context its stream belongs to."""
         module, function = c_void_p(), c_void_p()
-        self._call("ModuleLoadData", byref(module), image)
-        self._call("ModuleGetFunction", byref(function), module, name.encode())
-        if self._is_cuda:
-            self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-        return function.value or 0
+        with self._beside_captures():
+            if self._is_cuda:
+                self._call("LibraryLoadData", byref(module), image, None, None, 0, None, None, 0)
+                self._call("LibraryGetKernel", byref(function), module, name.encode())
+                # Or else the first launch would load it into the context, and might wait.
+                self._call("KernelGetFunction", byref(c_void_p()), function)
+                limit = _MAX_DYNAMIC_SHARED_BYTES, shared_bytes
+                self._call("KernelSetAttribute", *limit, function, ordinal)
+            else:
+                self._call("ModuleLoadData", byref(module), image)
+                self._call("ModuleGetFunction", byref(function), module, name.encode())
+        return module.value or 0, function.value or 0
+
+    def unload(self, module: int) -> None:
+        with self._beside_captures():
+            self._call("LibraryUnload" if self._is_cuda else "ModuleUnload", c_void_p(module))
 
     def prepared_launch(
         self,

@@ -1,12 +1,13 @@
 """Execution plans: the ways to run one valid graph, and the executables built from them."""
 
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
-from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryError, driver
+from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryError
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend.enums import HeurMode
@@ -31,7 +32,7 @@ class ExecutionPlan:
         target: Target,
         backend: Backend,
         portable: bool,
-        binaries: dict[str, Binary] | None = None,
+        binaries: MutableMapping[str, Binary] | None = None,
     ) -> None:
         self._program = program
         self._target = target
@@ -102,10 +103,7 @@ class ExecutionPlan:
     def _build_reference(self, ordinal: int | None) -> None:
         from sdpa_graph.backends.reference import ReferenceExecutable
 
-        if ordinal is None:
-            gpu = driver.present_device()
-            ordinal = gpu.ordinal if gpu else CPU
-        for device in (ordinal, CPU):
+        for device in (_likely_device() if ordinal is None else ordinal, CPU):
             if device not in self.executables:
                 self.executables[device] = ReferenceExecutable(self._program, device_name(device))
 
@@ -128,12 +126,20 @@ class ExecutionPlan:
             del self.kernels
 
 
+def _likely_device() -> int:
+    """The current GPU if there is one. Torch counts them without starting CUDA."""
+    torch = sys.modules["torch"]
+    if torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return 0 if torch.cuda.device_count() else CPU
+
+
 def execution_plans(
     graph: Graph,
     target: Target,
     backend: Backend,
     modes: Sequence[HeurMode],
-    binaries: dict[str, Binary],
+    binaries: MutableMapping[str, Binary],
 ) -> list[ExecutionPlan]:
     """In the order of `modes`. FALLBACK stands for the portable plan, any other for all plans."""
     from sdpa_graph.passes.pipeline import lower

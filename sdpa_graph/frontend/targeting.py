@@ -81,16 +81,19 @@ class Targeting:
         """May name a GPU that is no target, which `check` then reports."""
         if self.requested_target:
             return self.requested_target
-        device = driver.present_device()
-        if device and (device.architecture in TARGETS or self.backend() is Backend.TRITON):
-            return device.architecture
-        return DEFAULT_TARGET
+        device = self._gpu()
+        return device.architecture if device else DEFAULT_TARGET
 
     def target(self) -> Target:
-        target, device = TARGETS[self.target_name()], driver.present_device()
+        target, device = TARGETS[self.target_name()], self._gpu()
         if device and device.architecture == target.name:
             target = replace(target, processors=device.processors)
         return replace(target, processors=self.processors or target.processors)
+
+    def _gpu(self) -> driver.Device | None:
+        """Asking starts CUDA, which a child that is forked later then cannot use."""
+        needs_none = self.requested_backend in (Backend.INTERPRETER, Backend.REFERENCE)
+        return None if needs_none else driver.present_device()
 
 
 def check(graph: Graph, target_name: str, rules: str = "native") -> Report:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar, cast
+from weakref import WeakValueDictionary
 
 from sdpa_graph.backends import Executable, Resizable
 from sdpa_graph.backends.store import Binary
@@ -17,7 +18,8 @@ from sdpa_graph.pytorch.declarations import Declarations, Layout
 Settings = TypeVar("Settings", bound=Hashable)
 Layouts = Mapping[str, Layout]
 
-_binaries: dict[str, Binary] = {}
+# Each lives as long as an executable that uses it. The store on disk has the rest.
+_binaries: WeakValueDictionary[str, Binary] = WeakValueDictionary()
 
 
 class Launch(NamedTuple):

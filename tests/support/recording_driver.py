@@ -2,13 +2,16 @@
 
 import ctypes
 from contextlib import nullcontext
+from functools import cache
+from itertools import count
 
 from sdpa_graph.backends import driver
 from sdpa_graph.backends.store import Binary
-from sdpa_graph.backends.triton import launcher
+from sdpa_graph.backends.triton import launcher, residence
 
 # A tensor that is passed by value is read, so addresses must be real.
 _ZEROS = ctypes.create_string_buffer(2**16)
+_MAPPED = []
 
 
 class RecordingDriver:
@@ -16,9 +19,12 @@ class RecordingDriver:
 
     def __init__(self, monkeypatch):
         self.kernels, self.plans, self.launched = {}, 0, []
+        self.loaded, self._handles = {}, count(1)  # each module's kernel
+        self.context, self.capturing, self.busy = ctypes.c_void_p(1), set(), set()
         monkeypatch.setattr(launcher, "driver", lambda: self)
         monkeypatch.setattr(launcher, "compile_sources", lambda *plan: tuple(self.compile(*plan)))
-        monkeypatch.setattr(launcher, "_function", lambda _gpu, _image, name, _shared: name)
+        monkeypatch.setattr(residence, "driver", lambda: self)
+        monkeypatch.setattr(launcher, "residence_of", cache(residence.Residence))
         monkeypatch.setattr(driver, "present_device", lambda: driver.Device(0, "sm_90", 132))
 
     def compile(self, plan, sources, _known):
@@ -27,9 +33,9 @@ class RecordingDriver:
             signature = [(each.type, each.multiple_of) for each in source.arguments]
             name = repr((stage.skeleton, stage.warps, source.text, signature))
             maps = stage.tensor_maps.values()
-            count = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
+            words = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
             number = self.kernels.setdefault(name, len(self.kernels))
-            assembly = f".entry k({'.param ' * count})"
+            assembly = f".entry k({'.param ' * words})"
             yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.block for x in maps], 0)
 
     def prepared_launch(self, function, programs, _threads, _shared, parameters, may_start_early):
@@ -45,8 +51,33 @@ class RecordingDriver:
     def current(self, _ordinal):
         return nullcontext()
 
-    def current_test(self, _ordinal):
-        return lambda: True
+    def check(self, _name, status):
+        assert not status
+
+    def context_reader(self):
+        return lambda: 0, self.context
+
+    def capture_reader(self):
+        stream, answer = ctypes.c_void_p(), ctypes.c_int()
+        return lambda: setattr(answer, "value", stream.value in self.capturing), stream, answer
+
+    def is_capturing(self, stream):
+        return stream in self.capturing
+
+    def is_idle(self, stream):
+        assert stream not in self.capturing
+        return stream not in self.busy
+
+    def load(self, _ordinal, _image, name, _shared):
+        self.loaded[handle := next(self._handles)] = name
+        return handle, name
+
+    def unload(self, module):
+        del self.loaded[module]
+
+    def allocate_mapped(self, _ordinal, size):
+        _MAPPED.append(ctypes.create_string_buffer(size))
+        return ctypes.addressof(_MAPPED[-1])
 
     def record(self, executable, positions):
         self.launched = []

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
@@ -21,32 +21,35 @@ from sdpa_graph.nodes.targets import Target
 _TENSOR_MEMORY_COLUMNS = 512
 
 
-def compile_plan(plan: Plan, known: dict[str, Binary] | None = None) -> tuple[Binary, ...]:
+def compile_plan(
+    plan: Plan, known: MutableMapping[str, Binary] | None = None
+) -> tuple[Binary, ...]:
     """`known` holds kernels by key. It is asked before the store, and is added to."""
     sources = [emit(stage, plan.target) for stage in plan.stages]
     return compile_sources(plan, sources, {} if known is None else known)
 
 
 def compile_sources(
-    plan: Plan, sources: Sequence[HookSource], known: dict[str, Binary]
+    plan: Plan, sources: Sequence[HookSource], known: MutableMapping[str, Binary]
 ) -> tuple[Binary, ...]:
     """`compile_plan`, for a caller that has emitted the stages' hooks itself."""
     requests = map(partial(request_for, target=plan.target), plan.stages, sources)
-    keys, missing = [], {}
+    keys, found, missing = [], {}, {}
     for stage, request in zip(plan.stages, requests, strict=True):
         keys.append(key := _key(request))
         if binary := known.get(key) or store.read(key):
-            known[key] = binary
+            found[key] = binary
         else:
             missing[key] = stage, request
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         # Kernels take turns in Triton's front end, so the one with the most to do goes first.
         order = sorted(missing, key=lambda key: -missing[key][0].flop)
         for binary in pool.map(lambda key: _compile(key, *missing[key]), order):
-            known[binary.key] = binary
+            found[binary.key] = binary
+    known.update(found)
     for stage, key in zip(plan.stages, keys, strict=True):
-        _check_fit(stage, known[key], plan.target)
-    return tuple(known[key] for key in keys)
+        _check_fit(stage, found[key], plan.target)
+    return tuple(found[key] for key in keys)
 
 
 def _key(request: Request) -> str:

@@ -3,12 +3,16 @@
 import hashlib
 import importlib
 import linecache
-from functools import cache
+import weakref
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from sdpa_graph.backends.triton import kernels
 from sdpa_graph.nodes.plan import Skeleton
+
+_MAX_RECENT_MODULES = 32
+_alive: weakref.WeakValueDictionary[str, "HookModule"] = weakref.WeakValueDictionary()
 
 
 class HookModule:
@@ -19,8 +23,12 @@ class HookModule:
         name = f"hooks_{self.cache_key[:16]}"
         filename = f"<{name}>"
         # Triton reads a function's source back through `inspect`.
-        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-        namespace: dict[str, Any] = {"__name__": name}
+        entry = len(source), None, source.splitlines(keepends=True), filename
+        linecache.cache[filename] = entry
+        weakref.finalize(self, _forget_source, filename, entry)
+        # Triton keeps the last function of each qualified name, so all modules go by one name.
+        # Each function keeps its module alive, and with that its source.
+        namespace: dict[str, Any] = {"__name__": "sdpa_graph_hooks", "_module": self}
         exec(compile(source, filename, "exec"), namespace)
         vars(self).update({key: value for key, value in namespace.items() if key[0] != "_"})
         self._name = name
@@ -29,7 +37,15 @@ class HookModule:
         return self._name
 
 
-load_hooks = cache(HookModule)
+def _forget_source(filename: str, entry: object) -> None:
+    if linecache.cache.get(filename) is entry:  # the same source may have been loaded again
+        del linecache.cache[filename]
+
+
+@lru_cache(_MAX_RECENT_MODULES)
+def load_hooks(source: str) -> HookModule:
+    module = _alive[source] = _alive.get(source) or HookModule(source)
+    return module
 
 
 def load_skeleton(skeleton: Skeleton) -> Any:

@@ -3,8 +3,7 @@
 import copy
 import ctypes
 import threading
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Self
 
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES, driver
@@ -12,6 +11,7 @@ from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.block_layout import WORD, BlockLayout, MapPlace
 from sdpa_graph.backends.triton.compiler import compile_sources
 from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.backends.triton.residence import Queue, residence_of
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.sizes import Valuation, as_traced
 
@@ -20,15 +20,15 @@ class GpuExecutable:
     """All the stages' parameters lie in one block of memory. A call fills in only the addresses."""
 
     def __init__(
-        self, plan: Plan, device_ordinal: int, known: dict[str, Binary] | None = None
+        self, plan: Plan, device_ordinal: int, known: MutableMapping[str, Binary] | None = None
     ) -> None:
         sources = [emit(stage, plan.target) for stage in plan.stages]
         binaries = compile_sources(plan, sources, {} if known is None else known)
         self._driver, self._ordinal = driver(), device_ordinal
+        self._residence = residence_of(device_ordinal)
         with self._driver.current(device_ordinal):
-            self._functions = [
-                _function(device_ordinal, x.image, x.name, x.shared_bytes) for x in binaries
-            ]
+            self._loaded = [self._residence.load(x.image, x.name, x.shared_bytes) for x in binaries]
+        self._queues: set[Queue] = set()  # those of this GPU that the residence has been told of
         self._overlaps_launches = plan.target.overlaps_launches
         self._layout = BlockLayout(plan, sources, binaries)
         self._fill(as_traced)
@@ -41,7 +41,9 @@ class GpuExecutable:
     def _fill(self, value_of: Valuation) -> None:
         layout = self._layout
         self.workspace_bytes: int = value_of(layout.workspace_bytes)
-        self._lock, self._is_current = threading.Lock(), self._driver.current_test(self._ordinal)
+        self._lock = threading.Lock()
+        self._read_context, self._context = self._driver.context_reader()
+        self._read_capture, self._asked_stream, self._is_capturing = self._driver.capture_reader()
         block = ctypes.create_string_buffer(layout.size + TENSOR_MAP_BYTES)
         start = -ctypes.addressof(block) % TENSOR_MAP_BYTES
         base = ctypes.addressof(block) + start
@@ -55,24 +57,35 @@ class GpuExecutable:
         self._maps = [(each, _encoder(each, base + each.at, value_of)) for each in layout.maps]
         self._launches = [
             self._driver.prepared_launch(
-                function,
+                loaded.function,
                 value_of(kernel.programs),
                 kernel.binary.threads,
                 kernel.binary.shared_bytes,
                 [base + at for at in kernel.parameters],
                 may_start_early=self._overlaps_launches,
             )
-            for function, kernel in zip(self._functions, layout.kernels, strict=True)
+            for loaded, kernel in zip(self._loaded, layout.kernels, strict=True)
         ]
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
         # The driver copies a launch's parameters, so they are free again once it returns.
         with self._lock:
-            if self._is_current():
+            is_routine = not self._read_context() and (self._context.value, stream) in self._queues
+            if stream and is_routine:  # the default stream cannot capture
+                self._asked_stream.value = stream
+                is_routine = not (self._read_capture() or self._is_capturing.value)
+            if is_routine:
                 self._launch(addresses, workspace, stream)
             else:
                 with self._driver.current(self._ordinal):
+                    self._note_launch(stream)
                     self._launch(addresses, workspace, stream)
+
+    def _note_launch(self, stream: int) -> None:
+        self._driver.check("CtxGetCurrent", self._read_context())
+        queue = self._context.value, stream
+        self._residence.note_launch(self._loaded, queue)
+        self._queues.add(queue)
 
     def _launch(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
         words = self._words
@@ -105,12 +118,6 @@ class GpuExecutable:
             else:
                 self._workspace_words.append((first, address - workspace))
         self._maps = remaining
-
-
-@cache
-def _function(_ordinal: int, image: bytes, name: str, shared_bytes: int) -> int:
-    """Each GPU loads a kernel once, however many graphs and shapes use it."""
-    return driver().load(image, name, shared_bytes)
 
 
 def _encoder(place: MapPlace, location: int, value_of: Valuation) -> Callable[[int], None]:
