@@ -5,6 +5,7 @@ own feature when that is used. Each is torch's own object, so it costs nothing a
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -85,9 +86,29 @@ OP_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 assert_async: Callable[[torch.Tensor, str], None] = _required(
     "torch:_assert_async", "checking the lengths of packed sequences"
 )
-current_backward_id: Callable[[], int] = _required(
-    "torch._C:_current_graph_task_id", "training with delayed FP8 scaling"
+
+_DELAYED, _HOOKS = "delayed FP8 scaling", "torch._C:_autograd._{}_saved_tensors_default_hooks"
+current_node: Callable[[], object] = _required("torch._C:_current_autograd_node", _DELAYED)
+_top_hooks, _pop_hooks, _push_hooks = (
+    _required(_HOOKS.format(verb), _DELAYED) for verb in ("top", "pop", "push")
 )
+
+
+def is_in_compiled_autograd() -> bool:
+    """Such a backward has no current node. Its module takes seconds to import."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
+def saved_tensor_hooks() -> list[tuple[Callable[..., Any], Callable[..., Any]]]:
+    """Every (pack, unpack) that is set, the innermost first. Torch shows only that one."""
+    hooks = []
+    while (top := _top_hooks(True)) is not None:
+        hooks.append(top)
+        _pop_hooks()
+    for pair in reversed(hooks):
+        _push_hooks(*pair)
+    return hooks
 
 
 def ragged_axis(nested: torch.Tensor) -> int:

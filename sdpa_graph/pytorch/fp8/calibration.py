@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sdpa_graph.pytorch.fp8.recipe import ROWS
+from sdpa_graph.pytorch.fp8.recipe import OPERANDS, ROWS
 
 
 class _Mirror:
@@ -24,12 +24,16 @@ class _Mirror:
 
 # By storage, which is all that a custom op is sure to share with the module.
 _MIRRORS = WeakIdKeyDictionary()
+# The rows that were known to have a history when a copy was made. It never gains another.
+_OF_COPIES = WeakIdKeyDictionary()
 
 
 def has_history(scale: torch.Tensor, rows: Iterable[str], waits: bool = False) -> bool:
     """Ranks that must give one answer `waits` for the last step's news, until all of it is good."""
     if scale.is_cpu:
         return _filled(scale).issuperset(rows)
+    if (known := _OF_COPIES.get(scale.untyped_storage())) is not None:
+        return bool(known.issuperset(rows))
     mirror = _MIRRORS.get(scale.untyped_storage())
     if mirror is not None and mirror.known.issuperset(rows):
         return True
@@ -44,6 +48,14 @@ def has_history(scale: torch.Tensor, rows: Iterable[str], waits: bool = False) -
     mirror.is_lacking = not mirror.known.issuperset(rows)
     refresh(scale)
     return not mirror.is_lacking
+
+
+def copy_of(scale: torch.Tensor) -> torch.Tensor:
+    """For a forward, which asks only about the operands."""
+    copy = scale.clone()
+    if scale.is_cuda:
+        _OF_COPIES[copy.untyped_storage()] = set(OPERANDS if has_history(scale, OPERANDS) else ())
+    return copy
 
 
 def refresh(scale: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from sdpa_graph.pytorch.checks import check_backend, check_flag
 from sdpa_graph.pytorch.fp8 import calibration, ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_ranks
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
+from sdpa_graph.pytorch.fp8.recomputation import forward_scale
 from sdpa_graph.pytorch.nested import attend_nested
 
 _NAMES = tuple(inspect.signature(prepare).parameters)
@@ -35,7 +36,6 @@ class Fp8Attention(nn.Module):
 
     amax_history: torch.Tensor
     scale: torch.Tensor
-    _last_forward_scale: torch.Tensor
 
     def __init__(
         self,
@@ -60,7 +60,6 @@ class Fp8Attention(nn.Module):
         history = torch.zeros(len(ROWS), steps, dtype=torch.float32, device=device)
         self.register_buffer("amax_history", history)
         self.register_buffer("scale", history.new_zeros(len(ROWS)))
-        self.register_buffer("_last_forward_scale", history.new_zeros(len(ROWS)), persistent=False)
 
     def reset_parameters(self) -> None:
         """Empties the history."""
@@ -137,7 +136,8 @@ class Fp8Attention(nn.Module):
         self._check(call)
         recipe = self._recipe._replace(has_score_mod=has_score_mod, records=self.training)
         state = State(self.amax_history, self.scale)
-        return form.restore(*ops.attend(call, recipe, self._forward_scale(), state, self._ranks))
+        scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
+        return form.restore(*ops.attend(call, recipe, scale, state, self._ranks))
 
     def _check(self, call: Call) -> None:
         query = call.tensors["q"]
@@ -157,15 +157,6 @@ class Fp8Attention(nn.Module):
                 "torch.float32; is FSDP's buffer_dtype set?"
             )
 
-    def _forward_scale(self) -> torch.Tensor:
-        """A recomputation needs its forward's scales, which another backward may have moved on."""
-        if not (self._recipe.is_delayed and self.training) or torch.compiler.is_compiling():
-            return self.scale
-        if torch._C._current_graph_task_id() != -1:
-            return self._last_forward_scale
-        self._last_forward_scale.copy_(self.scale)
-        return self.scale
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The buffers follow the model to a device, but not to another type."""
 
@@ -178,6 +169,3 @@ class Fp8Attention(nn.Module):
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         super()._load_from_state_dict(*arguments, **keywords)
         calibration.forget(self.scale)
-        if self._last_forward_scale.device != self.scale.device:  # loaded with assign=True
-            self._last_forward_scale = torch.zeros_like(self.scale)
-        calibration.forget(self._last_forward_scale)

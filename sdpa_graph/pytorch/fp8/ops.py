@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.backends import torch_private
 from sdpa_graph.pytorch import autograd, ops
 from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
 from sdpa_graph.pytorch.fp8 import launches
@@ -136,10 +137,8 @@ def _allow_changes(state: State) -> None:
 
     Without it, a compiled backward refuses to run after another call's has advanced the state.
     """
-    from torch.fx.experimental.proxy_tensor import _get_proxies
-
     for tensor in state:
-        for proxy in _get_proxies(tensor):
+        for proxy in torch_private.proxies_of(tensor):
             proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
