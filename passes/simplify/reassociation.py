@@ -152,9 +152,14 @@ class Reassociation:
 
     def _base_two(self, value: Value) -> Value:
         if isinstance(value, Pointwise) and value.op is Op.EXP:
-            if affine := self._affine(value.args[0]):
+            core, factor, offsets = value.args[0], ONE, []
+            # Offsets that follow one another become one, and each must be moderate.
+            while factor is ONE and (affine := self._affine(core)):
                 core, factor, offset = affine
-                self.offsets.append(offset)
+                offsets.append(offset)
+            if offsets:
+                self.offsets += offsets
+                offset = reduce(Value.__add__, offsets)
                 return apply(Op.EXP2, core * (factor * LOG2_E) + offset * LOG2_E)
         return value
 
