@@ -20,6 +20,8 @@ PAGE_TABLES = {"k": "paged_attention_k_table", "v": "paged_attention_v_table"}
 # supplies, and end at the port that has the callback's name.
 CALLBACK_ARGUMENTS = ("score", "dScore")
 CALLBACKS = ("score_mod", "mask_mod", "score_mod_bprop")
+# What a forward node can give of each row.
+STATISTICS = ("Stats", "stats_residual", "score_max", "score_sum_exp")
 # The inputs that the shape of the scores depends on.
 SHAPING_PORTS = ("q", "k", "v", "bias", *PAGE_TABLES.values())
 
@@ -30,7 +32,10 @@ _OPTIONS = (
     *("seed", "offset", "dropout_mask", "dropout_scale"),
     *("score", "score_mod", "mask_mod"),
 )
-_BACKWARD_OPTIONS = (*_OPTIONS, "dropout_scale_inv", "dStats", "dScore", "score_mod_bprop")
+_BACKWARD_OPTIONS = (
+    *_OPTIONS,
+    *("dropout_scale_inv", "stats_residual", "dStats", "dScore", "score_mod_bprop"),
+)
 _CACHE_SCALES = ("descale_k", "descale_v")
 
 
@@ -77,7 +82,7 @@ class Sdpa(AttentionNode):
     INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     OUTPUTS: ClassVar[tuple[str, ...]] = ("O",)
     OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*_OPTIONS, *_CACHE_SCALES)
-    OPTIONAL_OUTPUTS = ("Stats", "score_max", "score_sum_exp", "rng_dump")
+    OPTIONAL_OUTPUTS = (*STATISTICS, "rng_dump")
 
     implementation: AttentionImplementation = AttentionImplementation.AUTO
     stats_use_log2: bool = False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, is_scale_port
+from sdpa_graph.nodes.attention import STATISTICS, AttentionNode, Sdpa, SdpaBackward, is_scale_port
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
@@ -30,7 +30,6 @@ Ports = dict[str, Tensor]
 
 _EXACT_ON_INTEGERS = "ADD SUB MUL FLOOR_DIV ADD_SQUARE MAX MIN MOD NEG ABS IDENTITY BINARY_SELECT"
 KEEP_INTEGERS = {PointwiseMode[name] for name in _EXACT_ON_INTEGERS.split()} | BITWISE
-STATISTICS = ("Stats", "score_max", "score_sum_exp")
 PREDICATES = {mode for mode in PointwiseMode if mode.name.startswith(("CMP_", "LOGICAL_"))}
 
 

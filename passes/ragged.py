@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.attention import BATCH, COLUMNS, PAGE_TABLES, ROWS, AttentionNode
+from sdpa_graph.nodes.attention import BATCH, COLUMNS, PAGE_TABLES, ROWS, STATISTICS, AttentionNode
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import GatherNode, PointwiseNode, SliceNode
 
-_QUERY_PORTS = ("q", "o", "dO", "stats", "dStats", "O", "Stats", "dQ", "score_max", "score_sum_exp")
+_QUERY_PORTS = ("q", "o", "dO", "stats", "dStats", "O", "dQ", *STATISTICS)
 _KEY_PORTS = ("k", "v", "dK", "dV")
 _SCORE_PORTS = ("bias", "dBias", "attn_mask", "dropout_mask", "rng_dump")
 

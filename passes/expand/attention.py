@@ -45,9 +45,12 @@ def forward(node: Sdpa, a: Scores) -> Results:
     o = matmul(cast(kept * headroom, weight_type), a.live("v"), summation) / (divisor * headroom)
     o = a.scaled(o * a.dropout_scale, "scale_s", "descale_s", "descale_v")
     stats = shift + log(total)
+    # What rounding Stats lost: beside a huge peak, that is the whole logarithm.
+    residual = where(equal(stats, -INFINITY), 0.0, (shift - stats) + log(total))
     return {
         "O": a.scaled(o, "scale_o"),
         "Stats": stats * math.log2(math.e) if node.stats_use_log2 else stats,
+        "stats_residual": residual,
         "score_max": peak,
         "score_sum_exp": total,
         "rng_dump": a.survives,
@@ -56,11 +59,8 @@ def forward(node: Sdpa, a: Scores) -> Results:
 
 
 def backward(node: SdpaBackward, a: Scores) -> Results:
-    q, k, v, o, do, stats = map(a.live, ("q", "k", "v", "o", "dO", "stats"))
-
-    # An empty row has Stats = -inf. Subtracting +inf instead gives P = 0 and no NaN.
-    normaliser = where(equal(stats, -INFINITY), INFINITY, stats)
-    p = exp(a.masked(a.changed) - normaliser)
+    q, k, v, o, do = map(a.live, ("q", "k", "v", "o", "dO"))
+    p = _weights(a, a.masked(a.changed))
     delta = a.scaled(reduce_axis(ReduceKind.SUM, do * o, COLUMNS), "descale_dO", "descale_o")
     if "dropout_scale_inv" in a.ports:
         delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
@@ -87,8 +87,18 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     if "dBias" in node.outputs:
         results["dBias"] = sum_to(ds, a.dims["dBias"])
     if (sink := _sink(a)) is not None:
-        results["dSink_token"] = sum_to(-exp(sink - normaliser) * delta, a.dims["sink_token"])
+        results["dSink_token"] = sum_to(-_weights(a, sink) * delta, a.dims["sink_token"])
     return results
+
+
+def _weights(a: Scores, logits: Value) -> Value:
+    """The softmax, from what forward kept of each row."""
+    stats = a.live("stats")
+    # An empty row has Stats = -inf. Subtracting +inf instead gives P = 0 and no NaN.
+    exponent = logits - where(equal(stats, -INFINITY), INFINITY, stats)
+    if "stats_residual" in a.ports:
+        exponent = exponent - a.live("stats_residual")
+    return exp(exponent)
 
 
 def _sink(a: Scores) -> Value | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sdpa_graph.nodes.attention import LENGTH_PORTS, PAGE_TABLES, AttentionNode, Sdpa, SdpaBackward
-from sdpa_graph.nodes.dtypes import BOOLEAN
+from sdpa_graph.nodes.dtypes import BOOLEAN, SIXTEEN_BIT
 from sdpa_graph.nodes.enums import AttentionImplementation
 from sdpa_graph.nodes.errors import Problem
 from sdpa_graph.nodes.primitives import MAX_PARTS
@@ -27,6 +27,8 @@ def attention_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]
     yield from _lengths(view, node)
     yield from _scores(view, node)
     yield from _dropout(view, node)
+    if "stats_residual" in view.ports:
+        yield from _residual(view, node)
     for port, needed in _NEEDS:
         if port in view.ports and needed not in view.ports:
             yield view.invalid(f"{port} is given without {needed}", f"pass {needed} too")
@@ -105,6 +107,19 @@ def _dropout(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
         yield view.invalid(f"the dropout probability is {p}", "use at least 0, and less than 1")
     if "rng_dump" in view.outputs and p is None and "dropout_mask" not in view.inputs:
         yield view.invalid("rng_dump is given without dropout", "pass dropout, or leave it out")
+
+
+def _residual(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
+    """It is what a natural logarithm loses in fp32, so it completes no other form of Stats."""
+    stats = view.ports.get("Stats") or view.ports.get("stats")
+    if stats is None:
+        yield view.invalid("stats_residual is given without Stats", "pass generate_stats=True")
+    elif stats.data_type in SIXTEEN_BIT:
+        yield view.invalid(
+            f"stats_residual is given, but Stats are {stats.data_type.name}", "make them FLOAT"
+        )
+    if isinstance(node, Sdpa) and node.stats_use_log2:
+        yield view.invalid("stats_residual and stats_use_log2 are both given", "pass only one")
 
 
 def _forward(view: NodeView, node: Sdpa) -> Iterator[Problem]:

@@ -68,7 +68,7 @@ def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Pr
     features = {"k": dims["q"][-1], "v": dims["v"][-1]}
     expected: dict[str, Shape] = {
         **dict.fromkeys(("o", "dO"), (batch, heads, queries, features["v"])),
-        **dict.fromkeys(("stats", "dStats"), (batch, heads, queries, 1)),
+        **dict.fromkeys(("stats", "stats_residual", "dStats"), (batch, heads, queries, 1)),
     }
     for port, role in (("k", "key"), ("v", "value")):
         pages, shared, page_size, _ = dims[port]

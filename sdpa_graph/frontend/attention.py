@@ -68,6 +68,7 @@ class AttentionMethods(Builder):
         kv_split_size: int | None = None,
         descale_k: GraphTensor | None = None,
         descale_v: GraphTensor | None = None,
+        stats_residual: GraphTensor | None = None,
     ) -> Results:
         """Returns [O, Stats or None]. Without `attn_scale` the scale is 1, not 1/sqrt(d)."""
         return self._attention(Sdpa, locals())
@@ -118,6 +119,7 @@ class AttentionMethods(Builder):
         captured_gradients: Mapping[GraphTensor, GraphTensor] | None = None,
         descale_k: GraphTensor | None = None,
         descale_v: GraphTensor | None = None,
+        stats_residual: GraphTensor | None = None,
     ) -> Results:
         """Returns [dQ, dK, dV]. dK and dV are summed over each group of query heads."""
         return self._attention(SdpaBackward, locals())
@@ -173,6 +175,7 @@ class AttentionMethods(Builder):
         mask_mod: MaskMod | None = None,
         kv_splits: int | None = None,
         kv_split_size: int | None = None,
+        stats_residual: GraphTensor | None = None,
     ) -> Results:
         """Returns [O, Stats or None, amax_s, amax_o]."""
         return self._attention(SdpaFp8, locals())
@@ -233,6 +236,7 @@ class AttentionMethods(Builder):
         mask_mod: MaskMod | None = None,
         dStats: GraphTensor | None = None,
         captured_gradients: Mapping[GraphTensor, GraphTensor] | None = None,
+        stats_residual: GraphTensor | None = None,
     ) -> Results:
         """Returns [dQ, dK, dV, amax_dQ, amax_dK, amax_dV, amax_dP]."""
         return self._attention(SdpaFp8Backward, locals())

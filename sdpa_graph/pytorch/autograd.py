@@ -4,9 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from sdpa_graph.backends.torch_private import (
+    has_dual_level,
+    has_func_transform,
+    is_batched,
+    is_grad_tracking,
+)
 from sdpa_graph.pytorch import tracing
 from sdpa_graph.pytorch.call import (
     DIFFERENTIABLE,
@@ -22,17 +27,17 @@ Backward = Callable[[Call, Sequence[str]], Tensors]
 
 def refuse_transforms(tensors: Collection[torch.Tensor]) -> None:
     """A custom op would drop tangents in silence, and fail obscurely under the others."""
-    if forward_ad._current_level >= 0:
+    if has_dual_level():
         if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise NotImplementedError("attention has no derivative for forward mode AD")
-    if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or not has_func_transform():
         return
     for x in tensors:
-        if _functorch.is_batchedtensor(x):
+        if is_batched(x):
             raise NotImplementedError(
                 "attention cannot go under torch.vmap: make the mapped axis a batch axis instead"
             )
-        if _functorch.is_gradtrackingtensor(x) and x.requires_grad and torch.is_grad_enabled():
+        if is_grad_tracking(x) and x.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
                 "attention cannot be differentiated by torch.func: use torch.autograd.grad instead"
             )

@@ -7,6 +7,10 @@ import torch
 Tensors = dict[str, torch.Tensor]
 Results = tuple[torch.Tensor, torch.Tensor]  # O and the log-sum-exp
 
+# What a forward gives its backward. The last is what the log-sum-exp lost in being rounded to fp32.
+# Without it, the weights of a row of huge scores would not sum to 1.
+SAVED_RESULTS = ("o", "lse", "lse_residual")
+
 # The tensors that can have a gradient, besides those that a `score_mod` captures.
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks", "slopes")
 
@@ -37,7 +41,7 @@ class Call(NamedTuple):
     - "seed", one integer, and the mods' "captured_0", "captured_1" and so on
     - the FP8 nodes' scales by port, each one fp32 number. "descale_q" selects those nodes, and a
       scale that is left out is 1. `launches.forward` overwrites an "amax_s" with that amax.
-    - for backward, "o", "lse", "d_o" and perhaps "d_lse"
+    - for backward, the SAVED_RESULTS, "d_o" and perhaps "d_lse"
 
     `integers` may change without a new graph: the most queries and the most keys that a packed or
     paged sequence has (or else 0), and then those of the mods.

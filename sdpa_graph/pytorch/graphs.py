@@ -17,11 +17,22 @@ from sdpa_graph.pytorch.ports import Ports
 Arguments = dict[str, Any]
 Callback = Callable[..., Any]
 
+_BACKWARD_ROWS = {
+    "o": "o",
+    "dO": "d_o",
+    "stats": "lse",
+    "stats_residual": "lse_residual",
+    "dStats": "d_lse",
+}
+
 
 def forward(declarations: Declarations, options: Options) -> None:
     node, graph = _Node(declarations, options), declarations.graph
     method = graph.sdpa_fp8 if node.is_fp8 else graph.sdpa
-    o, stats, *amaxes = method(**node.arguments(SdpaFp8.INPUTS), generate_stats=True)
+    arguments = node.arguments(SdpaFp8.INPUTS)
+    if "lse_residual" in declarations.layouts:
+        arguments["stats_residual"] = node.ports.rows("lse_residual", "q")
+    o, stats, *amaxes = method(**arguments, generate_stats=True)
     node.ports.rows("o", "q", o)
     node.ports.rows("lse", "q", stats)
     if "amax_s" in declarations.layouts:
@@ -32,7 +43,7 @@ def backward(declarations: Declarations, options: Options) -> None:
     """Computes those gradients, and that "amax_dP", which the call has a tensor for."""
     node, graph, given = _Node(declarations, options), declarations.graph, declarations.layouts
     ports, arguments = node.ports, node.arguments(SdpaFp8Backward.INPUTS)
-    for port, name in (("o", "o"), ("dO", "d_o"), ("stats", "lse"), ("dStats", "d_lse")):
+    for port, name in _BACKWARD_ROWS.items():
         if name in given:
             arguments[port] = ports.rows(name, "q")
     if "d_mask" in given:

@@ -9,16 +9,21 @@ import torch
 from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.pytorch import graphs
 from sdpa_graph.pytorch.cache import CachedGraph, run
-from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
+from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
 
-RepeatedForward = Callable[[list[int]], Results]
+Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
+RepeatedForward = Callable[[list[int]], Outputs]
 
 _FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
 _OF_QUERIES = ("q", "d_o", "d_lse")
 _OPERANDS = (*_OF_QUERIES, "k", "v")
 
 
-def empty_results(call: Call) -> Results:
+def named(results: Outputs) -> Tensors:
+    return dict(zip(SAVED_RESULTS, results, strict=False))
+
+
+def empty_results(call: Call, for_backward: bool = False) -> Outputs:
     """O has Q's order of axes, so that undoing a transposition copies nothing."""
     q, features = call.tensors["q"], call.tensors["v"].shape[3]
     batch, heads, rows, own_features = q.shape
@@ -28,7 +33,8 @@ def empty_results(call: Call) -> Results:
         order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
         shape = batch, heads, rows, features
         o = torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
-    return o, q.new_empty((batch, heads, rows), dtype=torch.float32)
+    lse = q.new_empty((batch, heads, rows), dtype=torch.float32)
+    return (o, lse, torch.empty_like(lse)) if for_backward else (o, lse)
 
 
 def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -43,44 +49,54 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
     return gradients
 
 
-def forward(call: Call) -> Results:
-    o, lse = empty_results(call)
+def forward(call: Call, for_backward: bool = False) -> Outputs:
+    results = empty_results(call, for_backward)
     has_queries = _has_queries(call)
     if not has_queries or "cu_seqlens_q" in call.tensors:  # some tokens may be in no sequence
-        _clear(o, lse)
+        _clear(*results)
     if has_queries:
         tensors, options, integers = call if _has_keys(call) else _with_one_hidden_key(call)
-        _FORWARD(options, {**_in_rows(tensors), "o": o, "lse": lse}, integers, options.backend)
-    return o, lse
+        _FORWARD(options, _in_rows(tensors) | named(results), integers, options.backend)
+    return results
 
 
-def repeated_forward(call: Call, results: Results, returned: Results) -> RepeatedForward | None:
-    """`forward` for tensors with the same layouts, unless it had to copy or to make up any.
+def is_repeatable(call: Call) -> bool:
+    """Whether `forward` neither copies nor makes up any tensor."""
+    return _has_queries(call) and _has_keys(call) and _in_rows(call.tensors) is call.tensors
 
-    It takes their addresses, and gives its `results` the layouts of their views, `returned`.
+
+def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> RepeatedForward:
+    """A repeatable `forward`, for tensors with the same layouts.
+
+    It takes their addresses, and gives O and the log-sum-exp the layouts that are `returned`.
     """
     tensors, options, integers = call
-    if not (_has_queries(call) and _has_keys(call)) or _in_rows(tensors) is not tensors:
-        return None
-    named = {**tensors, "o": results[0], "lse": results[1]}
-    launch = _FORWARD.launch_for(options, named, integers, options.backend)
-    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned)
+    launch = _FORWARD.launch_for(options, tensors | named(results), integers, options.backend)
+    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned[:2])
+    for_backward = len(results) == len(SAVED_RESULTS)
     device, is_packed = tensors["q"].get_device(), "cu_seqlens_q" in tensors
 
-    def repeat(addresses: list[int]) -> Results:
+    def repeat(addresses: list[int]) -> Outputs:
         allocate = allocator(device)
         o, lse = allocate(*o_layout), allocate(*lse_layout)
+        outputs: Outputs = o, lse
+        addresses = [*addresses, o.data_ptr(), lse.data_ptr()]
+        if for_backward:
+            outputs = o, lse, allocate(*lse_layout)
+            addresses.append(outputs[2].data_ptr())
         if is_packed:
-            _clear(o, lse)
-        run(launch, [*addresses, o.data_ptr(), lse.data_ptr()], device, allocate)
-        return o, lse
+            _clear(*outputs)
+        run(launch, addresses, device, allocate)
+        return outputs
 
     return repeat
 
 
-def _clear(o: torch.Tensor, lse: torch.Tensor) -> None:
+def _clear(o: torch.Tensor, lse: torch.Tensor, residual: torch.Tensor | None = None) -> None:
     o.zero_()
     lse.fill_(-math.inf)
+    if residual is not None:
+        residual.zero_()
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -107,8 +123,8 @@ def backward_builder(call: Call, wanted: Sequence[str]) -> Callable[[], object]:
     """Builds, on any thread, the backward that a forward call is most likely to be followed by."""
     if not (_has_queries(call) and _has_keys(call)):
         return lambda: None
-    o, lse = empty_results(call)
-    call = call._replace(tensors=call.tensors | {"o": o, "lse": lse, "d_o": o})
+    results = named(empty_results(call, for_backward=True))
+    call = call._replace(tensors=call.tensors | results | {"d_o": results["o"]})
     tensors, options, integers = _with_gradients(call, empty_gradients(call, wanted))
     return partial(_BACKWARD.launch_for, options, tensors, integers, options.backend)
 
@@ -145,17 +161,7 @@ def _with_one_hidden_key(call: Call) -> Call:
     tensors, (most_queries, *_) = call.tensors, call.integers
     q, starts = tensors["q"], tensors.get("cu_seqlens_q")
     batch = len(q) if starts is None else len(starts) - 1
-    of_queries = (
-        "q",
-        "sinks",
-        "seqlens_q",
-        "cu_seqlens_q",
-        "o",
-        "lse",
-        "d_o",
-        "d_lse",
-        "descale_q",
-    )
+    of_queries = (*_OF_QUERIES, *SAVED_RESULTS, "sinks", "seqlens_q", "cu_seqlens_q", "descale_q")
     kept = {name: tensors[name] for name in of_queries if name in tensors}
     kept |= {name: q.new_zeros((batch, 1, 1, tensors[name].shape[3])) for name in "kv"}
     kept["seqlens_kv"] = q.new_zeros(batch, dtype=torch.int32)

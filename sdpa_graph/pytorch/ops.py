@@ -1,10 +1,18 @@
 """The custom ops and their autograd. Plain eager calls skip the dispatcher to save time."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from sdpa_graph.backends.torch_private import (
+    any_requires_grad,
+    has_dispatch_mode,
+    has_func_transform,
+    has_function_mode,
+    has_jit_trace,
+)
 from sdpa_graph.pytorch import launches
 from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
 from sdpa_graph.pytorch.call import (
@@ -14,6 +22,7 @@ from sdpa_graph.pytorch.call import (
     Tensors,
     gradient_name,
 )
+from sdpa_graph.pytorch.launches import Outputs
 
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
@@ -27,10 +36,10 @@ def is_intercepted() -> bool:
     """Whether a compiler, a tracer or a mode is watching torch's ops."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        or has_dispatch_mode()
+        or has_function_mode()
+        or has_func_transform()
+        or has_jit_trace()
     )
 
 
@@ -44,25 +53,29 @@ def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
     return tensor.is_meta
 
 
-def attend(call: Call, run: Callable[[Call], Results] = launches.forward) -> Results:
-    """O and the log-sum-exp, recorded for autograd. `run` computes them where no op is needed."""
+def attend(call: Call) -> Results:
+    """O and the log-sum-exp, recorded for autograd."""
     tensors = call.tensors.values()
     if needs_dispatcher(tensors):
         refuse_transforms(tensors)
-        return attention_op(*op_arguments(call))  # type: ignore[no-any-return]
-    return record(run, call, *tensors) if is_recorded(tensors) else run(call)
+        o, lse, _ = attention_op(*op_arguments(call))
+    elif is_recorded(tensors):
+        o, lse = record(partial(launches.forward, call, for_backward=True), call, *tensors)
+    else:
+        o, lse = launches.forward(call)
+    return o, lse
 
 
 def is_recorded(tensors: Collection[torch.Tensor]) -> bool:
     refuse_transforms(tensors)
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
 
 
 def forward(call: Call) -> Tensors:
-    """Returns "o" and "lse". Call it where autograd does not record."""
-    is_direct = not needs_dispatcher(call.tensors.values())
-    o, lse = launches.forward(call) if is_direct else attention_op(*op_arguments(call))
-    return {"o": o, "lse": lse}
+    """Returns the SAVED_RESULTS. Call it where autograd does not record."""
+    if needs_dispatcher(call.tensors.values()):
+        return launches.named(attention_op(*op_arguments(call)))
+    return launches.named(launches.forward(call, for_backward=True))
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -81,16 +94,17 @@ def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *optio
     return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
 
 
+# A program that was traced without gradients may be run with them, so it always saves everything.
 @torch.library.custom_op(
-    "sdpa_graph::attention", mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor)"
+    "sdpa_graph::attention", mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
-def attention_op(*arguments: Any) -> Results:
-    return launches.forward(as_call(*arguments))
+def attention_op(*arguments: Any) -> Outputs:
+    return launches.forward(as_call(*arguments), for_backward=True)
 
 
 @attention_op.register_fake
-def _(*arguments: Any) -> Results:
-    return launches.empty_results(as_call(*arguments))
+def _(*arguments: Any) -> Outputs:
+    return launches.empty_results(as_call(*arguments), for_backward=True)
 
 
 @torch.library.custom_op(
@@ -107,13 +121,14 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(launches.empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
-def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    save(ctx, as_call(*inputs), {"o": output[0], "lse": output[1]})
+def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    ctx.mark_non_differentiable(output[2])
+    save(ctx, as_call(*inputs), launches.named(output))
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
     needs, *others = ctx.needs_input_grad
-    return gradients(ctx, backward, needs, *incoming), *[None] * len(others)
+    return gradients(ctx, backward, needs, *incoming[:2]), *[None] * len(others)
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
@@ -122,10 +137,10 @@ attention_op.register_autograd(_op_gradients, setup_context=_save_op)
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, run: Callable[[Call], Results], call: Call, *_tensors: torch.Tensor
+        ctx: Any, run: Callable[[], Outputs], call: Call, *_tensors: torch.Tensor
     ) -> Results:
-        o, lse = run(call)
-        save(ctx, call, {"o": o, "lse": lse})
+        o, lse, residual = run()
+        save(ctx, call, {"o": o, "lse": lse, "lse_residual": residual})
         return o, lse
 
     @staticmethod

@@ -7,14 +7,18 @@ and they take longer than the launch.
 import inspect
 import threading
 from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from sdpa_graph.backends.torch_private import has_autocast
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import foresight, launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
-from sdpa_graph.pytorch.call import Call, Options, Results, captured_name
+from sdpa_graph.pytorch.call import Call, Options, captured_name
+from sdpa_graph.pytorch.launches import Outputs, RepeatedForward
 from sdpa_graph.pytorch.ops import PLAIN_TENSORS
 from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
 
@@ -38,20 +42,34 @@ class _Shortcut(NamedTuple):
     sources: dict[str, int]  # each one's place among the caller's tensors, which a seed follows
     options: Options
     integers: tuple[int, ...]
-    forward: launches.RepeatedForward  # whose results have the caller's shapes
     has_views: bool  # which autograd must see
 
 
-class _Repeat(NamedTuple):
-    forward: launches.RepeatedForward
+@dataclass(slots=True)
+class _Repeat:
+    """A call that autograd records has another kernel, so each launch waits until it is needed."""
+
     shortcut: _Shortcut | None
+    # For a shortcut that is not recorded. Its results have the caller's shapes.
+    direct: RepeatedForward | None = None
+    forwards: dict[bool, RepeatedForward] = field(default_factory=dict)
+
+    def run(self, call: Call, addresses: list[int], for_backward: bool) -> Outputs:
+        if (forward := self.forwards.get(for_backward)) is not None:
+            return forward(addresses)
+        results = launches.forward(call, for_backward)
+        self.forwards[for_backward] = launches.repeated_forward(call, results, results)
+        return results
+
+    def record(self, call: Call, addresses: list[int]) -> Outputs:
+        return ops.record(partial(self.run, call, addresses, True), call, *call.tensors.values())
 
 
 _repeats: dict[Hashable, _Repeat] = {}
 _adding = threading.Lock()
 
 
-def attend(arguments: tuple[Any, ...]) -> Results:
+def attend(arguments: tuple[Any, ...]) -> Outputs:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
     inputs, traced = arguments, None
     score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
@@ -60,7 +78,7 @@ def attend(arguments: tuple[Any, ...]) -> Results:
         arguments = (*arguments[:_SCORE_MOD], None, None, *arguments[_MASK_MOD + 1 :])
         inputs = (*arguments, *traced.tensors, traced.program, *traced.integers)
 
-    facts: list[Any] = [torch._C._is_any_autocast_enabled() and _autocast_types()]
+    facts: list[Any] = [has_autocast() and _autocast_types()]
     tensors, addresses = [], []
     try:
         for x in inputs:
@@ -78,28 +96,33 @@ def attend(arguments: tuple[Any, ...]) -> Results:
         key = repeat = None
 
     if repeat is not None and repeat.shortcut is not None:
-        sources, options, integers, forward, has_views = repeat.shortcut
+        sources, options, integers, has_views = repeat.shortcut
         is_recorded = ops.is_recorded(tensors)
-        if not (is_recorded and has_views):
+        direct = None if is_recorded else repeat.direct
+        if direct is not None or (is_recorded and not has_views):
             if options.dropout_p:
                 tensors.append(draw_seed(tensors[0].device))
                 addresses.append(tensors[-1].data_ptr())
             located = [addresses[at] for at in sources.values()]
-            if not is_recorded:
-                return forward(located)
+            if direct is not None:
+                return direct(located)
             call = Call({name: tensors[at] for name, at in sources.items()}, options, integers)
-            return ops.record(lambda _: forward(located), call, *call.tensors.values())
+            return repeat.record(call, located)
 
     call, form = prepare(*arguments)
     if traced is not None:
         call = with_mods(call, traced)
-    if repeat is not None:
-        located, forward = [x.data_ptr() for x in call.tensors.values()], repeat.forward
-        return form.restore(*ops.attend(call, lambda _: forward(located)))
-    results = foresight.attend(call)
-    if key is not None and not ops.needs_dispatcher(call.tensors.values()):
-        _remember(key, inputs, call, form, results)
-    return form.restore(*results)
+    is_recorded = ops.is_recorded(call.tensors.values())
+    if repeat is None:
+        results: Outputs = foresight.attend(call)
+        repeat = None if key is None else _remembered(key, inputs, call, form)
+    else:
+        located = [x.data_ptr() for x in call.tensors.values()]
+        results = repeat.record(call, located) if is_recorded else repeat.run(call, located, False)
+    returned = form.restore(*results)
+    if repeat is not None and repeat.shortcut is not None and not is_recorded:
+        repeat.direct = launches.repeated_forward(call, results, returned)
+    return returned
 
 
 def _autocast_types() -> tuple[object, ...]:
@@ -108,22 +131,20 @@ def _autocast_types() -> tuple[object, ...]:
     )
 
 
-def _remember(
-    key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form, results: Results
-) -> None:
+def _remembered(key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form) -> _Repeat | None:
     if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TENSORS for x in inputs):
-        return  # the key holds such a tensor itself, and not its layout
-    if (forward := launches.repeated_forward(call, results, results)) is not None:
-        repeat = _Repeat(forward, _shortcut(inputs, call, form, results))
-        with _adding:
-            if len(_repeats) >= _MAX_REPEATS:
-                del _repeats[next(iter(_repeats))]
-            _repeats[key] = repeat
+        return None  # the key holds such a tensor itself, and not its layout
+    if ops.needs_dispatcher(call.tensors.values()) or not launches.is_repeatable(call):
+        return None
+    repeat = _Repeat(_shortcut(inputs, call, form) if form.has_features else None)
+    with _adding:
+        if len(_repeats) >= _MAX_REPEATS:
+            del _repeats[next(iter(_repeats))]
+        _repeats[key] = repeat
+    return repeat
 
 
-def _shortcut(
-    inputs: tuple[Any, ...], call: Call, form: Form, results: Results
-) -> _Shortcut | None:
+def _shortcut(inputs: tuple[Any, ...], call: Call, form: Form) -> _Shortcut | None:
     captured = range(len(inputs) - len(_PARAMETERS))
     places = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
     if inputs[places["cu_seqlens_kv"]] is None:
@@ -138,7 +159,4 @@ def _shortcut(
             has_views |= x is not inputs[places[name]]
         else:  # a cast or a copy
             return None
-    forward = launches.repeated_forward(call, results, form.restore(*results))
-    if forward is None or not form.has_features:
-        return None
-    return _Shortcut(sources, call.options, call.integers, forward, has_views)
+    return _Shortcut(sources, call.options, call.integers, has_views)

@@ -22,6 +22,10 @@ def padding(g):
     return {"use_padding_mask": True, "seq_len_q": lengths, "seq_len_kv": lengths}
 
 
+def residual(g):
+    return {"stats_residual": floats(g, 2, 4, 16, 1)}
+
+
 def finished(method, options):
     graph, arguments = attention_inputs(method)
     getattr(graph, method)(**arguments | options(graph))[0].set_output(True)
@@ -66,6 +70,14 @@ def test_options_of_both_directions(method, options, message):
         ("sdpa", lambda g: {"kv_splits": 0}, "kv_splits is 0"),
         ("sdpa", lambda g: {"generate_stats": False, "stats_use_log2": True}, "no effect"),
         ("sdpa", lambda g: {"score_max": floats(g, 2, 4, 1, 1)}, "the inputs give"),
+        ("sdpa", lambda g: residual(g) | {"generate_stats": False}, "without Stats"),
+        ("sdpa", lambda g: residual(g) | {"stats_use_log2": True}, "both given"),
+        ("sdpa_backward", lambda g: {"stats_residual": floats(g, 2, 4, 1, 1)}, "residual has dim"),
+        (
+            "sdpa_backward",
+            lambda g: residual(g) | {"stats": g.tensor((2, 4, 16, 1), data_type=data_type.HALF)},
+            "but Stats are HALF",
+        ),
         ("sdpa_backward", lambda g: {"dSink_token": floats(g, 1, 4, 1, 1)}, "without sink_token"),
         ("sdpa_backward", lambda g: {"dBias": floats(g, 2, 2, 16, 16)}, "dBias has dim"),
         (

@@ -96,6 +96,8 @@ def accumulate(
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
             s = warpgroup_mma_wait(1, deps=[s_token])
+        if EDGE:  # registers have no room for a second vector until it is used
+            rows = rows[:1] + row_vectors(copied, slot, SCORES, K)[1:]
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
         rows = row_vectors(copied, slot, SCORES, K)
         if K.early_dv:
