@@ -183,6 +183,7 @@ class Execution(LifeCycle):
                 executable = self._fitting(plan, overrides, substitutes, device, size)
             if executable.workspace_bytes:
                 _check_workspace(start, home, device)
+                signature.keep_apart(addresses, start, executable.workspace_bytes)
         executable.run(addresses, start, self._stream(handle, device))
 
     def _fitting(

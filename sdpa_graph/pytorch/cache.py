@@ -8,6 +8,7 @@ import torch
 
 from sdpa_graph.backends.devices import CPU
 from sdpa_graph.backends.torch_interop import Allocator, allocator, made_current, new_workspace
+from sdpa_graph.backends.torch_private import current_raw_stream
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch.declarations import Declarations, Layout
 from sdpa_graph.pytorch.planning import Launch, Planner, Settings
@@ -80,7 +81,7 @@ def run(launch: Launch, addresses: Sequence[int], device: int, allocate: Allocat
     executable.run(
         dict(zip(positions, addresses, strict=False)),
         0 if workspace is None else workspace.data_ptr(),
-        0 if device == CPU else torch._C._cuda_getCurrentRawStream(device),
+        0 if device == CPU else current_raw_stream(device),
     )
 
 

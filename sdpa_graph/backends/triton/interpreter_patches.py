@@ -5,7 +5,7 @@ in an FMA. Everything here rests on Triton's private names, and is undone on the
 """
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -25,7 +25,6 @@ _NARROW_TYPES = {
 _shipped_cast = InterpreterBuilder.cast_impl
 _shipped_dot = InterpreterBuilder.create_dot
 _shipped_binary = InterpreterBuilder.binary_op
-_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def _widened(handle: Any) -> Any:
@@ -63,9 +62,10 @@ def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 def _call(function: Any, *args: object, **kwargs: object) -> Any:
-    if function.fn not in _rewritten:
-        _rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
-    return _rewritten[function.fn](*args, **kwargs)
+    # Kept on the function, since Triton's own table would keep every hook for good.
+    if "_rewritten" not in vars(function):
+        function._rewritten = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+    return function._rewritten(*args, **kwargs)
 
 
 def _bind(function: Any, instance: object, _: object = None) -> Any:
