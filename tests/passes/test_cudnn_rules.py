@@ -182,6 +182,7 @@ ONLY_NATIVE = [
     ((F, B), "descale_k", {"descale_k": SCALAR}),
     ((F, B), "descale_v", {"descale_v": SCALAR}),
     ((B, F8, B8), "block_mask", BLOCKS),
+    (ALL, "stats_residual", {"stats_residual": tensor(BATCH, 4, 128, 1)}),
     ((B, B8), "dStats", {"dStats": tensor(BATCH, 4, 128, 1)}),
     *(
         (

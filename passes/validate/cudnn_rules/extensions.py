@@ -14,7 +14,7 @@ from sdpa_graph.passes.validate.node_view import NodeView
 _OPERANDS = ("q", "k", "v", "dO")
 
 _OPTIONS = (
-    (ALL, ("mask_mod", "attn_mask", "alibi_slopes")),
+    (ALL, ("mask_mod", "attn_mask", "alibi_slopes", "stats_residual")),
     (F + F8, ("kv_splits", "kv_split_size")),
     (F + B, ("descale_k", "descale_v")),
     (B + F8 + B8, ("block_mask",)),

@@ -96,8 +96,8 @@ def accumulate(
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
             s = warpgroup_mma_wait(1, deps=[s_token])
-        if EDGE:  # registers have no room for a second vector until it is used
-            rows = rows[:1] + row_vectors(copied, slot, SCORES, K)[1:]
+        if EDGE and K.row_vectors > 2:  # registers have no room to hold these ahead
+            rows = row_vectors(copied, slot, SCORES, K)
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
         rows = row_vectors(copied, slot, SCORES, K)
         if K.early_dv:
