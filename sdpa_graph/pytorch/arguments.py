@@ -5,23 +5,21 @@ from typing import Any
 
 import torch
 
-from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch import shapes, tracing
+from sdpa_graph.pytorch import options, shapes, tracing
 from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
 from sdpa_graph.pytorch.checks import (
     FLOATS,
     check_backend,
-    check_flag,
     check_tensor,
-    checked_count,
-    checked_number,
+    checked_flag,
     is_causal_bias,
-    wrong_shape,
 )
-from sdpa_graph.pytorch.sequences import Sequences
-from sdpa_graph.pytorch.shapes import Form, Operands
+from sdpa_graph.pytorch.options import Window as Window
+from sdpa_graph.pytorch.seeds import draw_seed as draw_seed
+from sdpa_graph.pytorch.sequences import Bound, Sequences, checked_scores
+from sdpa_graph.pytorch.shapes import Form, Operands, Scores
+from sdpa_graph.pytorch.symbolic import choice, possibly, presently
 
-Window = tuple[int | None, int | None]
 Mod = Callable[..., Any]
 
 _MASK_TYPES = (torch.bool, *FLOATS)
@@ -46,8 +44,8 @@ def prepare(
     seqlens_kv: torch.Tensor | None = None,
     cu_seqlens: torch.Tensor | None = None,
     cu_seqlens_kv: torch.Tensor | None = None,
-    max_seqlen: int | None = None,
-    max_seqlen_kv: int | None = None,
+    max_seqlen: Bound = None,
+    max_seqlen_kv: Bound = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
@@ -55,9 +53,9 @@ def prepare(
     backend: str = "auto",
 ) -> tuple[Call, Form]:
     """`Form.restore` gives the call's results the caller's shapes."""
-    check_flag("is_causal", is_causal)
-    check_flag("enable_gqa", enable_gqa)
-    check_flag("deterministic", deterministic)
+    is_causal = checked_flag("is_causal", is_causal)
+    enable_gqa = checked_flag("enable_gqa", enable_gqa)
+    deterministic = possibly(checked_flag("deterministic", deterministic))
     operands, device = _typed(query, key, value)
     if backend != "auto":
         check_backend(backend, device)
@@ -67,50 +65,48 @@ def prepare(
     else:
         operands, form = shapes.dense_operands(operands, enable_gqa)
     (q, k, v), form = shapes.with_features(operands, form)
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
 
     tensors: Tensors = {"q": q, "k": k, "v": v}
-    integers: tuple[int, ...] = (0, 0)
+    integers = (0, 0)
     given = seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen, max_seqlen_kv, page_table
     if _has_any(given):
-        located, batch, most_queries, most_keys = Sequences(*given).checked(q, k)
-        tensors.update(located)
-        integers, keys = (most_queries, most_keys), most_keys if is_packed or is_paged else keys
+        sequences = Sequences(*given)
+        tensors.update(sequences.tensors(q, k))
+        integers = sequences.longest(q, k, attn_mask)
+    scores = checked_scores(tensors, integers)
 
     if attn_mask is not None:
         if is_packed:
             raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
         if is_causal_bias(attn_mask):
-            is_causal, alignment = True, _alignment_of(attn_mask, alignment, queries, keys)
+            is_causal, alignment = True, _alignment_of(attn_mask, alignment, *scores[2:])
         else:
             check_tensor("attn_mask", attn_mask, _MASK_TYPES, device)
-            tensors["mask"] = shapes.four_axis_mask(attn_mask, form, (batch, heads, queries, keys))
+            tensors["mask"] = shapes.four_axis_mask(attn_mask, form, scores)
     if sinks is not None:
-        tensors["sinks"] = _per_head("sinks", sinks, batch, heads, device)
+        tensors["sinks"] = _per_head("sinks", sinks, scores, device)
     if isinstance(alibi, torch.Tensor):
-        tensors["slopes"] = _per_head("alibi", alibi, batch, heads, device)
-    elif alibi is not False and alibi is not True:
-        raise wrong_type("alibi", "True, False or a tensor of slopes", alibi)
-    if type(dropout_p) is not float or dropout_p != 0:
-        dropout_p = _add_dropout(tensors, checked_number("dropout_p", dropout_p))
+        tensors["slopes"], alibi = _per_head("alibi", alibi, scores, device), True
+    else:
+        alibi = bool(checked_flag("alibi", alibi, "True, False or a tensor of slopes"))
+    if type(dropout_p) is not float or possibly(dropout_p != 0):
+        dropout_p = _add_dropout(tensors, options.checked_dropout(dropout_p))
 
-    left, right = (None, None) if window is None else _checked_window(window)
     if alignment not in _ALIGNMENTS:
         raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
-    options = Options(
+    fixed = Options(
         q.dtype,
-        None if scale is None else checked_number("scale", scale),
+        options.checked_scale(scale),
         dropout_p,
-        left,
-        0 if is_causal else right,
+        *options.checked_band(window, is_causal),
         is_paged if alignment is None else alignment == "bottom_right",
-        None if softcap is None else _checked_softcap(softcap),
-        alibi is not False,
+        options.checked_softcap(softcap),
+        alibi,
         deterministic,
         "",
         backend,
     )
-    call = Call(tensors, options, integers)
+    call = Call(tensors, fixed, integers)
     if score_mod is not None or mask_mod is not None:
         call = with_mods(call, tracing.trace(score_mod, mask_mod, device))
     return call, form
@@ -120,13 +116,8 @@ def with_mods(call: Call, mods: tracing.Mods) -> Call:
     captured = {captured_name(n): tensor for n, tensor in enumerate(mods.tensors)}
     # Dynamo 2.11 loses the result of `_replace` at a graph break.
     fields = dict(zip(Options._fields, call.options, strict=True))
-    options = Options(**{**fields, "mods": mods.program})  # type: ignore[arg-type]
-    return Call({**call.tensors, **captured}, options, (*call.integers, *mods.integers))
-
-
-def draw_seed(device: torch.device) -> torch.Tensor:
-    """From torch's generator, which checkpointing restores and CUDA graphs advance."""
-    return torch.randint(2**62, (1,), device=device)
+    fixed = Options(**{**fields, "mods": mods.program})  # type: ignore[arg-type]
+    return Call({**call.tensors, **captured}, fixed, (*call.integers, *mods.integers))
 
 
 def _has_any(arguments: tuple[object, ...]) -> bool:
@@ -159,7 +150,7 @@ def _typed(
 
 
 def _alignment_of(bias: Any, alignment: str | None, queries: int, keys: int) -> str:
-    if bias.seq_len_q != queries or bias.seq_len_kv != keys:
+    if presently(bias.seq_len_q != queries) or presently(bias.seq_len_kv != keys):
         raise ValueError(
             f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
             f"but there are {queries} and {keys}"
@@ -171,39 +162,17 @@ def _alignment_of(bias: Any, alignment: str | None, queries: int, keys: int) -> 
 
 
 def _per_head(
-    name: str, tensor: torch.Tensor, batch: int, heads: int, device: torch.device
+    name: str, tensor: torch.Tensor, scores: Scores, device: torch.device
 ) -> torch.Tensor:
     check_tensor(name, tensor, FLOATS, device)
-    shape = tensor.shape
-    if len(shape) == 1 or (len(shape) == 2 and (shape[0] == 1 or shape[0] == batch)):
-        if shape[-1] == heads:
-            return tensor
-    raise wrong_shape(name, tensor, f"must be ({heads},) or ({batch}, {heads}): one for each head")
+    shapes.check_per_head(name, tensor, scores)
+    return tensor
 
 
 def _add_dropout(tensors: Tensors, probability: float) -> float:
-    if not 0 <= probability <= 1:
-        raise ValueError(f"dropout_p is {probability}, but must be from 0 to 1")
-    if probability == 1:
-        tensors["v"] = tensors["v"] * 0
-        return 0.0
-    if probability > 0:
+    if possibly(probability == 1):
+        tensors["v"] = tensors["v"] * choice(probability == 1, 0, 1)
+    probability = options.dropout_in_graph(probability)
+    if possibly(probability > 0):
         tensors["seed"] = draw_seed(tensors["q"].device)
     return probability
-
-
-def _checked_window(window: Window) -> Window:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise wrong_type("window", "a pair (left, right)", window)
-    left, right = window
-    return (
-        None if left is None else checked_count("window's left side", left),
-        None if right is None else checked_count("window's right side", right),
-    )
-
-
-def _checked_softcap(softcap: float) -> float:
-    softcap = checked_number("softcap", softcap)
-    if softcap <= 0:
-        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
-    return softcap

@@ -1,16 +1,24 @@
-"""Checks on single arguments. Each error names the argument."""
+"""Checks on single arguments. Each error names the argument.
+
+Here and in the modules that check shapes, a mistake is raised only once it is certain. So a trace
+is tied to no size, and `settling` finds what is left when the op runs.
+"""
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import torch
 
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.passes.validate.tensors import FLOAT_MAX
+from sdpa_graph.pytorch.symbolic import certainly, possibly
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 BACKENDS = ("auto", "triton", "interpreter", "reference")
+
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 
 
 def is_dtensor(argument: object) -> bool:
@@ -45,28 +53,40 @@ def check_tensor(
 
 
 def check_flag(name: str, flag: object) -> None:
-    if flag is not True and flag is not False:
-        raise wrong_type(name, "True or False", flag)
+    if type(flag) is not bool:
+        checked_flag(name, flag)
 
 
-def checked_number(name: str, number: object) -> float:
-    if isinstance(number, np.generic):
-        number = number.item()
-    if isinstance(number, bool) or not isinstance(number, (float, int, torch.SymFloat)):
-        raise wrong_type(name, "a number", number)
-    if not -FLOAT_MAX <= number <= FLOAT_MAX:
+def checked_flag(name: str, flag: object, expected: str = "True or False") -> bool:
+    if type(flag) is not bool and not isinstance(flag := _plain(flag), (bool, torch.SymBool)):
+        raise wrong_type(name, expected, flag)
+    return flag  # type: ignore[return-value]
+
+
+def checked_number(name: str, number: Any) -> float:
+    if type(number) is not float:
+        number = _plain(number)
+        if isinstance(number, bool) or not isinstance(number, _NUMBERS):
+            raise wrong_type(name, "a number", number)
+    if not possibly(abs(number) <= FLOAT_MAX):
         raise ValueError(f"{name} is {number}, but must be finite in fp32")
-    return float(number)
+    return number * 1.0  # type: ignore[no-any-return]  # `float` would ask for a symbol's value
 
 
-def checked_count(name: str, count: object) -> int:
-    if isinstance(count, np.generic):
-        count = count.item()
-    if isinstance(count, bool) or not isinstance(count, (int, torch.SymInt)):
-        raise wrong_type(name, "an int or None", count)
-    if count < 0:
+def checked_count(name: str, count: Any) -> int:
+    if type(count) is not int:
+        count = _plain(count)
+        if isinstance(count, bool) or not isinstance(count, (int, torch.SymInt)):
+            raise wrong_type(name, "an int or None", count)
+    if certainly(count < 0):
         raise ValueError(f"{name} is {count}, but must be 0 or more, or None for no bound")
-    return count  # type: ignore[return-value]
+    return count  # type: ignore[no-any-return]
+
+
+def _plain(scalar: object) -> object:
+    """Dynamo takes NumPy's scalars for arrays with no axes."""
+    is_numpy = isinstance(scalar, (np.generic, np.ndarray)) and scalar.ndim == 0
+    return scalar.item() if is_numpy else scalar  # type: ignore[attr-defined]
 
 
 def check_backend(backend: str, device: torch.device) -> None:

@@ -9,6 +9,7 @@ from sdpa_graph.pytorch import ops, repeats
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.checks import check_flag, is_dtensor
 from sdpa_graph.pytorch.nested import attend_nested
+from sdpa_graph.pytorch.sequences import Bound, known_bound
 
 _NAMES = (*inspect.signature(prepare).parameters, "return_lse")
 
@@ -32,8 +33,8 @@ def attention(
     seqlens_kv: torch.Tensor | None = None,
     cu_seqlens: torch.Tensor | None = None,
     cu_seqlens_kv: torch.Tensor | None = None,
-    max_seqlen: int | None = None,
-    max_seqlen_kv: int | None = None,
+    max_seqlen: int | torch.Tensor | None = None,
+    max_seqlen_kv: int | torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
@@ -53,7 +54,8 @@ def attention(
         seqlens_q, seqlens_kv: How many rows of each sequence are live, as (batch,).
         cu_seqlens, cu_seqlens_kv: Where each packed sequence starts, and the last one ends. The
             operands are then (tokens, heads, features) or (1, heads, tokens, features).
-        max_seqlen, max_seqlen_kv: Bounds on the lengths of packed or paged sequences.
+        max_seqlen, max_seqlen_kv: Bounds on the lengths of packed or paged sequences, as ints or
+            as tensors with no axes.
         page_table: (batch, pages a sequence). `key` and `value` are then
             (pages, heads, page size, features).
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
@@ -64,6 +66,9 @@ def attention(
             on the CPU.
     """
     check_flag("return_lse", return_lse)
+    if max_seqlen is not None or max_seqlen_kv is not None:
+        max_seqlen = _read("max_seqlen", max_seqlen)
+        max_seqlen_kv = _read("max_seqlen_kv", max_seqlen_kv)
     arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
         softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen,
@@ -84,6 +89,14 @@ def attention(
     else:
         results = repeats.attend(arguments)
     return results if return_lse else results[0]
+
+
+def _read(name: str, bound: Bound) -> Bound:
+    """A repeated call is known by its tensors' layouts, so a number must not stay in one."""
+    if bound is None or type(bound) is int:
+        return bound
+    known = known_bound(name, bound)
+    return bound if known is None else known
 
 
 def _by_name(*arguments: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 
 from sdpa_graph.backends.torch_private import known_length_range, ragged_axis
 from sdpa_graph.pytorch.checks import wrong_shape
+from sdpa_graph.pytorch.symbolic import certainly
 
 _IMPLIED = (
     *("attn_mask", "page_table", "seqlens_q", "seqlens_kv"),
@@ -19,9 +20,9 @@ def attend_nested(attention: Callable[..., Any], arguments: dict[str, Any]) -> A
         if arguments[name] is not None:
             raise ValueError(f"{name} cannot go with nested tensors")
     query, key, value = (_tokens_first(name, arguments[name]) for name in ("query", "key", "value"))
-    if value.shape[:2] != key.shape[:2]:
+    if certainly(value.shape[0] != key.shape[0]) or value.shape[1] != key.shape[1]:
         raise wrong_shape("value", arguments["value"], "must share the offsets of key")
-    if key.shape[0] != query.shape[0]:
+    if certainly(key.shape[0] != query.shape[0]):
         raise wrong_shape("key", arguments["key"], f"query has {query.shape[0]} sequences")
     packed = {
         "query": query.values(),

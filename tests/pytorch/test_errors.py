@@ -1,5 +1,6 @@
 """A wrong argument of `attention` is named."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
@@ -38,7 +39,9 @@ WRONG_TYPES = [
     ({"sinks": ints(4)}, "sinks has dtype"),
     ({"seqlens_kv": [3, 4]}, "seqlens_kv must be a torch tensor"),
     (PACKED | {"cu_seqlens": zeros(3)}, "cu_seqlens has dtype"),
-    (PACKED | {"max_seqlen": ints()}, "max_seqlen must be an int"),
+    (PACKED | {"max_seqlen": zeros()}, "max_seqlen has dtype torch.float32"),
+    (PACKED | {"max_seqlen": np.True_}, "max_seqlen must be an int or None, not True"),
+    ({"is_causal": np.int64(1)}, "is_causal must be True or False, not 1"),
     (PAGED | {"page_table": zeros(2, 3)}, "page_table has dtype"),
 ]
 WRONG_VALUES = [
@@ -72,6 +75,9 @@ WRONG_VALUES = [
     ({"cu_seqlens": ints(3)}, "query has shape .* with cu_seqlens"),
     (PACKED | {"value": zeros(1, 4, 9, 8)}, "value has shape .* with cu_seqlens"),
     (PACKED | {"cu_seqlens": ints(1, 3)}, "cu_seqlens has shape"),
+    (PACKED | {"max_seqlen": ints(1)}, "max_seqlen has shape .* a tensor with no axes"),
+    (PACKED | {"max_seqlen_kv": ints() - 1}, "max_seqlen_kv is -1"),
+    ({"max_seqlen": ints()}, "max_seqlen is given without cu_seqlens"),
     (PACKED | {"cu_seqlens_kv": ints(4)}, "cu_seqlens_kv has shape"),
     (PACKED | {"query": zeros(6, 4, 8)}, "pass cu_seqlens_kv"),
     (PACKED | {"attn_mask": zeros(9, 9)}, "attn_mask cannot go with cu_seqlens"),

@@ -1,0 +1,57 @@
+"""Checks the numbers among a call's options. Any of them may be a symbol."""
+
+from sdpa_graph.frontend.arguments import wrong_type
+from sdpa_graph.pytorch.checks import checked_count, checked_number
+from sdpa_graph.pytorch.symbolic import certainly, choice, minimum, possibly
+
+Window = tuple[int | None, int | None]
+
+# No sequence is this long. A symbol cannot be None, so this stands for it until the op runs.
+_UNBOUNDED = 2**31 - 1
+
+
+def checked_band(window: Window | None, is_causal: bool) -> Window:
+    left = right = None
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise wrong_type("window", "a pair (left, right)", window)
+        left, right = (
+            _side("window's left side", window[0]),
+            _side("window's right side", window[1]),
+        )
+    if not possibly(is_causal):
+        return left, right
+    limit = choice(is_causal, 0, _UNBOUNDED)
+    return left, limit if right is None else minimum(right, limit)
+
+
+def _side(name: str, keys: int | None) -> int | None:
+    if keys is None:
+        return None
+    keys = checked_count(name, keys)
+    return None if certainly(keys >= _UNBOUNDED) else keys
+
+
+def checked_scale(scale: float | None) -> float | None:
+    return None if scale is None else checked_number("scale", scale)
+
+
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is None:
+        return None
+    softcap = checked_number("softcap", softcap)
+    if certainly(softcap <= 0):
+        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
+    return softcap
+
+
+def checked_dropout(probability: float) -> float:
+    probability = checked_number("dropout_p", probability)
+    if certainly(probability < 0) or certainly(probability > 1):
+        raise ValueError(f"dropout_p is {probability}, but must be from 0 to 1")
+    return probability
+
+
+def dropout_in_graph(probability: float) -> float:
+    """A graph cannot drop everything, so for that `prepare` makes the values 0."""
+    return 0.0 if certainly(probability == 1) else probability
