@@ -1,27 +1,31 @@
 """Interval analysis of a mask: which part of an axis a tile must visit, and which needs no mask."""
 
-from dataclasses import dataclass
-from functools import cache, reduce
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
-from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
+from sdpa_graph.nodes.dtypes import FLOAT, INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     TRUE,
     ZERO,
-    Constant,
     Pointwise,
     Value,
     all_of,
     cast,
     ceil_div,
+    constant,
     maximum,
     minimum,
     substitute,
     where,
 )
-from sdpa_graph.passes.simplify.groups import group_size, in_groups
-from sdpa_graph.passes.simplify.identities import conjuncts, simplify, terms
+from sdpa_graph.passes.schedule.linear_forms import LinearForms
+from sdpa_graph.passes.simplify.float_sums import FloatSums
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify
+from sdpa_graph.passes.simplify.limits import of_type
 
 # The lowest and the highest index of the tile that a program owns.
 FIRST, LAST = Slot("first", INT32, ()), Slot("last", INT32, ())
@@ -46,69 +50,68 @@ class Bounds:
     ends_reached: frozenset[str] = frozenset({"start", "stop"})
 
 
-@dataclass(frozen=True)
-class _Linear:
-    """`along * x + across * y + rest`, where x is the axis of the loop and y that of the tile."""
-
-    along: int
-    across: int
-    rest: Value
-
-    def plus(self, other: "_Linear") -> "_Linear":
-        return _Linear(self.along + other.along, self.across + other.across, self.rest + other.rest)
-
-    def times(self, factor: int) -> "_Linear":
-        return _Linear(self.along * factor, self.across * factor, self.rest * factor)
-
-
 class _Solver:
     """When unsure, it answers that everything is visited and masked: slower, never wrong."""
 
-    def __init__(self, along: Axis, across: Axis | None) -> None:
-        self._along = along
-        self._across = across
+    def __init__(self, along: Axis, across: Axis | None, is_for_row: bool = False) -> None:
+        self._along, self._is_for_row = along, is_for_row
         self._whole = Span(ZERO, along.extent)
         self._unknown = Bounds(self._whole, Span(ZERO, ZERO), is_tight=False)
-        # Conditions share their parts, and each is worked out once.
-        self.solve = cache(self._solve)
-        self._linear = cache(self._linear_form)
+        self._forms, self._float_sums = LinearForms(along, across, is_for_row), FloatSums()
+        self._solved = unrolled(self._solve)
 
-    def _solve(self, condition: Value, holds: bool = True) -> Bounds:
-        if is_per_head(condition):
+    def solve(self, condition: Value) -> Bounds:
+        return self._solved(condition, True)
+
+    def _solve(self, condition: Value, holds: bool) -> Recursion[Bounds]:
+        if self._forms.is_fixed(condition):
             span = self._all_or_nothing(condition if holds else ~condition)
             return Bounds(span, span)
         if not isinstance(condition, Pointwise):
             return self._unknown
         match condition.op, condition.args:
             case Op.NOT, (negated,):
-                return self.solve(negated, not holds)
-            case Op.AND | Op.OR, _:
+                return (yield negated, not holds)
+            case Op.AND | Op.OR, (left, right):
                 both = (condition.op is Op.AND) == holds
-                parts = [self.solve(part, holds) for part in terms(condition, condition.op)]
-                return reduce(_intersection if both else _union, parts)
+                first, second = (yield left, holds), (yield right, holds)
+                return _intersection(first, second) if both else _union(first, second)
+            case op, (left, _) if op.rule is TypeRule.COMPARISON and left.dtype is FLOAT:
+                match self._float_sums.compared(condition):
+                    case (of_integers, guard) if is_per_head(guard):
+                        return self._provided(guard, (yield of_integers, holds))
             case Op.EQ | Op.NE, (left, right) if left.dtype in INTEGERS:
-                is_equal = (left <= right) & (right <= left)
-                return self.solve(is_equal, holds == (condition.op is Op.EQ))
+                return (yield (left <= right) & (right <= left), holds == (condition.op is Op.EQ))
             case Op.LT | Op.LE, (left, right) if left.dtype in INTEGERS:
                 low, high = (left, right) if holds else (right, left)
-                is_strict = (condition.op is Op.LT) == holds
-                return self._not_negative(high - low - int(is_strict))
+                return self._ordered(low, high, int((condition.op is Op.LT) == holds))
         return self._unknown
 
     def _all_or_nothing(self, condition: Value) -> Span:
         return Span(ZERO, where(condition, self._along.extent, 0))
 
-    def _not_negative(self, value: Value) -> Bounds:
-        group = 1
-        if self._across is not None:
-            group = group_size(value, self._across) or 1
-            value = substitute(value, in_groups(value, self._across, group, self._across))
-        gap = self._linear(value)
+    def _provided(self, guard: Value, bounds: Bounds) -> Bounds:
+        """Where the guard fails at run time, every tile is visited and masked."""
+        if guard is TRUE:
+            return bounds
+        some, every, extent = bounds.some, bounds.every, self._along.extent
+        start = ZERO if some.start is ZERO else where(guard, some.start, 0)
+        stop = extent if some.stop is extent else where(guard, some.stop, extent)
+        every = Span(every.start, where(guard, every.stop, 0))
+        return replace(bounds, some=Span(start, stop), every=every)
+
+    def _ordered(self, low: Value, high: Value, least_gap: int) -> Bounds:
+        gap = self._forms.gap(low, high)
         if gap is None or abs(gap.along) > 1:
             return self._unknown
+        if self._is_for_row and gap.guard is not TRUE:
+            run = self._wrapping_run(low, high, least_gap)
+            return self._unknown if run is None else Bounds(run, run)
 
         def span(y: Value) -> Span:
-            rest = gap.rest + cast(y // group, INT64) * gap.across
+            rest = gap.rest - least_gap
+            if gap.across:
+                rest += cast(y // gap.group, INT64) * gap.across
             if gap.along == 0:
                 return self._all_or_nothing(rest >= 0)
             edge = -rest if gap.along > 0 else rest + 1
@@ -117,29 +120,34 @@ class _Solver:
 
         most, least = (LAST, FIRST) if gap.across > 0 else (FIRST, LAST)
         ends = {1: {"stop"}, 0: {"start", "stop"}, -1: {"start"}}[gap.along]
-        return Bounds(span(most), span(least), ends_reached=frozenset(ends))
+        bounds = Bounds(span(most), span(least), ends_reached=frozenset(ends))
+        return self._provided(gap.guard, bounds)
 
-    def _linear_form(self, value: Value) -> _Linear | None:
-        if value is self._along or value is self._across:
-            is_along = value is self._along
-            return _Linear(int(is_along), int(not is_along), cast(ZERO, INT64))
-        if is_per_head(value):
-            return _Linear(0, 0, cast(value, INT64))
-        if not isinstance(value, Pointwise):
+    def _wrapping_run(self, low: Value, high: Value, least_gap: int) -> Span | None:
+        """A row's exact span, if one side may wrap and the other is a number of modest size.
+
+        The outcome changes where the first passes the second, and where it wraps. Those places are
+        too far apart for both to lie on the axis.
+        """
+        is_above = self._along in high.axes
+        moving, fixed = (high, low) if is_above else (low, high)
+        form, limits = self._forms.of(moving), self._forms.limits
+        lowest, extent = of_type(moving.dtype).low, self._along.extent
+        if form is None or form.guard is not TRUE or not self._forms.is_fixed(fixed):
             return None
-        match value.op, value.args:
-            case Op.CAST, (x,) if x.dtype is INT32:
-                return self._linear(x)
-            case Op.NEG, (x,):
-                return self._linear(x * -1)
-            case (Op.MUL, (x, Constant(number=n))) | (Op.MUL, (Constant(number=n), x)):
-                linear = self._linear(x)
-                return linear.times(int(n)) if linear else None
-            case Op.ADD | Op.SUB, (x, y):
-                left, right = self._linear(x), self._linear(y)
-                if left and right:
-                    return left.plus(right if value.op is Op.ADD else right.times(-1))
-        return None
+        if max(limits(fixed).magnitude, limits(self._along).high) >= -lowest // 2:
+            return None
+
+        def place_of(number: Value) -> Value:
+            """The first index at which `moving` has crossed between `number - 1` and `number`."""
+            x = number - form.rest if form.along > 0 else form.rest - number + 1
+            return cast(where(x < 0, extent, minimum(x, extent)), INT32)
+
+        threshold = fixed + (least_gap if is_above else 1 - least_gap)
+        passes, wraps = place_of(threshold), place_of(constant(lowest, moving.dtype))
+        start, stop = (passes, wraps) if is_above == (form.along > 0) else (wraps, passes)
+        holds_at_first = form.rest >= threshold if is_above else form.rest < threshold
+        return _either(holds_at_first, Span(ZERO, stop), Span(start, extent))
 
 
 def _intersection(a: Bounds, b: Bounds) -> Bounds:
@@ -164,9 +172,10 @@ def _union(a: Bounds, b: Bounds) -> Bounds:
     return Bounds(some, every, a.is_tight and b.is_tight and bool(ends), ends)
 
 
-def is_solvable(condition: Value, along: Axis, across: Axis) -> bool:
-    """Whether one range of `along` describes the condition for each tile of `across`."""
-    return _Solver(along, across).solve(condition).is_tight
+def unsolvable(conditions: Iterable[Value], along: Axis, across: Axis) -> list[Value]:
+    """Those that no single range of `along` describes for each tile of `across`."""
+    solver = _Solver(along, across)
+    return [condition for condition in conditions if not solver.solve(condition).is_tight]
 
 
 def loop_bounds(keep: Value, along: Axis, across: Axis) -> tuple[Value, Value, Value, Value]:
@@ -188,13 +197,16 @@ class Tiles:
     # Such a kernel reads a masked tile even when it has none to visit, and is sent to place 0.
     always_reads: bool = False
 
+    @cached_property
+    def in_elements(self) -> tuple[Value, Value, Value, Value]:
+        return loop_bounds(self.keep, self.along, self.across)
+
     def bounds(self, may_skip_masks: Value = TRUE) -> tuple[Value, Value, Value, Value]:
         """`loop_bounds`, in tiles."""
         last = FIRST + (self.own - 1)
         if self.across.in_range not in conjuncts(self.keep):  # nothing is kept of the overhang
             last = minimum(last, self.across.extent - 1)
-        bounds = loop_bounds(self.keep, self.along, self.across)
-        start, low, high, stop = (substitute(bound, {LAST: last}) for bound in bounds)
+        start, low, high, stop = (substitute(x, {LAST: last}) for x in self.in_elements)
         high = where(may_skip_masks, high, 0)
         has_work = stop > start
         start = where(has_work, start // self.step, 0) if self.always_reads else start // self.step
@@ -205,19 +217,15 @@ class Tiles:
 
 def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:
     """`keep`, with all the conditions that bound `along` merged into two comparisons an element."""
-    solver = _Solver(along, across)
-
-    def for_one_row(span: Span) -> tuple[Value, Value]:
-        start, stop = (simplify(x, {FIRST: across, LAST: across}) for x in (span.start, span.stop))
-        return start, stop
-
-    def is_interval(condition: Value) -> bool:
+    solver, runs, others = _Solver(along, across, is_for_row=True), [], []
+    for condition in conjuncts(keep):
         bounds = solver.solve(condition)
-        return for_one_row(bounds.some) == for_one_row(bounds.every)
-
-    intervals = [condition for condition in conjuncts(keep) if is_interval(condition)]
-    others = [condition for condition in conjuncts(keep) if condition not in intervals]
-    start, stop = for_one_row(solver.solve(all_of(intervals)).some)
+        if bounds.some == bounds.every:
+            runs.append(bounds)
+        else:
+            others.append(condition)
+    run = reduce(_intersection, runs).some if runs else Span(ZERO, along.extent)
+    start, stop = simplify(run.start), simplify(run.stop)
     return all_of([TRUE if start is ZERO else along >= start, along < stop, *others])
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, all_of, where
-from sdpa_graph.passes.schedule.bounds import is_solvable
+from sdpa_graph.passes.schedule.bounds import unsolvable
 from sdpa_graph.passes.schedule.forward_loop import mask_conditions
 from sdpa_graph.passes.schedule.head_packing import packable_heads
 from sdpa_graph.passes.schedule.split_kv import Shares
@@ -25,8 +25,7 @@ def has_few_queries(region: ForwardRegion, wide: Shares, target: Target) -> bool
 
 
 def _unsolved(region: ForwardRegion) -> list[Value]:
-    i, j = region.domain.i, region.domain.j
-    return [each for each in mask_conditions(region) if not is_solvable(each, j, i)]
+    return unsolvable(mask_conditions(region), region.domain.j, region.domain.i)
 
 
 def is_block_sparse(region: ForwardRegion, block_j: int) -> bool:

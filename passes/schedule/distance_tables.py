@@ -30,13 +30,19 @@ class DistanceTables:
     def rewritten(self, root: Value) -> Value:
         i, j = self._domain.i, self._domain.j
         by_distance = constant_on_diagonals(root, i, j)
+        looked_up: set[Value] = set()
+        masked: set[Value] = set()
+        for value in walk([root]):
+            is_lookup = isinstance(value, Load) and i in value.axes
+            if is_lookup or not looked_up.isdisjoint(value.operands):
+                looked_up.add(value)
+            if value in self._conditions or not masked.isdisjoint(value.operands):
+                masked.add(value)
+        candidates = (by_distance & looked_up) - masked
 
         def is_wanted(value: Value) -> bool:
-            if value not in by_distance or not value.dtype.is_float or i not in value.axes:
-                return False
-            parts = walk([value])
-            is_looked_up = any(isinstance(x, Load) and i in x.axes for x in parts)
-            return is_looked_up and self._conditions.isdisjoint(parts) and i.size > FEW_QUERIES
+            is_candidate = value in candidates and value.dtype.is_float and i in value.axes
+            return is_candidate and i.size > FEW_QUERIES
 
         return extract(root, is_wanted, self._entry)
 

@@ -87,13 +87,9 @@ class ForwardLoop:
         edge = where(mask, score, -INFINITY)
         hooks.add("score", "u b h i j s", edge, interior=score, inside=[j])
         edge = weight if softmax and softmax.only_drops(weight) else where(mask, weight, 0.0)
-        hooks.add(
-            "weight",
-            "u b h i j s dp e",
-            with_selections(edge),
-            interior=with_selections(weight),
-            inside=[j],
-        )
+        if softmax:
+            edge, weight = with_selections(edge), with_selections(weight)
+        hooks.add("weight", "u b h i j s dp e", edge, interior=weight, inside=[j])
         return {
             "has_softmax": softmax is not None,
             "has_plain_scores": factor is not None,

@@ -1,10 +1,15 @@
-"""Finds the mask in a tile expression: the conditions without which it is -inf, or zero."""
+"""Finds the mask in a tile expression: the conditions without which it is -inf, or zero.
 
-from collections.abc import Sequence
-from functools import cache
+What a mask hides stays hidden, even beside an infinity or NaN: padding may hold either.
+"""
 
-from sdpa_graph.nodes.elements import Axis, Slot
+import operator
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     FALSE,
     INFINITY,
@@ -17,20 +22,20 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.simplify.identities import conjuncts, simplify
+from sdpa_graph.passes.simplify.factors import has_slot
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify, simplify_last
 
 Conditions = tuple[Value, ...]
 
 
 def visible(score: Value) -> Conditions:
     """Where any of these is false, `score` is -inf."""
-    return _conditions(score, -INFINITY)
+    return _conditions([score], -INFINITY)
 
 
 def support(weights: Sequence[Value]) -> Conditions:
     """Where any of these is false, every weight is zero."""
-    first, *others = (_conditions(weight, 0.0) for weight in weights)
-    return tuple(condition for condition in first if all(condition in other for other in others))
+    return _conditions(weights, 0.0)
 
 
 def assuming(value: Value, conditions: Conditions, i: Axis, j: Axis) -> Value:
@@ -46,40 +51,39 @@ def assuming(value: Value, conditions: Conditions, i: Axis, j: Axis) -> Value:
     return where(all_of(axis >= 0 for axis in lost), unmasked, 0.0) if lost else unmasked
 
 
-def _conditions(root: Value, root_fill: float) -> Conditions:
-    @cache
-    def needed(value: Value, fill: float) -> Conditions:
+def _conditions(roots: Sequence[Value], root_fill: float) -> Conditions:
+    # A set of conditions is an integer with a bit for each, so that joining two copies neither.
+    bits: dict[Value, int] = {}
+
+    def with_bits(conditions: Iterable[Value]) -> int:
+        return sum(1 << bits.setdefault(condition, len(bits)) for condition in conditions)
+
+    @unrolled
+    def needed(value: Value, fill: float) -> Recursion[int]:
         if not isinstance(value, Pointwise):
-            return ()
-        passing: list[Value] = []
-        own: list[Value] = []
+            return 0
         match value.op, value.args:
             case Op.SELECT, (condition, kept, other) if is_constant(other, fill):
-                own, passing = conjuncts(condition), [kept]
+                return with_bits(conjuncts(condition)) | (yield kept, fill)
             case Op.SELECT, (condition, other, kept) if is_constant(other, fill):
-                own, passing = [simplify(~condition)], [kept]
+                return with_bits([simplify_last(~condition)]) | (yield kept, fill)
             case Op.CAST, (x,) if x.dtype.is_float and value.dtype.itemsize > 1:
-                passing = [x]
+                return (yield x, fill)
             case Op.EXP, (x,) if fill == 0:
-                return needed(x, -INFINITY)
-            case (Op.MUL | Op.NEG, args) if fill == 0:
-                passing = list(args)
-            case Op.DIV, (x, _) if fill == 0:
-                passing = [x]
-            case Op.ADD, args if fill == -INFINITY:
-                passing = list(args)
+                return (yield x, -INFINITY)
+            case Op.NEG | Op.DIV, (x, *_) if fill == 0:
+                return (yield x, fill)
             case Op.ADD | Op.SUB, (x, y) if fill == 0:
-                return tuple(each for each in needed(x, fill) if each in needed(y, fill))
-            case Op.SUB, (x, _) if fill == -INFINITY:
-                passing = [x]
+                return (yield x, fill) & (yield y, fill)
+            case Op.MUL | Op.ADD as op, (x, y) if (op is Op.MUL) == (fill == 0):
+                return (yield x, fill) | (yield y, fill)
+            case Op.SUB, (x, _):
+                return (yield x, fill)
             case Op.MUL, (x, Constant(number=factor)) if factor > 0:
-                passing = [x]
-        inherited = [condition for x in passing for condition in needed(x, fill)]
-        return tuple(dict.fromkeys([*own, *inherited]))
+                return (yield x, fill)
+        return 0
 
+    shared = reduce(operator.and_, (needed(root, root_fill) for root in roots))
     # A condition on the scores themselves is not known until their tile has been computed.
-    return tuple(
-        condition
-        for condition in needed(root, root_fill)
-        if not any(isinstance(value, Slot) for value in walk([condition]))
-    )
+    reads_scores = unrolled(has_slot)
+    return tuple(x for x, bit in bits.items() if shared >> bit & 1 and not reads_scores(x))

@@ -9,7 +9,7 @@ from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk, where
 from sdpa_graph.passes.schedule.block_map import BlockMap
-from sdpa_graph.passes.schedule.bounds import FIRST, LAST, Tiles, is_solvable, loop_bounds
+from sdpa_graph.passes.schedule.bounds import FIRST, LAST, Tiles, unsolvable
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.simplify.identities import conjuncts
 
@@ -29,7 +29,7 @@ class TileLoop:
     def _map(self) -> BlockMap | None:
         tiles = self.tiles
         conditions = conjuncts(tiles.keep)
-        unsolved = [each for each in conditions if not is_solvable(each, tiles.along, tiles.across)]
+        unsolved = dict.fromkeys(unsolvable(conditions, tiles.along, tiles.across))
         if not unsolved or not self.may_list:
             return None
         solved = all_of(each for each in conditions if each not in unsolved)
@@ -47,21 +47,22 @@ class TileLoop:
     @property
     def is_uneven(self) -> bool:
         """Whether some programs have more places than others."""
+        if self.is_listed:
+            return True
         start, _, _, stop = self.tiles.bounds()
-        return self.is_listed or FIRST in walk([start, stop]) or bool(start.axes | stop.axes)
+        return FIRST in walk([start, stop]) or bool(start.axes | stop.axes)
 
     @property
     def has_lower_edge(self) -> bool:
-        tiles = self.tiles
-        return (
-            not self.is_listed and loop_bounds(tiles.keep, tiles.along, tiles.across)[1] is not ZERO
-        )
+        return not self.is_listed and self.tiles.in_elements[1] is not ZERO
 
     @property
     def only_start_moves(self) -> bool:
         """From one program of a head to the next, as in a backward pass under a causal mask."""
-        start, _, _, stop = loop_bounds(self.tiles.keep, self.tiles.along, self.tiles.across)
-        return not self.is_listed and FIRST in walk([start]) and LAST not in walk([stop])
+        if self.is_listed:
+            return False
+        start, _, _, stop = self.tiles.in_elements
+        return FIRST in walk([start]) and LAST not in walk([stop])
 
     def bounds_of_band(self, size: int) -> tuple[Value, Value, Value, Value]:
         """For the `size` indices from FIRST on, among those of a program."""

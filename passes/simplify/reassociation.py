@@ -1,16 +1,18 @@
 """Rewrites a tile's arithmetic into fewer instructions, most of them FMAs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, partial, reduce
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
 from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     INFINITY,
     ONE,
+    Constant,
     Pointwise,
     Value,
     apply,
@@ -19,46 +21,62 @@ from sdpa_graph.nodes.values import (
     maximum,
     rewrite,
     substitute,
-    walk,
     where,
 )
-from sdpa_graph.passes.simplify.factors import fold_factors, is_power, split_factor
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.factors import TAME_FACTOR, Factoring, fold_factors, split_factor
+from sdpa_graph.passes.simplify.identities import simplify, simplify_last
 
 LOG2_E = math.log2(math.e)
 # Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
 MODERATE_OFFSET = 2.0**12
-# A factor between these bounds can be multiplied in and divided out again with no harm.
-_TAME_FACTOR = 2.0**-60, 2.0**60
+
+_Term = tuple[Value, Value]  # (core, factor)
 
 
 def multiply_adds(value: Value, factor: Value, offset: Value, i: Axis, j: Axis) -> Value:
     """`value * factor + offset`, with one FMA for each term of `value` that varies along j.
 
-    A sum inside a term stays whole: ALiBi's `slope * (j - i)` would not survive being opened.
+    Where two factors overflow together it may be NaN, and the caller must then do as written.
     """
-    tiles = []
+    return _summed(_scaled_terms(value, factor, j, Factoring(i, j)), offset, j)
+
+
+def _scaled_terms(value: Value, factor: Value, j: Axis, factoring: Factoring) -> list[_Term]:
+    """A sum inside a term stays whole: ALiBi's `slope * (j - i)` would not survive being opened."""
+    terms, seen = [], set()
     pending = [(value, factor)]
     while pending:
         term, factor = pending.pop()
-        if j not in term.axes:
-            offset = offset + term * factor
-        elif isinstance(term, Pointwise) and term.op in (Op.ADD, Op.SUB) and _has_product(term):
-            left, right = term.args
-            pending += [(left, factor), (right, factor if term.op is Op.ADD else -factor)]
-        elif isinstance(term, Pointwise) and term.op is Op.FMA and _has_product(term):
-            addend, left, right = term.args
-            pending += [(left * right, factor), (addend, factor)]
-        else:
-            core, own_factor = split_factor(term, i, j)
-            tiles.append((core, simplify(own_factor * factor)))
-    for core, factor in tiles:
-        offset = apply(Op.FMA, offset, core, factor)
+        # A sum that is met again stays whole too, or the terms could double at each level.
+        opens = term not in seen and term.dtype is FLOAT and factoring.has_product(term)
+        seen.add(term)
+        match term:
+            case _ if j not in term.axes:
+                terms.append((term, factor))
+            case Pointwise(op=Op.ADD | Op.SUB as op, args=(left, right)) if opens:
+                pending += [
+                    (left, factor),
+                    (right, factor if op is Op.ADD else simplify_last(-factor)),
+                ]
+            case Pointwise(op=Op.FMA, args=(addend, left, right)) if opens:
+                pending += [(left * right, factor), (addend, factor)]
+            case _:
+                core, own_factor = factoring.split(term)
+                terms.append((core, simplify_last(own_factor * factor)))
+    return terms
+
+
+def _summed(terms: Iterable[_Term], offset: Value, j: Axis) -> Value:
+    for core, factor in sorted(terms, key=lambda term: j in term[0].axes):
+        offset = apply(Op.FMA, offset, core, factor) if j in core.axes else offset + core * factor
     return offset
 
 
 def with_selections(root: Value) -> Value:
-    """Dropping part of a tile takes one selection, where a product with 1 or 0 takes two steps."""
+    """Dropping part of a tile takes one selection, where a product with 1 or 0 takes two steps.
+
+    Only for a softmax's weights, whose row sums still show an infinity or NaN that is dropped.
+    """
 
     def selected(value: Value) -> Value:
         if isinstance(value, Pointwise) and value.op is Op.MUL:
@@ -72,10 +90,6 @@ def with_selections(root: Value) -> Value:
         return value
 
     return rewrite(root, selected)
-
-
-def _has_product(value: Value) -> bool:
-    return value.dtype is FLOAT and any(isinstance(x, Slot) for x in walk([value]))
 
 
 @dataclass
@@ -92,10 +106,14 @@ class Reassociation:
     conditions: list[Value] = field(default_factory=list)
     offsets: list[Value] = field(default_factory=list)
 
+    @cached_property
+    def _factoring(self) -> Factoring:
+        return Factoring(self.i, self.j)
+
     def rewritten(self, weights: Sequence[Value], others: Sequence[Value]) -> dict[Value, Value]:
         """Absorbs the factor of each weight in turn. `others` follow, and share the work."""
         forms = {
-            root: rewrite(fold_factors(root, self.i, self.j), self._base_two)
+            root: simplify(rewrite(fold_factors(root, self.i, self.j), self._base_two))
             for root in (*weights, *others)
         }
         # A finished weight hides behind a slot, so that later folding cannot take it apart.
@@ -104,11 +122,11 @@ class Reassociation:
             form, stand_in = forms[weight], slot(f"weight {len(finished)}", self.i, self.j)
             core, factor = split_factor(form, self.i, self.j)
             uses: dict[Value, Value] = {}
-            scaled = None if factor is ONE else self._absorb(core, factor, uses)
+            scaled = None if factor is ONE else unrolled(partial(self._absorb, factor, uses))(core)
             finished[stand_in] = substitute(form if scaled is None else scaled, finished)
             uses[form] = stand_in
             if scaled is not None:
-                low, high = _TAME_FACTOR
+                low, high = TAME_FACTOR
                 self.conditions += [abs(factor) > low, abs(factor) < high]
                 uses[core] = stand_in / factor
             for root, other in forms.items():
@@ -128,7 +146,9 @@ class Reassociation:
             match value:
                 case Pointwise(op=Op.EXP2, args=(Pointwise(op=Op.FMA, args=(offset, x, y)),)):
                     if self.j in x.axes and self.j not in y.axes | offset.axes:
-                        return apply(Op.EXP2, multiply_adds(x, y, offset, self.i, self.j))
+                        terms = _scaled_terms(x, y, self.j, self._factoring)
+                        self._require_finite(terms)
+                        return apply(Op.EXP2, _summed(terms, offset, self.j))
                 case Pointwise(op=Op.ADD, args=(Pointwise(op=Op.MUL, args=(x, y)), addend)):
                     if value.dtype is FLOAT:
                         return apply(Op.FMA, addend, x, y)
@@ -137,7 +157,14 @@ class Reassociation:
                         return apply(Op.FMA, minuend, x, -y)
             return value
 
-        return rewrite(with_selections(root), fused)
+        return rewrite(with_selections(root) if self.offsets else root, fused)
+
+    def _require_finite(self, terms: Iterable[_Term]) -> None:
+        """The factor of a mask of ones and zeros may be `finfo.min`, and overflow with log2(e)."""
+        for core, factor in terms:
+            is_data = self.j in core.axes and not self._factoring.has_product(core)
+            if is_data and not isinstance(factor, Constant):
+                self.conditions.append(abs(factor) < TAME_FACTOR[1])
 
     def _affine(self, value: Value) -> tuple[Value, Value, Value] | None:
         """(core, factor, offset) of `core * factor + offset`, where the offset is free of j."""
@@ -147,7 +174,7 @@ class Reassociation:
                     right = -right
                 for term, offset in ((left, right), (right, left)):
                     if self.j in term.axes and self.j not in offset.axes:
-                        return *split_factor(term, self.i, self.j), offset
+                        return *self._factoring.split(term), offset
         return None
 
     def _base_two(self, value: Value) -> Value:
@@ -159,11 +186,14 @@ class Reassociation:
                 offsets.append(offset)
             if offsets:
                 self.offsets += offsets
+                self._require_finite([(core, factor)])
                 offset = reduce(Value.__add__, offsets)
                 return apply(Op.EXP2, core * (factor * LOG2_E) + offset * LOG2_E)
         return value
 
-    def _absorb(self, core: Value, factor: Value, uses: dict[Value, Value]) -> Value | None:
+    def _absorb(
+        self, factor: Value, uses: dict[Value, Value], core: Value
+    ) -> Recursion[Value | None]:
         """`core * factor` for no more work than `core`, or None.
 
         `uses` learns how to get the exponential that took the factor in from its scaled form.
@@ -180,9 +210,9 @@ class Reassociation:
             exponential = fold_factors(apply(Op.EXP2, term * own_factor + offset), self.i, self.j)
             uses[core] = exponential / factor
             return exponential
-        if core.op is Op.MUL and not is_power(*core.args):
+        if core.op is Op.MUL and not self._factoring.is_power(*core.args):
             for other, absorber in (core.args, core.args[::-1]):
-                scaled = self._absorb(absorber, factor, uses)
+                scaled = yield (absorber,)
                 if scaled is not None:
                     return other * scaled
         return None
