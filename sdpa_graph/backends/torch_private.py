@@ -7,6 +7,7 @@ own feature when that is used. Each is torch's own object, so it costs nothing a
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -79,6 +80,24 @@ is_batched: Callable[[torch.Tensor], bool] = _optional(
 )
 is_grad_tracking: Callable[[torch.Tensor], bool] = _optional(
     "torch._C:_functorch.is_gradtrackingtensor", lambda _: False
+)
+is_legacy_batched: Callable[[torch.Tensor], bool] = _optional(
+    "torch._C:_functorch.is_legacy_batchedtensor", lambda _: False
+)
+add_legacy_batch_axis: Callable[[torch.Tensor, int, int], torch.Tensor] = _required(
+    "torch:_add_batch_dim", "is_grads_batched"
+)
+remove_legacy_batch_axis: Callable[[torch.Tensor, int, int, int], torch.Tensor] = _required(
+    "torch:_remove_batch_dim", "is_grads_batched"
+)
+
+dispatch_modes: Callable[[], list[object]] = _optional(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list
+)
+has_profiler: Question = _optional("torch.autograd:_profiler_enabled", _perhaps)
+# It is listed among the ops, with its inputs' shapes. The public one marks a range on the GPU too.
+profiler_event: Callable[[str, list[Any]], AbstractContextManager[object]] = _optional(
+    "torch._C:_profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
 )
 
 OP_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)

@@ -1,6 +1,7 @@
 """What every kind of attention does for autograd: saving, gathering gradients, and refusing."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sdpa_graph.backends.torch_private import (
     is_batched,
     is_grad_tracking,
 )
-from sdpa_graph.pytorch import tracing
+from sdpa_graph.pytorch import incoming, tracing
 from sdpa_graph.pytorch.call import (
     DIFFERENTIABLE,
     Call,
@@ -66,8 +67,21 @@ def gradients(
     d_lse: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
     """One for each tensor of the call that was saved."""
-    inputs, saved, options, integers = ctx.saved_call
-    tensors = dict(zip(saved, ctx.saved_tensors, strict=True))
+    # Checkpointing lets these be read only once.
+    backward = partial(_gradients, ctx.saved_call, ctx.saved_tensors, run, needs)
+    return list(incoming.run_backward(backward, d_o, d_lse))
+
+
+def _gradients(
+    saved_call: tuple[Any, ...],
+    saved_tensors: Sequence[torch.Tensor],
+    run: Backward,
+    needs: Sequence[bool],
+    d_o: torch.Tensor | None,
+    d_lse: torch.Tensor | None,
+) -> list[torch.Tensor | None]:
+    inputs, saved, options, integers = saved_call
+    tensors = dict(zip(saved, saved_tensors, strict=True))
     tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_o is None else d_o
     if d_lse is not None:
         tensors["d_lse"] = d_lse

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,8 +12,10 @@ from sdpa_graph.backends.torch_private import (
     has_func_transform,
     has_function_mode,
     has_jit_trace,
+    has_profiler,
+    profiler_event,
 )
-from sdpa_graph.pytorch import launches
+from sdpa_graph.pytorch import flops, launches
 from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
 from sdpa_graph.pytorch.call import (
     Call,
@@ -23,13 +25,16 @@ from sdpa_graph.pytorch.call import (
     gradient_name,
 )
 from sdpa_graph.pytorch.launches import Outputs
+from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory
 
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
     "float dropout_p, int? left, int? right, bool bottom_right, float? softcap, bool alibi, "
     "bool deterministic, str mods, str backend"
 )
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+FORWARD, BACKWARD = "sdpa_graph::attention", "sdpa_graph::attention_backward"
+
+Result = TypeVar("Result")
 
 
 def is_intercepted() -> bool:
@@ -46,11 +51,25 @@ def is_intercepted() -> bool:
 def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether anything could tell a direct launch from a call of the op."""
     if is_intercepted():
+        if not torch.compiler.is_compiling():
+            flops.inform_running_counters()
         return True
     for tensor in tensors:
         if type(tensor) not in PLAIN_TENSORS or tensor.is_neg():  # whose memory holds the negatives
             return True
+        if not has_memory(tensor):
+            return True
     return tensor.is_meta
+
+
+def profiled(
+    op: str, tensors: Iterable[torch.Tensor], run: Callable[..., Result], *arguments: Any
+) -> Result:
+    """`run(*arguments)`, which skips the dispatcher, with the event that `op` would have had."""
+    if not has_profiler():
+        return run(*arguments)
+    with profiler_event(op, list(tensors)):
+        return run(*arguments)
 
 
 def attend(call: Call) -> Results:
@@ -75,13 +94,13 @@ def forward(call: Call) -> Tensors:
     """Returns the SAVED_RESULTS. Call it where autograd does not record."""
     if needs_dispatcher(call.tensors.values()):
         return launches.named(attention_op(*op_arguments(call)))
-    return launches.named(launches.forward(call, for_backward=True))
+    return launches.named(profiled(FORWARD, call.tensors.values(), launches.forward, call, True))
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
     """Returns "d_<name>" for each name that is wanted, and in FP8 "amax_dP"."""
     if not needs_dispatcher(call.tensors.values()):
-        return launches.backward(call, wanted)
+        return profiled(BACKWARD, call.tensors.values(), launches.backward, call, wanted)
     names = [gradient_name(name) for name in wanted] + ["amax_dP"]
     return dict(zip(names, backward_op(" ".join(wanted), *op_arguments(call)), strict=False))
 
@@ -94,9 +113,15 @@ def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *optio
     return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
 
 
+def count_flops(op: object, count: Callable[[Call], int]) -> None:
+    """For one of `torch.ops` whose schema ends with CALL_SCHEMA."""
+    first = -len(CALL_SCHEMA.split(","))
+    flops.register(op, lambda *arguments, **_: count(as_call(*arguments[first:])))
+
+
 # A program that was traced without gradients may be run with them, so it always saves everything.
 @torch.library.custom_op(
-    "sdpa_graph::attention", mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    FORWARD, mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
 def attention_op(*arguments: Any) -> Outputs:
     return launches.forward(as_call(*arguments), for_backward=True)
@@ -108,9 +133,7 @@ def _(*arguments: Any) -> Outputs:
 
 
 @torch.library.custom_op(
-    "sdpa_graph::attention_backward",
-    mutates_args=(),
-    schema=f"(str wanted, {CALL_SCHEMA}) -> Tensor[]",
+    BACKWARD, mutates_args=(), schema=f"(str wanted, {CALL_SCHEMA}) -> Tensor[]"
 )
 def backward_op(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(launches.backward(as_call(*arguments), wanted.split()).values())
@@ -132,6 +155,8 @@ def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
+count_flops(torch.ops.sdpa_graph.attention, flops.of_forward)
+count_flops(torch.ops.sdpa_graph.attention_backward, flops.of_backward)
 
 
 class _DirectAttention(torch.autograd.Function):

@@ -5,6 +5,7 @@ and they take longer than the launch.
 """
 
 import inspect
+import itertools
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -13,14 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sdpa_graph.backends.torch_private import has_autocast
+from sdpa_graph.backends.torch_private import has_autocast, has_profiler
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import foresight, launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
 from sdpa_graph.pytorch.call import Call, Options, captured_name
 from sdpa_graph.pytorch.launches import Outputs, RepeatedForward
-from sdpa_graph.pytorch.ops import PLAIN_TENSORS
 from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
+from sdpa_graph.pytorch.storage import FAR_FROM_NULL, PLAIN_TENSORS, has_memory, is_freed, no_memory
 
 _MAX_REPEATS = 2048
 _RENAMED = {
@@ -71,6 +72,14 @@ _adding = threading.Lock()
 
 def attend(arguments: tuple[Any, ...]) -> Outputs:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
+    if has_profiler():
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        if tensors and not ops.needs_dispatcher(tensors):
+            return ops.profiled(ops.FORWARD, tensors, _attend, arguments)
+    return _attend(arguments)
+
+
+def _attend(arguments: tuple[Any, ...]) -> Outputs:
     inputs, traced = arguments, None
     score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
     if (score_mod is not None or mask_mod is not None) and isinstance(arguments[0], torch.Tensor):
@@ -79,7 +88,7 @@ def attend(arguments: tuple[Any, ...]) -> Outputs:
         inputs = (*arguments, *traced.tensors, traced.program, *traced.integers)
 
     facts: list[Any] = [has_autocast() and _autocast_types()]
-    tensors, addresses = [], []
+    tensors, addresses, all_have_memory = [], [], True
     try:
         for x in inputs:
             if x is None:
@@ -88,11 +97,16 @@ def attend(arguments: tuple[Any, ...]) -> Outputs:
                 tensors.append(x)
                 addresses.append(address := x.data_ptr())
                 facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
+                if address <= FAR_FROM_NULL and not has_memory(x):
+                    all_have_memory = False
             else:  # 1, 1.0 and True are equal, but the checks tell them apart
                 facts += (*map(type, x),) if isinstance(x, tuple) else kind, x
         key: Hashable = tuple(facts)
         repeat = _repeats.get(key)
     except (RuntimeError, TypeError):  # a tensor that is not dense, or a list
+        key = repeat = None
+    if not all_have_memory:
+        _refuse_freed(inputs)
         key = repeat = None
 
     if repeat is not None and repeat.shortcut is not None:
@@ -123,6 +137,14 @@ def attend(arguments: tuple[Any, ...]) -> Outputs:
     if repeat is not None and repeat.shortcut is not None and not is_recorded:
         repeat.direct = launches.repeated_forward(call, results, returned)
     return returned
+
+
+def _refuse_freed(inputs: tuple[Any, ...]) -> None:
+    """Before a cast or a copy reads one."""
+    names = itertools.chain(_PARAMETERS, itertools.repeat("a tensor that a mod captures"))
+    for name, x in zip(names, inputs, strict=False):
+        if type(x) in PLAIN_TENSORS and is_freed(x):
+            raise no_memory(name, x)
 
 
 def _autocast_types() -> tuple[object, ...]:

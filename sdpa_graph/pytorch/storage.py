@@ -1,0 +1,49 @@
+"""Tensors that have no memory for a kernel to read.
+
+Torch's lazy zeros and its functional and batched wrappers are of the plain type, and so is a tensor
+whose storage has been freed. Each gives an address that is only its offset from null, or none.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# No offset is this large, so an address above it needs no closer look.
+FAR_FROM_NULL = 2**40
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """An empty tensor has all that it needs."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return False
+    if address > FAR_FROM_NULL or tensor.numel() == 0:
+        return True
+    return address != tensor.storage_offset() * tensor.element_size()
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Unlike the others, it has no values that the dispatcher could bring out."""
+    try:
+        return (
+            not tensor.is_meta and tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0
+        )
+    except RuntimeError:
+        return False
+
+
+def check_memory(tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not has_memory(tensor):
+            raise no_memory(name, tensor)
+
+
+def no_memory(name: str, tensor: torch.Tensor) -> ValueError:
+    cause = (
+        "its storage has been freed, as by resize_(0) or by resharding"
+        if is_freed(tensor)
+        else "it is lazy or a wrapper: pass its clone()"
+    )
+    return ValueError(f"{name} has shape {tuple(tensor.shape)}, but no memory: {cause}")
