@@ -15,7 +15,7 @@ from sdpa_graph.backends.torch_private import (
     has_profiler,
     profiler_event,
 )
-from sdpa_graph.pytorch import flops, launches
+from sdpa_graph.pytorch import flops, launches, seeds
 from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
 from sdpa_graph.pytorch.call import (
     Call,
@@ -25,12 +25,13 @@ from sdpa_graph.pytorch.call import (
     gradient_name,
 )
 from sdpa_graph.pytorch.launches import Outputs
+from sdpa_graph.pytorch.settling import settled
 from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory
 
 CALL_SCHEMA = (
-    "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, float? scale, "
-    "float dropout_p, int? left, int? right, bool bottom_right, float? softcap, bool alibi, "
-    "bool deterministic, str mods, str backend"
+    "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, Scalar? scale, "
+    "Scalar dropout_p, SymInt? left, SymInt? right, bool bottom_right, Scalar? softcap, "
+    "bool alibi, bool deterministic, str mods, str backend"
 )
 FORWARD, BACKWARD = "sdpa_graph::attention", "sdpa_graph::attention_backward"
 
@@ -77,7 +78,7 @@ def attend(call: Call) -> Results:
     tensors = call.tensors.values()
     if needs_dispatcher(tensors):
         refuse_transforms(tensors)
-        o, lse, _ = attention_op(*op_arguments(call))
+        o, lse, *_ = attention_op(*op_arguments(call))
     elif is_recorded(tensors):
         o, lse = record(partial(launches.forward, call, for_backward=True), call, *tensors)
     else:
@@ -93,7 +94,7 @@ def is_recorded(tensors: Collection[torch.Tensor]) -> bool:
 def forward(call: Call) -> Tensors:
     """Returns the SAVED_RESULTS. Call it where autograd does not record."""
     if needs_dispatcher(call.tensors.values()):
-        return launches.named(attention_op(*op_arguments(call)))
+        return launches.named(attention_op(*op_arguments(call))[:-1])
     return launches.named(profiled(FORWARD, call.tensors.values(), launches.forward, call, True))
 
 
@@ -110,7 +111,8 @@ def op_arguments(call: Call) -> tuple[Any, ...]:
 
 
 def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *options: Any) -> Call:
-    return Call(dict(zip(names.split(), tensors, strict=True)), Options(*options), tuple(integers))
+    named = dict(zip(names.split(), tensors, strict=True))
+    return settled(Call(named, Options(*options), tuple(integers)))
 
 
 def count_flops(op: object, count: Callable[[Call], int]) -> None:
@@ -121,15 +123,17 @@ def count_flops(op: object, count: Callable[[Call], int]) -> None:
 
 # A program that was traced without gradients may be run with them, so it always saves everything.
 @torch.library.custom_op(
-    FORWARD, mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    FORWARD, mutates_args=(), schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def attention_op(*arguments: Any) -> Outputs:
-    return launches.forward(as_call(*arguments), for_backward=True)
+    call = as_call(*arguments)
+    return *launches.forward(call, for_backward=True), seeds.used(call)
 
 
 @attention_op.register_fake
 def _(*arguments: Any) -> Outputs:
-    return launches.empty_results(as_call(*arguments), for_backward=True)
+    call = as_call(*arguments)
+    return *launches.empty_results(call, for_backward=True), seeds.used(call)
 
 
 @torch.library.custom_op(
@@ -145,8 +149,9 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    ctx.mark_non_differentiable(output[2])
-    save(ctx, as_call(*inputs), launches.named(output))
+    call = as_call(*inputs)
+    ctx.mark_non_differentiable(*output[2:])
+    save(ctx, call, launches.named(output[:-1]) | seeds.to_save(call, output[-1]))
 
 
 def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
