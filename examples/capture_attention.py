@@ -11,8 +11,10 @@ from typing import Annotated
 import torch
 import torch.nn.functional as F
 import typer
-from safetensors.torch import save_file
+from safetensors.torch import save
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+from sdpa_graph.whole_files import write_whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,6 +61,8 @@ def main(
     ] = None,
 ):
     """Capture attention's inputs from a pretrained model."""
+    if text and output.exists() and output.samefile(text):
+        raise typer.BadParameter("the output would replace it", param_hint="--text")
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     depth, context = network.config.num_hidden_layers, network.config.max_position_embeddings
     layers = set(layer or (0, depth // 2, depth - 1))
@@ -74,7 +78,7 @@ def main(
 
     tensors, metadata = capture(network, torch.tensor([token_ids[:tokens]]), layers)
     output.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, output, {"model": model, **metadata})
+    write_whole(output, save(tensors, {"model": model, **metadata}))
     print(f"wrote layers {sorted(layers)} to {output}")
 
 

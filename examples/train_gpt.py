@@ -4,6 +4,7 @@ Every run starts from the same weights and sees the same batches. The default te
 of Python's standard library, code and prose, read as bytes. The default sizes are for a GPU.
 """
 
+import io
 import json
 import math
 import sysconfig
@@ -19,6 +20,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sdpa_graph
+from sdpa_graph.whole_files import check_writable, write_whole
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -182,7 +184,8 @@ def plot(runs, path):
     right.set(xlabel="step", ylabel=f"% above {first}")
     left.legend(ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
+    write_whole(path, picture.getvalue())
 
 
 def positive(help):
@@ -217,6 +220,8 @@ def main(
     corpus = text.read_bytes() if text else standard_library()
     batches = batches_of(corpus, settings)
     out.mkdir(parents=True, exist_ok=True)
+    for name in ("losses.json", "losses.svg"):
+        check_writable(out / name)
 
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     epochs = steps * batch * context / (0.95 * len(corpus))
@@ -233,7 +238,7 @@ def main(
         print(f"{name:14}{''.join(cells)}{run['step_ms']:12.2f}", flush=True)
 
     report = {"machine": machine, "settings": asdict(settings), "runs": runs}
-    (out / "losses.json").write_text(json.dumps(report), encoding="utf-8")
+    write_whole(out / "losses.json", json.dumps(report).encode())
     plot(runs, out / "losses.svg")
 
 

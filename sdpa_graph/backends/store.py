@@ -13,6 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sdpa_graph.whole_files import write_whole
+
+_MAX_ENTRIES = 8192
 # What zipfile and json raise for bytes that they cannot make sense of.
 _DAMAGE = EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
 
@@ -76,16 +79,30 @@ def write(binary: Binary) -> None:
 
 def _write_into(folder: Path, binary: Binary) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    # Renamed into place whole, so that no reader ever sees part of an entry.
-    with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as drafts:
-        draft = Path(drafts) / f"{binary.key}.zip"
-        draft.write_bytes(pack(binary))
-        draft.replace(folder / draft.name)
+    write_whole(folder / f"{binary.key}.zip", pack(binary))
+    # A folder that the user chose may hold kernels that were compiled ahead of time.
+    if folder != _chosen_folder():
+        _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """A full folder loses the older half of its entries."""
+    entries = [*folder.glob("*.zip")]
+    if len(entries) > _MAX_ENTRIES:
+        with suppress(OSError):  # another process may be at the same work
+            entries.sort(key=lambda entry: entry.stat().st_mtime_ns)
+            for entry in entries[: -_MAX_ENTRIES // 2]:
+                entry.unlink(missing_ok=True)
+
+
+def _chosen_folder() -> Path | None:
+    chosen = os.environ.get("SDPA_GRAPH_CACHE_DIR")
+    return Path(chosen) if chosen else None
 
 
 def _own_folder() -> Path:
-    if chosen := os.environ.get("SDPA_GRAPH_CACHE_DIR"):
-        return Path(chosen)
+    if chosen := _chosen_folder():
+        return chosen
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdpa_graph"
     except RuntimeError:  # a user with no home, as in many containers

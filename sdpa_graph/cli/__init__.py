@@ -3,8 +3,10 @@
 import typer
 
 from sdpa_graph.cli import bench, compile, explain, run, validate
+from sdpa_graph.cli.streams import GuardedCommands
 
 app = typer.Typer(
+    cls=GuardedCommands,
     help="Check, explain, compile, run and time attention graphs. Only timing needs a GPU.",
     add_completion=False,
     no_args_is_help=True,

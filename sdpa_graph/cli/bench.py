@@ -19,7 +19,7 @@ from sdpa_graph.bench.graphs import declare
 from sdpa_graph.bench.options import HEAD_SIZE, HEADS, ROUNDS, TOKENS, RaceOptions
 from sdpa_graph.cli.exits import FAILED, UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import BackendName, OneTarget, ProcessorCount, chosen_backend
-from sdpa_graph.cli.outputs import check_outputs, saving
+from sdpa_graph.cli.outputs import claim_outputs, saving
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.pygraph import PyGraph
@@ -161,7 +161,7 @@ def bench(
         stop("only the triton back end, on a GPU, can be timed: try --plan-only", FAILED)
     if chart_path and not find_spec("matplotlib"):
         stop("--chart needs matplotlib: pip install 'sdpa_graph[bench]'", FAILED)
-    check_outputs([json_path, chart_path], [])
+    claim_outputs([json_path, chart_path])
 
     from sdpa_graph.bench.board.command import run_board
     from sdpa_graph.bench.ck.command import run_request

@@ -28,5 +28,7 @@ def reporting_failures(subject: object) -> Iterator[None]:
         raise
     except (ValueError, RuntimeError, cudnnGraphNotSupportedError) as error:
         stop(f"{subject}: {error}", FAILED)
+    except OSError as error:
+        stop(f"{error.filename or subject}: {error.strerror or error}", UNUSABLE)
     except MemoryError:
         stop(f"{subject}: out of memory", FAILED)

@@ -8,10 +8,11 @@ import typer
 from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import reporting_failures
 from sdpa_graph.cli.options import GraphFile, OneTarget, ProcessorCount
-from sdpa_graph.cli.outputs import check_outputs, writing
+from sdpa_graph.cli.outputs import claim_outputs, writing
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.terminal import progress, say
+from sdpa_graph.whole_files import write_whole
 
 _KERNELS = "sdpa_graph.backends.triton.kernels"
 
@@ -32,7 +33,7 @@ def explain(
     from sdpa_graph.explain.diagram import diagram_of
     from sdpa_graph.explain.svg import to_svg
 
-    check_outputs([svg], [file])
+    claim_outputs([svg], file)
     graph = graph_file.aimed(graph_file.load(file), target, sm_count)
     with reporting_failures(file), progress(1 + bool(svg)) as start:
         start("planning")
@@ -42,7 +43,7 @@ def explain(
             picture = to_svg(diagram_of(graph._inferred(), plan.target))
     if svg:
         with writing(svg):
-            svg.write_bytes(picture)
+            write_whole(svg, picture)
     if source:
         _print_source(plan)
     else:

@@ -12,7 +12,7 @@ from sdpa_graph.nodes.errors import GraphFormatError, LossyDumpWarning
 from sdpa_graph.serialization.limits import MAX_FILE_SIZE
 from sdpa_graph.terminal import say
 
-_STANDARD_INPUT = Path("-")
+STANDARD_INPUT = Path("-")
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,10 @@ class LoadedFile:
 
 def read(path: Path, backend: str = "auto") -> LoadedFile:
     """Raises GraphFormatError, whatever keeps the file from being read."""
+    if path == STANDARD_INPUT and sys.stdin is None:
+        raise GraphFormatError("standard input is closed")
     try:
-        with nullcontext(sys.stdin.buffer) if path == _STANDARD_INPUT else path.open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
             contents = file.read(MAX_FILE_SIZE + 1)  # enough for the reader to refuse it
     except OSError as error:
         raise GraphFormatError(error.strerror or str(error)) from None

@@ -2,12 +2,16 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+import stat
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from sdpa_graph.cli.exits import UNUSABLE, stop
+from sdpa_graph.cli.graph_file import STANDARD_INPUT
+from sdpa_graph.whole_files import check_writable, is_stream, write_whole
 
 
 @contextmanager
@@ -18,18 +22,38 @@ def writing(path: Path) -> Iterator[None]:
         stop(f"cannot write {path}: {error.strerror or error}", UNUSABLE)
 
 
-def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Before the work starts, so that none is lost, and no file that it needs."""
-    taken = {os.path.realpath(path) for path in inputs if path}
+def claim_outputs(
+    outputs: list[Path | None], graph_path: Path | None = None, other_input: Path | None = None
+) -> None:
+    """Before the work starts, so that none is lost, and no file that it needs.
+
+    If one of them is standard output, what the command prints goes to standard error from here on.
+    """
+    inputs = sys.stdin if graph_path == STANDARD_INPUT else graph_path, other_input
+    taken = {_identity(source) for source in inputs}
     for path in filter(None, outputs):
-        if os.path.realpath(path) in taken:
-            stop(f"cannot write {path}: the command already uses that file", UNUSABLE)
-        taken.add(os.path.realpath(path))
         with writing(path):
             if not path.parent.is_dir():
                 stop(f"cannot write {path}: {path.parent} is not a folder", UNUSABLE)
-            with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
-                pass
+            check_writable(path)
+        if (identity := _identity(path)) is None:
+            continue
+        if identity in taken:
+            stop(f"cannot write {path}: the command already uses that file", UNUSABLE)
+        taken.add(identity)
+        if identity == _identity(sys.stdout):
+            sys.stdout = sys.stderr
+
+
+def _identity(file: Path | TextIO | None) -> Hashable:
+    """Equal for all the names of one file. None for what keeps nothing, such as a terminal."""
+    if file is None:
+        return None
+    try:
+        status = os.stat(file if isinstance(file, Path) else file.fileno())  # noqa: PTH116
+    except OSError:
+        return os.path.realpath(file) if isinstance(file, Path) else None
+    return None if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
 
 
 @contextmanager
@@ -38,20 +62,20 @@ def saving(path: Path | None) -> Iterator[Callable[[object], None]]:
 
     What cannot be replaced, such as a pipe, is written once, at the end.
     """
-    unsaved: list[str] = []
+    unsaved: list[bytes] = []
 
     def save(results: object) -> None:
         if path is None:
             return
-        unsaved[:] = [json.dumps(results, indent=2) + "\n"]
-        if not path.is_symlink() and (path.is_file() or not path.exists()):
-            draft = path.with_name(f".{path.name}.{os.getpid()}")
-            with suppress(OSError):
-                draft.write_text(unsaved[0])
-                draft.replace(path)
+        unsaved[:] = [f"{json.dumps(results, indent=2)}\n".encode()]
+        with suppress(OSError):  # the run goes on, and the last try reports it
+            if not is_stream(path):
+                write_whole(path, unsaved[0])
                 unsaved.clear()
 
-    yield save
-    if path and unsaved:
-        with writing(path):
-            path.write_text(unsaved[0])
+    try:
+        yield save
+    finally:
+        if path and unsaved:
+            with writing(path):
+                write_whole(path, unsaved[0])

@@ -8,7 +8,7 @@ import typer
 from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import FAILED, UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import BackendName, GraphFile, chosen_backend
-from sdpa_graph.cli.outputs import check_outputs, writing
+from sdpa_graph.cli.outputs import claim_outputs, writing
 from sdpa_graph.nodes.dtypes import INTEGERS
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.terminal import print_table, progress, say
@@ -57,7 +57,7 @@ def run(
     """
     if check and backend == "reference":
         stop("--check would compare the reference back end with itself: use another", UNUSABLE)
-    check_outputs([outputs_path, saved_inputs_path], [file, inputs_path])
+    claim_outputs([outputs_path, saved_inputs_path], file, inputs_path)
     chosen = chosen_backend(backend, "interpreter" if check else "reference")
     loaded = graph_file.load(file, chosen)
 
@@ -81,15 +81,16 @@ def run(
             start("running the reference")
             differences = comparison.compare(graph, outputs, reference.run(graph, inputs))
 
-    say(f"{file}: ran with {engine}\n", "bold")
-    print_table(report.inputs_table(graph, inputs, names, drawn))
-    say()
-    print_table(report.outputs_table(graph, outputs, names, differences))
+    # The files come first, since a reader of the tables may stop early.
     for path, memory in ((outputs_path, outputs), (saved_inputs_path, inputs)):
         if path:
             with writing(path):
                 files.write_tensors(path, graph, memory, names)
             say(f"wrote {path}", stderr=True)
+    say(f"{file}: ran with {engine}\n", "bold")
+    print_table(report.inputs_table(graph, inputs, names, drawn))
+    say()
+    print_table(report.outputs_table(graph, outputs, names, differences))
     if not all(difference.ok for difference in differences.values()):
         raise typer.Exit(FAILED)
 

@@ -13,6 +13,7 @@ from sdpa_graph.harness.memory import Memory, as_bytes, laid_out, shaped
 from sdpa_graph.harness.ragged import addressing_inputs
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.tensor import Tensor, matches_dim, may_overlap
+from sdpa_graph.whole_files import write_whole
 
 _RESERVED_NAME = "__metadata__"
 
@@ -61,7 +62,7 @@ def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
 
 def write_tensors(path: Path, graph: Graph, memory: Memory, names: Mapping[int, str]) -> None:
     tensors = {names[at]: shaped(x, graph.tensors[at]).contiguous() for at, x in memory.items()}
-    path.write_bytes(safetensors.torch.save(tensors))
+    write_whole(path, safetensors.torch.save(tensors))
 
 
 def _mismatches(name: str, values: torch.Tensor, tensor: Tensor) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The board's speed-ups as one picture."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from textwrap import fill
@@ -11,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from sdpa_graph.bench.board.targets import Standing
+from sdpa_graph.whole_files import write_whole
 
 _COLOURS = {"met": "#0072b2", "missed": "#d55e00", "incomplete": "#8c8c8c"}
 _INK, _FAINT = "#222222", "#666666"
@@ -43,7 +45,9 @@ def draw(standings: Sequence[Standing], machine: Mapping[str, str], path: Path) 
         axes.xaxis.label.set(color=_FAINT, fontsize=8)
         figure.suptitle(f"Speed-up of sdpa_graph over each peer, {machine['card']}", weight="bold")
         figure.legend(handles=_legend(), loc="outside lower center", ncols=4, frameon=False)
-        figure.savefig(path, format="svg", facecolor="white", metadata={"Date": None})
+        picture = io.BytesIO()
+        figure.savefig(picture, format="svg", facecolor="white", metadata={"Date": None})
+    write_whole(path, picture.getvalue())
 
 
 def _span(speedups: Sequence[Standing]) -> tuple[float, float]:
