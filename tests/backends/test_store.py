@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,6 +42,42 @@ def test_another_op_target_or_triton_release_is_another_kernel(folder, monkeypat
     monkeypatch.setattr(compiler, "_triton_digest", lambda: "of another release")
     compile_plan(small_plan())
     assert len(list(folder.iterdir())) == 4
+
+
+@pytest.mark.parametrize("variable", ["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"])
+def test_another_assembler_is_another_kernel_wherever_it_lies(
+    keys_of, tmp_path, monkeypatch, variable
+):
+    def key_with(name, script):
+        (path := tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        monkeypatch.setenv(variable, str(path))
+        return compile_plan(small_plan())
+
+    shipped, first = compile_plan(small_plan()), key_with("a", "echo release $RELEASE")
+    assert key_with("b", "echo release $RELEASE") == first
+    patched = key_with("b", "echo release $RELEASE # and a patch")
+    monkeypatch.setenv("RELEASE", "13.4")
+    assert len({shipped, first, patched, key_with("c", "echo release $RELEASE")}) == 4
+
+
+def test_only_the_variables_that_change_the_code_change_the_key(keys_of, monkeypatch):
+    first = compile_plan(small_plan())
+    monkeypatch.setenv("TRITON_CACHE_DIR", "elsewhere")
+    assert compile_plan(small_plan()) == first
+    monkeypatch.setenv("PTXAS_OPTIONS", "-O1")
+    assert compile_plan(small_plan()) != first
+
+
+@pytest.mark.parametrize(("is_chosen", "kept"), [(False, "3456"), (True, "0123456")])
+def test_only_the_default_folder_drops_its_oldest_entries(tmp_path, monkeypatch, is_chosen, kept):
+    monkeypatch.setattr(store, "_MAX_ENTRIES", 4)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("SDPA_GRAPH_CACHE_DIR", str(tmp_path / "sdpa_graph") * is_chosen)
+    for number in range(7):
+        store.write(entry(str(number)))
+        os.utime(tmp_path / "sdpa_graph" / f"{number}.zip", (number, number))
+    assert "".join(key for key in "0123456" if store.read(key)) == kept
 
 
 def flip_a_byte_of_the_image(data):
@@ -152,6 +189,19 @@ for turn in range(100):
         writer.communicate()
     assert [writer.returncode for writer in writers] == [0] * 8
     assert sorted(path.name for path in folder.iterdir()) == [f"{n}.zip" for n in range(4)]
+
+
+def test_a_process_that_compiled_with_gluon_exits_in_silence():
+    script = """
+from tests.frontend.graphs import attention
+
+graph, _ = attention(dim=(1, 2, 128, 64), target="sm_90", backend="triton")
+graph.compile()
+print(graph.get_plan_name_at_index(0))
+"""
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    finished = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
+    assert (finished.stdout, finished.stderr) == ("hopper\n", "")
 
 
 def test_compiling_leaves_the_cache_of_triton_alone(tmp_path, monkeypatch, compilations):

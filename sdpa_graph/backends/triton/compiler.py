@@ -5,8 +5,6 @@ import os
 from collections.abc import MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from importlib.util import find_spec
-from pathlib import Path
 
 from sdpa_graph.backends import KernelCompileError, SharedMemoryError, store
 from sdpa_graph.backends.store import Binary
@@ -14,6 +12,7 @@ from sdpa_graph.backends.triton import language_lock
 from sdpa_graph.backends.triton.emit import HookSource, emit
 from sdpa_graph.backends.triton.hook_module import skeleton_digest
 from sdpa_graph.backends.triton.request import Request, request_for
+from sdpa_graph.backends.triton.settings import toolchain_settings, triton_origin
 from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.targets import Target
 
@@ -35,8 +34,9 @@ def compile_sources(
     """`compile_plan`, for a caller that has emitted the stages' hooks itself."""
     requests = map(partial(request_for, target=plan.target), plan.stages, sources)
     keys, found, missing = [], {}, {}
+    compiler = skeleton_digest(), _triton_digest(), toolchain_settings()
     for stage, request in zip(plan.stages, requests, strict=True):
-        keys.append(key := _key(request))
+        keys.append(key := _key(request, compiler))
         if binary := known.get(key) or store.read(key):
             found[key] = binary
         else:
@@ -52,17 +52,14 @@ def compile_sources(
     return tuple(found[key] for key in keys)
 
 
-def _key(request: Request) -> str:
-    return hashlib.sha256(repr((request, skeleton_digest(), _triton_digest())).encode()).hexdigest()
+def _key(request: Request, compiler: object) -> str:
+    return hashlib.sha256(repr((request, compiler)).encode()).hexdigest()
 
 
 @cache
 def _triton_digest() -> str:
     """Of the file that holds Triton's version, which is far quicker to read than to import."""
-    package = find_spec("triton")
-    if package is None or package.origin is None:
-        raise ModuleNotFoundError("No module named 'triton'", name="triton")
-    return hashlib.sha256(Path(package.origin).read_bytes()).hexdigest()
+    return hashlib.sha256(triton_origin().read_bytes()).hexdigest()
 
 
 def _compile(key: str, stage: Stage, request: Request) -> Binary:

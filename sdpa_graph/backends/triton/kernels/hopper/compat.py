@@ -1,8 +1,9 @@
 """Gluon is experimental, and renames things. Every difference between its releases is here."""
 
+import atexit
 from typing import Any
 
-from triton._C.libtriton import ir
+from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -23,6 +24,14 @@ def _reduce_add(tensor_map: Any, at: Any, source: Any, _semantic: Any = None) ->
 def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
     method = getattr(memory, "reinterpret", None) or memory._reinterpret
     return method(dtype, shape, layout, _semantic=_semantic)
+
+
+@atexit.register
+def _release_builder() -> None:
+    """Triton 3.9 never frees this class, and would report its methods' defaults as leaked."""
+    for name in [*vars(gluon_ir.GluonOpBuilder)]:
+        if not name.startswith("_"):
+            delattr(gluon_ir.GluonOpBuilder, name)
 
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
