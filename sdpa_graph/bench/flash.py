@@ -11,6 +11,7 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
+from sdpa_graph.backends import torch_private
 from sdpa_graph.bench import storage
 from sdpa_graph.bench.cases import DROPOUT_RATE, SOFTCAP, Case, Shape, Variant
 from sdpa_graph.bench.entrants import Built, Launch
@@ -35,7 +36,7 @@ class TorchFlash:
 
     def _bind(self, case: Case, inputs: Mapping[str, Tensor]) -> Launch:
         # The back end's own operators also take a window and packed sequences.
-        shape, aten = case.shape, torch.ops.aten
+        shape = case.shape
         operands = [_tokens_first(shape, inputs[port]) for port in ("q", "k", "v")]
         starts = _starts(shape, inputs["q"].device)
         rate = DROPOUT_RATE if shape.variant is Variant.DROPOUT else 0.0
@@ -47,7 +48,7 @@ class TorchFlash:
         def forward() -> Any:
             if rate and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.manual_seed(0)  # so that the check knows its mask
-            return aten._flash_attention_forward(*operands, *problem, False, **options)
+            return torch_private.flash_forward(*operands, *problem, False, **options)
 
         if not case.kind.is_backward:
             return Launch(lambda: {"o": _heads_first(forward()[0])})
@@ -56,7 +57,7 @@ class TorchFlash:
 
         def backward() -> dict[str, Tensor]:
             with _deterministic(shape.variant is Variant.DETERMINISTIC):
-                gradients = aten._flash_attention_backward(*arguments, **options)
+                gradients = torch_private.flash_backward(*arguments, **options)
             return dict(zip(case.kind.results, map(_heads_first, gradients), strict=True))
 
         return Launch(backward)
@@ -140,8 +141,8 @@ def _deterministic(is_wanted: bool) -> Iterator[None]:
     # The mode would also fill every new tensor, which is no part of attention.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     # The public switch also imports the compiler, to tell it.
-    torch._C._set_deterministic_algorithms(True)
+    torch_private.set_deterministic(True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(False)
+        torch_private.set_deterministic(False)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_graph.backends import torch_private
 from sdpa_graph.bench import variants
 from sdpa_graph.bench.cases import Case, Variant
 from sdpa_graph.bench.crew import Turn
@@ -35,14 +36,12 @@ class Flex:
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
         """It compiles when first called, and lets other processes have the GPU meanwhile."""
-        from torch._dynamo import callback, config
-        from torch._functorch import config as autograd_config
-        from torch._inductor import config as inductor_config
         from torch.nn.attention.flex_attention import flex_attention
 
-        config.recompile_limit = _MOST_SHAPES
-        autograd_config.donated_buffer = False  # or backward could run only once
-        inductor_config.compile_threads = 1  # the other cores have rows of their own
+        callback = torch_private.dynamo_callback
+        torch_private.dynamo_config.recompile_limit = _MOST_SHAPES
+        torch_private.functorch_config.donated_buffer = False  # or backward could run only once
+        torch_private.inductor_config.compile_threads = 1  # the other cores have rows of their own
         leave_gpu_idle = callback.CallbackTrigger.DYNAMO, callback.CallbackTrigger.LAZY_BACKWARD
 
         def around_compiling(act: Callable[[], None]) -> Callable[[Any], None]:
