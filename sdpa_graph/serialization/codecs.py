@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -22,15 +23,26 @@ _PLAIN_KEY = re.compile(rf"\w{{1,{_EXCERPT_LENGTH}}}", re.ASCII)
 
 
 class JsonObject(dict[str, Any]):
-    """Remembers repeated keys, which a dict would silently drop."""
+    """Takes no more memory than a dict, since a file may have millions."""
 
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__()
-        self.repeated: list[str] = []
-        for key, value in pairs:
-            if key in self:
-                self.repeated.append(key)
-            self[key] = value
+    __slots__ = ()
+    repeated: str | None = None
+
+
+class _RepetitiveObject(JsonObject):
+    """Remembers the first repeated key, which a dict would silently drop."""
+
+
+_EMPTY = JsonObject()
+
+
+def json_object(pairs: list[tuple[str, Any]]) -> JsonObject:
+    if not pairs:
+        return _EMPTY
+    if len(found := JsonObject(pairs)) < len(pairs):
+        found, counts = _RepetitiveObject(pairs), Counter(key for key, _ in pairs)
+        found.repeated = next(key for key, count in counts.items() if count > 1)
+    return found
 
 
 @dataclass(frozen=True)
@@ -70,8 +82,8 @@ def member_path(path: str, key: str) -> str:
 def read_object(value: object, path: str) -> JsonObject:
     if not isinstance(value, JsonObject):
         raise unexpected(path, "an object", value)
-    if value.repeated:
-        raise malformed(path, f"duplicate key {excerpt(value.repeated[0])!r}")
+    if value.repeated is not None:
+        raise malformed(path, f"duplicate key {excerpt(value.repeated)!r}")
     return value
 
 
@@ -199,6 +211,11 @@ def optional(codec: Codec, unset: object = None) -> Codec:
         lambda value: None if value == unset else codec.write(value),
         {"anyOf": [codec.schema, {"type": "null"}]},
     )
+
+
+def with_default(codec: Codec, default: object) -> Codec:
+    """`null` is read as `default`, which is written out like any other value."""
+    return replace(optional(codec, default), write=codec.write)
 
 
 def array_of(codec: Codec, length: int | None = None, limit: int = MAX_ENTRIES) -> Codec:

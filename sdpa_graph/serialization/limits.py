@@ -6,7 +6,7 @@ MAX_NESTING = 16
 MAX_CONTAINERS = 3_000_000
 MAX_NODES = 100_000
 MAX_TENSORS = 200_000
-# Of an expanded node.
+# Of an expanded node. No array or object has more entries.
 MAX_STEPS = 500_000
 # On each side of any other node.
 MAX_PORTS = 256

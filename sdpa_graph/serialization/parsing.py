@@ -5,19 +5,18 @@ import re
 from collections.abc import Iterator
 
 from sdpa_graph.nodes.errors import GraphFormatError
-from sdpa_graph.serialization.codecs import JsonObject, malformed
-from sdpa_graph.serialization.limits import MAX_CONTAINERS, MAX_DIGITS, MAX_FILE_SIZE, MAX_NESTING
+from sdpa_graph.serialization.codecs import JsonObject, json_object, malformed
+from sdpa_graph.serialization.extent import first_excess
+from sdpa_graph.serialization.limits import MAX_DIGITS, MAX_FILE_SIZE
 
 _BYTE_ORDER_MARK = "\ufeff"
-# Skips to the next bracket that is outside every string.
-_NEXT_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+([][{}])', re.DOTALL)
 _SPACE = re.compile(r"[ \t\r\n]*")
 # cuDNN sorts its keys, so each of its dumps starts alike.
 _DUMP_START = re.compile(r'\{\s*+"context"\s*+:')
 _DUMP_VERSION = re.compile(r'"json_version"\s*+:')
 # Converting a long integer takes quadratic time. Its start is enough for a codec to refuse it.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=JsonObject, parse_int=lambda digits: int(digits[: MAX_DIGITS + 2])
+    object_pairs_hook=json_object, parse_int=lambda digits: int(digits[: MAX_DIGITS + 2])
 )
 
 
@@ -58,29 +57,12 @@ def _after_space(text: str, start: int) -> int:
 
 
 def _value_at(text: str, start: int) -> tuple[object, int]:
-    _check_brackets(text, start)
+    if excess := first_excess(text, start):
+        raise _malformed_at(text, *excess)
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         raise _malformed_at(text, error.pos, f"not JSON: {error.msg}") from None
-
-
-def _check_brackets(text: str, position: int) -> None:
-    """The decoder recurses and allocates with no bound of its own."""
-    depth = containers = 0
-    while bracket := _NEXT_BRACKET.match(text, position):
-        position = bracket.end()
-        opens = bracket[1] in "[{"
-        depth += 1 if opens else -1
-        containers += opens
-        if depth <= 0:
-            return
-        if depth > MAX_NESTING:
-            message = f"it is nested deeper than the limit of {MAX_NESTING}"
-            raise _malformed_at(text, position - 1, message)
-        if containers > MAX_CONTAINERS:
-            message = f"there are more objects and arrays than the limit of {MAX_CONTAINERS}"
-            raise _malformed_at(text, position - 1, message)
 
 
 def _only_dump(text: str) -> object:
@@ -88,7 +70,7 @@ def _only_dump(text: str) -> object:
     dumps = _dumps(text)
     first_start, first = next(dumps)
     for start, dump in dumps:
-        if dump.repeated or {**dump, "gid": None} != {**first, "gid": None}:
+        if dump.repeated is not None or {**dump, "gid": None} != {**first, "gid": None}:
             message = (
                 f"this is another graph than the one on line {_line(text, first_start)}: "
                 "pass one line of the log"

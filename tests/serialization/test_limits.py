@@ -15,6 +15,7 @@ from sdpa_graph import data_type
 from sdpa_graph.nodes.values import constant
 from sdpa_graph.passes.simplify.identities import simplify
 from sdpa_graph.serialization import limits
+from sdpa_graph.serialization.parsing import parse
 from tests.frontend.graphs import doubling, new_graph
 
 DIM = (2, 2, 16, 16)
@@ -44,9 +45,22 @@ def test_a_file_past_a_limit_is_refused(old, new, message):
 
 
 def test_empty_arrays_are_counted_before_they_are_made(monkeypatch):
-    monkeypatch.setattr("sdpa_graph.serialization.parsing.MAX_CONTAINERS", 3)
+    monkeypatch.setattr("sdpa_graph.serialization.limits.MAX_CONTAINERS", 3)
     with pytest.raises(sg.GraphFormatError, match="line 1, column 10: there are more objects"):
         sg.from_json("[[], [], [], oops")
+
+
+@pytest.mark.parametrize("entry", ["{}", "[]", "0", '""', '{"a":0}', '"a":0'])
+def test_a_flood_of_entries_is_refused_before_any_is_decoded(monkeypatch, entry):
+    monkeypatch.delattr("sdpa_graph.serialization.parsing._DECODER")
+    opener, closer = "{}" if entry == '"a":0' else "[]"
+    with pytest.raises(sg.GraphFormatError, match="more entries than the limit of 500000"):
+        sg.from_json(f'{{"nodes": {opener}{f"{entry}," * 2_999_000}{entry}{closer}}}')
+
+
+def test_an_array_may_have_as_many_entries_as_the_limit():
+    text = json.dumps([["],[", {"}": ","}], *[0] * (limits.MAX_STEPS - 1)])
+    assert len(parse(text)) == limits.MAX_STEPS
 
 
 def test_a_file_at_the_limits_loads():
