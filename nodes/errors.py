@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sdpa_graph.escaping import printable
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -21,7 +23,7 @@ class Problem:
         lines = [f"{self.subject} ({verdict}): {self.message}", f"  fix: {self.fix}"]
         if self.source:
             lines.append(f"  at {self.source}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 class InvalidGraphError(ValueError):

@@ -8,17 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from sdpa_graph.escaping import printable
+
 ABSENT = "-"
 
 _UNLIMITED_WIDTH = 1000
 _PIPE_WIDTH = 120
-
-
-def printable(text: str) -> str:
-    """With escapes such as \\x1b for the characters that a terminal would obey or XML refuse."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def plain(text: object, style: str = "") -> Text:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from sdpa_graph.compat.recorder import NODE_METHODS, Recorder, is_array
+from sdpa_graph.escaping import printable
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.overrides import Layouts, Uids, read_overrides
 from sdpa_graph.frontend.pygraph import PyGraph
@@ -217,4 +218,4 @@ def _read_dict(
 def _call_names(recorder: Recorder) -> dict[GraphTensor, str]:
     """What to call each tensor that has a buffer."""
     slots = recorder.graph._signature().slots
-    return {slot.view: recorder.label(slot.view) or slot.name or slot.label for slot in slots}
+    return {x.view: printable(recorder.label(x.view) or x.name or x.label) for x in slots}

@@ -7,10 +7,10 @@ from itertools import pairwise
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from sdpa_graph.escaping import printable
 from sdpa_graph.explain.captions import Caption
 from sdpa_graph.explain.diagram import Box, Diagram, Role
 from sdpa_graph.explain.layout import lay_out
-from sdpa_graph.terminal import printable
 
 # The font is monospaced, so that a text's width is known without measuring it.
 _FONT = "DejaVu Sans Mono, Menlo, Consolas, monospace"

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from sdpa_graph.escaping import printable
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.tensor import Shape
@@ -13,8 +14,12 @@ def explain(plan: Plan) -> str:
     lines = [headline(plan)]
     for number, stage in enumerate(plan.stages, 1):
         lines += _describe(number, stage)
-    lines += [textwrap.fill(f"note: {note}", _WIDTH, subsequent_indent="  ") for note in plan.notes]
+    lines += [_paragraph(f"note: {note}", "  ") for note in plan.notes]
     return "\n".join(lines)
+
+
+def _paragraph(text: str, indent: str) -> str:
+    return textwrap.fill(printable(text), _WIDTH, subsequent_indent=indent)
 
 
 def headline(plan: Plan) -> str:
@@ -34,12 +39,11 @@ def _describe(number: int, stage: Stage) -> list[str]:
         for buffer in stage.buffers
         if buffer.position is None
     ]
-    lines = [f"{number}. {stage.name}: {', '.join(facts)}"]
+    lines = [f"{number}. {printable(stage.name)}: {', '.join(facts)}"]
     details = {"nodes": stage.node_names, "work": stage.remarks, "workspace": workspace}
     for heading, items in details.items():
         if items:
-            text = f"   {heading}: {', '.join(items)}"
-            lines.append(textwrap.fill(text, _WIDTH, subsequent_indent="     "))
+            lines.append(_paragraph(f"   {heading}: {', '.join(items)}", "     "))
     return lines
 
 

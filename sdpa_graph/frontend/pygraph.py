@@ -1,6 +1,8 @@
 """The graph that users hold. Its methods come from one class for each job."""
 
+import copy
 import hashlib
+from typing import Any, Self
 
 from sdpa_graph.frontend.arguments import as_data_type, as_flag, as_name, wrong_type
 from sdpa_graph.frontend.attention import AttentionMethods
@@ -63,6 +65,25 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods, Serializing,
             nodes=(),
         )
         self._start_from(empty)
+
+    def __copy__(self) -> Self:
+        """Two graphs that shared their declarations would run each other's stale plans."""
+        return copy.deepcopy(self)
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[int]]:
+        """Plans hold locks, code and addresses, so a copy builds its own."""
+        unplanned = object.__new__(type(self))
+        vars(unplanned).update(vars(self))
+        unplanned._changed()
+        kept = "_is_validated", "_selected_index", "_largest_workspace"
+        built = [index for index, plan in enumerate(self._plans) if plan.executables]
+        return vars(unplanned) | {name: getattr(self, name) for name in kept}, built
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[int]]) -> None:
+        attributes, built = state
+        vars(self).update(attributes)
+        for index in built:
+            self._plan_at(index).build()
 
     def key(self) -> int:
         """A 64-bit hash of the declarations and the target options, alike in every process."""

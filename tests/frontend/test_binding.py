@@ -55,6 +55,16 @@ def test_gradients_may_be_packed_into_one_buffer():
         graph.execute(given | views | {"dK": views["dQ"][:, 1:]}, None)
 
 
+def test_the_workspace_may_not_overlap_a_tensor():
+    graph, tensors = attention("sdpa_backward", backend="interpreter")
+    graph.build()
+    pack = {x: torch.ones(DIM, dtype=torch.bfloat16) for x in tensors.values()}
+    memory = torch.ones(graph.get_workspace_size() + pack[tensors["k"]].numel()).bfloat16()
+    pack |= {tensors["stats"]: torch.ones(*DIM[:3], 1), tensors["k"]: memory[8:]}
+    with pytest.raises(ValueError, match=r"workspace is scratch memory, .* overwrite tensor 'k'"):
+        graph.execute(pack, memory)
+
+
 def test_exactly_those_layouts_are_refused_that_share_a_byte():
     rng, refusals = random.Random(0), 0
 
