@@ -1,7 +1,9 @@
 """Finishes checking a call that was traced, once its op runs and its symbols have values."""
 
 from sdpa_graph.pytorch import options, sequences, shapes
-from sdpa_graph.pytorch.call import Call
+from sdpa_graph.pytorch.call import Call, captured_name
+from sdpa_graph.pytorch.checks import wrong_shape
+from sdpa_graph.pytorch.symbolic import certainly
 
 
 def settled(call: Call) -> Call:
@@ -16,6 +18,8 @@ def settled(call: Call) -> Call:
     for name, argument in (("sinks", "sinks"), ("slopes", "alibi")):
         if name in tensors:
             shapes.check_per_head(argument, tensors[name], scores)
+    if given.mods:
+        _check_what_mods_read(call)
 
     left, right = options.checked_band((given.left, given.right), is_causal=False)
     known = given._replace(
@@ -26,3 +30,15 @@ def settled(call: Call) -> Call:
         softcap=options.checked_softcap(given.softcap),
     )
     return Call(tensors, known, integers)
+
+
+def _check_what_mods_read(call: Call) -> None:
+    for name in map(captured_name, range(len(call.tensors))):
+        if name in call.tensors and certainly(call.tensors[name].numel() == 0):
+            raise wrong_shape("a tensor that a mod reads", call.tensors[name], "may not be empty")
+    for number in call.integers[2:]:
+        if certainly(number < -(2**31)) or certainly(number >= 2**31):
+            raise ValueError(
+                f"a mod reads the int {number}, but one that is dynamic must fit in int32: "
+                "keep it in an int64 tensor"
+            )

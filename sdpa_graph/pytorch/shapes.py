@@ -123,7 +123,8 @@ def check_four_axes(operands: Operands, is_packed: bool, is_paged: bool) -> None
         _check_pages(key, value)
     for name, tensor, shape in zip(_NAMES, operands, (q, k, v), strict=True):
         if not is_paged and certainly(shape[0] != q[0]):
-            raise wrong_shape(name, tensor, f"must have the batch size of query, {q[0]}")
+            expected = f"must have the batch size of query, {q[0]}: dynamic sizes do not broadcast"
+            raise wrong_shape(name, tensor, expected)
         if certainly(shape[3] == 0):
             raise wrong_shape(name, tensor, "a number of features that is dynamic may not be 0")
     _check_sizes(operands, q, k, v, enable_gqa=True)
