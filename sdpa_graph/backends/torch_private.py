@@ -7,7 +7,7 @@ own feature when that is used. Each is torch's own object, so it costs nothing a
 import pkgutil
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -56,6 +56,7 @@ empty_strided_cuda: Callable[..., torch.Tensor] = _optional(
 any_requires_grad: Callable[..., bool] = _optional(
     "torch._C:_any_requires_grad", lambda *tensors: any(x.requires_grad for x in tensors)
 )
+without_torch_function: Callable[[], Any] = _optional("torch._C:DisableTorchFunction", nullcontext)
 
 # Each answers with something true or false.
 Question = Callable[[], object]

@@ -4,8 +4,9 @@ A mod runs on proxies at every call, and leaves a program on a tape. The program
 crosses a custom op and keys the cache of graphs. Only a new program is lowered into nodes.
 """
 
+from sdpa_graph.pytorch.tracing.block_masks import as_function, is_block_mask
 from sdpa_graph.pytorch.tracing.lowering import callbacks
 from sdpa_graph.pytorch.tracing.program import differentiable
 from sdpa_graph.pytorch.tracing.tracer import Mods, trace
 
-__all__ = ["Mods", "callbacks", "differentiable", "trace"]
+__all__ = ["Mods", "as_function", "callbacks", "differentiable", "is_block_mask", "trace"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from sdpa_graph.pytorch.tracing.dtypes import FLOATS, PROMOTED
+from sdpa_graph.pytorch.tracing.dtypes import FLOATS, PROMOTED, wrapped
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 from sdpa_graph.pytorch.tracing.tape import POSITION, Row, Tape, Value
 
@@ -52,7 +52,7 @@ def division(op: str) -> Binary:
         dtype = PROMOTED[x.dtype][y.dtype]
         if dtype == "bool":
             raise UntraceableError(f"{op} takes numbers, not bools")
-        if y.name == "0" and dtype not in FLOATS:
+        if dtype not in FLOATS and y.name.lstrip("-").isdigit() and not wrapped(int(y.name), dtype):
             raise UntraceableError("an integer is divided by zero")
         return tape.binary(op, x, y, dtype)
 
@@ -69,23 +69,16 @@ def power(tape: Tape, input: Any, exponent: Any) -> Value:
     return tape.binary("pow", x, y, dtype)
 
 
+def _holding(x: Value, y: Value) -> str:
+    """The type of a choice. Torch refuses a number that would wrap, and here it widens the type."""
+    dtype = PROMOTED[x.dtype][y.dtype]
+    return "int64" if x.overflows(dtype) or y.overflows(dtype) else dtype
+
+
 def extreme(op: str) -> Binary:
     def record(tape: Tape, input: Any, other: Any) -> Value:
         x, y = tape.value(input), tape.value(other)
-        return tape.binary(op, x, y, PROMOTED[x.dtype][y.dtype])
-
-    return record
-
-
-def extreme_or_reduction(name: str) -> Callable[..., Value]:
-    """`max` and `min` compare two tensors, but given no axis or an int they reduce one."""
-
-    def record(tape: Tape, input: Any, other: Any = None) -> Value:
-        if other is None or isinstance(other, int | float):
-            raise UntraceableError(
-                f"{name} cannot be traced as a reduction; compare two tensors, or use clamp"
-            )
-        return extreme(f"{name}imum")(tape, input, other)
+        return tape.binary(op, x, y, _holding(x, y))
 
     return record
 
@@ -133,7 +126,7 @@ def logical_not(tape: Tape, input: Any) -> Value:
 
 def where(tape: Tape, condition: Any, input: Any, other: Any) -> Value:
     x, y = tape.value(input), tape.value(other)
-    return _select(tape, condition, x, y, PROMOTED[x.dtype][y.dtype])
+    return _select(tape, condition, x, y, _holding(x, y))
 
 
 def where_method(tape: Tape, input: Any, condition: Any, other: Any) -> Value:
@@ -149,8 +142,8 @@ def _select(tape: Tape, condition: Any, x: Value, y: Value, dtype: str) -> Value
     holds = tape.value(condition)
     if holds.dtype != "bool":
         raise UntraceableError(f"a condition must be bool, not {holds.dtype}")
-    text = f"where {dtype} {holds.name} {x.name} {y.name}"
-    return tape.step(text, dtype, holds.depends | x.depends | y.depends)
+    operands = holds, x, y
+    return tape.nary("where", operands, dtype, tape.joint_shape(operands))
 
 
 def clamp(tape: Tape, input: Any, min: Any = None, max: Any = None) -> Value | Row:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
+from sdpa_graph.pytorch.tracing.dtypes import NARROW_FLOATS, TORCH_DTYPES
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, Row, Tape, Value, dtype_name
 
@@ -13,11 +13,26 @@ _PYTHON_TYPES = {bool: "bool", int: "int64", float: "float64"}
 
 
 def cast(tape: Tape, input: Any, dtype: str) -> Any:
+    """As in torch, a value that has the type already is returned itself, and not a copy."""
     if isinstance(input, torch.Tensor):  # as in table.type_as(score)
         return input.to(TORCH_DTYPES[dtype])
+    if input.dtype != dtype:
+        return _copy(tape, input, dtype)
+    if isinstance(input, Value) and dtype in NARROW_FLOATS:  # whose arithmetic was not rounded
+        input.name = _copy(tape, input, dtype).name
+    return input
+
+
+def _copy(tape: Tape, input: Any, dtype: str) -> Any:
     if isinstance(input, Row):
-        return Row(tape, input.tensor.to(TORCH_DTYPES[dtype]), input.indices)
+        return tape.row(input.tensor.to(TORCH_DTYPES[dtype]), input.indices)
     return tape.unary("cast", tape.value(input), dtype)
+
+
+def clone(tape: Tape, input: Any) -> Any:
+    if isinstance(input, Row):
+        return tape.row(input.tensor, input.indices)
+    return tape.unary("copy", tape.value(input), input.dtype)
 
 
 def cast_to(dtype: str) -> Callable[[Tape, Any], Any]:
@@ -36,14 +51,18 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Any:
-    """A traced value has no memory, so `non_blocking` and `copy` hold whichever they are."""
+    """A traced value has no memory, so `non_blocking` holds whichever it is."""
+    flags = [target for target in targets if isinstance(target, bool)]
     for target in targets:
         if isinstance(target, torch.device | str):
             device = target
         elif not isinstance(target, bool):
             dtype = target
     _check_device(tape, device)
-    return input if dtype is None else cast(tape, input, _named(dtype))
+    result = input if dtype is None else cast(tape, input, _named(dtype))
+    if not (copy or any(flags[1:])):
+        return result
+    return result.clone() if isinstance(result, torch.Tensor) else clone(tape, result)
 
 
 def type_as(tape: Tape, input: Any, other: Any) -> Any:
@@ -56,7 +75,9 @@ def same(tape: Tape, input: Any) -> Any:
 
 def detach(tape: Tape, input: Any) -> Any:
     if isinstance(input, Row):
-        return Row(tape, input.tensor.detach(), input.indices)
+        view = tape.row(input.tensor.detach(), input.indices)
+        tape.views.append((input, view))
+        return view
     if input.depends & GRADIENT:
         raise UntraceableError(
             "detach cannot be traced on a value that has a gradient; "
@@ -69,7 +90,8 @@ def full_like(
     tape: Tape, input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None
 ) -> Value:
     _check_device(tape, device)
-    return tape.fill(fill_value, _named(input if dtype is None else dtype))
+    shape = tuple([tape.fixed(size) for size in input.shape])
+    return tape.fill(fill_value, _named(input if dtype is None else dtype), shape)
 
 
 def new_full(
@@ -77,12 +99,13 @@ def new_full(
 ) -> Value:
     if any(length != 1 for length in ([size] if isinstance(size, int) else size)):
         raise UntraceableError(f"a mod sees one score at a time, so a size must be (), not {size}")
-    return full_like(tape, input, fill_value, dtype=dtype, device=device)
+    _check_device(tape, device)
+    return tape.fill(fill_value, _named(input if dtype is None else dtype))
 
 
 def new_tensor(tape: Tape, input: Any, data: Any, *, dtype: Any = None, device: Any = None) -> Any:
     if not isinstance(data, list | tuple):
-        return full_like(tape, input, data, dtype=dtype, device=device)
+        return new_full(tape, input, (), data, dtype=dtype, device=device)
     _check_device(tape, device)
     name = _named(input if dtype is None else dtype)
     return torch.tensor(data, dtype=TORCH_DTYPES[name], device=tape.recording.device)

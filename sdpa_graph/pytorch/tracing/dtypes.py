@@ -8,7 +8,8 @@ import torch
 
 INTEGER_BITS = {"uint8": 8, "int8": 8, "int16": 16, "int32": 32, "int64": 64}
 FP8 = frozenset({"float8_e4m3fn", "float8_e5m2"})
-FLOATS = frozenset({"float16", "bfloat16", "float32", "float64", "float", *FP8})
+NARROW_FLOATS = frozenset({"float16", "bfloat16", *FP8})
+FLOATS = frozenset({"float32", "float64", "float", *NARROW_FLOATS})
 
 TORCH_DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in ("bool", *INTEGER_BITS, *sorted(FLOATS - {"float"}))
@@ -16,7 +17,7 @@ TORCH_DTYPES: dict[str, torch.dtype] = {
 NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 # Graphs lack these types, so a tensor that has one is converted when it is captured.
-CARRIERS = {torch.int8: torch.int32, torch.int16: torch.int32, torch.float64: torch.float32}
+CARRIERS = {"int8": torch.int32, "int16": torch.int32, "float64": torch.float32}
 
 _OF_NUMBERS = {"int": "int64", "float": "float32"}
 
@@ -24,6 +25,13 @@ _OF_NUMBERS = {"int": "int64", "float": "float32"}
 def kind(dtype: str) -> int:
     """0 for booleans, 1 for integers and 2 for floats."""
     return 2 if dtype in FLOATS else int(dtype != "bool")
+
+
+def wrapped(number: int, dtype: str) -> int:
+    """What torch makes of a Python int that it combines with integers of `dtype`."""
+    count = 1 << INTEGER_BITS[dtype]
+    lowest = 0 if dtype == "uint8" else -count // 2
+    return (number - lowest) % count + lowest
 
 
 def _promoted(first: str, second: str) -> str:

@@ -3,10 +3,13 @@
 import inspect
 import linecache
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, TypeAlias
 
-_LIBRARIES = "sdpa_graph.pytorch.tracing", "torch"
+Place: TypeAlias = tuple[str, int]
+
+_LIBRARIES = "sdpa_graph.pytorch.tracing.", "torch."
 
 NO_TRUTH = (
     "a traced value has no truth, so if, and, or, not, a < b < c and Python's min and max "
@@ -16,10 +19,26 @@ NO_NUMBER = (
     "a traced value is not a Python number, so it cannot go to item, int, float, range or math, "
     "nor index a list or bound a slice; use torch's ops, and index a tensor"
 )
+NO_OWN_BACKWARD = (
+    "torch.no_grad and torch.autograd.Function cannot be traced around a value "
+    "that has a gradient, because a mod's backward is always derived from its ops"
+)
 
 
 class UntraceableError(Exception):
     """Not a TypeError, which torch's operators would swallow to try the other operand."""
+
+
+def _innermost_place(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
+    for frame, number in frames:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+            return frame.f_code.co_filename, number
+    return None
+
+
+def user_place() -> Place | None:
+    """The user's line that is running, for an error that only the mod's end can confirm."""
+    return _innermost_place(traceback.walk_stack(inspect.currentframe()))
 
 
 def mod_name(role: str, mod: Callable[..., Any]) -> str:
@@ -28,14 +47,15 @@ def mod_name(role: str, mod: Callable[..., Any]) -> str:
 
 
 def located(role: str, mod: Callable[..., Any], error: Exception) -> str:
-    """The error's message with the user's line that raised it, or else the mod's first line."""
+    """The error's message with the user's line that caused it, or else the mod's first line.
+
+    A second argument of the error is that line's place.
+    """
     code = getattr(getattr(mod, "func", mod), "__code__", None)
-    place = (code.co_filename, code.co_firstlineno) if code else None
-    for frame, number in traceback.walk_tb(error.__traceback__):
-        module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith(tuple(f"{library}." for library in _LIBRARIES)):
-            place = frame.f_code.co_filename, number
-    message = f"{mod_name(role, mod)}: {error}"
+    cause, place = (*error.args, None)[:2]
+    place = place or _innermost_place(reversed([*traceback.walk_tb(error.__traceback__)]))
+    place = place or (code and (code.co_filename, code.co_firstlineno))
+    message = f"{mod_name(role, mod)}: {cause}"
     if place is None:
         return message
     text = linecache.getline(*place).strip()

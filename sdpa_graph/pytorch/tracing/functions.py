@@ -39,7 +39,7 @@ def keeping_type(op: str) -> Unary:
 def rounding(op: str) -> Unary:
     def record(tape: Tape, input: Any) -> Value:
         x = tape.value(input)
-        return tape.unary(op, x, x.dtype) if x.dtype in FLOATS else x
+        return tape.unary(op if x.dtype in FLOATS else "cast", x, x.dtype)
 
     return record
 

@@ -7,8 +7,15 @@ from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.pytorch.tracing import float_formulas, integer_formulas
-from sdpa_graph.pytorch.tracing.dtypes import FLOATS, INTEGER_BITS, TORCH_DTYPES
+from sdpa_graph.pytorch.tracing.dtypes import (
+    FLOATS,
+    INTEGER_BITS,
+    NARROW_FLOATS,
+    TORCH_DTYPES,
+    wrapped,
+)
 from sdpa_graph.pytorch.tracing.program import ARGUMENTS, COMPARISONS, Step, number_in, steps_of
+from sdpa_graph.pytorch.tracing.unrolling import unrolled
 
 Callback: TypeAlias = Callable[..., GraphTensor]
 
@@ -19,7 +26,7 @@ def callbacks(
     program: str, tensors: Sequence[GraphTensor], integers: Sequence[GraphTensor]
 ) -> tuple[Callback | None, Callback | None]:
     """`score_mod(graph, s)` and `mask_mod(graph, b, h, i, j)`, or None for a mod not traced."""
-    score_steps, mask_steps = steps_of(program, "score_mod"), steps_of(program, "mask_mod")
+    score_steps, mask_steps = (unrolled(steps_of(program, role)) for role in ARGUMENTS)
 
     def score_mod(graph: PyGraph, s: GraphTensor) -> GraphTensor:
         used = {operand for step in score_steps.values() for operand in step.operands}
@@ -72,12 +79,12 @@ class _Lowering:
             if register is BOOLEAN:  # as logic, which the analysis of masks can read
                 return holds & x | ~holds & y
             return graph.binary_select(x, y, holds)
-        if step.op in ARGUMENTS:
+        if step.op in (*ARGUMENTS, "copy"):
             return self._tensor(step.operands[0], register)
         if step.op == "cast":
             return self._narrowed(self._tensor(step.operands[0], register), step.dtype)
 
-        operands = [self._operand(name, register) for name in step.operands]
+        operands = [self._promoted(name, step) for name in step.operands]
         if step.op in COMPARISONS:
             return self._compared(step, operands)
         if register is FLOAT:
@@ -90,7 +97,7 @@ class _Lowering:
     def _compared(self, step: Step, operands: Sequence[GraphTensor | float]) -> GraphTensor:
         """|x| < n becomes x < n and -x < n, from which a window's loop bounds can be derived."""
         compare: Callback = getattr(self._graph, _COMPARISONS[step.op])
-        is_order = step.op not in ("eq", "ne")
+        is_order = step.op not in ("eq", "ne") and step.dtype in ("int32", "int64", "float32")
         for side, name in enumerate(step.operands):
             source = self._steps.get(name)
             if is_order and source and source.op == "abs" and source.dtype in ("int32", "int64"):
@@ -108,6 +115,18 @@ class _Lowering:
         indices: list[Any] = [self._operand(name, self._types.get(name, INT32)) for name in names]
         element = self._graph.gather(table, indices) if indices else table
         return self._converted(element, _register_type(step.dtype))
+
+    def _promoted(self, name: str, step: Step) -> GraphTensor | float:
+        """An operand in its step's own type, but for arithmetic on floats, which is all fp32."""
+        operand, source = self._operand(name, _register_type(step.dtype)), self._steps.get(name)
+        if step.dtype in INTEGER_BITS and step.op != "pow":
+            if not isinstance(operand, GraphTensor):
+                return wrapped(int(operand), step.dtype)
+            is_in_range = source is not None and source.result_dtype == step.dtype
+            return operand if is_in_range else self._narrowed(operand, step.dtype)
+        if step.op in COMPARISONS and step.dtype in ("float16", "bfloat16"):
+            return self._narrowed(self._tensor(name, FLOAT), step.dtype)
+        return operand
 
     def _operand(self, name: str, register: DataType) -> GraphTensor | float:
         """A number stays a number, so that a formula can take a shorter way with it."""
@@ -128,7 +147,7 @@ class _Lowering:
 
     def _narrowed(self, x: GraphTensor, dtype: str) -> GraphTensor:
         """Rounds or wraps a value to a dtype that is narrower than its register."""
-        if dtype in FLOATS and TORCH_DTYPES[dtype].itemsize < 4:
+        if dtype in NARROW_FLOATS:
             return self._converted(self._converted(x, TORCH_DTYPES[dtype]), FLOAT)
         if (bits := INTEGER_BITS.get(dtype, 32)) < 32:
             lowest = 0 if dtype == "uint8" else -(1 << bits - 1)

@@ -5,11 +5,12 @@ tensor holds no data, and to capture it would give wrong results with no error.
 """
 
 import operator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.fx import Node
+
+from sdpa_graph.backends.torch_private import comptime
 
 Origin: TypeAlias = int | str | None
 
@@ -31,10 +32,10 @@ def _last_answer() -> Origin:
     return _answer
 
 
-def _look_up(context: ComptimeContext) -> None:
+def _look_up(context: Any) -> None:
     global _answer
     tensor, stand_ins = (context.get_local(name).as_proxy() for name in ("tensor", "stand_ins"))
-    _answer = _origin(tensor.node, [proxy.node for proxy in stand_ins])  # type: ignore[union-attr]
+    _answer = _origin(tensor.node, [proxy.node for proxy in stand_ins])
 
 
 def _origin(node: Node, stand_ins: list[Node]) -> Origin:

@@ -6,6 +6,10 @@
 
 An operand is a mod's argument, the result of a line (%0), a run-time integer (n0), a captured
 tensor (t0, which only `read` takes) or a number. A step named after a mod gives its result.
+
+A step whose result has axes ends with its shape, as in [4,2], and its operands broadcast to that.
+`lanes` counts along its first axis from a start, by a step. `pick` indexes a value as `read` does a
+tensor, and `fold_add` and its like reduce one along the axes that follow it.
 """
 
 from functools import lru_cache
@@ -22,6 +26,7 @@ class Step(NamedTuple):
     op: str
     dtype: str
     operands: tuple[str, ...]
+    shape: tuple[int, ...] = ()
 
     @property
     def result_dtype(self) -> str:
@@ -30,14 +35,23 @@ class Step(NamedTuple):
 
 def steps_of(program: str, role: str) -> dict[str, Step]:
     """The steps that a mod's result depends on, in order and by name. Empty without that mod."""
-    lines = [line.split() for line in program.splitlines()]
-    needed: set[str] = set()
     steps = {}
-    for number, (op, dtype, *operands) in reversed(list(enumerate(lines))):
-        if op == role or f"%{number}" in needed:
-            steps[f"%{number}"] = Step(op, dtype, tuple(operands))
-            needed.update(operands)
-    return dict(reversed(steps.items()))
+    for number, line in enumerate(program.splitlines()):
+        text, _, sizes = line.partition(" [")
+        op, dtype, *operands = text.split()
+        shape = tuple(map(int, sizes[:-1].split(","))) if sizes else ()
+        steps[f"%{number}"] = Step(op, dtype, tuple(operands), shape)
+        if op == role:
+            return needed_for_last(steps)
+    return {}
+
+
+def needed_for_last(steps: dict[str, Step]) -> dict[str, Step]:
+    needed: set[str] = set()
+    for name, step in reversed(steps.items()):
+        if not needed or name in needed:
+            needed.update((name, *step.operands))
+    return {name: step for name, step in steps.items() if name in needed}
 
 
 def number_in(operand: str) -> float:

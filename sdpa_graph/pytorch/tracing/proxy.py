@@ -1,16 +1,23 @@
 """The light objects that a mod is given in eager mode, in the place of tensors."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from sdpa_graph.backends.torch_private import without_torch_function
 from sdpa_graph.pytorch.tracing.dtypes import FLOATS, TORCH_DTYPES
-from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
-from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, name_of, record, unknown
-from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
+from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError, user_place
+from sdpa_graph.pytorch.tracing.recording import Recording
+from sdpa_graph.pytorch.tracing.reductions import Extreme
+from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, may_write, name_of, record, unknown
+from sdpa_graph.pytorch.tracing.tape import GRADIENT, Row, Tape, Value
 
 _GETITEM = torch.Tensor.__getitem__
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 class Proxy:
@@ -26,9 +33,14 @@ class Proxy:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if function is _GETITEM and (element := _element(*args)) is not None:
-            return element
         return _call(name_of(function), args, kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Function.apply` asks whether each argument is a tensor, and shows in no other way."""
+        if self.traced.depends & GRADIENT and sys._getframe(1).f_code is _APPLY:
+            self.traced.tape.own_backward = user_place()
+        return Proxy
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +52,7 @@ class Proxy:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.traced.shape if isinstance(self.traced, Row) else ())
+        return torch.Size(self.traced.shape)
 
     @property
     def ndim(self) -> int:
@@ -74,11 +86,10 @@ class Proxy:
             )
         return self.shape[0]
 
-    def __iter__(self) -> NoReturn:
-        raise unknown("iteration")
-
-    def __matmul__(self, other: object) -> NoReturn:
-        raise unknown("matmul")
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise unknown("iteration")
+        return map(self.__getitem__, range(len(self)))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -87,6 +98,25 @@ class Proxy:
 
     def __repr__(self) -> str:
         return f"traced({self.traced.dtype})"
+
+
+class Watch(TorchFunctionMode):
+    """Sees the ops on real tensors too, since one may change a tensor that the mod has read."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if Proxy in types:
+            if function is _GETITEM and (element := _element(*args)) is not None:
+                return element
+            return _call(name_of(function), args, kwargs or {})
+        kwargs = kwargs or {}
+        if may_write(name_of(function), kwargs):
+            self._recording.before_a_write()
+        return function(*args, **kwargs)
 
 
 def _element(tensor: torch.Tensor, key: Any) -> Proxy | None:
@@ -109,9 +139,11 @@ def _call(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if not tapes:  # the proxies are in a list, as for stack
         raise unknown(name)
     result, is_in_place = record(tapes[0], name, operands, options)
-    if is_in_place:
+    if is_in_place or (operands and result is operands[0] and type(args[0]) is Proxy):
         args[0].traced = result
         return args[0]
+    if type(result) is Extreme:
+        return Extreme(*map(Proxy, result))
     return Proxy(result) if isinstance(result, (Value, Row)) else result
 
 
@@ -131,7 +163,12 @@ def _operator(op: Op) -> Callable[[Proxy, Any], Proxy]:
 
     def apply(self: Proxy, other: Any) -> Proxy:
         x = self.traced
-        return Proxy(op(x.tape, x, other.traced if type(other) is Proxy else other))
+        if type(other) is Proxy:
+            return Proxy(op(x.tape, x, other.traced))
+        if type(other) not in _PLAIN_TENSORS:
+            return Proxy(op(x.tape, x, other))
+        with without_torch_function():  # or `Watch` would be asked about each attribute
+            return Proxy(op(x.tape, x, other))
 
     return apply
 

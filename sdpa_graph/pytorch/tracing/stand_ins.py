@@ -8,23 +8,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.overrides import TorchFunctionMode
 
+from sdpa_graph.backends.torch_private import call_allowing_side_effects
 from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
 from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
 from sdpa_graph.pytorch.tracing.origins import origin
-from sdpa_graph.pytorch.tracing.table import name_of, record, unknown
-from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
+from sdpa_graph.pytorch.tracing.reductions import Extreme
+from sdpa_graph.pytorch.tracing.table import may_write, name_of, record, unknown
+from sdpa_graph.pytorch.tracing.tape import GRADIENT, Row, Tape, Value
 
 # An empty tensor answers these as the value would.
-_QUERIES = "__get__", "dim", "size", "is_floating_point"
+_QUERIES = "__get__", "dim", "size", "__len__", "is_floating_point"
 _TO_PYTHON = "item", "__index__", "__int__", "__float__"
 
 
 def run_on_stand_ins(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
     # Inside a checkpoint, Dynamo takes entering a mode for a side effect, although it is undone.
-    return _disable_side_effect_safety_checks_for_current_subtracer(_run, tape, mod, arguments)
+    return call_allowing_side_effects(_run, tape, mod, arguments)
 
 
 def _run(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
@@ -33,6 +34,12 @@ def _run(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
     with mode:
         result = mod(*stand_ins)
     return mode.unwrapped(result, [])
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _with_gradient(stand_in: torch.Tensor) -> torch.Tensor:
+    """Or Dynamo would inline an `autograd.Function`'s forward, and drop its backward unseen."""
+    return torch.empty_like(stand_in, requires_grad=True)
 
 
 class _StandIns(TorchFunctionMode):
@@ -44,8 +51,10 @@ class _StandIns(TorchFunctionMode):
     def wrapped(self, traced: Value | Row) -> torch.Tensor:
         dtype = TORCH_DTYPES[traced.dtype]
         stand_in = torch.empty((), dtype=dtype, device=self.tape.recording.device)
-        if isinstance(traced, Row):
+        if traced.shape:
             stand_in = stand_in.expand(traced.shape)
+        if traced.depends & GRADIENT:
+            stand_in = _with_gradient(stand_in)
         self.traced[stand_in] = traced
         return stand_in
 
@@ -80,7 +89,10 @@ class _StandIns(TorchFunctionMode):
         found: list[torch.Tensor] = []
         operands = [self.unwrapped(arg, found) for arg in args]
         options = {key: self.unwrapped(arg, found) for key, arg in kwargs.items()}
-        if not found or (name := name_of(function)) in _QUERIES:
+        name = name_of(function)
+        if not found and may_write(name, kwargs):
+            self.tape.recording.before_a_write()
+        if not found or name in _QUERIES:
             return function(*args, **kwargs)
         if name == "__bool__" or name in _TO_PYTHON:
             raise UntraceableError(NO_TRUTH if name == "__bool__" else NO_NUMBER)
@@ -89,4 +101,8 @@ class _StandIns(TorchFunctionMode):
             self.traced[torch.empty_like(args[0])] = operands[0]  # the old value, for `origin`
             self.traced[args[0]] = result
             return args[0]
+        if operands and result is operands[0]:
+            return args[0]
+        if isinstance(result, Extreme):
+            return Extreme(self.wrapped(result.values), self.wrapped(result.indices))
         return self.wrapped(result) if isinstance(result, (Value, Row)) else result

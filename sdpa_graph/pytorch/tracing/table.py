@@ -1,16 +1,24 @@
 """Every op that can be traced, under each name that torch has for it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
-from sdpa_graph.pytorch.tracing import arithmetic, conversions, functions, indexing
+from sdpa_graph.backends.torch_private import OP_TYPES
+from sdpa_graph.pytorch.tracing import (
+    arithmetic,
+    conversions,
+    functions,
+    indexing,
+    reductions,
+    searching,
+)
 from sdpa_graph.pytorch.tracing.dtypes import kind
 from sdpa_graph.pytorch.tracing.errors import UntraceableError, misfit
 from sdpa_graph.pytorch.tracing.program import COMPARISONS
-from sdpa_graph.pytorch.tracing.tape import Tape, Value
+from sdpa_graph.pytorch.tracing.tape import Row, Tape, Value
 
 # It takes the tape, and then torch's arguments.
 Op: TypeAlias = Callable[..., Any]
@@ -42,7 +50,6 @@ OPS: dict[str, Op] = {
     **{name: arithmetic.division(name) for name in ("floor_divide", "remainder", "fmod")},
     **{name: arithmetic.comparison(name) for name in COMPARISONS},
     **{name: arithmetic.extreme(name) for name in ("maximum", "minimum")},
-    **{name: arithmetic.extreme_or_reduction(name) for name in ("max", "min")},
     **{f"logical_{name}": arithmetic.logical(name) for name in ("and", "or", "xor")},
     **{
         f"bitwise_{name}": arithmetic.bitwise(name)
@@ -73,7 +80,8 @@ OPS: dict[str, Op] = {
     "softplus": functions.softplus,
     "logsigmoid": functions.logsigmoid,
     **{name: conversions.cast_to(dtype) for name, dtype in _CASTS.items()},
-    **dict.fromkeys(("clone", "contiguous", "positive"), conversions.same),
+    **dict.fromkeys(("contiguous", "positive"), conversions.same),
+    "clone": conversions.clone,
     "to": conversions.to,
     "type_as": conversions.type_as,
     "detach": conversions.detach,
@@ -86,6 +94,21 @@ OPS: dict[str, Op] = {
     "new_tensor": conversions.new_tensor,
     "embedding": indexing.embedding,
     "__getitem__": indexing.getitem,
+    "unsqueeze": indexing.unsqueeze,
+    "bucketize": searching.bucketize,
+    "searchsorted": searching.searchsorted,
+    "sum": reductions.accumulation("sum", "add"),
+    "prod": reductions.accumulation("prod", "mul"),
+    "any": reductions.quantifier("any", "or"),
+    "all": reductions.quantifier("all", "and"),
+    **{name: reductions.extreme_of_any_form(name) for name in ("max", "min")},
+    **{f"a{name}": reductions.extreme(name) for name in ("max", "min")},
+    **{f"arg{name}": reductions.place_of_extreme(name) for name in ("max", "min")},
+    "mean": reductions.mean,
+    "count_nonzero": reductions.count_nonzero,
+    "norm": reductions.norm,
+    "dot": reductions.dot,
+    "matmul": reductions.matmul,
 }
 
 ALIASES = {
@@ -104,9 +127,14 @@ ALIASES = {
     "less_equal": "le",
     "greater": "gt",
     "greater_equal": "ge",
+    "vdot": "dot",
+    "inner": "dot",
+    "linalg_norm": "norm",
+    "linalg_vector_norm": "norm",
     "log_sigmoid": "logsigmoid",
     "special_expit": "sigmoid",
     **{f"special_{name}": name for name in ("exp2", "expm1", "log1p", "erf", "round")},
+    "__matmul__": "matmul",
     "__neg__": "neg",
     "__pos__": "positive",
     "__abs__": "abs",
@@ -142,6 +170,7 @@ def _reflected(op: Op) -> Op:
 OPS |= {alias: OPS[name] for alias, name in ALIASES.items()}
 OPS |= {f"__{symbol}__": OPS[name] for symbol, name in OPERATORS.items()}
 OPS |= {f"__r{symbol}__": _reflected(OPS[name]) for symbol, name in OPERATORS.items()}
+OPS["__rmatmul__"] = _reflected(OPS["matmul"])
 
 IN_PLACE = {f"{name}_": name for name in OPS if hasattr(torch.Tensor, f"{name}_")}
 IN_PLACE |= {f"__i{symbol}__": name for symbol, name in OPERATORS.items()}
@@ -150,15 +179,23 @@ IN_PLACE |= {f"__i{symbol}__": name for symbol, name in OPERATORS.items()}
 def name_of(function: Any) -> str:
     if function is torch.where:  # the method has another order of arguments
         return "torch.where"
-    if isinstance(function, (OpOverload, OpOverloadPacket)):  # its own name could be any op's
+    if isinstance(function, OP_TYPES):  # its own name could be any op's
         return f"torch.ops.{function}"
     return str(function.__name__)
+
+
+def may_write(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether an op on real tensors may change one."""
+    if name.startswith("__"):
+        return name in IN_PLACE or name in ("__setitem__", "__set__")
+    is_asked = kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+    return is_asked or name.endswith("_") or name.startswith("torch.ops.")
 
 
 def unknown(name: str) -> UntraceableError:
     return UntraceableError(
         f"{name} cannot be traced; a mod sees one score at a time, "
-        "and may use the pointwise ops that docs/mods.md lists"
+        "and may use the ops that docs/mods.md lists"
     )
 
 
@@ -180,10 +217,14 @@ def record(tape: Tape, name: str, args: list[Any], kwargs: dict[str, Any]) -> tu
 
 
 def _stored(tape: Tape, name: str, result: Value, target: Any) -> Value:
-    if not isinstance(target, Value):
+    if not isinstance(target, (Value, Row)):
         raise UntraceableError(
             f"{name} would write to a captured tensor; write x = x + y for x += y"
         )
+    if tuple(result.shape) != tuple(target.shape) and (target.shape or math.prod(result.shape) > 1):
+        raise UntraceableError(f"{name} cannot store shape {result.shape} in {tuple(target.shape)}")
+    if result is not target:
+        tape.overwrite(target)
     if result.dtype == target.dtype:
         return result
     if kind(result.dtype) > kind(target.dtype):

@@ -5,41 +5,60 @@ Dynamo inlines this module, so an int or a float here may be a symbol.
 
 from __future__ import annotations
 
+import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from sdpa_graph.pytorch.tracing.dtypes import CARRIERS, FLOATS, INTEGER_BITS, NAMES, PROMOTED
-from sdpa_graph.pytorch.tracing.errors import UntraceableError
+from sdpa_graph.pytorch.tracing.dtypes import FLOATS, INTEGER_BITS, NAMES, PROMOTED, kind, wrapped
+from sdpa_graph.pytorch.tracing.errors import (
+    NO_NUMBER,
+    NO_OWN_BACKWARD,
+    Place,
+    UntraceableError,
+    user_place,
+)
+from sdpa_graph.pytorch.tracing.recording import Recording
+from sdpa_graph.pytorch.tracing.shapes import Shape, broadcast, check_short
 
 # What a value may depend on: q_idx or kv_idx, and anything that has a gradient.
 POSITION, GRADIENT = 1, 2
 
 
 class Value:
-    """One number for each score. `name` is how the program spells it."""
+    """One number for each score, or a few of `shape`. `name` is how the program spells it."""
 
-    __slots__ = ("depends", "dtype", "name", "tape")
+    __slots__ = ("depends", "dtype", "name", "shape", "tape")
 
-    def __init__(self, tape: Tape, name: str, dtype: str, depends: int = 0) -> None:
+    def __init__(
+        self, tape: Tape, name: str, dtype: str, depends: int = 0, shape: Shape = ()
+    ) -> None:
         self.tape = tape
         self.name = name
         self.dtype = dtype
         self.depends = depends
+        self.shape = shape
+
+    def overflows(self, dtype: str) -> bool:
+        """Whether it is a Python int that is compiled in, and that `dtype` cannot hold."""
+        is_known = self.dtype == "int" and self.name[0] != "n" and dtype in INTEGER_BITS
+        return is_known and wrapped(int(self.name), dtype) != int(self.name)
 
 
 class Row:
     """A captured tensor with an index for some of its axes, and None for the open ones."""
 
-    __slots__ = ("dtype", "indices", "tape", "tensor")
+    __slots__ = ("depends", "dtype", "indices", "tape", "tensor")
 
     def __init__(self, tape: Tape, tensor: torch.Tensor, indices: list[Value | None]) -> None:
         self.tape = tape
         self.tensor = tensor
         self.indices = indices
         self.dtype = dtype_name(tensor.dtype)
+        self.depends = GRADIENT if tape.has_gradients and tensor.requires_grad else 0
 
     @property
     def shape(self) -> list[int]:
@@ -52,37 +71,12 @@ def dtype_name(dtype: Any) -> str:
     return NAMES[dtype]
 
 
-class Recording:
-    """What the mods of one call share."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.lines: list[str] = []
-        self.integers: list[int] = []
-        self.tensors: list[torch.Tensor] = []
-        self._originals: list[torch.Tensor] = []
-
-    def capture(self, tensor: torch.Tensor) -> str:
-        for position, known in enumerate(self._originals):
-            if known is tensor:
-                return f"t{position}"
-        self._originals.append(tensor)
-        if tensor.numel() == 0:
-            raise UntraceableError(f"a captured tensor of shape {tuple(tensor.shape)} is empty")
-        if tensor.dtype in CARRIERS:
-            tensor = tensor.to(CARRIERS[tensor.dtype])
-        self.tensors.append(tensor if tensor.device == self.device else self._moved(tensor))
-        return f"t{len(self.tensors) - 1}"
-
-    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dim() > 0 or tensor.device.type != "cpu":
-            raise UntraceableError(
-                f"a captured tensor is on {tensor.device}, but query is on {self.device}"
-            )
-        if tensor.requires_grad or torch.compiler.is_compiling():
-            return tensor.to(self.device)
-        # A fill takes its number by value, so unlike a copy it does not wait for the device.
-        return torch.full((), tensor.item(), dtype=tensor.dtype, device=self.device)
+def _beside_a_vector(x: Value, y: Value, dtype: str) -> str:
+    """In torch a value with no axes gives way, as a number does, to a vector of its own kind."""
+    if (len(x.shape) == 0) == (len(y.shape) == 0) or dtype != PROMOTED[x.dtype][y.dtype]:
+        return dtype
+    vector = x if x.shape else y
+    return vector.dtype if kind(vector.dtype) == kind(dtype) else dtype
 
 
 class Tape:
@@ -92,31 +86,69 @@ class Tape:
         self.recording = recording
         self.lines = recording.lines
         self.is_mask = role == "mask_mod"
-        self.has_gradients = not self.is_mask and torch.is_grad_enabled()
-        self._hides_symbols = torch.compiler.is_dynamo_compiling()
+        self.has_gradients = not self.is_mask and recording.has_gradients
+        # Each (source, view) that would share their memory in torch.
+        self.views: list[tuple[Value | Row, Value | Row]] = []
+        # By a vector's name: the captured tensor that gave it axes, and where.
+        self.openings: dict[str, tuple[str, Place | None]] = {}
+        # Where an autograd.Function took a value that has a gradient.
+        self.own_backward: Place | None = None
+        self._is_in_dynamo = torch.compiler.is_dynamo_compiling()
 
-    def step(self, text: str, dtype: str, depends: int) -> Value:
+    def step(self, text: str, dtype: str, depends: int, shape: Shape = ()) -> Value:
         if depends & GRADIENT:
             if dtype not in FLOATS:
                 depends &= POSITION
             elif not torch.is_grad_enabled():
-                raise UntraceableError(
-                    "torch.no_grad and torch.autograd.Function cannot be traced around a value "
-                    "that has a gradient, because a mod's backward is always derived from its ops"
-                )
+                raise UntraceableError(NO_OWN_BACKWARD)
+        name = f"%{len(self.lines)}"
+        if shape:
+            check_short(shape, f"{text.split()[0]} gives shape {shape}")
+            for operand in text.split():
+                if operand in self.openings:
+                    self.openings[name] = self.openings[operand]
+            text += f" [{','.join([str(size) for size in shape])}]"
         self.lines.append(text)
-        return Value(self, f"%{len(self.lines) - 1}", dtype, depends)
+        return Value(self, name, dtype, depends, shape)
 
     def unary(self, op: str, x: Value, dtype: str) -> Value:
-        return self.step(f"{op} {dtype} {x.name}", dtype, x.depends)
+        return self.step(f"{op} {dtype} {x.name}", dtype, x.depends, x.shape)
 
     def binary(self, op: str, x: Value, y: Value, dtype: str) -> Value:
-        return self.step(f"{op} {dtype} {x.name} {y.name}", dtype, x.depends | y.depends)
+        shape = x.shape or y.shape
+        if shape:
+            shape, dtype = broadcast(x.shape, y.shape), _beside_a_vector(x, y, dtype)
+        return self.step(f"{op} {dtype} {x.name} {y.name}", dtype, x.depends | y.depends, shape)
+
+    def nary(self, op: str, operands: Sequence[Value], dtype: str, shape: Shape) -> Value:
+        text, depends = f"{op} {dtype}", 0
+        for operand in operands:
+            text += f" {operand.name}"
+            depends |= operand.depends
+        return self.step(text, dtype, depends, shape)
+
+    def joint_shape(self, operands: Sequence[Value], shape: Shape = ()) -> Shape:
+        for operand in operands:
+            if operand.shape:
+                shape = broadcast(shape, operand.shape)
+        return shape
 
     def compare(self, op: str, left: Any, right: Any) -> Value:
         x, y = self.value(left), self.value(right)
-        text = f"{op} {PROMOTED[x.dtype][y.dtype]} {x.name} {y.name}"
-        return self.step(text, "bool", x.depends | y.depends)
+        dtype, shape = PROMOTED[x.dtype][y.dtype], x.shape or y.shape
+        if shape:
+            shape, dtype = broadcast(x.shape, y.shape), _beside_a_vector(x, y, dtype)
+        if len(y.name) > 9 and not self._is_in_dynamo and y.overflows(dtype):
+            warnings.warn(
+                f"a mod compares {dtype} with {y.name}, which wraps to "
+                f"{wrapped(int(y.name), dtype)}, as in torch: convert the other side with .long()",
+                stacklevel=4,
+            )
+        return self.step(f"{op} {dtype} {x.name} {y.name}", "bool", x.depends | y.depends, shape)
+
+    def lanes(self, span: range, later_axes: int) -> Value:
+        shape = (len(span),) + (1,) * later_axes
+        return self.step(f"lanes int32 {span.start} {span.step}", "int32", 0, shape)
 
     def value(self, operand: Any, *, constant: bool = False) -> Value:
         """Any operand as a value. An int is passed at launch, unless it must be `constant`."""
@@ -124,7 +156,7 @@ class Tape:
             return operand
         if isinstance(operand, bool):
             return Value(self, "1" if operand else "0", "bool")
-        if isinstance(operand, (int, float)) and self._hides_symbols:
+        if isinstance(operand, (int, float)) and self._is_in_dynamo:
             return self._symbol(operand, constant)
         if isinstance(operand, int):
             is_compiled_in = constant or 0 <= operand <= 1 or not -(2**31) <= operand < 2**31
@@ -132,11 +164,17 @@ class Tape:
         if isinstance(operand, float):
             return Value(self, repr(float(operand)), "float")
         if isinstance(operand, torch.Tensor):
-            return self._only_element(Row(self, operand, [None] * operand.dim()))
+            rank = operand.dim()
+            return (
+                self._opened(Row(self, operand, [None] * rank)) if rank else self.read(operand, ())
+            )
         if isinstance(operand, (Value, Row)):
             if isinstance(operand, Row) and operand.tape is self:
-                return self._only_element(operand)
-            raise UntraceableError("it uses a traced value kept from another mod or call")
+                return self._opened(operand)
+            raise UntraceableError(
+                "it uses a traced value kept from another mod or call, or one that was changed in "
+                "place by way of a view; write x = x + y for x += y"
+            )
         if isinstance(operand, (torch.SymInt, torch.SymFloat)):
             return self._symbol(operand, constant)
         if isinstance(operand, numbers.Real):
@@ -148,11 +186,32 @@ class Tape:
             f"an operand must be a tensor or a number, not {type(operand).__name__}"
         )
 
-    def fill(self, operand: Any, dtype: str) -> Value:
+    def fixed(self, number: Any) -> int:
+        """An int that is compiled in."""
+        value = self.value(number, constant=True)
+        if value.dtype != "int":
+            raise UntraceableError(NO_NUMBER)
+        return int(value.name)
+
+    def fill(self, operand: Any, dtype: str, shape: Shape = ()) -> Value:
         value = self.value(operand)
-        if dtype in INTEGER_BITS and value.name in ("inf", "-inf", "nan"):
+        is_unbounded = value.name in ("inf", "-inf", "nan")
+        if dtype in INTEGER_BITS and (
+            is_unbounded or (dtype != "uint8" and value.overflows(dtype))
+        ):
             raise UntraceableError(f"{value.name} cannot be stored in {dtype}")
-        return self.unary("cast", value, dtype)
+        return self.nary("cast", [value], dtype, self.joint_shape([value], shape))
+
+    def overwrite(self, target: Value | Row) -> None:
+        """A write would also change these, so they move to a tape on which no op can take them."""
+        family = [target]
+        for _ in range(2):  # up to the first source, and down to each of its views
+            self.views.reverse()
+            for pair in self.views:
+                if any(each is member for each in pair for member in family):
+                    family += pair
+        for member in family[1:]:
+            member.tape = Tape(self.recording, "score_mod")
 
     def _symbol(self, number: Any, constant: bool) -> Value:
         from sdpa_graph.pytorch.tracing import symbols
@@ -168,22 +227,36 @@ class Tape:
             return Value(self, f"n{len(integers) - 1}", "int")
         if not -(2**63) <= number < 2**63:
             raise UntraceableError(f"{number} does not fit in int64; write it as a float")
-        return Value(self, str(number), "int" if -(2**31) <= number < 2**31 else "int64")
+        return Value(self, str(number), "int")
 
     def read(self, tensor: torch.Tensor, indices: Sequence[Value]) -> Value:
         dtype = dtype_name(tensor.dtype)
+        shape: Shape = ()
         depends = GRADIENT if self.has_gradients and tensor.requires_grad else 0
-        text = f"read {dtype} {self.recording.capture(tensor)}"
+        text = f"read {dtype} {self.recording.capture(tensor, dtype)}"
         for index in indices:
             text += f" {index.name}"
             depends |= index.depends
-        return self.step(text, dtype, depends)
+            if index.shape:
+                shape = broadcast(shape, index.shape)
+        return self.step(text, dtype, depends, shape)
 
-    def _only_element(self, row: Row) -> Value:
-        if any(size != 1 for size in row.shape):
-            raise UntraceableError(
-                f"a captured tensor of shape {tuple(row.tensor.shape)} is used with shape "
-                f"{tuple(row.shape)} left; a mod sees one score at a time, so index it down "
-                "to one element, as in bias[h, q_idx, kv_idx]"
-            )
-        return self.read(row.tensor, [self.value(0) if at is None else at for at in row.indices])
+    def row(self, tensor: torch.Tensor, indices: list[Value | None]) -> Row:
+        row = Row(self, tensor, indices)
+        if row.depends and not torch.is_grad_enabled():
+            raise UntraceableError(NO_OWN_BACKWARD)
+        self.recording.rows.append(row)
+        return row
+
+    def _opened(self, row: Row) -> Value:
+        """The elements that a row has left."""
+        shape = tuple([self.fixed(size) for size in row.shape])
+        # To write a symbolic size would fix it.
+        whole = "" if self._is_in_dynamo else f" of shape {tuple(row.tensor.shape)}"
+        subject = f"a captured tensor{whole} is used with shape {shape} left"
+        check_short(shape, subject)
+        lanes = [self.lanes(range(size), len(shape) - 1 - axis) for axis, size in enumerate(shape)]
+        vector = self.read(row.tensor, [lanes.pop(0) if at is None else at for at in row.indices])
+        if math.prod(shape) > 1:
+            self.openings[vector.name] = subject, None if self._is_in_dynamo else user_place()
+        return vector

@@ -1,15 +1,18 @@
 """Runs the mods of a call, and checks what they give."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
-from sdpa_graph.pytorch.tracing.errors import UntraceableError, located, misfit
+from sdpa_graph.backends.torch_private import has_frame_hook
+from sdpa_graph.pytorch.tracing.errors import NO_OWN_BACKWARD, UntraceableError, located, misfit
 from sdpa_graph.pytorch.tracing.program import ARGUMENTS
-from sdpa_graph.pytorch.tracing.proxy import Proxy
-from sdpa_graph.pytorch.tracing.tape import GRADIENT, POSITION, Recording, Tape, Value
+from sdpa_graph.pytorch.tracing.proxy import Proxy, Watch
+from sdpa_graph.pytorch.tracing.recording import Recording
+from sdpa_graph.pytorch.tracing.tape import GRADIENT, POSITION, Tape, Value
 
 Mod = Callable[..., Any]
 
@@ -26,15 +29,15 @@ class Mods(NamedTuple):
 
 def trace(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device = _CPU) -> Mods:
     """Runs both mods. Nothing is kept between calls, because a closure may change."""
-    if not torch.compiler.is_dynamo_compiling() and get_eval_frame_callback() is not None:
+    run = _trace
+    if not torch.compiler.is_dynamo_compiling() and has_frame_hook() is not None:
         # Dynamo gave this frame up, and must not compile the mod's frames, which hold proxies.
-        eagerly: Callable[..., Mods] = torch.compiler.disable(trace)
-        return eagerly(score_mod, mask_mod, device)
+        run = torch.compiler.disable(_trace)
     recording = Recording(device)
     # Dynamo does not resume in a loop, so a mod with a graph break is traced eagerly as a whole.
     for role, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if mod is not None:
-            _trace(recording, role, mod)
+            run(recording, role, mod)
     return Mods("\n".join(recording.lines), recording.tensors, recording.integers)
 
 
@@ -57,8 +60,15 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
         # An error makes Dynamo run the call eagerly, or with fullgraph report it and its line.
         _finish(tape, run_on_stand_ins(tape, mod, arguments))
         return
+    if getattr(mod, "__name__", "") == "noop_mask":
+        warnings.warn(
+            "mask_mod is noop_mask, which hides nothing. If it comes from a BlockMask, pass the "
+            "BlockMask itself, since its function does not know its blocks; if not, pass None",
+            stacklevel=5,
+        )
     try:
-        result = mod(*map(Proxy, arguments))
+        with Watch(recording):
+            result = mod(*map(Proxy, arguments))
         _finish(tape, result.traced if type(result) is Proxy else result)
     except UntraceableError as error:
         raise TypeError(located(role, mod, error)).with_traceback(error.__traceback__) from None
@@ -72,7 +82,16 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
 def _finish(tape: Tape, result: Any) -> None:
     if result is None or isinstance(result, (tuple, list)):
         raise UntraceableError(f"it must return one value, not {type(result).__name__}")
+    if tape.own_backward is not None:
+        raise UntraceableError(NO_OWN_BACKWARD, tape.own_backward)
     value = tape.value(result)
+    if value.shape and math.prod(value.shape) > 1:
+        subject, place = tape.openings.get(value.name, (f"it returns shape {value.shape}", None))
+        raise UntraceableError(
+            f"{subject}; a mod gives one value for each score, so reduce it, or index it down "
+            "to one element, as in bias[h, q_idx, kv_idx]",
+            place if value is result else None,  # or else it was opened here, and not in the mod
+        )
     if tape.is_mask:
         if value.dtype != "bool":
             raise UntraceableError(
@@ -90,6 +109,5 @@ def _not_a_function(role: str, mod: object) -> str:
         f"{role} must be a function of ({', '.join(ARGUMENTS[role])}), not {type(mod).__name__}"
     )
     if hasattr(mod, "mask_mod"):
-        # Its lists of blocks may hide more than its function does, so this is the user's choice.
-        return f"{message}; pass block_mask.mask_mod, from which the blocks to skip are derived"
+        return f"{message}; a BlockMask goes in mask_mod"
     return f"{message}; a tensor goes in attn_mask" if isinstance(mod, torch.Tensor) else message

@@ -105,7 +105,7 @@ def test_a_wrong_signature_or_result(role, mod, cause):
 
 def test_what_is_not_a_function():
     block_mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 4, 4, device="cpu")
-    assert "not BlockMask; pass block_mask.mask_mod" in refusal(mask_mod=block_mask)
+    assert "a BlockMask goes in mask_mod" in refusal(score_mod=block_mask)
     assert "a tensor goes in attn_mask" in refusal(mask_mod=TABLE > 0)
     assert "score_mod must be a function" in refusal(score_mod=2.0)
 
