@@ -5,6 +5,7 @@ import re
 import pytest
 
 from sdpa_graph.backends.triton.compiler import compile_plan
+from tests.backends import test_stats_residual
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
 from tests.support.machine_code import assembler_log, instructions
@@ -55,6 +56,17 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
         for loop in loops:
             assert any(("QGMMA" if case.is_fp8 else "HGMMA") in text for text in loop)
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS
+
+
+@pytest.mark.parametrize("case", [LLAMA, LLAMA.but(dtype=E4M3, result_dtype=BF16)], ids=str)
+def test_the_residual_of_stats_costs_backward_no_register_and_no_exponential(case, tmp_path):
+    (kernel,) = (
+        x for x in compile_plan(rig_of(test_stats_residual.add_backward, case).plan) if x.boxes
+    )
+    assert "Performance Loss" not in assembler_log(kernel, tmp_path)
+    for loop in innermost_matmul_loops(instructions(kernel, tmp_path)):
+        assert sum("MUFU.EX2" in text for text in loop) == TILE_NUMBERS
+        assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS // 2
 
 
 @pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])

@@ -66,6 +66,11 @@ OPTIONS = {
     "deterministic": lambda d: {"attn_mask": left_padding(-1e9, d), "deterministic": True},
     "mask_gradient": lambda d: {"attn_mask": left_padding(LOWEST, d, requires_grad=True)},
     "score_mod": lambda d: {"score_mod": lambda s, b, h, i, j: s + torch.where(i < 9, 1e9, 0.0)},
+    "chain_of_factors": lambda d: {
+        "scale": 0.3,
+        "score_mod": lambda s, b, h, i, j: s * 1.7e8,
+        "attn_mask": left_padding(0.0, d, requires_grad=True),
+    },
     "sinks": lambda d: {
         "attn_mask": left_padding(-1e9, d),
         "sinks": torch.tensor([-1e9, 0.0], device=d, requires_grad=True),

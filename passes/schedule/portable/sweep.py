@@ -28,6 +28,7 @@ from sdpa_graph.passes.schedule.masks import support, visible
 from sdpa_graph.passes.schedule.portable.features import Features
 from sdpa_graph.passes.schedule.portable.tilings import Tiling, sweep_tiling
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
+from sdpa_graph.passes.simplify.factors import fold_factors
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 # A program's place in the grid, and its step.
@@ -142,8 +143,10 @@ def _from_first_tile(term: Value, starts: dict[Value, Value], i: Axis, j: Axis) 
 def sweep_stage(work: Sweep, target: Target) -> Stage:
     keep = _needed(work)
     work, tiling, route = _routed(work, target)
-    domain, kind, term = work.domain, work.kind, simplify(work.term)
+    domain, kind = work.domain, work.kind
     i, j = domain.i, domain.j
+    # As in the region's own loop: a huge score that is rounded another way would miss its peak.
+    term, *scatters = (fold_factors(x, i, j) for x in (work.term, *work.scatters))
     features = Features(work.products, (), tiling.max_features)
     i0, j0 = Axis("i0", i.extent), Axis("j0", j.extent)
     blocks = dict.fromkeys((i, i0), tiling.block_i) | dict.fromkeys((j, j0), tiling.block_j)
@@ -158,7 +161,7 @@ def sweep_stage(work: Sweep, target: Target) -> Stage:
     term = hooks.within(term, [i, j] if route.is_diagonal else [j], identity.number)
     total = apply(kind.op, Slot("partial", identity.dtype, (i, j)), term)
     hooks.add("identity", "", identity)
-    hooks.add("accumulate", "b h i j i0 j0 s dp partial", total, work.scatters)
+    hooks.add("accumulate", "b h i j i0 j0 s dp partial", total, scatters)
     whole_tile = Axis("d", constant(tiling.block_j))
     hooks.add("fold", "partial", Fold(kind, slot("partial", whole_tile), whole_tile, i))
     hooks.add("finish", "b h i j acc", stores=work.stores)
