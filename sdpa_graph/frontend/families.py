@@ -2,16 +2,18 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from sdpa_graph.nodes.sizes import Tape, Valuation, as_traced
 
 Planned = TypeVar("Planned")
 
-_MAX_KINDS, _MAX_FAMILIES_OF_A_KIND = 512, 64
+_MAX_KINDS, _MAX_FAMILIES_OF_A_KIND = 256, 64
 
 
 class Families(Generic[Planned]):
+    evictions: ClassVar[int] = 0  # how often any of these has dropped kinds
+
     def __init__(self) -> None:
         self._by_kind: dict[Hashable, list[tuple[Tape, Planned]]] = {}
         self._lock = threading.Lock()
@@ -25,7 +27,8 @@ class Families(Generic[Planned]):
         given to the valuation, which knows nothing of later arithmetic.
         """
         with self._lock:
-            families = self._by_kind.get(kind, [])
+            if families := self._by_kind.pop(kind, []):
+                self._by_kind[kind] = families  # the least recently used come first
             for rank, (tape, planned) in enumerate(families):
                 if value_of := tape.replay(numbers):
                     families.insert(0, families.pop(rank))  # the next shape is likely to be near
@@ -35,5 +38,6 @@ class Families(Generic[Planned]):
             planned = plan(tape.inputs)
             self._by_kind[kind] = [(tape, planned), *families[: _MAX_FAMILIES_OF_A_KIND - 1]]
             if len(self._by_kind) > _MAX_KINDS:
-                del self._by_kind[next(iter(self._by_kind))]
+                self._by_kind = dict([*self._by_kind.items()][_MAX_KINDS // 4 :])
+                Families.evictions += 1
             return planned, as_traced

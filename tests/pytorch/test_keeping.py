@@ -1,0 +1,17 @@
+from sdpa_graph.frontend import families
+from sdpa_graph.pytorch.keeping import Keeper
+
+
+def test_tables_let_go_of_dropped_plans_and_a_plan_in_use_is_not_dropped(monkeypatch):
+    monkeypatch.setattr(families, "_MAX_KINDS", 8)
+    plans, keeper, table, planned = families.Families(), Keeper(), {}, []
+
+    def call(kind):
+        if kind not in table:
+            keeper.add(table, kind, plans.find(kind, [], lambda _: planned.append(kind)))
+
+    for number in range(100):
+        call("steady")
+        call(number)
+        assert len(table) <= 8
+    assert planned.count("steady") == 1
