@@ -102,3 +102,24 @@ def test_a_tensor_left_on_the_cpu_is_named():
     arguments = {name: x.cuda() for name, x in DENSE.items()}
     with pytest.raises(ValueError, match="seqlens_kv is on cpu, but query is on cuda:0"):
         sdpa_graph.attention(**arguments, seqlens_kv=ints(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("is_causal", np.True_, np.int64(1)),
+        ("alibi", np.False_, np.float64(0)),
+        ("scale", np.float32(1), np.True_),
+        ("window", (np.int32(1), 0), (np.True_, 0)),
+        ("max_seqlen", np.int64(1), np.True_),
+        ("max_seqlen", torch.tensor(1), torch.tensor(True)),
+        ("max_seqlen", torch.tensor(1), torch.tensor([1])),
+        ("max_seqlen", torch.tensor(1), torch.tensor(-1)),
+    ],
+)
+def test_a_repeated_call_refuses_what_a_first_one_does(name, good, bad):
+    arguments = PACKED | {"cu_seqlens": torch.arange(10)}
+    for _ in ("first", "repeated"):
+        with pytest.raises((TypeError, ValueError), match=name):
+            sdpa_graph.attention(**arguments, **{name: bad})
+        assert sdpa_graph.attention(**arguments, **{name: good}).shape == (9, 4, 8)

@@ -67,9 +67,13 @@ LAYERS = {
 @pytest.mark.parametrize("budget", [1, 0.5, 0])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_backward_has_the_mask_of_forward(layer, budget):
+    def block(q, k, v):
+        # Torch 2.13 cannot meet a budget if a policy has left it nothing to choose from.
+        return LAYERS[layer](q @ k / 4, k, v)
+
     q, k, v = operands()
     with budget_of(budget):
-        o = torch.compile(LAYERS[layer], backend=MIN_CUT, fullgraph=True)(q, k, v)
+        o = torch.compile(block, backend=MIN_CUT, fullgraph=True)(q, k, v)
     assert_one_mask(o, v)
 
 
