@@ -58,7 +58,8 @@ def is_per_head(value: Value) -> bool:
 class Buffer:
     """Memory that kernels address: the graph's tensor at `position`, or else workspace.
 
-    A ragged buffer's first index is a sequence's start, in elements, and may have any size.
+    A ragged buffer's first index is a sequence's start, in elements, and may have any size. It
+    has the bytes of `capacity`.
     """
 
     name: str
@@ -68,7 +69,11 @@ class Buffer:
     position: int | None = None
     alignment: int = 16
     on_host: bool = False
-    is_ragged: bool = False
+    capacity: Parameter | None = None
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.capacity is not None
 
     @property
     def span_bytes(self) -> int:
@@ -158,6 +163,27 @@ class Fold(Value):
     @cached_property
     def axes(self) -> frozenset[Value]:
         return self.term.axes - {self.over} | {self.row}
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Value):
+    """The sum of `term`, or the largest of it and 0, where `condition` holds along any axis."""
+
+    kind: ReduceKind
+    term: Value
+    condition: Value
+    over: Axis
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.term, self.condition
+
+    def with_operands(self, operands: Sequence[Value]) -> Value:
+        return Scan(self.kind, operands[0], operands[1], self.over)
+
+    @cached_property
+    def axes(self) -> frozenset[Value]:
+        return (self.term.axes | self.condition.axes) - {self.over}
 
 
 class Update(Enum):

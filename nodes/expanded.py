@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.primitives import Indexed, Input
 from sdpa_graph.nodes.values import Constant, Pointwise, Value, constant
@@ -26,7 +27,7 @@ class Step:
             return ports[self.attributes["port"]]
         make: Any = constant if self.primitive is Constant else self.primitive
         attributes = [self.attributes[name] for name in attribute_names(self.primitive)]
-        if self.primitive is Pointwise:
+        if self.primitive in (Pointwise, Check):
             arguments = [*attributes, tuple(operands)]
         elif issubclass(self.primitive, Indexed):
             arguments = [operands[0], tuple(operands[1:]), *attributes]

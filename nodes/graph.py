@@ -1,7 +1,7 @@
 """The declared graph: what a user builds, validates and saves."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
@@ -18,14 +18,29 @@ if TYPE_CHECKING:
 _LONGEST_PATH_SHOWN = 12
 
 
+@dataclass(frozen=True)
+class Packing:
+    """A ragged tensor whose offsets count `rows` in all, and rise from sequence to sequence.
+
+    An output has `fill` in the rows of no sequence. `bound_name` is the caller's word for its dim.
+    """
+
+    rows: int
+    bound_name: str
+    fill: float = 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Only the PyTorch layer gives `packings`, by position, and they are not saved."""
+
     name: str
     io_data_type: DataType
     intermediate_data_type: DataType
     compute_data_type: DataType
     tensors: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
+    packings: Mapping[int, Packing] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> dict[int, Node]:

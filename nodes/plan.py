@@ -25,6 +25,7 @@ class Skeleton(Enum):
     REDUCE_ROWS = "portable", "generic", "reduce_rows_kernel"
     REDUCE_TILES = "portable", "generic", "reduce_tiles_kernel"
     MATMUL = "portable", "generic", "matmul_kernel"
+    CHECK = "portable", "checks", "check_kernel"
     CLASSIFY_TILES = "portable", "block_map", "classify_kernel"
     LIST_TILES = "portable", "block_map", "list_kernel"
     SWEEP = "portable", "sweep", "sweep_kernel"
@@ -111,9 +112,12 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """`messages` has what each ticket says, of those that its kernels may report."""
+
     target: Target
     stages: tuple[Stage, ...]
     notes: tuple[str, ...]
+    messages: Mapping[int, str]
 
     @property
     def family(self) -> str:

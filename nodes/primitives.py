@@ -8,7 +8,15 @@ from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, DataType
 from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.sizes import length_of
 from sdpa_graph.nodes.tensor import Shape, Tensor
-from sdpa_graph.nodes.values import Constant, Pointwise, Value, broadcast_shapes, cast, walk
+from sdpa_graph.nodes.values import (
+    Constant,
+    Parameter,
+    Pointwise,
+    Value,
+    broadcast_shapes,
+    cast,
+    walk,
+)
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
@@ -211,11 +219,25 @@ class Repeat(Unary):
 class Ragged:
     """Where each sequence of a tensor starts, and how far it reaches along some axes.
 
-    Each value has one number for each sequence. Past a length, nothing is read or written.
+    Those have one number for each sequence. Past a length, nothing is read or written.
     """
 
     start: Value
     lengths: Mapping[int, Value]
+    capacity: Parameter  # the buffer's bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Fill:
+    """What a packed output's `rows` hold where no sequence writes: `number` times `check`.
+
+    Its sequences leave no gap in `covered`, if that is given and the check holds.
+    """
+
+    rows: int
+    number: float
+    check: Value
+    covered: tuple[Value, Value] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +248,7 @@ class Program:
     outputs: Mapping[int, Value]
     origins: Mapping[Value, str]
     ragged: Mapping[int, Ragged]
+    fills: Mapping[int, Fill]
 
     @cached_property
     def values(self) -> list[Value]:

@@ -1,6 +1,6 @@
 """What `fuse` makes of a program: the work of each kernel, in element expressions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -178,14 +178,40 @@ class Contraction:
     stores: tuple[Store, ...]
 
 
-Work = ForwardRegion | BackwardRegion | Sweep | Map | Reduction | Contraction
+@dataclass(frozen=True, eq=False)
+class Screening:
+    """Checks each sequence `b`, and reports the `word` of a fault if that is not 0.
+
+    `stores` leave the verdicts and any lengths for other work. `messages` are by ticket.
+    """
+
+    b: Axis
+    word: Value
+    stores: tuple[Store, ...]
+    messages: Mapping[int, str]
+    has_lengths: bool
+    spoils_all: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Filling:
+    """Writes numbers into the rows of packed outputs, each over axes of its own."""
+
+    stores: Mapping[Store, Domain]
+
+
+Work = ForwardRegion | BackwardRegion | Sweep | Map | Reduction | Contraction | Screening | Filling
 
 
 @dataclass(frozen=True, eq=False)
 class FusedProgram:
-    """Work in launch order. The node names and notes are for `explain`."""
+    """Work in launch order. The node names and notes are for `explain`.
+
+    A screening has a host if only that region reads what it stores.
+    """
 
     work: tuple[Work, ...]
+    hosts: Mapping[Work, Screening]
     node_names: dict[Work, tuple[str, ...]]
     notes: tuple[str, ...]
 

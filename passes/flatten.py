@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sdpa_graph.nodes.checks import Capacity
 from sdpa_graph.nodes.expanded import ExpandedNode, Step, attribute_names
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.primitives import Input, Program
@@ -22,6 +23,8 @@ def flatten(graph: Graph) -> Graph:
         if isinstance(value, Input):
             return Step(Input, (), {"port": inputs[value.position]})
         attributes = {name: getattr(value, name) for name in attribute_names(type(value))}
+        if isinstance(value, Capacity):
+            attributes["position"] = positions[value.position]
         operands = tuple(numbers[operand] for operand in value.operands)
         return Step(type(value), operands, attributes, program.origins.get(value, ""))
 

@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 
-from sdpa_graph.nodes.attention import BATCH, AttentionNode, Sdpa, SdpaBackward
-from sdpa_graph.nodes.dtypes import INT64
+from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward
+from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.expanded import ExpandedNode
-from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.graph import Graph, Packing
 from sdpa_graph.nodes.operations import Node
-from sdpa_graph.nodes.primitives import Input, Program, Ragged, broadcast_to
-from sdpa_graph.nodes.values import Parameter, Value, cast, ceil_div, constant, maximum, walk
+from sdpa_graph.nodes.primitives import Fill, Input, Program, Ragged, broadcast_to
+from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.values import Parameter, Value, cast, constant, maximum, walk
 from sdpa_graph.passes.expand import attention
-from sdpa_graph.passes.expand.operands import per_sequence, sequence_length
 from sdpa_graph.passes.expand.operations import expand_operation
+from sdpa_graph.passes.expand.placement import Placement, within_buffers
 from sdpa_graph.passes.expand.scores import Scores
+from sdpa_graph.passes.expand.sequences import Sequences
 from sdpa_graph.passes.infer import port_dims
 from sdpa_graph.passes.ragged import Extent, Extents, StatedExtent
 
@@ -33,6 +35,7 @@ class _Expansion:
         self._origins: dict[Value, str] = {}
         self._waiting: dict[AttentionNode, list[Node]] = defaultdict(list)
         self._steps: dict[ExpandedNode, list[Value]] = {}
+        self._sequences: dict[AttentionNode, Sequences] = {}
         self._extents = Extents(graph)
 
     def run(self) -> Program:
@@ -45,12 +48,14 @@ class _Expansion:
             if len(suppliers) == 1:  # or else no callback may return it
                 self._waiting[suppliers.pop()].append(node)
         outputs = {position: self._values[position] for position in graph.outputs}
-        ragged = {
-            position: self._ragged(position)
-            for position in (*graph.inputs, *graph.outputs)
-            if graph.tensors[position].is_ragged
-        }
-        return Program(graph.tensors, outputs, self._origins, ragged)
+        placements = self._placements
+        lengths = {position: self._lengths(position) for position in placements}
+        if not any(isinstance(value, Check) for value in walk(outputs.values())):
+            lengths, outputs = within_buffers(placements, lengths, outputs, self._origins)
+        ragged = {at: Ragged(x.start, lengths[at], x.capacity) for at, x in placements.items()}
+        packed = graph.packings.items()
+        fills = {at: self._fill(placements[at], each) for at, each in packed if at in outputs}
+        return Program(graph.tensors, outputs, self._origins, ragged, fills)
 
     def _value(self, position: int) -> Value:
         if position in self._values:
@@ -73,7 +78,8 @@ class _Expansion:
         results: Mapping[str, Value]
         if isinstance(node, AttentionNode):
             dims = port_dims(node, self._graph.tensors)
-            scores = Scores(node, self._ports(node), dims, partial(self._call, node))
+            sequences = self._sequences_of(node, node.score_shape(dims))
+            scores = Scores(node, sequences.ports, dims, sequences, partial(self._call, node))
             if isinstance(node, Sdpa):
                 results = attention.forward(node, scores)
             else:
@@ -113,22 +119,42 @@ class _Expansion:
                 self._waiting[node].append(inner)
         return self._value(node.inputs[callback])
 
-    def _ragged(self, position: int) -> Ragged:
-        tensor = self._graph.tensors[position]
-        assert tensor.ragged_offset is not None
-        offsets = per_sequence(self._value(tensor.ragged_offset), 0, tensor.dim[BATCH])
+    @cached_property
+    def _placements(self) -> dict[int, Placement]:
+        graph = self._graph
+        return {
+            position: Placement(graph, position, self._value(offsets))
+            for position in (*graph.inputs, *graph.outputs)
+            if (offsets := graph.tensors[position].ragged_offset) is not None
+        }
+
+    def _sequences_of(self, node: AttentionNode, shape: Shape) -> Sequences:
+        ragged = []
+        for position, placement in self._placements.items():
+            extents = self._extents.of(position)
+            if own := [x for x in extents if isinstance(x, Extent) and x.node is node]:
+                ragged.append((placement, own))
+        self._sequences[node] = Sequences(self._graph, node, self._ports(node), shape, ragged)
+        return self._sequences[node]
+
+    def _lengths(self, position: int) -> dict[int, Value]:
         lengths: dict[int, Value] = {}
         for extent in self._extents.of(position):
-            length = self._length(extent)
+            if isinstance(extent, StatedExtent):
+                length = self._steps[extent.node][extent.step]
+            else:
+                length = self._sequences[extent.node].entries(extent)
             # A tensor that serves as both queries and keys holds the longer of the two.
             other = lengths.setdefault(extent.axis, length)
             if other is not length:
                 lengths[extent.axis] = maximum(other, length)
-        return Ragged(cast(offsets, INT64) * tensor.ragged_offset_multiplier, lengths)
+        return lengths
 
-    def _length(self, extent: Extent | StatedExtent) -> Value:
-        if isinstance(extent, StatedExtent):
-            return self._steps[extent.node][extent.step]
-        length = sequence_length(extent.node, self._ports(extent.node), extent.side)
-        assert length is not None
-        return ceil_div(length, extent.per_entry) if extent.per_entry > 1 else length
+    def _fill(self, placement: Placement, packing: Packing) -> Fill:
+        extent, *_ = self._extents.of(placement.position)
+        assert isinstance(extent, Extent)
+        check = self._sequences[extent.node].check
+        assert check is not None
+        has_gaps = f"seq_len_{extent.side}" in extent.node.inputs
+        covered = None if has_gaps else placement.spanned_rows()
+        return Fill(packing.rows, packing.fill, check, covered)

@@ -43,18 +43,18 @@ def forward(node: Sdpa, a: Scores) -> Results:
     kept = e * a.survives
     summation = Summation(parts=node.kv_splits, part_size=node.kv_split_size)
     o = matmul(cast(kept * headroom, weight_type), a.live("v"), summation) / (divisor * headroom)
-    o = a.scaled(o * a.dropout_scale, "scale_s", "descale_s", "descale_v")
+    o = a.checked(a.scaled(o * a.dropout_scale, "scale_s", "descale_s", "descale_v"))
     stats = shift + log(total)
     # What rounding Stats lost: beside a huge peak, that is the whole logarithm.
     residual = where(equal(stats, -INFINITY), 0.0, (shift - stats) + log(total))
     return {
         "O": a.scaled(o, "scale_o"),
-        "Stats": stats * math.log2(math.e) if node.stats_use_log2 else stats,
+        "Stats": a.checked(stats * math.log2(math.e) if node.stats_use_log2 else stats),
         "stats_residual": residual,
-        "score_max": peak,
-        "score_sum_exp": total,
+        "score_max": a.checked(peak),
+        "score_sum_exp": a.checked(total),
         "rng_dump": a.survives,
-        **_amaxes(a, s=kept / divisor * a.dropout_scale, o=o),
+        **_amaxes(a, s=a.checked(kept / divisor * a.dropout_scale), o=o),
     }
 
 
@@ -66,6 +66,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
         delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
     if "dStats" in a.ports:
         delta = delta - a.live("dStats")
+    delta = a.checked(delta)
     dp = a.scaled(matmul(do, transposed(v)), "descale_dO", "descale_v")
     kept = p * a.survives * a.dropout_scale
     ds = p * (dp * a.survives * a.dropout_scale - delta)
@@ -82,6 +83,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
         "dK": _summed_over_group(a, dk, k.shape[HEADS], "descale_dP", "descale_q"),
         "dV": _summed_over_group(a, dv, v.shape[HEADS], "descale_s", "descale_dO"),
     }
+    gradients = {name: a.checked(gradient) for name, gradient in gradients.items()}
     results |= {name: a.scaled(gradient, f"scale_{name}") for name, gradient in gradients.items()}
     results |= {"rng_dump": a.survives, **_amaxes(a, dP=g, **gradients)}
     if "dBias" in node.outputs:

@@ -96,12 +96,7 @@ class Scores(Operands):
         """The key that the diagonal gives to query 0."""
         if self.node.diagonal_alignment is DiagonalAlignment.TOP_LEFT:
             return ZERO
-
-        def count(side: str, axis: int) -> Value:
-            length = self.length(side)
-            return Parameter(f"s_{side}", self.shape[axis], INT32) if length is None else length
-
-        return count("kv", COLUMNS) - count("q", ROWS)
+        return self.sequences.count("kv") - self.sequences.count("q")
 
     def _slopes(self) -> Value:
         if "alibi_slopes" in self.ports:

@@ -1,14 +1,18 @@
 """Groups a program's primitives into kernels, and decides which values reach memory."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
+from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
 from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
-from sdpa_graph.nodes.regions import FusedProgram, Work
+from sdpa_graph.nodes.regions import ForwardRegion, FusedProgram, Screening, Work
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk
 from sdpa_graph.passes.fuse.backward import Backward
+from sdpa_graph.passes.fuse.checks import Filler, Screen
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.epilogues import place
@@ -35,12 +39,19 @@ class _Fusion:
         self._placements = place(self._flow, self._clusters, self._tiles, self._folded())
         self._homes: dict[Value, Buffer] = {}
         self._stored: dict[Cluster, list[tuple[Value, Buffer]]] = defaultdict(list)
+        self._readers: dict[Cluster, set[Cluster]] = defaultdict(set)
         self._tensor_buffer = cache(self._make_tensor_buffer)
 
     def run(self) -> FusedProgram:
         for position, value in self._program.outputs.items():
             self._write_out(value, self._tensor_buffer(position))
+        if fills := self._program.fills:
+            filler = Filler({self._as_rows(at, fill.rows): fill for at, fill in fills.items()})
+            screens = [n for n, each in enumerate(self._clusters) if isinstance(each, Screen)]
+            self._clusters.insert(screens[-1] + 1, filler)
+            self._stored[filler] = []
 
+        lowered: dict[Cluster, Work] = {}
         node_names: dict[Work, tuple[str, ...]] = {}
         notes: list[str] = []
         origins = self._program.origins
@@ -48,12 +59,25 @@ class _Fusion:
         for cluster in reversed(self._clusters):
             if cluster in self._stored:
                 work, values = self._lower(cluster)
+                lowered[cluster] = work
                 named = sorted(filter(ranks.__contains__, values), key=ranks.__getitem__)
                 node_names[work] = tuple(dict.fromkeys(origins[value] for value in named))
                 notes += self._notes(cluster)
         return FusedProgram(
-            tuple(reversed(node_names)), node_names, tuple(dict.fromkeys(reversed(notes)))
+            tuple(reversed(node_names)),
+            self._hosts(lowered),
+            node_names,
+            tuple(dict.fromkeys(reversed(notes))),
         )
+
+    def _hosts(self, lowered: Mapping[Cluster, Work]) -> dict[Work, Screening]:
+        hosts: dict[Work, Screening] = {}
+        for cluster, work in lowered.items():
+            match work, [lowered[reader] for reader in self._readers[cluster]]:
+                case Screening() as screening, [ForwardRegion() as region]:
+                    if region.domain.b is screening.b:
+                        hosts[region] = screening
+        return hosts
 
     def _write_out(self, value: Value, buffer: Buffer) -> None:
         placement = self._placements.get(value)
@@ -93,7 +117,12 @@ class _Fusion:
         for value in self._flow.in_order(regions.values()):
             sums_heads = isinstance(value, Reduce) and value.x in drains
             single = Single(value, "bwd_reduce_dkv" if sums_heads else "reduce")
-            clusters.append(regions.get(value, single))
+            if not isinstance(value, Check):
+                clusters.append(regions.get(value, single))
+            elif self._flow.anchors[value]:
+                clusters.append(Screen(value, lengths=()))
+            else:  # ahead of all that may read a ragged tensor, and so needs its lengths
+                clusters.insert(0, Screen(value, value.lengths))
         return clusters
 
     def _folded(self) -> set[Value]:
@@ -124,8 +153,18 @@ class _Fusion:
             position,
             alignment,
             tensor.is_pass_by_value,
-            tensor.is_ragged,
+            self._program.ragged[position].capacity if tensor.is_ragged else None,
         )
+
+    def _as_rows(self, position: int, rows: int) -> Buffer:
+        """A packed tensor, as one sequence."""
+        buffer, (_, _, step, _) = (
+            self._tensor_buffer(position),
+            self._program.tensors[position].stride,
+        )
+        (_, heads, _, features), (_, head_step, _, feature_step) = buffer.shape, buffer.strides
+        shape, strides = (1, heads, rows, features), (0, head_step, step, feature_step)
+        return replace(buffer, shape=shape, strides=strides, capacity=None)
 
     def _address(
         self, buffer: Buffer, at: Coordinates, indexer: Indexer
@@ -155,8 +194,18 @@ class _Fusion:
                 return None
             if value in self._tiles and isinstance(cluster, Forward | Backward):
                 return None
+            source = self._placements[value].cluster
+            if (
+                isinstance(source, Screen)
+                and isinstance(cluster, Screen)
+                and value in source.lengths
+            ):
+                return None
+            self._readers[source].add(cluster)
             if value not in self._homes:
                 name = self._program.origins.get(value, "value")
+                if isinstance(source, Screen):
+                    name = "lengths" if value in source.lengths else "verdicts"
                 self._keep(value, scratch(name, value.dtype, value.shape))
             return load(self._homes[value], at)
 

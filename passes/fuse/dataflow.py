@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import load, scratch
 from sdpa_graph.nodes.graph import dependency_order
 from sdpa_graph.nodes.ops import TypeRule
@@ -97,7 +98,7 @@ class Dataflow:
             else:
                 joined = _DIRECT.union(*(routes[operand] for operand in value.operands))
                 routes[value] = frozenset(islice(joined, MAX_ROUTES + 1))
-            is_anchor = isinstance(value, Matmul | Reduce | Amax | Scatter)
+            is_anchor = isinstance(value, Matmul | Reduce | Amax | Scatter | Check)
             is_too_big = depths[value] > MAX_INLINE_DEPTH or len(routes[value]) > MAX_ROUTES
             if not is_anchor and is_too_big and value.shape and value not in uncut:
                 self.cuts.add(value)

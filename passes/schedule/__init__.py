@@ -8,15 +8,17 @@ from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.regions import (
     BackwardRegion,
     Contraction,
+    Filling,
     ForwardRegion,
     FusedProgram,
     Map,
     Reduction,
+    Screening,
     Sweep,
     Work,
 )
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule import generic
+from sdpa_graph.passes.schedule import checks, generic
 from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
@@ -24,28 +26,50 @@ from sdpa_graph.passes.schedule.portable import backward, forward, sweep
 
 
 def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
-    stages: list[Stage] = []
     notes = list(fused.notes)
-    for number, work in enumerate(fused.work):
-        names = fused.node_names[work]
-        own: list[Stage] = []
-        if target.is_hopper and not portable:
-            try:
-                own = _hopper_stages(work, target)
-            except NotForHopperError as reason:
-                notes.append(f"the region of node {names[0]!r} takes the portable kernel: {reason}")
-        stages += [
-            replace(each, work_number=number, node_names=names)
-            for each in own or _portable_stages(work, target)
-        ]
+    screenings = [work for work in fused.work if isinstance(work, Screening)]
+    by_work: dict[Work, list[Stage]] = {}
+    for work in fused.work:
+        if not isinstance(work, Screening):
+            by_work |= _stages(work, fused, target, portable, notes)
 
-    if totals := _needing_zeros(stages):
+    totals = _needing_zeros([stage for own in by_work.values() for stage in own])
+    stages: list[Stage] = []
+    for number, work in enumerate(fused.work):
+        if isinstance(work, Screening) and work not in by_work:
+            cleared, totals = ([], totals) if stages else (totals, [])
+            by_work[work] = [checks.check_stage(work, cleared)]
+        names = fused.node_names[work]
+        stages += [replace(each, work_number=number, node_names=names) for each in by_work[work]]
+    if totals:
         stages.insert(0, generic.clear_stage(totals))
     if target.emulates_fp8 and any(x.dtype in FP8 for stage in stages for x in stage.buffers):
         notes.append(
             f"FP8 is converted to fp16 to be multiplied: {target.name} has other FP8 types"
         )
-    return Plan(target, tuple(stages), tuple(notes))
+    messages = {ticket: text for each in screenings for ticket, text in each.messages.items()}
+    return Plan(target, tuple(stages), tuple(notes), messages)
+
+
+def _stages(
+    work: Work, fused: FusedProgram, target: Target, portable: bool, notes: list[str]
+) -> dict[Work, list[Stage]]:
+    """Those of the best family that takes the work, and none for a screening that it hosts."""
+    screening = fused.hosts.get(work)
+
+    def in_family(is_portable: bool) -> dict[Work, list[Stage]]:
+        family = _portable_stages if is_portable else _hopper_stages
+        if screening and (region := checks.hosting(work, screening, is_portable)):
+            return {work: family(region, target), screening: []}
+        return {work: family(work, target)}
+
+    if target.is_hopper and not portable and isinstance(work, ForwardRegion | BackwardRegion):
+        try:
+            return in_family(is_portable=False)
+        except NotForHopperError as reason:
+            name = fused.node_names[work][0]
+            notes.append(f"the region of node {name!r} takes the portable kernel: {reason}")
+    return in_family(is_portable=True)
 
 
 def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
@@ -61,7 +85,8 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
 def _hopper_stages(work: Work, target: Target) -> list[Stage]:
     if isinstance(work, ForwardRegion):
         return hopper_forward.hopper_stages(work, target)
-    return hopper_backward.hopper_stages(work, target) if isinstance(work, BackwardRegion) else []
+    assert isinstance(work, BackwardRegion)
+    return hopper_backward.hopper_stages(work, target)
 
 
 def _portable_stages(work: Work, target: Target) -> list[Stage]:
@@ -78,3 +103,6 @@ def _portable_stages(work: Work, target: Target) -> list[Stage]:
             return [generic.reduction_stage(work)]
         case Contraction():
             return [generic.matmul_stage(work)]
+        case Filling():
+            return [generic.fill_stage(work)]
+    raise TypeError(f"{type(work).__name__} is scheduled apart")

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
-from sdpa_graph.nodes.elements import Axis, Buffer, Fold, slot, store
+from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Store, runtime_axis, slot, store
 from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import Contraction, Domain, Map, Reduction
-from sdpa_graph.nodes.sizes import is_traced
+from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction
+from sdpa_graph.nodes.sizes import greatest, is_traced
 from sdpa_graph.nodes.values import ZERO, Parameter, Value, apply, cast, constant
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import power_of_two, tile_count
 
-_TILE_ELEMENTS = 4096
+_TILE_ELEMENTS, _FILLED = 4096, 32768
+CLEARED = 128  # elements, by each program
 _FEW_COLUMNS, _MAX_COLUMNS = 128, 1024
 _MATMUL_BLOCK, _MATMUL_DEPTH = 64, 32
 
@@ -79,19 +80,35 @@ def _element(buffer: Buffer, number: Value) -> list[Value]:
     return at
 
 
-def clear_stage(buffers: Sequence[Buffer]) -> Stage:
-    """Zeroes the buffers that later stages add to, or take maxima into."""
-    one = Axis("d", constant(1))
-    rows = [
+def zeroing(buffers: Sequence[Buffer]) -> dict[Axis, Store]:
+    """For each buffer, an axis that numbers its elements, and the store of zeros along it."""
+    rows = (
         Axis("i", Parameter(f"count_{n}", math.prod(buffer.shape), INT32))
         for n, buffer in enumerate(buffers)
-    ]
-    stores = [
-        store(buffer, _element(buffer, i), cast(constant(0.0), buffer.dtype))
+    )
+    return {
+        i: store(buffer, _element(buffer, i), cast(constant(0.0), buffer.dtype))
         for buffer, i in zip(buffers, rows, strict=True)
-    ]
-    domain = Domain(one, one, max(rows, key=lambda axis: axis.size), one)
-    return map_stage("clear", domain, stores, {**dict.fromkeys(rows, 128), one: 1})
+    }
+
+
+def clear_stage(buffers: Sequence[Buffer]) -> Stage:
+    """Zeroes the buffers that later stages add to, or take maxima into."""
+    one, stores = Axis("d", constant(1)), zeroing(buffers)
+    domain = Domain(one, one, max(stores, key=lambda axis: axis.size), one)
+    return map_stage("clear", domain, stores.values(), {**dict.fromkeys(stores, CLEARED), one: 1})
+
+
+def fill_stage(work: Filling) -> Stage:
+    """Its tiles are large, since most have nothing to write."""
+    domains = work.stores.values()
+    widest = max((each.j for each in domains), key=lambda d: d.size)
+    columns = power_of_two(widest.size)
+    heads = runtime_axis("h", greatest(*(each.h.size for each in domains)))
+    rows = runtime_axis("i", greatest(*(each.i.size for each in domains)))
+    blocks = dict.fromkeys([rows, *(each.i for each in domains)], min(_FILLED // columns, 1024))
+    blocks |= dict.fromkeys((each.j for each in domains), columns)
+    return map_stage("fill", Domain(runtime_axis("b", 1), heads, rows, widest), work.stores, blocks)
 
 
 def reduction_stage(work: Reduction) -> Stage:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
@@ -45,7 +45,10 @@ def assuming(value: Value, conditions: Conditions, i: Axis, j: Axis) -> Value:
         if isinstance(condition, Pointwise) and condition.op is Op.NOT:
             facts[condition.args[0]] = FALSE
     # What is computed once a row is also computed for masked rows, and keeps its own guards.
-    facts |= {x: x for x in walk([value]) if x.dtype.is_float and j not in x.axes}
+    # So does a load, which an edge makes for hidden scores too.
+    parts = walk([value])
+    facts |= {x: x for x in parts if x.dtype.is_float and j not in x.axes}
+    facts = {x: x for x in parts if isinstance(x, Load)} | facts
     unmasked = simplify(value, facts)
     lost = [axis for axis in (i, j) if axis not in unmasked.axes]
     return where(all_of(axis >= 0 for axis in lost), unmasked, 0.0) if lost else unmasked

@@ -21,6 +21,7 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds
+from sdpa_graph.passes.schedule.checks import scanned_in_parts
 from sdpa_graph.passes.schedule.forward_loop import mask_conditions
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, tile_count
@@ -114,13 +115,16 @@ def split(region: ForwardRegion, parts: int, tile_keys: int) -> tuple[ForwardReg
     else:
         drain = replace(drain, weight=where(keep, drain.weight, 0.0))
 
-    stores = []
+    # Each part scans a share. What it finds reaches the results by way of its sums.
+    stores, verdict, rest = scanned_in_parts(drain.stores, part, softmax.total if softmax else None)
     for held, buffer in sums.items():
         at = domain.b, domain.h, domain.i, part, drain.feature if held is drain.result else ZERO
-        is_relative = softmax and held is not softmax.peak
-        stores.append(store(buffer, at, held * softmax.unit if softmax and is_relative else held))
+        factor = softmax.unit * verdict if softmax else verdict
+        stores.append(
+            store(buffer, at, held if softmax and held is softmax.peak else held * factor)
+        )
     first = ForwardRegion(domain, region.products, softmax, replace(drain, stores=tuple(stores)))
-    return first, _combining(region, parts, sums)
+    return first, _combining(replace(region, drain=replace(drain, stores=rest)), parts, sums)
 
 
 def _combining(region: ForwardRegion, parts: int, sums: dict[Slot, Buffer]) -> Stage:

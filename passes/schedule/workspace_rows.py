@@ -61,7 +61,7 @@ def _packed(b: Axis, length: Value, block: int, capacity: int) -> PackedRows:
     stores = (store(starts, (own,), cast(total, INT32)),)
     domain = Domain(one, one, own, earlier)
     work = Reduction("sequence_starts", domain, ReduceKind.SUM, term, earlier, total, stores)
-    # Lengths that break their bound give wrong results, but stay inside the workspace.
+    # Lengths that break their bound are reported, and stay inside the workspace.
     start = maximum(
         minimum(load(starts, (b,)), Parameter("capacity", capacity, INT32) - tiles), ZERO
     )

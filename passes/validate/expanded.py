@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, ROWS
 from sdpa_graph.nodes.dtypes import INT32
@@ -10,7 +11,7 @@ from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.primitives import Broadcast, Input, Reshape, Slice
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.tensor import Tensor
-from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
+from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, walk
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.primitives import unmet_need
 from sdpa_graph.passes.validate.tensors import (
@@ -23,7 +24,7 @@ from sdpa_graph.passes.validate.tensors import (
 _FIX = "expand the graph again, with to_json(expanded=True)"
 # Fusion cuts a long chain by way of memory, but neither one of scalars nor a length's.
 _MAX_SCALAR_DEPTH = 64
-_MAX_LENGTH_STEPS = 128
+_MAX_LENGTH_STEPS = 1024
 
 
 def expanded_problems(view: NodeView, node: ExpandedNode, target: Target) -> Iterator[Problem]:
@@ -76,7 +77,7 @@ def _results(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Ite
 
 
 def _lengths(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Iterator[Problem]:
-    costs = _inline_costs(view, values) if node.lengths else {}
+    is_cheap = cache(partial(_is_cheap, view))
     for port, lengths in node.lengths.items():
         tensor = view.ports.get(port)
         if tensor is None or not tensor.is_ragged or not tensor.dim:
@@ -88,21 +89,19 @@ def _lengths(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Ite
             if axis not in (ROWS, COLUMNS) or (length.dtype, length.shape) != (INT32, shape):
                 need = f"INT32 with dim {shape}, along axis {ROWS} or {COLUMNS}"
                 yield view.invalid(f"a length of {port} is not {need}", _FIX)
-            elif costs[length] > _MAX_LENGTH_STEPS:
+            elif not is_cheap(length):
                 message = f"a length of {port} is more than a little arithmetic on dense inputs"
                 yield view.invalid(message, _FIX)
 
 
-def _inline_costs(view: NodeView, values: Sequence[Value]) -> dict[Value, float]:
-    """How many steps a kernel takes to compute each value where it is read, if it can."""
-    graph = view.graph
-    costs: dict[Value, float] = {}
-    for value in values:
+def _is_cheap(view: NodeView, length: Value) -> bool:
+    """Whether a kernel can compute it where it is read."""
+    graph, steps = view.graph, walk([length])
+
+    def is_inline(value: Value) -> bool:
         if isinstance(value, Input):
             at = value.position
-            is_inline = at not in graph.producers and not graph.tensors[at].is_ragged
-        else:
-            kinds = Constant | Parameter | Pointwise | Broadcast | Reshape | Slice
-            is_inline = isinstance(value, kinds)
-        costs[value] = sum(map(costs.__getitem__, value.operands), 1.0) if is_inline else math.inf
-    return costs
+            return at not in graph.producers and not graph.tensors[at].is_ragged
+        return isinstance(value, Constant | Parameter | Pointwise | Broadcast | Reshape | Slice)
+
+    return len(steps) <= _MAX_LENGTH_STEPS and all(map(is_inline, steps))

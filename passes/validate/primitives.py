@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import starmap, zip_longest
 
+from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.expanded import Step
 from sdpa_graph.nodes.ops import Op, TypeRule
@@ -32,7 +34,7 @@ _FIXED_TYPES = {
 }
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD)
 _ON_BITS = (Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR, Op.BIT_NOT, Op.SHIFT_LEFT, Op.SHIFT_RIGHT)
-_LEAVES = (Input, Constant, Parameter, Index)
+_LEAVES = (Input, Constant, Parameter, Capacity, Index)
 
 
 def unmet_need(step: Step, operands: Sequence[Value]) -> str:
@@ -53,6 +55,8 @@ def _operand_count(step: Step, operands: Sequence[Value]) -> int:
         return 0
     if step.primitive is Pointwise:
         return sum(f"{{{number}}}" in step.attributes["op"].source for number in range(4))
+    if step.primitive is Check:
+        return max(len(step.attributes["rules"]), len(operands), 1)
     if step.primitive is Gather:
         return 1 + len(operands[0].shape) if operands else 2
     if step.primitive is Scatter:
@@ -178,9 +182,29 @@ def _repeat(x: Value, axis: int, times: int) -> str:
     return _unless(0 <= axis < len(x.shape), "one of its operand's axes")
 
 
+def _capacity(name: str, number: int, type: DataType, position: int) -> str:
+    return _unless(type is INT64 and number >= 0, "the type INT64") or _parameter(number, type)
+
+
+def _check(*args: Value, rules: tuple[Rule, ...]) -> str:
+    batch = args[0].shape[0]
+
+    def fits(x: Value, scope: Scope | None) -> bool:
+        entries = x.shape[2:3] if scope is Scope.OWN else (1,)
+        is_share = isinstance(x, Pointwise) and x.op is Op.SHARE
+        dtype = BOOLEAN if scope in (Scope.OWN, Scope.ALL) else INT32
+        has_form = (x.dtype, x.shape) == (dtype, (batch, 1, *entries, 1))
+        return has_form and (is_share or scope is not Scope.TOTAL)
+
+    are_sound = all(starmap(fits, zip_longest(args, (rule.scope for rule in rules))))
+    return _unless(bool(rules) and are_sound, "an operand of each rule's form, and then lengths")
+
+
 _RULES: dict[type[Value], Callable[..., str]] = {
     Constant: _constant,
     Parameter: _parameter,
+    Capacity: _capacity,
+    Check: _check,
     Index: _index,
     Pointwise: _pointwise,
     Matmul: _matmul,

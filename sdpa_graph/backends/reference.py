@@ -15,6 +15,7 @@ import torch
 
 from sdpa_graph.backends import reference_philox
 from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
+from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope, in_sequence
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import (
@@ -44,11 +45,17 @@ class ReferenceExecutable:
     def __init__(self, program: Program, device: str) -> None:
         self._program = program
         self._device = torch.device(device)
+        self._checks = [value for value in program.values if isinstance(value, Check)]
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
         outputs = self._program.outputs
         with nullcontext() if self._device.type == "cpu" else on_stream(stream, self._device):
+            self._evaluate(self._checks, addresses)  # which raise before any work is done
             results = self._evaluate(list(outputs.values()), addresses)
+            for position, fill in self._program.fills.items():
+                tensor = self._program.tensors[position]
+                rows = replace(tensor, dim=(1, tensor.dim[1], fill.rows, tensor.dim[3]))
+                _view(addresses[position], rows, self._device).fill_(fill.number)
             for position, value in outputs.items():
                 for part, memory in self._parts(position, addresses):
                     memory.copy_(results[value][part])
@@ -64,6 +71,8 @@ class ReferenceExecutable:
         for value in values:
             if isinstance(value, Input):
                 live[value] = self._read(value, addresses)
+            elif isinstance(value, Capacity):
+                live[value] = torch.tensor(addresses[~value.position], device=self._device)
             elif value.operands:
                 live[value] = _compute(value, [live[operand] for operand in value.operands])
             else:
@@ -96,11 +105,7 @@ class ReferenceExecutable:
                 dim[axis] = min(dim[axis], int(numbers[length][b]))
             if min(dim) < 1:
                 continue
-            if start < 0 or start % tensor.offset_unit:
-                raise ValueError(
-                    f"sequence {b} of tensor {tensor.name!r} starts at element {start}, which is "
-                    f"no multiple of {tensor.offset_unit} from 0 up: move it, or call set_alignment"
-                )
+            start -= start % tensor.offset_unit  # as in a kernel, while a check looks at it
             address = addresses[position] + start * tensor.data_type.itemsize
             sequence = replace(tensor, dim=tuple(dim), stride=(0, *tensor.stride[1:]))
             yield (slice(b, b + 1), *map(slice, dim[1:])), _view(address, sequence, self._device)
@@ -150,6 +155,10 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
             result = reference_philox.bits(*operands)
         case Pointwise(op=op):
             result = getattr(torch, op.torch_name)(*operands)
+        case Check(rules=rules):
+            for rule, operand, found in zip(rules, value.args, operands, strict=False):
+                _enforce(rule, operand, found)
+            result = x.new_ones(value.shape, dtype=torch.float32)
         case Matmul():
             # In float64, which neither TF32 nor autocast can narrow, whatever the caller has set.
             result = (x.double() @ operands[1].double()).float()
@@ -184,6 +193,17 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         case _:
             raise TypeError(f"the reference back end cannot compute a {type(value).__name__}")
     return result
+
+
+def _enforce(rule: Rule, operand: Value, found: torch.Tensor) -> None:
+    if rule.scope is Scope.TOTAL:
+        total = operand.operands[1]
+        assert isinstance(total, Parameter)
+        if found.sum() > total.number:
+            raise ValueError(rule.message)
+    elif found.any():
+        sequence = int(found.nonzero()[-1, 0]) if len(found) > 1 else None
+        raise ValueError(in_sequence(sequence, rule.message))
 
 
 def _place(

@@ -15,14 +15,13 @@ from sdpa_graph.frontend.memory import locate
 from sdpa_graph.frontend.overlap import Footprint, ragged_limits, workspace_footprint
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode
+from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.sizes import Valuation
 from sdpa_graph.nodes.tensor import Tensor
 
 Pack: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 
-# The bytes that a bare address has, for all that anyone can tell.
-UNKNOWN_REACH = 2**63 - 1
 _MAX_PLACEMENTS = 1024
 
 
@@ -125,7 +124,7 @@ class Signature:
                 raise ValueError(_unfit(slot, address, size))
             addresses[slot.position] = address
             if slot.is_ragged:
-                addresses[~slot.position] = UNKNOWN_REACH if size is None else size
+                addresses[~slot.position] = UNKNOWN_BYTES if size is None else size
             if slot.tensor.is_pass_by_value:
                 if home not in (None, CPU):
                     raise ValueError(f"{slot.label} is passed by value, so it must be on the CPU")

@@ -1,6 +1,7 @@
 """What a function that builds a cached graph is given, in place of torch tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,11 @@ import torch
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.graph import Graph, Packing
 from sdpa_graph.nodes.tensor import Shape
+
+# What the caller knows a tensor as, for messages.
+_ARGUMENTS = {"q": "query", "k": "key", "v": "value", "cu_seqlens_q": "cu_seqlens"}
 
 
 class Layout(NamedTuple):
@@ -30,6 +35,7 @@ class Declarations:
         self.layouts = layouts
         self.integers = integers
         self.declared: dict[str, GraphTensor] = {}
+        self.packings: dict[str, Packing] = {}
 
     def input(self, name: str, dim: Shape = (), stride: Shape = ()) -> GraphTensor:
         """With the torch tensor's own shape and strides, unless others are given."""
@@ -45,13 +51,17 @@ class Declarations:
         if not dim:
             dim, stride = layout.shape or (1,), layout.stride or (1,)
         dim, stride = tuple(map(_settled, dim)), tuple(map(_settled, stride))
-        tensor.set_name(name).set_output(True).set_data_type(layout.dtype)
+        tensor.set_name(_ARGUMENTS.get(name, name)).set_output(True).set_data_type(layout.dtype)
         self.declared[name] = tensor.set_dim(dim).set_stride(stride).set_alignment(layout.alignment)
         return tensor
 
     def scalar(self, name: str, number: float) -> GraphTensor:
         """A number that kernels take at launch."""
         return self.graph.tensor_scalar(number, ScalarType.RUNTIME_PARAM, name)
+
+    def finished(self) -> Graph:
+        packings = {self.declared[name]._position: x for name, x in self.packings.items()}
+        return replace(self.graph._declared(), packings=packings)
 
 
 def _settled(size: int) -> int:

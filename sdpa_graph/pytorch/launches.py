@@ -1,13 +1,13 @@
 """Allocates a call's results and runs its graphs: what the custom ops do on real tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
 
 from sdpa_graph.backends.torch_interop import allocator
-from sdpa_graph.pytorch import graphs
+from sdpa_graph.pytorch import graphs, lengths
 from sdpa_graph.pytorch.cache import CachedGraph, run
 from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
 
@@ -51,18 +51,21 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
 
 def forward(call: Call, for_backward: bool = False) -> Outputs:
     results = empty_results(call, for_backward)
-    has_queries = _has_queries(call)
-    if not has_queries or "cu_seqlens_q" in call.tensors:  # some tokens may be in no sequence
+    if not _has_queries(call):
         _clear(*results)
-    if has_queries:
-        tensors, options, integers = call if _has_keys(call) else _with_one_hidden_key(call)
+    else:
+        tensors, options, integers = _fitted(
+            call if _has_keys(call) else _with_one_hidden_key(call)
+        )
         _FORWARD(options, _in_rows(tensors) | named(results), integers, options.backend)
+    _require_no_rows(call, results)
     return results
 
 
 def is_repeatable(call: Call) -> bool:
-    """Whether `forward` neither copies nor makes up any tensor."""
-    return _has_queries(call) and _has_keys(call) and _in_rows(call.tensors) is call.tensors
+    """Whether `forward` neither copies, makes up nor reads any tensor."""
+    is_plain = _has_queries(call) and _has_keys(call) and not _reads_lengths(call)
+    return is_plain and _in_rows(call.tensors) is call.tensors
 
 
 def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> RepeatedForward:
@@ -74,7 +77,7 @@ def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> Repeate
     launch = _FORWARD.launch_for(options, tensors | named(results), integers, options.backend)
     o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned[:2])
     for_backward = len(results) == len(SAVED_RESULTS)
-    device, is_packed = tensors["q"].get_device(), "cu_seqlens_q" in tensors
+    device = tensors["q"].get_device()
 
     def repeat(addresses: list[int]) -> Outputs:
         allocate = allocator(device)
@@ -84,8 +87,6 @@ def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> Repeate
         if for_backward:
             outputs = o, lse, allocate(*lse_layout)
             addresses.append(outputs[2].data_ptr())
-        if is_packed:
-            _clear(*outputs)
         run(launch, addresses, device, allocate)
         return outputs
 
@@ -106,12 +107,10 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
             gradient.zero_()
         if "sinks" in wanted and _has_queries(call):
             gradients["d_sinks"] = backward(_with_one_hidden_key(call), ["sinks"])["d_sinks"]
+        _require_no_rows(call, gradients.values())
         return gradients
 
-    for name, side in (("d_q", "q"), ("d_k", "kv"), ("d_v", "kv")):
-        if f"cu_seqlens_{side}" in call.tensors and name in gradients:
-            gradients[name].zero_()
-    tensors, options, integers = _with_gradients(call, gradients)
+    tensors, options, integers = _with_gradients(_fitted(call), gradients)
     _BACKWARD(options, tensors, integers, options.backend)
     if "page_table" in tensors:
         for name, pages in _of_keys(gradients).items():
@@ -153,7 +152,26 @@ def _has_queries(call: Call) -> bool:
 
 def _has_keys(call: Call) -> bool:
     is_listed = "cu_seqlens_kv" in call.tensors or "page_table" in call.tensors
-    return (call.integers[1] if is_listed else call.tensors["k"].numel()) > 0
+    return call.tensors["k"].numel() > 0 and (call.integers[1] > 0 or not is_listed)
+
+
+def _require_no_rows(call: Call, results: Iterable[torch.Tensor]) -> None:
+    """No graph sees the lengths of a side that has no rows, so they are checked here."""
+    for side, has_rows in (("q", _has_queries(call)), ("kv", _has_keys(call))):
+        if not has_rows and (factor := lengths.require_zero(call, side)) is not None:
+            for x in results:
+                x.mul_(factor)
+
+
+def _reads_lengths(call: Call) -> bool:
+    """The reference back end holds as many scores as the bounds allow, and may synchronise."""
+    tensors, backend = call.tensors, call.options.backend
+    is_reference = backend == "reference" or (backend == "auto" and tensors["q"].is_cpu)
+    return is_reference and ("cu_seqlens_q" in tensors or "page_table" in tensors)
+
+
+def _fitted(call: Call) -> Call:
+    return lengths.with_tight_bounds(call) if _reads_lengths(call) else call
 
 
 def _with_one_hidden_key(call: Call) -> Call:

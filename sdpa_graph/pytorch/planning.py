@@ -57,7 +57,7 @@ class Planner(Generic[Settings]):
         self._build(declarations, settings)
         graph.validate()
         target, runner = graph._targeting.target(), graph._targeting.backend()
-        plan, *_ = execution_plans(graph._declared(), target, runner, [HeurMode.A], _binaries)
+        plan, *_ = execution_plans(declarations.finished(), target, runner, [HeurMode.A], _binaries)
         plan.build(device)
         declared = declarations.declared
         positions = (declared[name]._position if name in declared else -1 for name in layouts)

@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.nodes.graph import Packing
 from sdpa_graph.nodes.sizes import gcd, never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.declarations import Declarations
@@ -43,6 +44,9 @@ class Ports:
         dim = self.batch, int(heads), self.longest(side), int(features)
         tensor = self._declare(name, result, dim, stride)
         step = int(stride[2])
+        bound_name = "max_seqlen" if side == "q" else "max_seqlen_kv"
+        fill = -math.inf if name == "lse" else 0.0
+        self._declarations.packings[name] = Packing(rows, bound_name, fill)
         if features > 1:  # a sequence starts wherever a row does
             tensor.set_alignment(math.gcd(layout.alignment, step * layout.dtype.itemsize))
         return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(step)

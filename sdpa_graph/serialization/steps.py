@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sdpa_graph.nodes import primitives as p
+from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.expanded import Step
 from sdpa_graph.nodes.ops import Op, ReduceKind
@@ -41,19 +42,26 @@ def _read_range(value: object, path: str) -> range:
 
 _RANGE = Codec(_read_range, lambda span: [span.start, span.stop, span.step], _BOUNDS.schema)
 
+
+def _record(kind: type, fields: Fields) -> Codec:
+    return Codec(
+        lambda value, path: kind(**read_record(value, path, fields)),
+        lambda record: write_record(record, fields),
+        record_schema(fields),
+    )
+
+
+_RULE = _record(Rule, {"scope": member_of(Scope), "message": STRING})
+_MAX_RULES = 4096
+
 ATTRIBUTES: dict[type[Value], Fields] = {
     p.Input: {"port": STRING},
     Constant: {"number": NUMBER, "type": _TYPE},
     Parameter: {"name": STRING, "number": NUMBER, "type": _TYPE},
+    Capacity: {"name": STRING, "number": INTEGER, "type": _TYPE, "position": INTEGER},
     p.Index: {"rank": INTEGER, "axis": INTEGER, "size": INTEGER},
     Pointwise: {"op": member_of(Op), "type": _TYPE},
-    p.Matmul: {
-        "summation": Codec(
-            lambda value, path: p.Summation(**read_record(value, path, _SUMMATION)),
-            lambda summation: write_record(summation, _SUMMATION),
-            record_schema(_SUMMATION),
-        )
-    },
+    p.Matmul: {"summation": _record(p.Summation, _SUMMATION)},
     p.Reduce: {"kind": member_of(ReduceKind), "axis": INTEGER, "size": INTEGER},
     p.Amax: {"dim": _INTEGERS},
     p.Gather: {},
@@ -63,13 +71,14 @@ ATTRIBUTES: dict[type[Value], Fields] = {
     p.Broadcast: {"dim": _INTEGERS},
     p.Slice: {"ranges": array_of(_RANGE)},
     p.Repeat: {"axis": INTEGER, "times": INTEGER},
+    Check: {"rules": array_of(_RULE, limit=_MAX_RULES)},
 }
 _PRIMITIVE = named({primitive.__name__.lower(): primitive for primitive in ATTRIBUTES})
 _FIELDS = {
     primitive: {
         "primitive": named({primitive.__name__.lower(): primitive}),
         **attributes,
-        "operands": _INTEGERS,
+        "operands": array_of(INTEGER, limit=_MAX_RULES) if primitive is Check else _INTEGERS,
         "origin": STRING,
     }
     for primitive, attributes in ATTRIBUTES.items()

@@ -195,5 +195,5 @@ def test_ragged_tensors_before_and_after_attention_take_its_lengths(runner):
 def test_the_reference_refuses_a_misaligned_start():
     rig = rig_of(add_forward, PACKED)
     inputs = VariantTrial(PACKED, rig.runner).inputs()
-    with pytest.raises(ValueError, match="sequence 1 of tensor 'q' starts at element 3"):
+    with pytest.raises(ValueError, match=r"'q' a start that is no multiple of 8 .* at sequence 1"):
         rig.run(inputs | {"q_offsets": torch.tensor([0, 3, 0]).view(3, 1, 1, 1)})

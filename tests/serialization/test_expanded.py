@@ -8,6 +8,7 @@ import torch
 import sdpa_graph as sg
 from sdpa_graph import data_type
 from sdpa_graph.nodes import primitives
+from sdpa_graph.nodes.checks import Capacity, Check
 from sdpa_graph.nodes.expanded import attribute_names
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
 from sdpa_graph.serialization.steps import ATTRIBUTES
@@ -45,6 +46,12 @@ def inputs_of_every_primitive():
     return inputs | {"starts": torch.tensor([0, 1, 2]).int(), "seed": torch.tensor([7])}
 
 
+def test_an_expansion_that_was_saved_with_no_check_gets_one():
+    inputs = inputs_of_every_primitive() | {"starts": torch.tensor([0, 2, 3]).int()}
+    with pytest.raises(ValueError, match="tensor 'q' runs out of its buffer"):
+        sg.from_json(EXPANDED_3.read_bytes(), backend="interpreter")(**inputs)
+
+
 def edited(kind, edit):
     """Version 3's file, with one change to the first step of this kind."""
     document = json.loads(EXPANDED_3.read_bytes())
@@ -57,9 +64,9 @@ def edited(kind, edit):
 def test_the_format_covers_every_primitive_and_attribute():
     classes = (x for x in vars(primitives).values() if isinstance(x, type(Value)))
     abstract = {Value, primitives.Unary, primitives.Indexed}
-    assert set(ATTRIBUTES) == {*classes, Constant, Parameter, Pointwise} - abstract
+    assert set(ATTRIBUTES) == {*classes, Constant, Parameter, Pointwise, Capacity, Check} - abstract
     assert all(list(saved) == attribute_names(kind) for kind, saved in ATTRIBUTES.items())
-    [node] = sg.from_json(EXPANDED_3.read_bytes())._declared().nodes
+    [node] = sg.from_json(every_primitive().to_json(expanded=True))._declared().nodes
     assert {step.primitive for step in node.steps} == set(ATTRIBUTES)
 
 

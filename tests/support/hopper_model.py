@@ -77,8 +77,8 @@ def reinterpret(memory, dtype, shape, _layout):
 
 
 class TensorMap:
-    def __init__(self, view, address):
-        self._view, self._address, self.layout = view, address, None
+    def __init__(self, view, extent):
+        self._view, self._extent, self.layout = view, extent, None
         self.dtype = tl.str_to_ty(view.buffer.dtype.triton_name, None)
         self._itemsize = view.buffer.dtype.itemsize
         nbytes = int(np.prod(view.block)) * self._itemsize
@@ -93,10 +93,9 @@ class TensorMap:
             index = _number(first) + steps
             inside &= (index >= 0) & (index < size)
             offsets += index.astype(np.uint64) * np.uint64(stride * self._itemsize)
-        # A ragged tensor's size is known to nobody.
         size = int(offsets[inside].max(initial=0)) + self._itemsize
-        assert size <= (2**40 if view.buffer.is_ragged else view.buffer.span_bytes)
-        raw = (ctypes.c_char * size).from_address(self._address)
+        assert not inside.any() or self._extent.start + size <= self._extent.end
+        raw = (ctypes.c_char * size).from_address(self._extent.start)
         memory = np.frombuffer(raw, _get_np_dtype(self.dtype))
         return memory, inside, offsets[inside] // np.uint64(self._itemsize)
 
@@ -320,10 +319,10 @@ class ModelledExecutable(interpreter.InterpretedExecutable):
         _modules()  # before the language is patched
         super().__init__(plan)
 
-    def _launch(self, stage, skeleton, located, args, sizes, hooks):
+    def _launch(self, stage, skeleton, extents, args, sizes, hooks):
         if not stage.tensor_maps:
-            super()._launch(stage, skeleton, located, args, sizes, hooks)
+            super()._launch(stage, skeleton, extents, args, sizes, hooks)
             return
-        maps = {name: TensorMap(m, located[m.buffer]) for name, m in stage.tensor_maps.items()}
+        maps = {name: TensorMap(m, extents[m.buffer]) for name, m in stage.tensor_maps.items()}
         with modelled():
             run_grid(skeleton, stage.programs, args, sizes, named_tuple(maps), hooks)

@@ -20,13 +20,14 @@ from sdpa_graph.nodes.values import (
     all_of,
     cast,
     is_constant,
+    maximum,
     walk,
 )
 from sdpa_graph.passes.schedule.bounds import prefix_length
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, NotForHopperError
 from sdpa_graph.passes.schedule.staging import Staging
-from sdpa_graph.passes.simplify.identities import simplify
+from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 _COPIED = (FLOAT, *SIXTEEN_BIT, *FP8)
 _ALIGNMENT = 16
@@ -43,6 +44,24 @@ def bias_stand_in(bias: Load | None, domain: Domain) -> dict[Value, Value]:
 
 def _swizzle(row_bytes: int) -> int:
     return min(row_bytes, 128)
+
+
+def _first_row(is_live: Value, row: Axis, block: int) -> tuple[Value | None, Value]:
+    """Where the live rows start, if they are the last `block` or more, and the other conditions."""
+    conditions = conjuncts(is_live)
+    for condition in conditions:
+        match condition:
+            case Pointwise(op=Op.LE, args=(Pointwise(op=Op.SUB, args=(end, count)) as first, x)):
+                fewest = count.operands[-1] if count.operands else None
+                is_bounded = isinstance(count, Pointwise) and count.op is Op.MAX
+                if x is row and is_bounded and isinstance(fewest, Parameter):
+                    if fewest.number < block:
+                        raise NotForHopperError("its window may hide both ends of one tile of keys")
+                    if (row < end) in conditions:
+                        return maximum(first, 0), all_of(
+                            c for c in conditions if c is not condition
+                        )
+    return None, is_live
 
 
 @dataclass
@@ -123,6 +142,9 @@ class Copies:
         Row r of n live ones is asked for at (WRAP, n, head, WRAP - n + r, 0), on a row axis of size
         WRAP, so the rows from n on are out of bounds. The second axis adds the n rows back, and the
         first adds 2**64 bytes less WRAP rows, which the 64-bit address wraps away.
+
+        Where the live rows start at f > 0, a block that begins before f is asked for at
+        (0, f, head, r - f, 0) instead. It must then end before n.
         """
         buffer = access.buffer
         unit = _ALIGNMENT // buffer.dtype.itemsize
@@ -138,7 +160,8 @@ class Copies:
         head_stride = gcd(unit * buffer.is_ragged, *(stride for *_, stride in outer)) or unit
         heads = 1 + sum((size - 1) * stride // head_stride for _, size, stride in outer)
 
-        live = prefix_length(simplify(is_live & access.mask), row)
+        first, is_live = _first_row(simplify(is_live & access.mask), row, block[0])
+        live = prefix_length(is_live, row)
         others = (index for index in indices if index not in (row, d))
         if strides.get(d) != 1 or live is None or not all(map(is_per_head, others)):
             raise NotForHopperError(f"tensor {buffer.name!r} is not read in contiguous rows")
@@ -166,7 +189,7 @@ class Copies:
             skipped = start // _WRAP * leap
             head = head + cast(start - skipped * row_units, INT32)
             slide, slides, heads = live + cast(skipped, INT32), _MAX_COORDINATE, _MAX_COORDINATE
-        self._locations[name] = head, live, slide
+        self._locations[name] = (head, live, slide) if first is None else (head, live, slide, first)
         self.maps[name] = TensorMap(
             buffer,
             shape=(_WRAP + 1, slides, heads, _WRAP, d.size),

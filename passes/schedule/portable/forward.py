@@ -13,6 +13,7 @@ from sdpa_graph.passes.schedule.portable.features import Features, add_operand
 from sdpa_graph.passes.schedule.portable.fp8_pairs import fp8_pairs
 from sdpa_graph.passes.schedule.portable.order import ranking
 from sdpa_graph.passes.schedule.portable.tilings import forward_tiling
+from sdpa_graph.passes.schedule.scans import Scans
 from sdpa_graph.passes.schedule.split_kv import Shares
 from sdpa_graph.passes.schedule.spreading import sharers, spread
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
@@ -44,7 +45,9 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     settings |= loop.add_hooks(hooks)
     if not region.softmax:
         loop.add_shortcuts(hooks)
-    hooks.add("finish", FINISH, stores=[epilogue(region, write) for write in drain.stores])
+    scans = Scans(drain.stores)
+    settings |= scans.add_hooks(hooks, tiling.warps)
+    hooks.add("finish", f"{FINISH} found", stores=[epilogue(region, x) for x in scans.stores])
 
     settings |= {
         "block_i": tiling.block_i,

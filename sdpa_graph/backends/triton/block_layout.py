@@ -8,8 +8,10 @@ from sdpa_graph.backends import KernelCompileError
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.emit import HookSource
+from sdpa_graph.nodes.checks import Capacity
 from sdpa_graph.nodes.elements import Buffer
 from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
+from sdpa_graph.nodes.reports import MAILBOX
 
 WORD = 8
 _FORMATS = {"fp32": "f4x", "i32": "i4x", "i64": "q"}
@@ -36,9 +38,11 @@ class BlockLayout:
     """The block has a word for each buffer's address, then the tensor maps, then other numbers."""
 
     def __init__(
-        self, plan: Plan, sources: Sequence[HookSource], binaries: Sequence[Binary]
+        self, plan: Plan, sources: Sequence[HookSource], binaries: Sequence[Binary], mailbox: int
     ) -> None:
+        self._mailbox = mailbox
         tensors = {x: x.position for x in plan.buffers if x.position is not None and not x.on_host}
+        tensors.pop(MAILBOX, None)
         offsets = plan.workspace_offsets
         self._words = {x: word for word, x in enumerate((*tensors, *offsets))}
         self.tensor_words = [(self._words[x], position) for x, position in tensors.items()]
@@ -64,7 +68,12 @@ class BlockLayout:
         places = []
         for argument in hooks.arguments:
             source = argument.source
-            if not isinstance(source, Buffer):
+            if isinstance(source, Capacity):
+                places.append(self._number("i64", 0))
+                self.tensor_words.append((places[-1] // WORD, ~source.position))
+            elif source is MAILBOX:
+                places.append(self._number("i64", self._mailbox))
+            elif not isinstance(source, Buffer):
                 places.append(self._number(source.dtype.triton_name, source.number))
             elif source.on_host:
                 places.append(self._number("i64", 0))

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -10,15 +10,20 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from sdpa_graph.backends import mailbox
 from sdpa_graph.backends.triton import language_lock
 from sdpa_graph.backends.triton.arguments import Argument
 from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
+from sdpa_graph.backends.triton.interpreter_bounds import Extent, confined
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
 from sdpa_graph.backends.triton.request import named_tuple
-from sdpa_graph.nodes.elements import Buffer
+from sdpa_graph.nodes.checks import Capacity
+from sdpa_graph.nodes.elements import Buffer, Store
 from sdpa_graph.nodes.plan import Plan, Stage
+from sdpa_graph.nodes.reports import MAILBOX_POSITION
 from sdpa_graph.nodes.sizes import Valuation, as_traced
+from sdpa_graph.nodes.values import Parameter
 
 _NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
 
@@ -33,6 +38,8 @@ class InterpretedExecutable:
             self._hooks = [_plain(load_hooks(source.text)) for source in self._sources]
         self._value_of: Valuation = as_traced
         self._workspace = plan.workspace_offsets, plan.workspace_bytes
+        self._spans = {buffer: buffer.span_bytes for buffer in plan.buffers}
+        mailbox.expect(plan.messages)
 
     @property
     def workspace_bytes(self) -> int:
@@ -45,18 +52,37 @@ class InterpretedExecutable:
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
         value_of, (offsets, _) = self._value_of, self._workspace
+        report = ctypes.c_int64()
+        addresses = {**addresses, MAILBOX_POSITION: ctypes.addressof(report)}
         located = {
             x: workspace + value_of(offsets[x]) if x.position is None else addresses[x.position]
             for x in self._plan.buffers
         }
+
+        def number(parameter: Parameter) -> Any:
+            if isinstance(parameter, Capacity):
+                return addresses[~parameter.position]
+            return value_of(parameter.number)
+
+        def extent(x: Buffer) -> Extent:
+            size = value_of(self._spans[x]) if x.capacity is None else number(x.capacity)
+            return Extent(x.name, located[x], located[x] + size)
+
+        extents = {buffer: extent(buffer) for buffer in located}
         stages = zip(self._plan.stages, self._sources, self._skeletons, self._hooks, strict=True)
         with language_lock.interpreting(), interpreted():
             for stage, source, skeleton, hooks in stages:
-                args = tuple(_bound(argument, located, value_of) for argument in source.arguments)
+                args = tuple(_bound(argument, located, number) for argument in source.arguments)
                 sizes = {name: _scalar(value_of(n), "i32") for name, n in stage.sizes.items()}
-                self._launch(stage, skeleton, located, args, named_tuple(sizes), hooks)
+                written = dict.fromkeys(x.buffer for x in stage.accesses if isinstance(x, Store))
+                with confined(
+                    stage.name, [*extents.values()], [*map(extents.__getitem__, written)]
+                ):
+                    self._launch(stage, skeleton, extents, args, named_tuple(sizes), hooks)
+        if report.value:
+            raise ValueError(mailbox.message_of(report.value))
 
-    def _launch(self, stage: Stage, skeleton: Any, _located: object, *arguments: object) -> None:
+    def _launch(self, stage: Stage, skeleton: Any, _extents: object, *arguments: object) -> None:
         run_grid(skeleton, self._value_of(stage.programs), *arguments)
 
 
@@ -72,10 +98,12 @@ def _scalar(number: float, type_name: str) -> Any:
     return tl.tensor(TensorHandle(data, dtype), dtype)
 
 
-def _bound(argument: Argument, located: Mapping[Buffer, int], value_of: Valuation) -> Any:
+def _bound(
+    argument: Argument, located: Mapping[Buffer, int], number: Callable[[Parameter], Any]
+) -> Any:
     source = argument.source
     if not isinstance(source, Buffer):
-        return _scalar(value_of(source.number), argument.type)
+        return _scalar(number(source), argument.type)
     if not source.on_host:
         return _scalar(located[source], argument.type)
     raw = ctypes.string_at(located[source], source.dtype.itemsize)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Self
 
+from sdpa_graph.backends import mailbox
 from sdpa_graph.backends.driver import TENSOR_MAP_BYTES, driver
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.block_layout import WORD, BlockLayout, MapPlace
@@ -30,7 +31,9 @@ class GpuExecutable:
             self._loaded = [self._residence.load(x.image, x.name, x.shared_bytes) for x in binaries]
         self._queues: set[Queue] = set()  # those of this GPU that the residence has been told of
         self._overlaps_launches = plan.target.overlaps_launches
-        self._layout = BlockLayout(plan, sources, binaries)
+        mailbox.expect(plan.messages)
+        reports_to = mailbox.gpu_address(self._driver, device_ordinal) if plan.messages else 0
+        self._layout = BlockLayout(plan, sources, binaries, reports_to)
         self._fill(as_traced)
 
     def resized(self, value_of: Valuation) -> Self:
@@ -68,6 +71,7 @@ class GpuExecutable:
         ]
 
     def run(self, addresses: Mapping[int, int], workspace: int, stream: int) -> None:
+        mailbox.raise_pending()
         # The driver copies a launch's parameters, so they are free again once it returns.
         with self._lock:
             is_routine = not self._read_context() and (self._context.value, stream) in self._queues

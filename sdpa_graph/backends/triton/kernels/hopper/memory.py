@@ -42,9 +42,16 @@ def load_rows(
     block: gl.shared_memory_descriptor,
     column: gl.tensor = 0,
 ) -> None:
-    """Rows past the live ones arrive as zeros, whatever memory holds."""
-    head, live, slide = location
-    tma_load(tensor_map, [WRAP, slide, head, WRAP - live + row, column], barrier, block)
+    """Rows that are not live arrive as zeros, whatever memory holds."""
+    head, live, slide = location[0], location[1], location[2]
+    place = WRAP - live + row
+    if len(location) > 3:
+        is_early = row < location[3]
+        wrap, place = gl.where(is_early, 0, WRAP), gl.where(is_early, row - location[3], place)
+        slide = gl.where(is_early, slide - live + location[3], slide)
+        tma_load(tensor_map, [wrap, slide, head, place, column], barrier, block)
+    else:
+        tma_load(tensor_map, [WRAP, slide, head, place, column], barrier, block)
 
 
 @gluon.jit
