@@ -54,17 +54,20 @@ class _Solver:
     """When unsure, it answers that everything is visited and masked: slower, never wrong."""
 
     def __init__(self, along: Axis, across: Axis | None, is_for_row: bool = False) -> None:
-        self._along, self._is_for_row = along, is_for_row
+        self._along = along
         self._whole = Span(ZERO, along.extent)
         self._unknown = Bounds(self._whole, Span(ZERO, ZERO), is_tight=False)
-        self._forms, self._float_sums = LinearForms(along, across, is_for_row), FloatSums()
+        self._forms, self._float_sums = LinearForms(along, across), FloatSums()
+        # A single row can compute all that is its own as written, wrapping or not.
+        self._row = across if is_for_row else None
+        self._row_forms = LinearForms(along, None, self._row)
         self._solved = unrolled(self._solve)
 
     def solve(self, condition: Value) -> Bounds:
         return self._solved(condition, True)
 
     def _solve(self, condition: Value, holds: bool) -> Recursion[Bounds]:
-        if self._forms.is_fixed(condition):
+        if self._row_forms.is_fixed(condition):
             span = self._all_or_nothing(condition if holds else ~condition)
             return Bounds(span, span)
         if not isinstance(condition, Pointwise):
@@ -102,9 +105,11 @@ class _Solver:
 
     def _ordered(self, low: Value, high: Value, least_gap: int) -> Bounds:
         gap = self._forms.gap(low, high)
+        if self._row is not None and (gap is None or gap.guard is not TRUE):
+            gap = self._row_forms.gap(low, high)
         if gap is None or abs(gap.along) > 1:
             return self._unknown
-        if self._is_for_row and gap.guard is not TRUE:
+        if self._row is not None and gap.guard is not TRUE:
             run = self._wrapping_run(low, high, least_gap)
             return self._unknown if run is None else Bounds(run, run)
 
@@ -118,7 +123,8 @@ class _Solver:
             edge = cast(minimum(maximum(edge, 0), self._along.extent), INT32)
             return Span(edge, self._along.extent) if gap.along > 0 else Span(ZERO, edge)
 
-        most, least = (LAST, FIRST) if gap.across > 0 else (FIRST, LAST)
+        first, last = (FIRST, LAST) if self._row is None else (self._row, self._row)
+        most, least = (last, first) if gap.across > 0 else (first, last)
         ends = {1: {"stop"}, 0: {"start", "stop"}, -1: {"start"}}[gap.along]
         bounds = Bounds(span(most), span(least), ends_reached=frozenset(ends))
         return self._provided(gap.guard, bounds)
@@ -131,9 +137,9 @@ class _Solver:
         """
         is_above = self._along in high.axes
         moving, fixed = (high, low) if is_above else (low, high)
-        form, limits = self._forms.of(moving), self._forms.limits
+        form, limits = self._row_forms.of(moving), self._row_forms.limits
         lowest, extent = of_type(moving.dtype).low, self._along.extent
-        if form is None or form.guard is not TRUE or not self._forms.is_fixed(fixed):
+        if form is None or form.guard is not TRUE or not self._row_forms.is_fixed(fixed):
             return None
         if max(limits(fixed).magnitude, limits(self._along).high) >= -lowest // 2:
             return None

@@ -18,7 +18,6 @@ from sdpa_graph.nodes.values import (
     constant,
     maximum,
     minimum,
-    where,
 )
 from sdpa_graph.passes.simplify.limits import exactly, limits_finder, of_type
 
@@ -58,14 +57,13 @@ class Linear:
 
 
 class LinearForms:
-    """If `is_for_row`, `across` stands still, and whatever follows from it is part of the `rest`.
+    """Whatever follows from the head, and from an axis that stands `still`, is part of the `rest`.
 
     Sums and products may wrap on the way. That matters only where they are compared or widened.
     """
 
-    def __init__(self, along: Axis, across: Axis | None, is_for_row: bool) -> None:
-        self._along, self._across = along, across
-        self._still = across if is_for_row else None
+    def __init__(self, along: Axis, across: Axis | None, still: Axis | None = None) -> None:
+        self._along, self._across, self._still = along, across, still
         self.limits = limits_finder()
         self.of = unrolled(self._form)
 
@@ -77,13 +75,15 @@ class LinearForms:
         lower, upper = self.of(low), self.of(high)
         if lower is None or upper is None:
             return None
-        lower, upper = self._widened(lower), self._widened(upper)
-        gap = upper.joined(Op.SUB, lower)
-        if gap is None or all(self.limits(x.rest).magnitude <= _FAR for x in (lower, upper)):
-            return gap
-        above = where(gap.rest < 0, _FAR, minimum(gap.rest, _FAR))
-        below = where(gap.rest >= 0, -_FAR, maximum(gap.rest, -_FAR))
-        return replace(gap, rest=where(upper.rest >= lower.rest, above, below))
+        sides = [self._widened(upper), self._widened(lower)]
+        large = [n for n, x in enumerate(sides) if self.limits(x.rest).magnitude > _FAR // 8]
+        if large:
+            # Beside a side that is not large, one that lies beyond _FAR could lie anywhere there.
+            side, other = sides[large[0]], sides[1 - large[0]]
+            guards = [other.rest >= -_FAR // 8, other.rest <= _FAR // 8] if large[1:] else []
+            rest = minimum(maximum(side.rest, -_FAR), _FAR)
+            sides[large[0]] = replace(side, rest=rest, guard=all_of([side.guard, *guards]))
+        return sides[0].joined(Op.SUB, sides[1])
 
     def _form(self, value: Value) -> Recursion[Linear | None]:
         if self.is_fixed(value):

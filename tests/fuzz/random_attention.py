@@ -67,3 +67,17 @@ def random_variant(random):
         row_outputs=flag(0.2),
         **split or {},
     )
+
+
+def extreme_bias(random, trial):
+    """The trial's bias, with keys hidden as models hide them.
+
+    Each row keeps an ordinary key, for the backward node has only an fp32 Stats to go by.
+    """
+    bias, keep = trial.values["bias"], trial.problem.keep
+    generator = torch.Generator().manual_seed(random.randrange(2**32))
+    is_hidden = (torch.rand(bias.shape, generator=generator) < 0.5).to(bias.device)
+    is_spared = keep & ~(keep & ~is_hidden).any(-1, keepdim=True)
+    is_hidden &= is_spared.sum_to_size(bias.shape) == 0
+    lowest = torch.finfo(trial.case.parameter_dtype("bias")).min
+    return bias.masked_fill(is_hidden, random.choice([lowest, max(lowest, -1e9), -torch.inf]))
