@@ -6,7 +6,6 @@ and they take longer than the launch.
 
 import inspect
 import itertools
-import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,11 +18,11 @@ from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import foresight, launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
 from sdpa_graph.pytorch.call import Call, Options, captured_name
+from sdpa_graph.pytorch.keeping import Keeper
 from sdpa_graph.pytorch.launches import Outputs, RepeatedForward
 from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
 from sdpa_graph.pytorch.storage import FAR_FROM_NULL, PLAIN_TENSORS, has_memory, is_freed, no_memory
 
-_MAX_REPEATS = 2048
 _RENAMED = {
     "query": "q",
     "key": "k",
@@ -67,7 +66,7 @@ class _Repeat:
 
 
 _repeats: dict[Hashable, _Repeat] = {}
-_adding = threading.Lock()
+_keeper = Keeper()
 
 
 def attend(arguments: tuple[Any, ...]) -> Outputs:
@@ -159,10 +158,7 @@ def _remembered(key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form) 
     if ops.needs_dispatcher(call.tensors.values()) or not launches.is_repeatable(call):
         return None
     repeat = _Repeat(_shortcut(inputs, call, form) if form.has_features else None)
-    with _adding:
-        if len(_repeats) >= _MAX_REPEATS:
-            del _repeats[next(iter(_repeats))]
-        _repeats[key] = repeat
+    _keeper.add(_repeats, key, repeat)
     return repeat
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph import attention
-from sdpa_graph.pytorch import repeats
+from sdpa_graph.pytorch import keeping, repeats
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_float64, on, randn
 
 
@@ -13,6 +13,7 @@ def checks(monkeypatch):
     """Grows by one for each call that is checked."""
     calls, prepare = [], repeats.prepare
     monkeypatch.setattr(repeats, "_repeats", {})
+    monkeypatch.setattr(repeats, "_keeper", keeping.Keeper())
     monkeypatch.setattr(repeats, "prepare", lambda *x: calls.append(x) or prepare(*x))
     return calls
 
@@ -171,7 +172,7 @@ def test_one_layout_serves_with_and_without_gradients(checks):
 
 
 def test_the_oldest_calls_are_forgotten(checks, monkeypatch):
-    monkeypatch.setattr(repeats, "_MAX_REPEATS", 2)
+    monkeypatch.setattr(keeping, "_MAX_ENTRIES", 2)
     for length in (3, 4, 5, 4, 3):
         attention(*randn(3, 1, 1, length, 8))
     assert [x[0].shape[2] for x in checks] == [3, 4, 5, 3]
