@@ -74,9 +74,9 @@ def _pattern(tensor: Tensor) -> tuple[Shape, Shape]:
 def _collide(first: Placed, second: Placed) -> bool:
     import numpy as np
 
+    one, other = np.asarray(_described(*first)), np.asarray(_described(*second))
     try:
-        arrays = (np.asarray(_described(*buffer)) for buffer in (first, second))
-        return bool(np.shares_memory(*arrays, max_work=_MAX_SEARCH_STEPS))  # type: ignore[call-arg, arg-type]
+        return np.shares_memory(one, other, _MAX_SEARCH_STEPS)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
