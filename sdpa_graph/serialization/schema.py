@@ -39,6 +39,7 @@ from sdpa_graph.serialization.codecs import (
     one_of,
     optional,
     since,
+    with_default,
 )
 from sdpa_graph.serialization.limits import MAX_NODES, MAX_PORTS, MAX_STEPS, MAX_TENSORS
 from sdpa_graph.serialization.steps import STEP
@@ -79,13 +80,15 @@ _COMMON = {
     "outputs": object_of(INTEGER, MAX_PORTS),
     "compute_data_type": _DATA_TYPE,
 }
-_COUNT, _SWITCH = since(2, optional(INTEGER)), since(2, FLAG)
+_COUNT, _SWITCH = since(2, optional(INTEGER)), since(2, with_default(FLAG, False))
 _ATTENTION = _COMMON | {
-    "attn_scale": FLOAT,
+    "attn_scale": with_default(FLOAT, Sdpa.attn_scale),
     "right_bound": optional(INTEGER),
-    "use_padding_mask": FLAG,
+    "use_padding_mask": with_default(FLAG, False),
     "left_bound": _COUNT,
-    "diagonal_alignment": since(2, member_of(DiagonalAlignment)),
+    "diagonal_alignment": since(
+        2, with_default(member_of(DiagonalAlignment), Sdpa.diagonal_alignment)
+    ),
     "use_alibi_mask": _SWITCH,
     "dropout_probability": since(2, optional(FLOAT)),
     "paged_attention_max_seq_len_kv": _COUNT,
@@ -97,7 +100,9 @@ _FORWARD = _ATTENTION | {
     "unfuse_fma": _SWITCH,
     "kv_splits": _COUNT,
     "kv_split_size": _COUNT,
-    "implementation": since(3, member_of(AttentionImplementation)),
+    "implementation": since(
+        3, with_default(member_of(AttentionImplementation), Sdpa.implementation)
+    ),
 }
 _BACKWARD = _ATTENTION | {"use_deterministic_algorithm": _SWITCH}
 _EXPANDED = _COMMON | {
