@@ -8,7 +8,7 @@ import torch
 
 from sdpa_graph import data_type
 from sdpa_graph.frontend.overlap import Footprint, ragged_limits
-from sdpa_graph.frontend.signature import UNKNOWN_REACH
+from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.tensor import Tensor
 from tests.frontend.graphs import DIM, attention, doubling
 from tests.frontend.test_execute import X, built, packed_attention
@@ -102,7 +102,15 @@ def test_a_ragged_tensor_has_its_buffer_up_to_whatever_it_must_not_overlap():
     assert rows(memory[2:], torch.zeros(7, 2, 8)) == [18, 7]
     assert rows(memory, memory[3:]) == [3, 17]
     assert rows(memory[9:], memory[1:]) == [11, 8]
-    assert rows(1 << 60, 1 << 61) == [1 << 54, UNKNOWN_REACH // 64]
+    assert rows(1 << 60, 1 << 61) == [1 << 54, UNKNOWN_BYTES // 64]
+
+
+def test_a_ragged_output_may_follow_an_input_but_not_start_among_its_tokens():
+    graph, memory = packed_attention(), torch.ones(14, 2, 8)
+    tokens = torch.tensor([0, 2, 7], dtype=torch.int32)
+    torch.testing.assert_close(graph(x=memory, tokens=tokens, o=memory[7:])["o"], memory[:7])
+    with pytest.raises(ValueError, match="buffer"):
+        graph(x=memory, tokens=tokens, o=memory[6:])
 
 
 def test_ragged_tensors_may_interleave():
