@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sdpa_graph.backends import Executable
@@ -80,7 +80,7 @@ class Execution(LifeCycle):
         """Launches the built plan, without synchronising or allocating.
 
         Keys are tensors, uids or names. Values are torch tensors, DLPack arrays or addresses, of
-        which only the start counts: layouts and types are the declared ones, or the overrides.
+        which only the start counts: layouts are the declared ones, or the overrides.
         """
         if not self._plans or not self._plans[self._selected_index].executables:
             raise RuntimeError(
@@ -132,7 +132,7 @@ class Execution(LifeCycle):
         outputs, workspace = self._torch_call.allocated(
             given, plan.executables[device].workspace_bytes, device, self._stream(handle, device)
         )
-        self._launch(plan, (), (), given | outputs, workspace, handle)
+        self._launch(plan, (), (), given | outputs, workspace, handle, self._torch_call.ends(given))
         return outputs
 
     def _signature(self) -> Signature:
@@ -157,6 +157,7 @@ class Execution(LifeCycle):
         pack: Mapping[Any, Any],
         workspace: object,
         handle: int | None,
+        ends: Iterable[tuple[int, int]] = (),
     ) -> None:
         reshaped = self._reshaped(plan, overrides, (*plan.executables,)) if overrides else None
         executables: Mapping[int, Executable]
@@ -165,6 +166,8 @@ class Execution(LifeCycle):
         else:
             signature, executables, substitutes = reshaped.signature, reshaped.executables, ()
         addresses, device = signature.bind(pack)
+        for position, end in ends:
+            addresses[~position] = min(addresses[~position], end)
         if device is None:
             device = next(iter(executables))
         executable = executables.get(device)

@@ -12,11 +12,12 @@ from sdpa_graph.backends.torch_interop import (
     torch_dtype,
     torch_stride,
 )
+from sdpa_graph.escaping import printable
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.frontend.plans import ExecutionPlan
 from sdpa_graph.frontend.signature import Signature, Slot, listed
 from sdpa_graph.frontend.targeting import Backend
-from sdpa_graph.nodes.tensor import Shape, Tensor, matches_dim
+from sdpa_graph.nodes.tensor import Shape, Tensor, matches_dim, span
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,6 +33,7 @@ class TorchCall:
             name: (x.tensor.dim, torch_stride(x.tensor.stride), torch_dtype(x.tensor.data_type))
             for name, x in self._slots.items()
         }
+        self._ragged = {name: slot for name, slot in self._slots.items() if slot.is_ragged}
         self._outputs = [name for name, slot in self._slots.items() if slot.is_output]
 
     def checked(self, arguments: Mapping[str, object], backend: Backend) -> tuple[Tensors, int]:
@@ -62,8 +64,14 @@ class TorchCall:
                     f"the output {name!r} is ragged, so its size is not known: pass it in"
                 )
         if mismatches:
-            raise ValueError("\n".join(mismatches))
+            raise ValueError("\n".join(map(printable, mismatches)))
         return tensors, _default_device(backend) if device is None else device
+
+    def ends(self, given: Tensors) -> Iterator[tuple[int, int]]:
+        """Each ragged tensor's position and bytes. It may be a view of a larger buffer."""
+        for name, slot in self._ragged.items():
+            x = given[name]
+            yield slot.position, x.numel() and span(tuple(x.shape), x.stride()) * x.itemsize
 
     def allocated(
         self, given: Tensors, workspace_bytes: int, device: int, stream: int

@@ -11,9 +11,9 @@ from sdpa_graph.backends.torch_interop import Allocator, allocator, made_current
 from sdpa_graph.backends.torch_private import current_raw_stream
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch.declarations import Declarations, Layout
+from sdpa_graph.pytorch.keeping import Keeper
 from sdpa_graph.pytorch.planning import Launch, Planner, Settings
-
-_MAX_LAUNCHES = 2048
+from sdpa_graph.pytorch.storage import FAR_FROM_NULL, check_memory
 
 
 class CachedGraph(Generic[Settings]):
@@ -22,6 +22,7 @@ class CachedGraph(Generic[Settings]):
     def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
         self._planner = Planner(build)
         self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._keeper = Keeper()
         self._lock = threading.Lock()
 
     def __call__(
@@ -33,6 +34,8 @@ class CachedGraph(Generic[Settings]):
     ) -> None:
         """Launches on the current stream. `tensors` has the outputs too, and none is empty."""
         addresses = [x.data_ptr() for x in tensors.values()]
+        if min(addresses) <= FAR_FROM_NULL:
+            check_memory(tensors)
         device = next(iter(tensors.values())).get_device()
         run(
             self.launch_for(settings, tensors, integers, backend),
@@ -68,9 +71,7 @@ class CachedGraph(Generic[Settings]):
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         with self._lock, made_current(device):
             launch = self._planner.launch(settings, layouts, integers, backend, device)
-            if len(self._launches) >= _MAX_LAUNCHES:
-                del self._launches[next(iter(self._launches))]
-            self._launches[key] = launch
+            self._keeper.add(self._launches, key, launch)
         return launch
 
 

@@ -10,6 +10,7 @@ from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.pytorch import graphs, lengths
 from sdpa_graph.pytorch.cache import CachedGraph, run
 from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
+from sdpa_graph.pytorch.symbolic import presently
 
 Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
 RepeatedForward = Callable[[list[int]], Outputs]
@@ -27,10 +28,10 @@ def empty_results(call: Call, for_backward: bool = False) -> Outputs:
     """O has Q's order of axes, so that undoing a transposition copies nothing."""
     q, features = call.tensors["q"], call.tensors["v"].shape[3]
     batch, heads, rows, own_features = q.shape
-    if features == own_features and q.stride(3) == 1:
+    if presently(features == own_features) and presently(q.stride(3) == 1):
         o = torch.empty_like(q, dtype=call.options.dtype)
     else:
-        order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
+        order = (0, 2, 1, 3) if presently(q.stride(1) < q.stride(2)) else (0, 1, 2, 3)
         shape = batch, heads, rows, features
         o = torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
     lse = q.new_empty((batch, heads, rows), dtype=torch.float32)
@@ -41,7 +42,7 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
     tensors, gradients = call.tensors, {}
     for name in wanted:
         x, dtype = tensors[name], call.options.dtype if name in ("q", "k", "v") else None
-        keeps_order = dtype is not None and x.stride(3) == 1
+        keeps_order = dtype is not None and presently(x.stride(3) == 1)
         layout = torch.preserve_format if keeps_order else torch.contiguous_format
         gradients[gradient_name(name)] = torch.empty_like(x, dtype=dtype, memory_format=layout)
     if "descale_q" in tensors:

@@ -101,6 +101,15 @@ def test_huge_logits_may_tie(backend, device):
     assert_like_eager({"query": q, "key": q, "value": v}, backend)
 
 
+@on(REFERENCE, INTERPRETER, GPU)
+@pytest.mark.parametrize("size", [1e3, 1e5])
+def test_backward_finds_the_very_scores_of_forward(backend, device, size):
+    """Each row has one key of weight 1, which a score that is off by one bit would miss."""
+    torch.manual_seed(0)
+    q, k = randn(2, 1, 1, 150, 128, device=device, requires_grad=False) * size
+    assert_like_eager({"query": q, "key": k, "value": randn(*q.shape, device=device)}, backend)
+
+
 @on(REFERENCE, GPU)
 def test_a_call_without_gradients_does_not_stand_for_one_with(backend, device):
     arguments = operands(device) | {"attn_mask": left_padding(-1e9, device)[None, None]}

@@ -32,10 +32,6 @@ class InterpretedExecutable:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._sources = [emit(stage, plan.target) for stage in plan.stages]
-        # Importing a kernel's module while `triton.language` is patched would bind the patches.
-        with language_lock.compiling():
-            self._skeletons = [load_skeleton(stage.skeleton) for stage in plan.stages]
-            self._hooks = [_plain(load_hooks(source.text)) for source in self._sources]
         self._value_of: Valuation = as_traced
         self._workspace = plan.workspace_offsets, plan.workspace_bytes
         self._spans = {buffer: buffer.span_bytes for buffer in plan.buffers}
@@ -69,15 +65,19 @@ class InterpretedExecutable:
             return Extent(x.name, located[x], located[x] + size)
 
         extents = {buffer: extent(buffer) for buffer in located}
-        stages = zip(self._plan.stages, self._sources, self._skeletons, self._hooks, strict=True)
+        # Importing a kernel's module while `triton.language` is patched would bind the patches.
+        with language_lock.compiling():
+            kernels = [
+                (stage, source, load_skeleton(stage.skeleton), _plain(load_hooks(source.text)))
+                for stage, source in zip(self._plan.stages, self._sources, strict=True)
+            ]
         with language_lock.interpreting(), interpreted():
-            for stage, source, skeleton, hooks in stages:
+            for stage, source, skeleton, hooks in kernels:
                 args = tuple(_bound(argument, located, number) for argument in source.arguments)
                 sizes = {name: _scalar(value_of(n), "i32") for name, n in stage.sizes.items()}
-                written = dict.fromkeys(x.buffer for x in stage.accesses if isinstance(x, Store))
-                with confined(
-                    stage.name, [*extents.values()], [*map(extents.__getitem__, written)]
-                ):
+                read = [extents[buffer] for buffer in stage.buffers]
+                written = [extents[x.buffer] for x in stage.accesses if isinstance(x, Store)]
+                with confined(stage.name, read, written):
                     self._launch(stage, skeleton, extents, args, named_tuple(sizes), hooks)
         if report.value:
             raise ValueError(mailbox.message_of(report.value))

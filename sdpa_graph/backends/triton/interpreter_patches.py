@@ -23,7 +23,6 @@ _NARROW_TYPES = {
     "fp8e5": torch.float8_e5m2,
 }
 _shipped_cast = InterpreterBuilder.cast_impl
-_shipped_dot = InterpreterBuilder.create_dot
 _shipped_binary = InterpreterBuilder.binary_op
 
 
@@ -46,8 +45,10 @@ def _cast(builder: Any, handle: Any, to: Any, *_: object) -> Any:
     return TensorHandle(bits.numpy(), to.scalar)
 
 
-def _dot(builder: Any, left: Any, right: Any, *rest: object) -> Any:
-    return _shipped_dot(builder, _widened(left), _widened(right), *rest)
+def _dot(_builder: Any, left: Any, right: Any, acc: Any, *_: object) -> Any:
+    """In fp32, numpy's sums depend on the tile's shape. Backward must get forward's very scores."""
+    exact = _widened(left).data.astype(np.float64) @ _widened(right).data + acc.data
+    return TensorHandle(exact.astype(acc.data.dtype), acc.dtype.scalar)
 
 
 def _binary(builder: Any, left: Any, right: Any, op: Any) -> Any:
