@@ -152,6 +152,8 @@ def test_a_repeat_of_any_form_gives_what_a_first_call_does(
             found += torch.autograd.grad(found[0].square().sum(), operands)
         return found
 
+    if backend == "reference" and form.startswith("packed"):
+        backend = "interpreter"  # the reference reads the lengths anew at each call
     draw, needs_only_views = FORMS[form]
     earlier, later = draw(device), draw(device)
     wanted = results(*later)
