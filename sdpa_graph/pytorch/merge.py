@@ -1,26 +1,27 @@
-"""`sdpa_graph.merge_attention`: its checks, its custom ops and their graphs."""
+"""`sdpa_graph.merge_attention`: its checks and its custom ops."""
 
 import math
-import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.frontend.tensor import GraphTensor
-from sdpa_graph.nodes.enums import ReductionMode
+from sdpa_graph.pytorch import incoming, merge_graphs
 from sdpa_graph.pytorch.autograd import refuse_transforms
 from sdpa_graph.pytorch.cache import CachedGraph
 from sdpa_graph.pytorch.call import Results, Tensors
 from sdpa_graph.pytorch.checks import FLOATS, check_backend, check_tensor, wrong_shape
-from sdpa_graph.pytorch.declarations import Declarations
-from sdpa_graph.pytorch.ops import needs_dispatcher
+from sdpa_graph.pytorch.ops import needs_dispatcher, profiled
+from sdpa_graph.pytorch.symbolic import certainly
 
 # Each count of parts is a kernel of its own, so more than these are merged in rounds.
 _MOST_PARTS = 8
+_FORWARD_OP = "sdpa_graph::merge"
+
+_FORWARD, _BACKWARD = CachedGraph(merge_graphs.forward), CachedGraph(merge_graphs.backward)
 
 
 def merge_attention(
@@ -41,10 +42,24 @@ def merge_attention(
     outputs, lses, dtype = list(outputs), list(lses), outputs[0].dtype
     for output in outputs:
         dtype = dtype if output.dtype == dtype else torch.float32
+    if len(outputs) <= _MOST_PARTS:
+        return _merge(outputs, lses, dtype, backend)
+
+    # Beside a huge lse, that of a round would not show how many parts it stands for.
+    peak = torch.stack(lses).detach().amax(0).nan_to_num(math.nan, math.inf, 0.0)
+    lses = [lse - peak for lse in lses]
     while len(outputs) > _MOST_PARTS:
         out, lse = _merge(outputs[:_MOST_PARTS], lses[:_MOST_PARTS], torch.float32, backend)
         outputs, lses = [*outputs[_MOST_PARTS:], out], [*lses[_MOST_PARTS:], lse]
-    return _merge(outputs, lses, dtype, backend)
+    out, lse = _merge(outputs, lses, dtype, backend)
+    return out, lse + peak
+
+
+def merge_with_residuals(parts: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
+    """Each part, like the result, is an O, its lse and that one's residual. It has no gradient."""
+    outputs, lses, residuals = map(list, zip(*parts, strict=True))
+    run = merge_with_residuals_op if needs_dispatcher(outputs) else _launch_with_residuals
+    return run(outputs, lses, residuals, backend)
 
 
 def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> None:
@@ -62,18 +77,30 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> N
             check_tensor(name, x, dtypes)
             if x.device != first.device:
                 raise ValueError(f"{name} is on {x.device}, but outputs[0] is on {first.device}")
-        if output.ndim == 0:
-            raise wrong_shape(f"outputs[{n}]", output, "must be (..., features)")
-        if output.shape != first.shape:
-            raise wrong_shape(f"outputs[{n}]", output, f"outputs[0] has {tuple(first.shape)}")
-        if lse.shape != first.shape[:-1]:
-            raise wrong_shape(f"lses[{n}]", lse, f"must be {tuple(first.shape[:-1])}")
+    _check_shapes(outputs, lses)
     check_backend(backend, first.device)
     refuse_transforms([*outputs, *lses])
 
 
+def _check_shapes(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    """What a trace cannot decide is found when the op runs."""
+    shape = outputs[0].shape
+    for n, (output, lse) in enumerate(zip(outputs, lses, strict=True)):
+        if output.ndim == 0:
+            raise wrong_shape(f"outputs[{n}]", output, "must be (..., features)")
+        if _certainly_differ(output.shape, shape):
+            raise wrong_shape(f"outputs[{n}]", output, f"outputs[0] has {tuple(shape)}")
+        if _certainly_differ(lse.shape, shape[:-1]):
+            raise wrong_shape(f"lses[{n}]", lse, f"must be {tuple(shape[:-1])}")
+
+
+def _certainly_differ(first: Sequence[int], second: Sequence[int]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) != len(second) or any(certainly(a != b) for a, b in pairs)
+
+
 def _merge(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype, backend: str) -> Results:
-    if outputs[0].shape[-1] == 0:  # a graph has no empty axis
+    if certainly(outputs[0].shape[-1] == 0):  # a graph has no empty axis
         out, lse = _merge(
             [torch.nn.functional.pad(x, (0, 1)) for x in outputs], lses, dtype, backend
         )
@@ -81,67 +108,7 @@ def _merge(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype, backen
     parts = [*outputs, *lses]
     if needs_dispatcher(parts) or (torch.is_grad_enabled() and any(x.requires_grad for x in parts)):
         return merge_op(outputs, lses, dtype, backend)  # type: ignore[no-any-return]
-    return _launch_forward(outputs, lses, dtype, backend)
-
-
-class _Parts:
-    """What the two graphs share: each part's output, and its share of the total weight."""
-
-    def __init__(self, declarations: Declarations, count: int) -> None:
-        self._declarations, graph = declarations, declarations.graph
-        self._leading = declarations.layouts["lse_0"].shape
-        lses = [self.rows(f"lse_{n}") for n in range(count)]
-        peak = reduce(graph.max, lses)
-        shift = graph.binary_select(0.0, peak, graph.cmp_eq(peak, -math.inf))
-        weights = [graph.exp(lse - shift) for lse in lses]
-        total = reduce(operator.add, weights)
-        self.lse = shift + graph.log(total)
-        # The total is at least 1, or else 0 where every part is empty.
-        self.shares = [weight / graph.max(total, 1.0) for weight in weights]
-        self.outputs = [self.rows(f"out_{n}") for n in range(count)]
-        self._is_empty = [graph.cmp_eq(lse, -math.inf) for lse in lses]
-
-    def weighted(self, part: int, x: GraphTensor) -> GraphTensor:
-        """Zero for an empty part, even if x is NaN."""
-        graph = self._declarations.graph
-        return graph.binary_select(0.0, self.shares[part] * x, self._is_empty[part])
-
-    def total(self, terms: Sequence[GraphTensor]) -> GraphTensor:
-        return reduce(operator.add, (self.weighted(n, x) for n, x in enumerate(terms)))
-
-    def rows(self, name: str, result: GraphTensor | None = None) -> GraphTensor:
-        """Declares a tensor with its longest leading axis last, which is the one kernels tile."""
-        layout, rank = self._declarations.layouts[name], len(self._leading)
-        shape, stride = (*layout.shape, 1), (*layout.stride, 1)
-        longest = max(range(rank), key=self._leading.__getitem__, default=0)
-        order = sorted(range(rank), key=lambda axis: axis == longest)
-        dim = (*(shape[axis] for axis in order), int(shape[rank]))
-        steps = (*(stride[axis] for axis in order), stride[rank])
-        if result is None:
-            return self._declarations.input(name, dim, steps)
-        return self._declarations.output(name, result, dim, steps)
-
-
-def _forward_graph(declarations: Declarations, count: int) -> None:
-    parts = _Parts(declarations, count)
-    parts.rows("out", parts.total(parts.outputs))
-    parts.rows("lse", parts.lse)
-
-
-def _backward_graph(declarations: Declarations, count: int) -> None:
-    parts = _Parts(declarations, count)
-    d_out, d_lse = parts.rows("d_out"), parts.rows("d_lse")
-    d_shares = [
-        declarations.graph.reduction(d_out * out, ReductionMode.ADD).set_dim(d_lse.get_dim())
-        for out in parts.outputs
-    ]
-    mean = parts.total(d_shares)
-    for n, d_share in enumerate(d_shares):
-        parts.rows(f"d_out_{n}", parts.weighted(n, d_out))
-        parts.rows(f"d_lse_{n}", parts.weighted(n, d_share - mean + d_lse))
-
-
-_FORWARD, _BACKWARD = CachedGraph(_forward_graph), CachedGraph(_backward_graph)
+    return profiled(_FORWARD_OP, parts, _launch_forward, outputs, lses, dtype, backend)
 
 
 def _named(outputs: Sequence[Tensor], lses: Sequence[Tensor], prefix: str = "") -> Tensors:
@@ -158,10 +125,26 @@ def _empty_results(
 def _launch_forward(
     outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype, backend: str
 ) -> Results:
+    _check_shapes(outputs, lses)
     out, lse = _empty_results(outputs, lses, dtype, backend)
     if out.numel():
         _FORWARD(len(outputs), _named(outputs, lses) | {"out": out, "lse": lse}, (), backend)
     return out, lse
+
+
+def _empty_with_residual(outputs: list[Tensor], lses: list[Tensor], *_: object) -> list[Tensor]:
+    return [torch.empty_like(x) for x in (outputs[0], lses[0], lses[0])]
+
+
+def _launch_with_residuals(
+    outputs: list[Tensor], lses: list[Tensor], residuals: list[Tensor], backend: str
+) -> list[Tensor]:
+    results = _empty_with_residual(outputs, lses)
+    if results[0].numel():
+        tensors = _named(outputs, lses) | {f"residual_{n}": x for n, x in enumerate(residuals)}
+        tensors |= zip(("out", "lse", "residual"), results, strict=True)
+        _FORWARD(len(outputs), tensors, (), backend)
+    return results
 
 
 def _empty_gradients(outputs: list[Tensor], lses: list[Tensor], *_: object) -> list[Tensor]:
@@ -186,14 +169,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
 def _gradients(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
     count = len(parts) // 2
-    gradients = merge_backward_op(parts[:count], parts[count:], d_out, d_lse, ctx.backend)
+    backward = partial(merge_backward_op, parts[:count], parts[count:], backend=ctx.backend)
+    gradients = list(incoming.run_backward(backward, d_out, d_lse))
     return gradients[:count], gradients[count:], None, None
 
 
-merge_op = torch.library.custom_op("sdpa_graph::merge", _launch_forward, mutates_args=())
+merge_op = torch.library.custom_op(_FORWARD_OP, _launch_forward, mutates_args=())
 merge_op.register_fake(_empty_results)
 merge_op.register_autograd(_gradients, setup_context=_save)
 merge_backward_op = torch.library.custom_op(
     "sdpa_graph::merge_backward", _launch_backward, mutates_args=()
 )
 merge_backward_op.register_fake(_empty_gradients)
+merge_with_residuals_op = torch.library.custom_op(
+    "sdpa_graph::merge_with_residuals", _launch_with_residuals, mutates_args=()
+)
+merge_with_residuals_op.register_fake(_empty_with_residual)

@@ -181,3 +181,13 @@ def test_an_unknown_backend_is_refused():
 def test_a_tangent_is_refused_and_not_lost():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         sg.merge_attention([OUT], [forward_ad.make_dual(LSE, LSE)])
+
+
+@pytest.mark.parametrize("count", [3, 11])
+@pytest.mark.parametrize("huge", [torch.finfo(torch.float32).min, -1e9, 3e38])
+def test_parts_with_one_huge_lse_weigh_alike(backend, count, huge):
+    outputs, lses = random_parts(count, (4, 8), device=device_of(backend))
+    for lse in lses:
+        lse.detach()[:2] = huge
+    lses[1].detach()[0] = -math.inf
+    assert_exact(on(backend), outputs, lses)
