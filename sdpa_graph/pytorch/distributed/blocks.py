@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors
 from sdpa_graph.pytorch.distributed.layout import chunks_of
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
 
 _BOTH = range(2)
-_OF_QUERIES = ("q", "o", "lse", "d_o", "d_lse")
+_OF_QUERIES = ("q", *SAVED_RESULTS, "d_o", "d_lse")
 
 
 class Block(NamedTuple):

@@ -1,7 +1,9 @@
 """`sdpa_graph.ContextParallel`."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count, takewhile
 from typing import Any, Literal
 
 import torch
@@ -12,15 +14,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch import autograd
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.call import Call, Results, Tensors
+from sdpa_graph.pytorch.call import Call, Results, Tensors, captured_name
 from sdpa_graph.pytorch.checks import check_flag
-from sdpa_graph.pytorch.distributed import layout, steps
-from sdpa_graph.pytorch.distributed.agreement import check_agreement
-from sdpa_graph.pytorch.distributed.ring import Ring
+from sdpa_graph.pytorch.distributed import layout
+from sdpa_graph.pytorch.distributed.agreement import Agreement, agreeing, checksum
+from sdpa_graph.pytorch.distributed.positions import ORIGINS
+from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
 from sdpa_graph.pytorch.distributed.ring_call import ring_call
+from sdpa_graph.pytorch.distributed.tour import Tour
 from sdpa_graph.pytorch.shapes import Form
 
-_PREPARE = inspect.signature(prepare)
+_NAMES = tuple(inspect.signature(prepare).parameters)
+_SHARDS = ("query", "key", "value")
 
 
 class ContextParallel:
@@ -32,7 +37,6 @@ class ContextParallel:
 
     def __init__(self, group: dist.ProcessGroup | DeviceMesh | None = None) -> None:
         self._ring = Ring(_process_group(group))
-        self._has_compared = False
 
     def __deepcopy__(self, memo: object) -> "ContextParallel":
         """A group cannot be copied, so the copies of a model share it."""
@@ -57,8 +61,13 @@ class ContextParallel:
 
         Backward takes every rank to have computed the same loss from it, and counts that once.
         """
-        self._compare({"tensor": tensor, "dim": dim, "cu_seqlens": cu_seqlens}, tensor)
-        return layout.unshard(tensor, _checked_dim(tensor, dim), cu_seqlens, self._ring)
+        with agreeing(self._ring, "unshard", tensor) as agreement:
+            agreement.describe({"tensor": tensor, "dim": dim, "cu_seqlens": cu_seqlens})
+            dim = _checked_dim(tensor, dim)
+            refuse_freed({"tensor": tensor, "cu_seqlens": cu_seqlens})
+            offsets = None if cu_seqlens is None else layout.on_host(cu_seqlens)
+            agreement.read({} if offsets is None else {"cu_seqlens": offsets})
+        return layout.unshard(tensor, dim, offsets, self._ring)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attention(
@@ -81,8 +90,8 @@ class ContextParallel:
         seqlens_kv: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         cu_seqlens_kv: Tensor | None = None,
-        max_seqlen: int | None = None,
-        max_seqlen_kv: int | None = None,
+        max_seqlen: int | Tensor | None = None,
+        max_seqlen_kv: int | Tensor | None = None,
         page_table: Tensor | None = None,
         score_mod: Mod | None = None,
         mask_mod: Mod | None = None,
@@ -96,65 +105,83 @@ class ContextParallel:
         gradient of such a tensor is this rank's term of a sum over the ranks. `page_table` is
         refused.
         """
-        check_flag("return_lse", return_lse)
         # fmt: off
-        call, form = self._prepare(
+        call, form, tour = self._prepare((
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
             alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
-        )
+        ), return_lse)
         # fmt: on
-        autograd.refuse_transforms(call.tensors.values())
-        found = _RingAttention.apply(self, call, *call.tensors.values())  # type: ignore[no-untyped-call]
+        found = _RingAttention.apply(tour, call, *call.tensors.values())  # type: ignore[no-untyped-call]
         results = form.restore(*found)
         return results if return_lse else results[0]
 
-    def _prepare(self, *args: Any, **kwargs: Any) -> tuple[Call, Form]:
-        """Like `arguments.prepare`, but only `_forward` and `_backward` can run the call.
+    def _prepare(
+        self,
+        arguments: Sequence[Any],
+        return_lse: bool,
+        method: str = "attention",
+        check: Callable[[Call, Agreement], None] | None = None,
+    ) -> tuple[Call, Form, Tour]:
+        """Like `arguments.prepare`, on every rank together. Only the tour can run the call.
 
         "q", "k" and "v" are this rank's shards. The caller may replace them with FP8 tensors and
         add scales, which must be the same on all ranks. `ring_call` describes the other tensors.
+        What `check` raises, or tells the agreement, is compared with the rest.
         """
-        arguments = _PREPARE.bind(*args, **kwargs)
-        arguments.apply_defaults()
-        self._compare(arguments.arguments, arguments.arguments["query"])
-        return ring_call(arguments.arguments, self._ring.size)
-
-    def _forward(self, call: Call) -> Tensors:
-        """Like `ops.forward`, on every rank together."""
-        return steps.forward(call, self._ring)
-
-    def _backward(self, call: Call, wanted: Sequence[str]) -> Tensors:
-        """Like `ops.backward`, on every rank together. An amax is the largest of this rank's.
-
-        "d_q", "d_k" and "d_v" are complete, in the options' dtype. Other gradients are this
-        rank's terms.
-        """
-        return steps.backward(call, wanted, self._ring)
-
-    def _compare(self, arguments: Mapping[str, object], operand: object) -> None:
-        """Comparing through a GPU waits for it, so then only the first call is compared."""
-        if self._ring.size == 1 or (self._has_compared and not self._ring.reaches_host):
-            return
-        device = operand.device if isinstance(operand, Tensor) else torch.device("cpu")
-        is_cast = torch.is_autocast_enabled(device.type)
-        autocast = torch.get_autocast_dtype(device.type) if is_cast else None
-        check_agreement(self._ring, {**arguments, "autocast": autocast}, device)
-        self._has_compared = True
+        named = dict(zip(_NAMES, arguments, strict=True))
+        with agreeing(self._ring, method, named["query"]) as agreement:
+            agreement.describe({**named, "return_lse": return_lse, "autocast": _autocast(named)})
+            check_flag("return_lse", return_lse)
+            refuse_freed(named)
+            call, form, validities = ring_call(named, self._ring.rank, self._ring.size)
+            autograd.refuse_transforms(call.tensors.values())
+            _tell_of_contents(agreement, named, call)
+            if check is not None:
+                check(call, agreement)
+        return call, form, Tour(self._ring, agreement.number, validities + agreement.validities)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: ContextParallel, call: Call, *_tensors: Tensor) -> Results:
-        found = owner._forward(call)
-        autograd.save(ctx, call, {"o": found["o"], "lse": found["lse"]})
-        ctx.run = owner._backward
+    def forward(ctx: Any, tour: Tour, call: Call, *_tensors: Tensor) -> Results:
+        found = tour.forward(call)
+        autograd.save(ctx, call, found)
+        ctx.run = partial(_backward, tour)
         return found["o"], found["lse"]
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[2:]
         return None, None, *autograd.gradients(ctx, ctx.run, needs, *incoming)
+
+
+def _backward(tour: Tour, call: Call, wanted: Sequence[str]) -> Tensors:
+    tour.agree_on_backward(call, wanted, {})
+    return tour.backward(call, wanted)
+
+
+def _autocast(arguments: Mapping[str, Any]) -> torch.dtype | None:
+    kind = "cuda" if getattr(arguments["query"], "is_cuda", False) else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _tell_of_contents(agreement: Agreement, arguments: Mapping[str, Any], call: Call) -> None:
+    """Of the mods, and of every tensor of which all the ranks read the same elements."""
+    tensors, options, integers = call
+    agreement.describe(
+        {
+            "the program of score_mod and mask_mod": checksum(options.mods.encode()),
+            "the list of integers in score_mod and mask_mod": integers[2:],
+        }
+    )
+    shared = {n: x for n, x in arguments.items() if isinstance(x, Tensor) and n not in _SHARDS}
+    if "mask" in tensors and tensors["mask"].shape[2] != 1:
+        del shared["attn_mask"]  # a rank reads only the rows of its own queries
+    captured = takewhile(tensors.__contains__, map(captured_name, count(len(ORIGINS))))
+    shared |= {f"tensor {n} of score_mod and mask_mod": tensors[x] for n, x in enumerate(captured)}
+    refuse_freed(shared)
+    agreement.read(shared)
 
 
 def _process_group(group: object) -> dist.ProcessGroup:

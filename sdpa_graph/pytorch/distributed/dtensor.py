@@ -15,6 +15,9 @@ from sdpa_graph.pytorch.checks import is_causal_bias
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.division import BATCH, HEADS, Axes, Division, sharded_roles
 from sdpa_graph.pytorch.ops import attend
+from sdpa_graph.pytorch.sequences import checked_scores
+from sdpa_graph.pytorch.shapes import Scores
+from sdpa_graph.pytorch.tracing import as_function
 
 _OPERANDS = ("query", "key", "value")
 
@@ -23,12 +26,15 @@ def attend_sharded(arguments: dict[str, Any]) -> Any:
     """`arguments` has all those of `attention`."""
     return_lse = arguments["return_lse"]
     arguments = {name: x for name, x in arguments.items() if name != "return_lse"}
-    sizes = _checked_sizes(arguments)
+    batch, heads, queries, keys = _checked_scores(arguments)
+    sizes = {BATCH: batch, HEADS: heads}
+    if arguments["cu_seqlens"] is None:  # or else a BlockMask is left to be refused
+        arguments["mask_mod"] = as_function(arguments["mask_mod"], queries, keys)
     axes = _axes(arguments)
     division = _division(arguments, axes, sizes)
 
-    query = arguments["query"]
-    if arguments["alibi"] is True and HEADS in division.roles:
+    query, alibi = arguments["query"], arguments["alibi"]
+    if not isinstance(alibi, Tensor) and alibi and HEADS in division.roles:
         arguments["alibi"] = standard_slopes(sizes[HEADS], query.device)
     local = {
         name: division.local(name, x, axes.get(name, {})) if _holds_data(x) else x
@@ -56,7 +62,7 @@ def _holds_data(argument: object) -> bool:
     return isinstance(argument, Tensor) and not is_causal_bias(argument)
 
 
-def _checked_sizes(arguments: dict[str, Any]) -> dict[str, int]:
+def _checked_scores(arguments: dict[str, Any]) -> Scores:
     """Checks the whole call, so that every rank raises, and a message has the caller's shapes."""
     stand_ins: dict[str, Any] = {
         name: torch.empty(x.shape, dtype=_dtype(name, x), device="meta") if _holds_data(x) else x
@@ -64,7 +70,7 @@ def _checked_sizes(arguments: dict[str, Any]) -> dict[str, int]:
     }
     stand_ins.update({"dropout_p": 0.0, "score_mod": None, "mask_mod": None})
     call, _ = prepare(**stand_ins)
-    return {BATCH: call.tensors["q"].shape[0], HEADS: call.tensors["q"].shape[1]}
+    return checked_scores(call.tensors, call.integers)
 
 
 def _dtype(name: str, tensor: Tensor) -> torch.dtype:

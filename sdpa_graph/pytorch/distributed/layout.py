@@ -35,7 +35,7 @@ def shard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, rank: int, ranks:
         size = length // (2 * ranks)
         return torch.cat([tensor.narrow(dim, n * size, size) for n in chunks_of(rank, ranks)], dim)
 
-    offsets = _on_host(cu_seqlens)
+    offsets = on_host(cu_seqlens)
     if offsets[-1] > length:
         raise ValueError(
             f"cu_seqlens ends at {int(offsets[-1])}, but tensor has {length} elements "
@@ -46,9 +46,10 @@ def shard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, rank: int, ranks:
     return tensor.index_select(dim, tokens).where(is_live, tensor.new_zeros(()))
 
 
-def unshard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, ring: Ring) -> Tensor:
+def unshard(tensor: Tensor, dim: int, offsets: Tensor | None, ring: Ring) -> Tensor:
+    """`offsets` is `on_host(cu_seqlens)`."""
     length = tensor.shape[dim]
-    if cu_seqlens is None:
+    if offsets is None:
         if length % 2:
             raise ValueError(
                 f"tensor has {length} elements along dim {dim}, but a shard is two equal chunks"
@@ -56,14 +57,14 @@ def unshard(tensor: Tensor, dim: int, cu_seqlens: Tensor | None, ring: Ring) -> 
         chunks = _gathered(tensor, dim, ring).tensor_split(2 * ring.size, dim)
         return torch.cat([*chunks[::2], *chunks[::-2]], dim)
 
-    offsets = _on_host(cu_seqlens)
-    shards = [_packed_tokens(offsets, rank, ring.size) for rank in range(ring.size)]
-    tokens, is_live = map(torch.cat, zip(*shards, strict=True))
-    if len(tokens) != length * ring.size:
+    lengths = offsets.diff().tolist()  # as Python's integers, which do not wrap
+    if (expected := 2 * sum(-(-n // (2 * ring.size)) for n in lengths)) != length:
         raise ValueError(
             f"tensor has {length} elements along dim {dim}, but a shard of these cu_seqlens "
-            f"has {len(tokens) // ring.size}"
+            f"has {expected}"
         )
+    shards = [_packed_tokens(offsets, rank, ring.size) for rank in range(ring.size)]
+    tokens, is_live = map(torch.cat, zip(*shards, strict=True))
     places = is_live.nonzero().flatten()[tokens[is_live].argsort()]
     return _gathered(tensor, dim, ring).index_select(dim, places.to(tensor.device))
 
@@ -96,12 +97,17 @@ def _packed_tokens(offsets: Tensor, rank: int, ranks: int) -> tuple[Tensor, Tens
     return (offsets[sequence] + positions).where(is_live, 0).flatten(), is_live.flatten()
 
 
-def _on_host(cu_seqlens: Tensor) -> Tensor:
+def on_host(cu_seqlens: Tensor) -> Tensor:
     if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dtype not in (torch.int32, torch.int64):
         found = cu_seqlens.dtype if isinstance(cu_seqlens, Tensor) else type(cu_seqlens).__name__
         raise TypeError(f"cu_seqlens must be an int32 or int64 tensor, not {found}")
     offsets = cu_seqlens.to("cpu", torch.int64)
-    if offsets.ndim != 1 or not len(offsets) or offsets[0] != 0 or (offsets.diff() < 0).any():
+    if (
+        offsets.ndim != 1
+        or not len(offsets)
+        or offsets[0] != 0
+        or (offsets[1:] < offsets[:-1]).any()
+    ):
         raise ValueError(
             f"cu_seqlens must be one row that starts at 0 and never falls, not {offsets}"
         )

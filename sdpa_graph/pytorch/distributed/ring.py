@@ -1,11 +1,13 @@
 """How tensors move between the ranks of a process group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,17 @@ class Ring:
 
     @property
     def reaches_host(self) -> bool:
-        """Whether the ranks can talk without waiting for a GPU."""
+        """Whether the group can send from the host's memory."""
         return "cpu" in self._backends
+
+    def passes_host(self, device: torch.device) -> bool:
+        """Whether tensors on this device travel by way of the host, which then waits for it."""
+        return self._carrier(device).type == "cpu"
 
     def pass_on(self, tensors: Sequence[Tensor]) -> Transfer:
         """Starts sending to the next rank, and receiving as much from the previous one."""
         device = tensors[0].device
-        outgoing = [tensor.to(self._carrier(device)).contiguous() for tensor in tensors]
+        outgoing = [self._outgoing(tensor) for tensor in tensors]
         incoming = [torch.empty_like(tensor) for tensor in outgoing]
         operations = [
             dist.P2POp(move, _bytes(tensor), group=self.group, group_peer=peer % self.size)
@@ -57,11 +63,37 @@ class Ring:
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, in the order of the ranks."""
-        own = tensor.to(self._carrier(tensor.device)).contiguous()
+        own = self._outgoing(tensor)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         if own.numel():
             dist.all_gather([_bytes(part) for part in parts], _bytes(own), group=self.group)
         return [part.to(tensor.device) for part in parts]
+
+    def largest(self, tensor: Tensor) -> Tensor:
+        """Of each element over the ranks. It may overwrite the tensor."""
+        own = self._outgoing(tensor)
+        dist.all_reduce(own, dist.ReduceOp.MAX, self.group)
+        return own.to(tensor.device)
+
+    def tell(self, message: bytes) -> list[bytes]:
+        """Every rank's message, from host to host. All have one length."""
+        if self.reaches_host:
+            parts = self.gather(torch.frombuffer(bytearray(message), dtype=torch.uint8))
+            return [bytes(part.tolist()) for part in parts]
+        # Every group has a store, whereas one of gloo's might find no route between the hosts.
+        store = dist.PrefixStore("sdpa_graph", self.group.get_group_store())
+        members = dist.get_process_group_ranks(self.group)
+        own = members[self.rank]
+        turn = store.add(f"{own}/turns", 1)
+        store.set(f"{own}/{turn}", message)  # type: ignore[arg-type]
+        messages = store.multi_get([f"{member}/{turn}" for member in members])
+        store.delete_key(f"{own}/{turn - 1}")  # all have read it, since they have come this far
+        return messages
+
+    def _outgoing(self, tensor: Tensor) -> Tensor:
+        """Its values themselves, in a row of memory."""
+        tensor = tensor.to(self._carrier(tensor.device)).resolve_neg().contiguous()
+        return tensor if has_memory(tensor) else tensor.clone()
 
     def _carrier(self, device: torch.device) -> torch.device:
         """The device whose memory the group can send from."""
@@ -74,6 +106,13 @@ class Ring:
                 f"{' and '.join(self._backends)}"
             )
         return device
+
+
+def refuse_freed(arguments: Mapping[str, object]) -> None:
+    """A ring reads its tensors before any launch could refuse them."""
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and type(x) in PLAIN_TENSORS and is_freed(x):
+            raise no_memory(name, x)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

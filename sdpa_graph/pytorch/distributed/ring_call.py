@@ -12,10 +12,9 @@ It holds this rank's "q", "k" and "v", and differs from a plain call in these:
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
@@ -24,20 +23,17 @@ from sdpa_graph.pytorch.arguments import prepare
 from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
 from sdpa_graph.pytorch.checks import FLOATS, check_tensor, is_causal_bias, is_dtensor
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
-from sdpa_graph.pytorch.distributed.layout import chunk_sizes
+from sdpa_graph.pytorch.distributed.layout import chunks_of
+from sdpa_graph.pytorch.distributed.lengths import Side, checked_sides
 from sdpa_graph.pytorch.distributed.positions import Positions
+from sdpa_graph.pytorch.live_rows import rows_between, seen_keys
 from sdpa_graph.pytorch.shapes import Form, four_axis_mask
 
 
-class _Side(NamedTuple):
-    """The queries or the keys. A number holds for every sequence."""
-
-    chunk: Tensor | int
-    length: Tensor | int
-
-
-def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
-    """`arguments` has all those of `prepare`."""
+def ring_call(
+    arguments: Mapping[str, Any], rank: int, ranks: int
+) -> tuple[Call, Form, list[Tensor]]:
+    """`arguments` has all those of `prepare`. The list has what `require` gave for the lengths."""
     _refuse_unsupported(arguments)
     mask, score_mod, mask_mod = (arguments[x] for x in ("attn_mask", "score_mod", "mask_mod"))
     whole_only = dict.fromkeys(("attn_mask", "score_mod", "mask_mod"))
@@ -45,14 +41,17 @@ def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
     q, starts = tensors["q"], tensors.get("cu_seqlens_q")
     batch, is_packed = len(q) if starts is None else len(starts) - 1, starts is not None
     has_equal_chunks = not is_packed or starts is tensors["cu_seqlens_kv"]
-    has_equal_lengths = is_packed and has_equal_chunks
-    has_equal_lengths &= tensors.get("seqlens_q") is tensors.get("seqlens_kv")
 
     if mask is not None:
         tensors["mask"] = _checked_mask(mask, tensors, form, ranks)
-    queries, keys = (_cut(tensors, side, batch, ranks) for side in ("q", "kv"))
-    shift = keys.length - queries.length if options.bottom_right and not has_equal_lengths else 0
-    integers = _longest_chunks(arguments, tensors, ranks) if is_packed else (0, 0)
+    mask_mod = tracing.as_function(mask_mod, ranks * q.shape[2], ranks * tensors["k"].shape[2])
+    queries, keys = checked_sides(arguments, tensors, ranks)
+    for side, lengths in (("q", queries), ("kv", keys)):
+        _cut(tensors, side, lengths, batch, ranks)
+    _clear_unseen_keys(tensors, options, queries, keys, chunks_of(rank, ranks))
+    is_shifted = options.bottom_right and keys.length is not queries.length
+    shift = keys.length - queries.length if is_shifted else 0
+    integers = (queries.longest_chunk, keys.longest_chunk) if is_packed else (0, 0)
 
     # Without positions, a block can only be whole, hidden, or causal along its own diagonal.
     knows_band = has_equal_chunks and isinstance(shift, int)
@@ -68,7 +67,8 @@ def ring_call(arguments: Mapping[str, Any], ranks: int) -> tuple[Call, Form]:
         )
         tensors |= {captured_name(n): x for n, x in enumerate([*origins, *captured[2:]])}
         options, integers = options._replace(mods=program), (*integers, *numbers)
-    return Call(tensors, _for_host(options, int(shift) if knows_band else None), integers), form
+    call = Call(tensors, _for_host(options, int(shift) if knows_band else None), integers)
+    return call, form, queries.validities + keys.validities
 
 
 def _for_host(options: Options, shift: int | None) -> Options:
@@ -90,6 +90,8 @@ def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
         )
     if arguments["attn_mask"] is not None and arguments["cu_seqlens"] is not None:
         raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
+    if tracing.is_block_mask(arguments["mask_mod"]) and arguments["cu_seqlens"] is not None:
+        raise ValueError("mask_mod cannot be a BlockMask with cu_seqlens: pass a function")
     for name, argument in arguments.items():
         if is_dtensor(argument):
             raise TypeError(f"{name} is a DTensor, but context parallel takes its to_local()")
@@ -103,48 +105,29 @@ def _checked_mask(mask: Tensor, tensors: Tensors, form: Form, ranks: int) -> Ten
     return four_axis_mask(mask, form, (batch, heads, rows, columns))
 
 
-def _cut(tensors: Tensors, side: str, batch: int, ranks: int) -> _Side:
+def _cut(tensors: Tensors, side: str, lengths: Side, batch: int, ranks: int) -> None:
     """Replaces what `tensors` says of a side's sequences by the same of their chunks."""
-    name, rows = "query" if side == "q" else "key", tensors[side[0]].shape[2]
-    if rows % 2:
-        raise ValueError(f"{name} has {rows} tokens, but a shard is two equal chunks")
-    result = _Side(rows // 2, rows * ranks)
-    if (starts := tensors.pop(f"cu_seqlens_{side}", None)) is not None:
-        lengths = starts.diff().int()
-        result = _Side(sizes := chunk_sizes(lengths, ranks), lengths)
-        tensors[f"starts_{side}"] = F.pad(sizes.cumsum(0, dtype=torch.int32), (1, 0))
-        _check_packed_rows(name, rows, 2 * tensors[f"starts_{side}"][-1])
-    if (live := tensors.pop(f"seqlens_{side}", None)) is not None:
-        result = result._replace(length=live.int())
-    if isinstance(result.length, Tensor):
-        left_over = result.length - _origins(result, ranks, result.length.device)
-        tensors[f"live_{side}"] = _table(left_over.clamp(min=0).clamp(max=result.chunk), batch)
-    return result
+    tensors.pop(f"cu_seqlens_{side}", None)
+    tensors.pop(f"seqlens_{side}", None)
+    if lengths.starts is not None:
+        tensors[f"starts_{side}"] = lengths.starts
+    if isinstance(lengths.length, Tensor):
+        left_over = lengths.length - _origins(lengths, ranks, lengths.length.device)
+        tensors[f"live_{side}"] = _table(left_over.clamp(min=0).clamp(max=lengths.chunk), batch)
 
 
-def _check_packed_rows(name: str, rows: int, expected: Tensor) -> None:
-    message = (
-        f"{name} has {rows} tokens, which is not a shard of these packed sequences: "
-        "give both shard and attention the cu_seqlens of the whole sequences"
-    )
-    if not expected.is_cpu:
-        torch._assert_async(expected == rows, message)  # reading it would wait for the GPU
-    elif expected != rows:
-        raise ValueError(message)
+def _clear_unseen_keys(
+    tensors: Tensors, options: Options, queries: Side, keys: Side, chunks: tuple[int, int]
+) -> None:
+    """They may hold NaN, and a block knows the band only as a mask, which would not stop it."""
+    seen = seen_keys(options, queries.length, keys.length, tensors["k"].device)
+    if seen is not None:
+        first, stop = (torch.stack([x - chunk * keys.chunk for chunk in chunks]) for x in seen)
+        is_seen = rows_between(first, stop, tensors["k"].shape[2] // 2, keys.starts)
+        tensors |= {name: tensors[name].where(is_seen, 0) for name in "kv"}
 
 
-def _longest_chunks(arguments: Mapping[str, Any], tensors: Tensors, ranks: int) -> tuple[int, ...]:
-    most_queries, most_keys = arguments["max_seqlen"], arguments["max_seqlen_kv"]
-    if most_keys is None and arguments["cu_seqlens_kv"] is None:
-        most_keys = most_queries
-    halves = (tensors[name].shape[2] // 2 for name in "qk")
-    return tuple(
-        half if most is None else min(half, -(-most // (2 * ranks)))
-        for half, most in zip(halves, (most_queries, most_keys), strict=True)
-    )
-
-
-def _origins(side: _Side, ranks: int, device: torch.device) -> Tensor:
+def _origins(side: Side, ranks: int, device: torch.device) -> Tensor:
     return torch.arange(2 * ranks, dtype=torch.int32, device=device)[:, None] * side.chunk
 
 

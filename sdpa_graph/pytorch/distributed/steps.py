@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.pytorch import launches, ops
-from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
+from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
 from sdpa_graph.pytorch.distributed.blocks import Block, Blocks, halves_of
 from sdpa_graph.pytorch.distributed.ring import Ring, Transfer
-from sdpa_graph.pytorch.merge import merge_attention
+from sdpa_graph.pytorch.merge import merge_with_residuals
 
 
 def forward(call: Call, ring: Ring) -> Tensors:
@@ -20,18 +20,17 @@ def forward(call: Call, ring: Ring) -> Tensors:
     if (only := _only_call(call, blocks, ring)) is not None:
         return ops.forward(only)
 
-    merged: dict[int, Results] = {}
+    merged: dict[int, Sequence[Tensor]] = {}
     for step, (k, v) in enumerate(_keys_and_values(call, ring)):
         for block in blocks.at(step):
             found = ops.forward(blocks.call(block, k, v, torch.float32))
-            parts = (found[name].tensor_split(len(block.rows), 2) for name in ("o", "lse"))
-            for half, o, lse in zip(block.rows, *parts, strict=True):
+            parts = (found[name].tensor_split(len(block.rows), 2) for name in SAVED_RESULTS)
+            for half, *part in zip(block.rows, *parts, strict=True):
                 if half in merged:
-                    outputs, lses = zip(merged[half], (o, lse), strict=True)
-                    o, lse = merge_attention(outputs, lses, backend=call.options.backend)
-                merged[half] = o, lse
+                    part = merge_with_residuals([merged[half], part], call.options.backend)
+                merged[half] = part
 
-    results = dict(zip(("o", "lse"), launches.empty_results(call), strict=True))
+    results = launches.named(launches.empty_results(call, for_backward=True))
     for half, sums in merged.items():
         for result, total in zip(results.values(), sums, strict=True):
             halves_of(result, range(half, half + 1)).copy_(total)

@@ -74,7 +74,10 @@ def dequantise_operands(declarations: Declarations, _: None) -> None:
 
 
 def advance_history(declarations: Declarations, recipe: Recipe) -> None:
-    """Writes "new_history" and "scale". A row takes no amax that is zero or not finite."""
+    """Writes "new_history" and "scale". A row takes no amax that is zero or not finite.
+
+    None takes any from a step whose weights were NaN, as they are after bad lengths.
+    """
     graph, forward = declarations.graph, scales.read(declarations, "forward", FORWARD_NUMBERS)
     amaxes: list[Number] = [forward[f"amax_{name}"] for name in OPERANDS]
     if recipe.fp8_backward:
@@ -92,7 +95,7 @@ def advance_history(declarations: Declarations, recipe: Recipe) -> None:
     row, age = graph.gen_index(old, 0), graph.gen_index(old, 1)
     newest = scales.by_place(graph, row, amaxes)
     shifted = graph.binary_select(newest, old[row, age - 1], age < 1)
-    new = graph.binary_select(shifted, old, scales.is_usable(newest))
+    new = graph.binary_select(shifted, old, scales.is_usable(newest) & (forward["amax_s"] >= 0))
     declarations.output("new_history", new, *table)
 
     counted = graph.binary_select(new, 0.0, age < 1) if recipe.most_recent else new

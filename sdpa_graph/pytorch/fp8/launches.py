@@ -10,11 +10,11 @@ import torch
 
 from sdpa_graph.pytorch import launches
 from sdpa_graph.pytorch.cache import CachedGraph
-from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors
 from sdpa_graph.pytorch.fp8 import calibration, graphs
 from sdpa_graph.pytorch.fp8.graphs import GRADIENTS, Casting, cast_name
 from sdpa_graph.pytorch.fp8.liveness import locators
-from sdpa_graph.pytorch.fp8.ranks import Ranks, largest_of
+from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step, largest_of
 from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
 from sdpa_graph.pytorch.fp8.scales import (
     BACKWARD_NUMBERS,
@@ -23,9 +23,11 @@ from sdpa_graph.pytorch.fp8.scales import (
     FORWARD_PORTS,
     vector_output,
 )
+from sdpa_graph.pytorch.storage import has_memory, is_freed
+from sdpa_graph.pytorch.symbolic import presently
 
 # What forward returns. The operands are in FP8, and "forward" holds the FORWARD_NUMBERS.
-RESULTS = ("o", "lse", *OPERANDS, "forward")
+RESULTS = (*SAVED_RESULTS, *OPERANDS, "forward")
 # What an FP8 backward returns after the gradients. "backward" holds the BACKWARD_NUMBERS.
 MEASUREMENTS = ("backward", "amax_dP")
 
@@ -51,12 +53,15 @@ def forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks = None
     tensors = call.tensors | {name: results[name] for name in OPERANDS}
     tensors |= zip(FORWARD_PORTS, numbers, strict=False)
     if ranks is not None:
-        found = ranks._forward(call._replace(tensors=tensors))
-        return {"o": found["o"], "lse": found["lse"], **results}
+        return ranks.forward(call._replace(tensors=tensors)) | results
     if recipe.fp8_backward:
         tensors["amax_s"] = numbers[FORWARD_NUMBERS.index("amax_s")]
-    o, lse = launches.forward(call._replace(tensors=tensors))
-    return {"o": o, "lse": lse, **results}
+    found = launches.named(launches.forward(call._replace(tensors=tensors), for_backward=True))
+    has_lengths = not tensors.keys().isdisjoint(("cu_seqlens_q", "seqlens_q", "seqlens_kv"))
+    if has_lengths and recipe.records and recipe.reads_history("d_s"):
+        # Bad lengths give NaN, and may have let dead rows into the amaxes.
+        numbers[FORWARD_NUMBERS.index("amax_s")].add_(_nan_or_zero(found["lse"]))
+    return found | results
 
 
 def backward(
@@ -65,9 +70,15 @@ def backward(
     """The call has the RESULTS of forward in place of its own operands, and their gradients."""
     tensors = dict(call.tensors)
     numbers, call = tensors.pop("forward"), call._replace(tensors=tensors)
-    if recipe.fp8_backward:
-        return _backward_in_fp8(call, numbers, wanted, recipe, scale, ranks)
-    return _attend_backward(_dequantised(call, numbers), wanted, ranks)
+    needs_trial = recipe.fp8_backward and recipe.reads_history("d_s")
+    # A trial run takes all the ranks.
+    needs_trial = needs_trial and not calibration.has_history(scale, ["d_s"], ranks is not None)
+    if ranks is not None:
+        ranks.agree_on_backward(call, wanted, {"whether dS lacks a history": needs_trial})
+    with in_step(ranks):
+        if recipe.fp8_backward:
+            return _backward_in_fp8(call, numbers, wanted, recipe, scale, ranks, needs_trial)
+        return _attend_backward(_dequantised(call, numbers), wanted, ranks)
 
 
 def record(step: Tensors, recipe: Recipe, state: State, backend: str) -> None:
@@ -85,6 +96,7 @@ def _backward_in_fp8(
     recipe: Recipe,
     scale: torch.Tensor,
     ranks: Ranks,
+    needs_trial: bool,
 ) -> Tensors:
     casting, inputs = _measured(call, GRADIENTS, recipe, scale, ranks)
     cast = {"d_o": _empty_like(call.tensors["d_o"], recipe.dtype("d_o"))}
@@ -99,14 +111,13 @@ def _backward_in_fp8(
         found = _attend_backward(call, wanted, ranks)
         return found | {"backward": numbers, "amax_dP": largest_of(ranks, found["amax_dP"])}
 
-    waits = ranks is not None  # a trial run takes all the ranks
-    if recipe.reads_history("d_s") and not calibration.has_history(scale, ["d_s"], waits):
+    if needs_trial:
         given["amax_dP"] = run()["amax_dP"]  # which is right whatever dS's scale was
     return run()
 
 
 def _attend_backward(call: Call, wanted: Sequence[str], ranks: Ranks) -> Tensors:
-    return launches.backward(call, wanted) if ranks is None else ranks._backward(call, wanted)
+    return launches.backward(call, wanted) if ranks is None else ranks.backward(call, wanted)
 
 
 def _measured(
@@ -114,9 +125,9 @@ def _measured(
 ) -> tuple[Casting, Tensors]:
     """The settings and the inputs of the graph that quantises these tensors."""
     tensors, options, _ = call
-    inputs = {n: tensors[n].resolve_neg() for n in names if n in tensors and tensors[n].numel()}
+    inputs = {n: _in_memory(tensors[n]) for n in names if n in tensors and tensors[n].numel()}
     if inputs:
-        inputs |= locators(tensors, ranks, ("q", "kv") if names is OPERANDS else ("q",))
+        inputs |= locators(call, ranks, ("q", "kv") if names is OPERANDS else ("q",))
     if ranks is not None:
         amaxes = _empty_vector(scale, names)
         _MEASURE(names, inputs | vector_output(amaxes), (), options.backend)
@@ -137,13 +148,22 @@ def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
     return call._replace(tensors=tensors | operands)
 
 
+def _in_memory(x: torch.Tensor) -> torch.Tensor:
+    """A ring's call skips the dispatcher, which would bring out lazy negatives and zeros."""
+    return x.resolve_neg() if has_memory(x) or is_freed(x) else x.clone()
+
+
+def _nan_or_zero(x: torch.Tensor) -> torch.Tensor | float:
+    return x.amax().clamp(0, 0) if x.numel() else 0.0
+
+
 def _casts(results: Tensors, inputs: Tensors) -> Tensors:
     return {cast_name(n): x for n, x in results.items() if n in inputs}
 
 
 def _empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """In the same order of axes, which results and gradients then take too."""
-    layout = torch.preserve_format if x.stride(3) == 1 else torch.contiguous_format
+    layout = torch.preserve_format if presently(x.stride(3) == 1) else torch.contiguous_format
     return torch.empty_like(x, dtype=dtype, memory_format=layout)
 
 

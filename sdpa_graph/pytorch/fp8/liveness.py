@@ -1,27 +1,23 @@
 """Reads a call's tensors with zeros in their dead rows, which may hold NaN."""
 
+import math
+
 import torch
 from torch.distributed import ProcessGroup
 
 from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.pytorch.call import Tensors
+from sdpa_graph.pytorch.call import Call, Tensors
 from sdpa_graph.pytorch.declarations import Declarations
 from sdpa_graph.pytorch.fp8.ranks import Ranks
+from sdpa_graph.pytorch.live_rows import Lengths, rows_between, seen_keys
 
 
-def locators(tensors: Tensors, ranks: Ranks, sides: tuple[str, ...]) -> Tensors:
+def locators(call: Call, ranks: Ranks, sides: tuple[str, ...]) -> Tensors:
     """The tensors that tell `live` which of a call's queries ("q") or keys ("kv") are live."""
     found: Tensors = {}
     for side in sides:
-        own = {n: tensors[n] for n in (f"cu_seqlens_{side}", f"seqlens_{side}") if n in tensors}
-        if ranks is not None and f"live_{side}" in tensors:
-            found[f"is_live_{side}"] = _live_in_shard(tensors, side, ranks.group)
-        elif len(own) == 2:  # packed, with gaps between the sequences
-            starts, lengths = own.values()
-            found[f"is_live_{side}"] = _live_in_pack(tensors[side[0]].shape[2], starts, lengths)
-        else:
-            found |= own
+        found |= _locators(call, side) if ranks is None else _in_shard(call, side, ranks.group)
     return {name: x for name, x in found.items() if x.numel()}
 
 
@@ -37,34 +33,56 @@ def live(declarations: Declarations, name: str) -> GraphTensor:
     dim, stride = four_axes(declarations, name)
     x, side = declarations.input(name, dim, stride), "kv" if name in ("k", "v") else "q"
     if (mask := f"is_live_{side}") in given:
-        is_live = declarations.input(mask)
-    elif (lengths := f"seqlens_{side}") in given:
-        column = (dim[0], 1, 1, 1), (*given[lengths].stride, 1, 1, 1)
-        is_live = graph.gen_index(x, 2) < declarations.input(lengths, *column)
+        x = graph.binary_select(x, 0.0, declarations.input(mask))
     elif (packing := f"cu_seqlens_{side}") in given:
         row, starts = graph.gen_index(x, 2), declarations.input(packing)
-        is_live = (row >= starts[0]) & (row < starts[-1])
-    else:
-        return x
-    return graph.binary_select(x, 0.0, is_live)
+        x = graph.binary_select(x, 0.0, (row >= starts[0]) & (row < starts[-1]))
+    if (name_of_lengths := f"seqlens_{side}") in given:
+        column = (dim[0], 1, 1, 1), (*given[name_of_lengths].stride, 1, 1, 1)
+        lengths = declarations.input(name_of_lengths, *column)
+        x = graph.binary_select(x, 0.0, graph.gen_index(x, 2) < lengths)
+        # A bad length would let dead rows into a scale that all the sequences share.
+        fits = (lengths >= 0) & (lengths <= declarations.scalar(f"rows_of_{name}", dim[2]))
+        x = graph.binary_select(x, math.nan, fits)
+    return x
 
 
-def _live_in_pack(rows: int, starts: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """As (1, 1, rows, 1). With several rows of `lengths`, their packs follow each other."""
-    row = torch.arange(rows, device=starts.device)
-    # A row that comes before the first sequence or after the last is in one of length 0.
-    sequence = torch.searchsorted(starts.contiguous(), row, right=True)
-    ends = torch.nn.functional.pad(starts[:-1] + lengths, (1, 1))
-    return (row < ends[..., sequence]).reshape(1, 1, -1, 1)
+def _locators(call: Call, side: str) -> Tensors:
+    """A mask is made only for what the kernel cannot tell from one tensor."""
+    tensors, rows = call.tensors, call.tensors[side[0]].shape[2]
+    own = {n: tensors[n] for n in (f"cu_seqlens_{side}", f"seqlens_{side}") if n in tensors}
+    starts = tensors.get(f"cu_seqlens_{side}")
+    if side == "kv" and (seen := _seen_keys(call)) is not None:
+        return {"is_live_kv": rows_between(*seen, rows, starts)} | (own if starts is None else {})
+    if len(own) == 2:  # packed, with gaps between the sequences
+        return {f"is_live_{side}": rows_between(0, own[f"seqlens_{side}"], rows, starts)}
+    return own
 
 
-def _live_in_shard(tensors: Tensors, side: str, group: ProcessGroup) -> torch.Tensor:
-    """A shard is two chunks of each sequence, and a table has every chunk's length."""
+def _seen_keys(call: Call) -> tuple[torch.Tensor, torch.Tensor] | None:
+    tensors, options, _ = call
+    given = [tensors.get(f"seqlens_{x}", tensors.get(f"cu_seqlens_{x}")) for x in ("q", "kv")]
+    if given[0] is not None and given[0] is given[1]:
+        return None
+    return seen_keys(options, _lengths(tensors, "q"), _lengths(tensors, "kv"), tensors["k"].device)
+
+
+def _lengths(tensors: Tensors, side: str) -> Lengths:
+    if (lengths := tensors.get(f"seqlens_{side}")) is not None:
+        return lengths
+    starts = tensors.get(f"cu_seqlens_{side}")
+    return tensors[side[0]].shape[2] if starts is None else starts.diff()
+
+
+def _in_shard(call: Call, side: str, group: ProcessGroup) -> Tensors:
+    """A shard is two chunks of each sequence, and a table has every chunk's length.
+
+    The keys that no query sees are zeros already.
+    """
     from sdpa_graph.pytorch.distributed.layout import chunks_of
 
-    table, half = tensors[f"live_{side}"], tensors[side[0]].shape[2] // 2
+    if (table := call.tensors.get(f"live_{side}")) is None:
+        return {}
+    half, starts = call.tensors[side[0]].shape[2] // 2, call.tensors.get(f"starts_{side}")
     lengths = torch.stack([table[chunk] for chunk in chunks_of(group.rank(), group.size())])
-    if f"starts_{side}" in tensors:
-        return _live_in_pack(half, tensors[f"starts_{side}"], lengths)
-    is_live = torch.arange(half, device=table.device) < lengths.T[..., None]
-    return is_live.flatten(1)[:, None, :, None]
+    return {f"is_live_{side}": rows_between(0, lengths, half, starts)}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import nn
@@ -11,10 +11,14 @@ from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.call import Call, Results
 from sdpa_graph.pytorch.checks import check_backend, check_flag
 from sdpa_graph.pytorch.fp8 import calibration, ops
-from sdpa_graph.pytorch.fp8.ranks import Ranks, check_ranks
+from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
 from sdpa_graph.pytorch.fp8.recomputation import forward_scale
 from sdpa_graph.pytorch.nested import attend_nested
+
+if TYPE_CHECKING:  # importing them takes seconds
+    from sdpa_graph.pytorch.distributed import ContextParallel
+    from sdpa_graph.pytorch.distributed.agreement import Agreement
 
 _NAMES = tuple(inspect.signature(prepare).parameters)
 
@@ -46,7 +50,7 @@ class Fp8Attention(nn.Module):
         amax_history_len: int | None = None,
         amax_compute_algo: Literal["max", "most_recent"] | None = None,
         margin: int | None = None,
-        context_parallel: Ranks = None,
+        context_parallel: "ContextParallel | None" = None,
         backend: str = "auto",
         device: torch.device | str | int | None = None,
     ) -> None:
@@ -55,7 +59,7 @@ class Fp8Attention(nn.Module):
             scaling, fp8_format, fp8_backward, amax_history_len, amax_compute_algo, margin
         )
         check_backend(backend, torch.device("meta"))
-        check_ranks(context_parallel)
+        check_context_parallel(context_parallel)
         self._ranks, self._backend = context_parallel, backend
         history = torch.zeros(len(ROWS), steps, dtype=torch.float32, device=device)
         self.register_buffer("amax_history", history)
@@ -86,8 +90,8 @@ class Fp8Attention(nn.Module):
         seqlens_kv: torch.Tensor | None = None,
         cu_seqlens: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
-        max_seqlen: int | None = None,
-        max_seqlen_kv: int | None = None,
+        max_seqlen: int | torch.Tensor | None = None,
+        max_seqlen_kv: int | torch.Tensor | None = None,
         page_table: torch.Tensor | None = None,
         score_mod: Mod | None = None,
         mask_mod: Mod | None = None,
@@ -95,24 +99,31 @@ class Fp8Attention(nn.Module):
         return_lse: bool = False,
     ) -> Any:
         """The arguments and the results are those of `attention`."""
+        arguments = (
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
+            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
+            max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
+        )  # fmt: skip
+        has_score_mod = score_mod is not None
+        if self._ranks is not None:
+            attend = self._attend_in_ring
+            if torch.compiler.is_compiling():
+                attend = torch.compiler.disable(attend)  # the ring runs between compiled graphs
+            results = attend(self._ranks, arguments, has_score_mod, return_lse)
+            return results if return_lse else results[0]
+
         check_flag("return_lse", return_lse)
         if page_table is not None:
             raise ValueError(
                 "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
                 "every call: use attention"
             )
-        arguments = (
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
-            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
-            max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
-        )  # fmt: skip
-        if isinstance(query, torch.Tensor) and query.layout is torch.jagged and self._ranks is None:
+        if isinstance(query, torch.Tensor) and query.layout is torch.jagged:
             named = dict(zip(_NAMES, arguments, strict=False))
             return attend_nested(self.forward, {**named, "return_lse": return_lse})
-        attend = self._attend
-        if self._ranks is not None and torch.compiler.is_compiling():
-            attend = torch.compiler.disable(attend)  # the ring runs between compiled graphs
-        results = attend(score_mod is not None, *arguments, self._backend)
+        call, form = prepare(*arguments, self._backend)
+        self._check(call)
+        results = form.restore(*self._attend(call, has_score_mod, None))
         return results if return_lse else results[0]
 
     def extra_repr(self) -> str:
@@ -128,16 +139,29 @@ class Fp8Attention(nn.Module):
             shown["margin"] = recipe.margin
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
-    def _attend(self, has_score_mod: bool, *arguments: Any) -> Results:
-        """The arguments are those of `prepare`."""
-        call, form = (
-            prepare(*arguments) if self._ranks is None else self._ranks._prepare(*arguments)
-        )
-        self._check(call)
+    def _attend(self, call: Call, has_score_mod: bool, ranks: Ranks) -> Results:
         recipe = self._recipe._replace(has_score_mod=has_score_mod, records=self.training)
-        state = State(self.amax_history, self.scale)
         scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
-        return form.restore(*ops.attend(call, recipe, scale, state, self._ranks))
+        return ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
+
+    def _attend_in_ring(
+        self,
+        parallel: "ContextParallel",
+        arguments: tuple[Any, ...],
+        has_score_mod: bool,
+        return_lse: bool,
+    ) -> Results:
+        call, form, tour = parallel._prepare(
+            (*arguments, self._backend), return_lse, "Fp8Attention", self._check_among_ranks
+        )
+        return form.restore(*self._attend(call, has_score_mod, tour))
+
+    def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:
+        """Keys that one rank has scaled are descaled by another."""
+        self._check(call)
+        agreement.describe({"the recipe": self.extra_repr(), "training": self.training})
+        if self._recipe.is_delayed:
+            agreement.read({"the module's scale": self.scale})
 
     def _check(self, call: Call) -> None:
         query = call.tensors["q"]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from sdpa_graph.backends import torch_private
-from sdpa_graph.pytorch import autograd, ops
+from sdpa_graph.pytorch import autograd, flops, ops, seeds
 from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
 from sdpa_graph.pytorch.fp8 import launches
 from sdpa_graph.pytorch.fp8.launches import MEASUREMENTS, RESULTS
-from sdpa_graph.pytorch.fp8.ranks import Ranks
+from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
 from sdpa_graph.pytorch.fp8.scales import BACKWARD_NUMBERS
 from sdpa_graph.pytorch.launches import empty_gradients, empty_results
@@ -20,6 +20,7 @@ _RECIPE = (
     "bool is_delayed, bool is_hybrid, bool fp8_backward, int margin, bool most_recent, "
     "bool has_score_mod, bool records"
 )
+FORWARD, BACKWARD = "sdpa_graph::fp8_attention", "sdpa_graph::fp8_attention_backward"
 
 
 def attend(
@@ -48,27 +49,30 @@ def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     return tensors | {name: tensors[name].view(dtype) for name in OPERANDS}
 
 
-# The state is an argument only so that autograd can pass it on to `record_op`.
+# The state is an argument only so that autograd can pass it on to `record_op`. The RESULTS are
+# followed by dropout's seed.
 @torch.library.custom_op(
-    "sdpa_graph::fp8_attention",
+    FORWARD,
     mutates_args=(),
     schema=f"(Tensor forward_scale, Tensor amax_history, Tensor next_scale, {_RECIPE}, "
-    f"{ops.CALL_SCHEMA}) -> ({', '.join(['Tensor'] * len(RESULTS))})",
+    f"{ops.CALL_SCHEMA}) -> ({', '.join(['Tensor'] * (len(RESULTS) + 1))})",
 )
 def attention_op(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     recipe, call = _unpacked(arguments[2:])
-    return tuple(_viewed(launches.forward(call, recipe, forward_scale), torch.uint8).values())
+    results = _viewed(launches.forward(call, recipe, forward_scale), torch.uint8)
+    return *results.values(), seeds.used(call)
 
 
 @attention_op.register_fake
 def _(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     _, call = _unpacked(arguments[2:])
     operands = _viewed(launches.empty_operands(call), torch.uint8)
-    return *empty_results(call._replace(tensors=call.tensors | operands)), *operands.values()
+    results = empty_results(call._replace(tensors=call.tensors | operands), for_backward=True)
+    return *results, *operands.values(), seeds.used(call)
 
 
 @torch.library.custom_op(
-    "sdpa_graph::fp8_attention_backward",
+    BACKWARD,
     mutates_args=(),
     schema=f"(str wanted, Tensor stored_scale, {_RECIPE}, {ops.CALL_SCHEMA}) -> Tensor[]",
 )
@@ -109,14 +113,16 @@ def _backward(
     is_direct = ranks is not None or not ops.needs_dispatcher(call.tensors.values())
     call = call._replace(tensors=_viewed(call.tensors, E4M3 if is_direct else torch.uint8))
     if is_direct:
-        found = launches.backward(call, wanted, recipe, state.scale, ranks)
+        given = call, wanted, recipe, state.scale, ranks
+        found = ops.profiled(BACKWARD, call.tensors.values(), launches.backward, *given)
     else:
         results = backward_op(" ".join(wanted), state.scale, *recipe, *ops.op_arguments(call))
         found = dict(zip(_backward_results(wanted, recipe), results, strict=True))
     step = {"forward": call.tensors["forward"]}
     step |= {name: found[name] for name in MEASUREMENTS if recipe.fp8_backward}
     if recipe.records and is_direct:
-        launches.record(step, recipe, state, call.options.backend)
+        with in_step(ranks):
+            launches.record(step, recipe, state, call.options.backend)
     elif recipe.records:
         record_op(*state, list(step.values()), call.options.backend, *recipe)
     return found
@@ -124,9 +130,9 @@ def _backward(
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     state, (recipe, call) = State(*inputs[1:3]), _unpacked(inputs[3:])
-    results = dict(zip(RESULTS, output, strict=True))
-    ctx.mark_non_differentiable(*(results[name] for name in (*OPERANDS, "forward")))
-    autograd.save(ctx, call, results)
+    results = dict(zip(RESULTS, output[:-1], strict=True))
+    ctx.mark_non_differentiable(*output[2:])
+    autograd.save(ctx, call, results | seeds.to_save(call, output[-1]))
     # The state is not a saved tensor: it is meant to change before this backward runs.
     ctx.run = partial(_backward, recipe, state, None)
     _allow_changes(state)
@@ -150,13 +156,17 @@ def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
+ops.count_flops(torch.ops.sdpa_graph.fp8_attention, flops.of_forward)
+ops.count_flops(torch.ops.sdpa_graph.fp8_attention_backward, flops.of_backward)
 
 
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *_tensors: torch.Tensor) -> Results:
         call, recipe, forward_scale, state, ranks = settings
-        results = launches.forward(call, recipe, forward_scale, ranks)
+        given = call, recipe, forward_scale, ranks
+        with in_step(ranks):
+            results = ops.profiled(FORWARD, call.tensors.values(), launches.forward, *given)
         autograd.save(ctx, call, results)
         ctx.run = partial(_backward, recipe, state, ranks)
         return results["o"], results["lse"]

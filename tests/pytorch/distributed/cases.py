@@ -1,6 +1,7 @@
 """Calls of attention on whole tensors, which every process can make for itself by name."""
 
 import math
+import sys
 from functools import partial
 from itertools import accumulate
 
@@ -81,6 +82,17 @@ CASES = {
         **CAUSAL | LOW,
         "cu_seqlens": starts(5, 0, 17, 3),
         "cu_seqlens_kv": starts(21, 4, 9, 0),
+    },
+    "packed with a bound on the live rows": lambda: {
+        "cu_seqlens": starts(32, 8),
+        "max_seqlen": 6,
+        **dict.fromkeys(("seqlens_q", "seqlens_kv"), integers(6, 5)),
+    },
+    "endless window": lambda: {"window": (sys.maxsize, 2**31 + 1), "alibi": True},
+    "endless shifted window": lambda: LOW | {"window": (2**31 - 1, sys.maxsize), "keys": 16},
+    "packed with a bound in a tensor": lambda: {
+        "cu_seqlens": starts(*PACKED),
+        "max_seqlen": torch.tensor(12),
     },
     "packed with gaps": lambda: {
         **CAUSAL | {"cu_seqlens": starts(12, 8, 16)},

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -110,6 +111,7 @@ def test_plain_tensors_are_whole_and_indices_global(ranks, shape, placements, ca
         ((2,), alike(R, query=[BY_HEAD]), "packed with everything"),
         ((2,), alike(BY_BATCH, key=[R], value=[R], page_table=[BY_BATCH]), paged()),
         ((2,), alike(BY_HEAD), paged()),
+        ((2,), alike(BY_HEAD), "packed with a bound in a tensor"),
     ],
 )
 def test_other_layouts(ranks, shape, placements, case):
@@ -152,6 +154,11 @@ def test_every_tensor_may_be_a_dtensor(ranks, compiler):
     assert found["d_sinks"] == (Partial(), Shard(0))
     assert found["d_attn_mask"] == (BY_BATCH, Partial())
     assert found["d_table"] == (Partial(), Partial())
+
+
+def test_numpy_s_true_gives_the_slopes_of_all_the_heads(ranks):
+    (found, _), _ = ranks(2).run(on_mesh, (2,), alike(BY_HEAD), {"alibi": np.True_})
+    cases.assert_as_good(found, arguments_of({"alibi": True}))
 
 
 def test_uneven_shards_compile(ranks):
@@ -219,6 +226,7 @@ def refusal(placements, case, message):
         (alike(BY_HEAD), {"key_heads": 1}, "1 heads of key .* replicate key"),
         (alike(BY_BATCH), "packed", r"query has the placement Shard\(dim=0\)"),
         (alike(BY_HEAD), {"sinks": torch.zeros(3)}, r"sinks has shape \(3,\), but must be \(6,\)"),
+        (alike(BY_HEAD), {"seqlens_kv": integers(99, 3)}, "seqlens_kv"),
         (alike(BY_HEAD, table=[Shard(0)]), "score_mod", "a mod reads has the placement"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import causal_lower_right
 
 import sdpa_graph as sg
-from sdpa_graph.pytorch.distributed.ring import Ring
 from tests.pytorch.distributed import cases
 from tests.pytorch.distributed.cases import arguments_of, integers, starts
 
@@ -118,12 +116,38 @@ def test_attention_names_a_bad_argument(ranks, operand, options, error, message)
         ("shard", (X, 2), integers(0, 5, 3), ValueError, "cu_seqlens must .* never falls"),
         ("shard", (X, 2), integers(1, 8), ValueError, "cu_seqlens must .* starts at 0"),
         ("shard", (X, 2), [0, 8], TypeError, "cu_seqlens must be an int32 or int64 tensor"),
+        ("shard", (X, 2), torch.tensor([0, 2**62, -(2**63), 4]), ValueError, "never falls"),
+        ("unshard", (X, 2), torch.tensor([0, 2**50]), ValueError, "a shard of these cu_seqlens"),
         ("unshard", (X, 0), None, ValueError, "1 elements along dim 0"),
         ("unshard", (X, 2), starts(8), ValueError, "a shard of these cu_seqlens has 4"),
     ],
 )
 def test_sharding_names_a_bad_argument(ranks, method, args, cu_seqlens, error, message):
     ranks(2).run(refuses, method, args, {"cu_seqlens": cu_seqlens}, error, message)
+
+
+HUGE = 2**63 - 1
+PACKED = {"cu_seqlens": starts(4, 12)}
+
+
+@pytest.mark.parametrize(
+    ("operand", "options", "message"),
+    [
+        (X, {"seqlens_kv": integers(99)}, "seqlens_kv must be from 0 to the tokens"),
+        (X, {"seqlens_q": integers(-1)}, "seqlens_q must be from 0 to the tokens"),
+        (X, {"seqlens_q": torch.tensor([2**32 + 3])}, "seqlens_q must be from 0 to the tokens"),
+        (TOKENS, {"cu_seqlens": integers(-8, 0, 8)}, "cu_seqlens must not be negative"),
+        (TOKENS, {"cu_seqlens": integers(0, 24, 16)}, "cu_seqlens must .* never fall"),
+        (TOKENS, {"cu_seqlens": torch.tensor([0, 2**32 + 16])}, "not a shard .* cu_seqlens"),
+        (TOKENS, {"cu_seqlens": torch.tensor([0, 16, HUGE])}, "not a shard .* cu_seqlens"),
+        (TOKENS, PACKED | {"cu_seqlens_kv": integers(0, 20, 16)}, "cu_seqlens_kv must"),
+        (TOKENS, PACKED | {"seqlens_kv": integers(5, 3)}, "seqlens_kv must be from 0 to its"),
+        (TOKENS, PACKED | {"max_seqlen": 11}, "max_seqlen is less than"),
+        (TOKENS, PACKED | {"max_seqlen": 12, "max_seqlen_kv": 4}, "max_seqlen_kv is less than"),
+    ],
+)
+def test_bad_lengths_are_named(ranks, operand, options, message):
+    ranks(2).run(refuses, "attention", [operand] * 3, options, ValueError, message)
 
 
 def refuses_other_kinds():
@@ -146,52 +170,6 @@ def test_other_kinds_of_tensor_and_group_are_refused(ranks):
 def test_a_group_must_exist():
     with pytest.raises(RuntimeError, match="init_process_group"):
         sg.ContextParallel()
-
-
-def with_one_dissenter(change, message):
-    parallel, arguments = sg.ContextParallel(), {"query": X, "key": X, "value": X}
-    parallel.attention(**arguments)
-    with pytest.raises(ValueError, match=message):
-        parallel.attention(**arguments | (change if dist.get_rank() == 2 else {}))
-    return parallel.attention(**arguments).shape
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"key": X[:, :, :4]}, r"key is \(1, 2, 8, 16\).* rank 0, but \(1, 2, 4, 16\).* rank 2"),
-        ({"value": X.half()}, "value is .*float32 on rank 0, but .*float16 on rank 2"),
-        ({"key": X.clone().requires_grad_()}, "key is .* with a gradient on rank 2"),
-        ({"is_causal": True}, "is_causal is False on rank 0, but True on rank 2"),
-    ],
-)
-def test_a_rank_that_differs_makes_all_raise_and_none_hang(ranks, change, message):
-    assert ranks(4).run(with_one_dissenter, change, message) == [X.shape] * 4
-
-
-def comparisons_in_three_calls(reaches_host):
-    parallel = sg.ContextParallel()
-    with (
-        mock.patch.object(Ring, "reaches_host", reaches_host),
-        mock.patch.object(Ring, "gather", wraps=parallel._ring.gather) as gather,
-    ):
-        for _ in range(3):
-            parallel.attention(X, X, X)
-    return gather.call_count
-
-
-@pytest.mark.parametrize(("reaches_host", "count"), [(True, 3), (False, 1)])
-def test_a_group_that_would_wait_for_its_gpus_compares_once(ranks, reaches_host, count):
-    assert ranks(2).run(comparisons_in_three_calls, reaches_host) == [count, count]
-
-
-def unshards_unequal_parts():
-    with pytest.raises(ValueError, match=r"tensor is \(2,\).* but \(4,\)"):
-        sg.ContextParallel().unshard(torch.zeros(2 + 2 * dist.get_rank()), 0)
-
-
-def test_unequal_shards_are_not_gathered(ranks):
-    ranks(2).run(unshards_unequal_parts)
 
 
 def differentiates_twice():

@@ -26,8 +26,7 @@ class Rank(sg.ContextParallel):
             arrived = [torch.empty_like(x) for x in tensors]
             return SimpleNamespace(wait=lambda: events.append(f"wait {what}") or arrived)
 
-        self._ring = SimpleNamespace(rank=rank, size=size, pass_on=pass_on, reaches_host=False)
-        self._has_compared = True
+        self._ring = SimpleNamespace(rank=rank, size=size, pass_on=pass_on)
 
 
 def step(parallel, shape=(1, 4, 2 * CHUNK, 64), **options):
