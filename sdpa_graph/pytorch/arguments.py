@@ -94,12 +94,15 @@ def prepare(
 
     if alignment not in _ALIGNMENTS:
         raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
+    is_bottom_right = is_paged if alignment is None else alignment == "bottom_right"
+    if is_packed and not _has_any((seqlens_q, seqlens_kv, cu_seqlens_kv, page_table)):
+        is_bottom_right = False  # the diagonals coincide, and more kernels take this one
     fixed = Options(
         q.dtype,
         options.checked_scale(scale),
         dropout_p,
         *options.checked_band(window, is_causal),
-        is_paged if alignment is None else alignment == "bottom_right",
+        is_bottom_right,
         options.checked_softcap(softcap),
         alibi,
         deterministic,

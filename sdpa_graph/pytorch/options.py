@@ -2,7 +2,7 @@
 
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch.checks import checked_count, checked_number
-from sdpa_graph.pytorch.symbolic import certainly, choice, minimum, possibly
+from sdpa_graph.pytorch.symbolic import certainly, choice, is_fixed, minimum
 
 Window = tuple[int | None, int | None]
 
@@ -11,25 +11,23 @@ _UNBOUNDED = 2**31 - 1
 
 
 def checked_band(window: Window | None, is_causal: bool) -> Window:
-    left = right = None
-    if window is not None:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise wrong_type("window", "a pair (left, right)", window)
-        left, right = (
-            _side("window's left side", window[0]),
-            _side("window's right side", window[1]),
-        )
-    if not possibly(is_causal):
-        return left, right
-    limit = choice(is_causal, 0, _UNBOUNDED)
-    return left, limit if right is None else minimum(right, limit)
+    right = choice(is_causal, 0, _UNBOUNDED)
+    if window is None:
+        return None, _or_none(right)
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise wrong_type("window", "a pair (left, right)", window)
+    return (
+        _side("window's left side", window[0], _UNBOUNDED),
+        _side("window's right side", window[1], right),
+    )
 
 
-def _side(name: str, keys: int | None) -> int | None:
-    if keys is None:
-        return None
-    keys = checked_count(name, keys)
-    return None if certainly(keys >= _UNBOUNDED) else keys
+def _side(name: str, keys: int | None, most: int) -> int | None:
+    return _or_none(most if keys is None else minimum(checked_count(name, keys), most))
+
+
+def _or_none(keys: int) -> int | None:
+    return None if is_fixed(keys) and keys == _UNBOUNDED else keys
 
 
 def checked_scale(scale: float | None) -> float | None:

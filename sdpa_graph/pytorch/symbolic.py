@@ -36,13 +36,29 @@ def presently(condition: bool) -> bool:
     return guard_or_false(condition)
 
 
+# Export reasons as if a dynamic size were at least 2, and its program then takes 0 and 1 too. So
+# those below, on which results depend, leave a symbol that they can see as it is.
+
+
+def is_fixed(number: int) -> bool:
+    if not is_dynamo_compiling():
+        return type(number) is int
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
 def choice(condition: bool, if_true: int, if_false: int) -> int:
-    if certainly(condition):
-        return if_true
-    return torch.sym_ite(condition, if_true, if_false) if possibly(condition) else if_false
+    if not isinstance(condition, torch.SymBool):
+        if certainly(condition):
+            return if_true
+        if not possibly(condition):
+            return if_false
+    return torch.sym_ite(condition, if_true, if_false)  # type: ignore[no-any-return]
 
 
 def minimum(first: int, second: int) -> int:
-    if certainly(first <= second):
-        return first
-    return second if certainly(second < first) else torch.sym_min(first, second)
+    """Dynamo makes `min` symbolic by itself, and cannot take `sym_min` of plain numbers."""
+    if is_dynamo_compiling() or (type(first) is int and type(second) is int):
+        return min(first, second)
+    return torch.sym_min(first, second)  # type: ignore[no-any-return]
