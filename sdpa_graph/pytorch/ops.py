@@ -15,7 +15,7 @@ from sdpa_graph.backends.torch_private import (
     has_profiler,
     profiler_event,
 )
-from sdpa_graph.pytorch import flops, launches, seeds
+from sdpa_graph.pytorch import flops, incoming, launches, seeds
 from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
 from sdpa_graph.pytorch.call import (
     Call,
@@ -148,15 +148,21 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(launches.empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
+@torch.library.impl(BACKWARD, "Batched")
+def _(wanted: str, tensors: list[torch.Tensor], *arguments: Any) -> list[torch.Tensor | None]:
+    """A compiled backward hands the op the batch of `is_grads_batched` as it is."""
+    return list(incoming.run_backward(lambda *x: backward_op(wanted, x, *arguments), *tensors))
+
+
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     call = as_call(*inputs)
     ctx.mark_non_differentiable(*output[2:])
     save(ctx, call, launches.named(output[:-1]) | seeds.to_save(call, output[-1]))
 
 
-def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
+def _op_gradients(ctx: Any, *d_results: torch.Tensor | None) -> tuple[Any, ...]:
     needs, *others = ctx.needs_input_grad
-    return gradients(ctx, backward, needs, *incoming[:2]), *[None] * len(others)
+    return gradients(ctx, backward, needs, *d_results[:2]), *[None] * len(others)
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
@@ -174,8 +180,8 @@ class _DirectAttention(torch.autograd.Function):
         return o, lse
 
     @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *gradients(ctx, backward, ctx.needs_input_grad[2:], *incoming)
+    def backward(ctx: Any, *d_results: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *gradients(ctx, backward, ctx.needs_input_grad[2:], *d_results)
 
 
 # `apply` less its Python wrapper, which is there for functorch and takes several microseconds.
