@@ -82,7 +82,7 @@ class _Mapped(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(  # type: ignore[override]
+    def vmap(
         info: Any, axes: tuple[int | None, ...], backward: Backward, *incoming: torch.Tensor | None
     ) -> tuple[Gradients, Sequence[int | None]]:
         batches = [

@@ -17,7 +17,7 @@ from sdpa_graph.backends.torch_private import has_autocast, has_profiler
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import foresight, launches, ops, tracing
 from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
-from sdpa_graph.pytorch.call import Call, Options, captured_name
+from sdpa_graph.pytorch.call import Call, Options, Results, captured_name
 from sdpa_graph.pytorch.keeping import Keeper
 from sdpa_graph.pytorch.launches import Outputs, RepeatedForward
 from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
@@ -61,7 +61,7 @@ class _Repeat:
         self.forwards[for_backward] = launches.repeated_forward(call, results, results)
         return results
 
-    def record(self, call: Call, addresses: list[int]) -> Outputs:
+    def record(self, call: Call, addresses: list[int]) -> Results:
         return ops.record(partial(self.run, call, addresses, True), call, *call.tensors.values())
 
 
@@ -69,7 +69,7 @@ _repeats: dict[Hashable, _Repeat] = {}
 _keeper = Keeper()
 
 
-def attend(arguments: tuple[Any, ...]) -> Outputs:
+def attend(arguments: tuple[Any, ...]) -> Results:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
     if has_profiler():
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
@@ -78,7 +78,7 @@ def attend(arguments: tuple[Any, ...]) -> Outputs:
     return _attend(arguments)
 
 
-def _attend(arguments: tuple[Any, ...]) -> Outputs:
+def _attend(arguments: tuple[Any, ...]) -> Results:
     inputs, traced = arguments, None
     score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
     if (score_mod is not None or mask_mod is not None) and isinstance(arguments[0], torch.Tensor):
@@ -118,7 +118,8 @@ def _attend(arguments: tuple[Any, ...]) -> Outputs:
                 addresses.append(tensors[-1].data_ptr())
             located = [addresses[at] for at in sources.values()]
             if direct is not None:
-                return direct(located)
+                o, lse = direct(located)
+                return o, lse
             call = Call({name: tensors[at] for name, at in sources.items()}, options, integers)
             return repeat.record(call, located)
 

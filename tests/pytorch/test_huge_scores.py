@@ -13,6 +13,7 @@ from tests.pytorch.support import (
     randn,
     results_and_gradients,
 )
+from tests.support.checks import assert_stats
 
 ROWS = 70
 LOWEST = torch.finfo(torch.float32).min
@@ -43,7 +44,7 @@ def assert_like_eager(arguments, backend, function=attention):
     for name in eager.keys() - {"lse"}:
         error = (ours[name].float() - eager[name]).norm() / eager[name].norm()
         assert error < tolerance, name
-    torch.testing.assert_close(ours["lse"], eager["lse"])
+    assert_stats(ours["lse"], eager["lse"])
 
 
 @on(REFERENCE, INTERPRETER, GPU)

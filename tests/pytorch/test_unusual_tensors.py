@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from sdpa_graph import Fp8Attention, attention, merge_attention
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, on, randn
 
-SHAPE = 1, 2, 5, 8
+SHAPE = 1, 2, 5, 16
 
 
 def fp32(*shape, **options):
