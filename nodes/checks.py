@@ -40,7 +40,7 @@ class Rule:
 class Check(Value):
     """For each sequence, 1, or NaN where a broken rule spoils it. The first such rule is reported.
 
-    `args` has an operand for each rule. Any others are lengths that are worth computing only once.
+    `args` has an operand for each rule. The others are lengths and starts, to be computed once.
     """
 
     rules: tuple[Rule, ...]
@@ -59,7 +59,7 @@ class Check(Value):
         return self.args[0].shape[0], 1, 1, 1
 
     @property
-    def lengths(self) -> tuple[Value, ...]:
+    def tabled(self) -> tuple[Value, ...]:
         return self.args[len(self.rules) :]
 
 

@@ -167,19 +167,23 @@ class Fold(Value):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Value):
-    """The sum of `term`, or the largest of it and 0, where `condition` holds along any axis."""
+    """The sum of `term`, or the largest of it and 0, where `condition` holds along any axis.
+
+    It holds nowhere before `origin`, which is known without reading memory.
+    """
 
     kind: ReduceKind
     term: Value
     condition: Value
     over: Axis
+    origin: Value
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return self.term, self.condition
+        return self.term, self.condition, self.origin
 
     def with_operands(self, operands: Sequence[Value]) -> Value:
-        return Scan(self.kind, operands[0], operands[1], self.over)
+        return Scan(self.kind, operands[0], operands[1], self.over, operands[2])
 
     @cached_property
     def axes(self) -> frozenset[Value]:

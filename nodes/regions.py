@@ -182,14 +182,15 @@ class Contraction:
 class Screening:
     """Checks each sequence `b`, and reports the `word` of a fault if that is not 0.
 
-    `stores` leave the verdicts and any lengths for other work. `messages` are by ticket.
+    It stores its `verdict`, and a `table` of lengths and starts, for other work.
+    `messages` are by ticket.
     """
 
     b: Axis
     word: Value
-    stores: tuple[Store, ...]
+    verdict: tuple[Store, ...]
+    table: tuple[Store, ...]
     messages: Mapping[int, str]
-    has_lengths: bool
     spoils_all: bool
 
 

@@ -1,9 +1,10 @@
 """Where the sequences of a ragged tensor lie, and how much of each its buffer can hold."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 
 from sdpa_graph.nodes.attention import BATCH, ROWS
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES, Capacity, Check, Rule, Scope
@@ -154,25 +155,27 @@ class Placement:
 
     def collisions(self, length: Value) -> Fault:
         """For an output with `length` rows: whether another sequence has one of its rows."""
-        batch = self._tensor.dim[BATCH]
-        count = least(batch, _NEIGHBOURS)
-        own = Index(4, BATCH, batch)
-        shift = Parameter("behind", batch - count // 2, INT32)
-        other = (own + Index(4, ROWS, count) + shift) % Parameter("batch", batch, INT32)
-        other_start, other_length = (
-            Gather(x, (other, ZERO, ZERO, ZERO)) for x in (self.start, length)
-        )
-        distance, step = other_start - self.start, maximum(self._step(ROWS), 1)
+        (batch, *dim), (_, *stride) = self._tensor.dim, self._tensor.stride
+        own, other = Index(4, BATCH, batch), Index(4, ROWS, least(batch, _NEIGHBOURS))
+        nearby: Value = other
+        if batch > _NEIGHBOURS:
+            behind = Parameter("behind", batch - _NEIGHBOURS // 2, INT32)
+            nearby = (own + other + behind) % Parameter("batch", batch, INT32)
+        start, rows = (Gather(x, (nearby, ZERO, ZERO, ZERO)) for x in (self.start, length))
+        distance, step = start - self.start, maximum(self._step(ROWS), 1)
         conditions = [
-            ~equal(other, own),
-            minimum(length, other_length) > 0,
+            ~equal(nearby, own),
+            minimum(length, rows) > 0,
             distance < length * step,
-            -distance < other_length * step,
-            equal(abs(distance) % step, 0),
+            -distance < rows * step,
         ]
+        row_step = stride[ROWS - 1]
+        row = math.prod(size for size, x in zip(dim, stride, strict=True) if x < row_step)
+        if 2 * row <= row_step and dim[ROWS - 1] > 1:  # sequences may interleave their rows
+            conditions.append(equal(abs(distance) % step, 0))
         label = self.graph.label(self.position)
         message = f"by {self._offsets_label}, two sequences of the output {label} overlap"
-        return reduce(Value.__and__, conditions), message
+        return all_of(conditions), message
 
     def spanned_rows(self) -> tuple[Value, Value]:
         """Of a packed tensor: where its first sequence starts, and where the last one ends."""

@@ -149,7 +149,8 @@ class Sequences:
             rules.setdefault(operand, rule)
         if not rules:
             return None
-        worked_out = (x for side, x in self._safe.items() if x is not self._declared[side])
+        worked_out = [x for side, x in self._safe.items() if x is not self._declared[side]]
+        worked_out += [placement.start for placement, _ in self.ragged]
         return Check(tuple(rules.values()), (*rules, *dict.fromkeys(worked_out)))
 
     def _rules(self) -> Iterator[tuple[Value, Rule]]:

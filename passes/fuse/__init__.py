@@ -120,9 +120,9 @@ class _Fusion:
             if not isinstance(value, Check):
                 clusters.append(regions.get(value, single))
             elif self._flow.anchors[value]:
-                clusters.append(Screen(value, lengths=()))
+                clusters.append(Screen(value, tabled=()))
             else:  # ahead of all that may read a ragged tensor, and so needs its lengths
-                clusters.insert(0, Screen(value, value.lengths))
+                clusters.insert(0, Screen(value, value.tabled))
         return clusters
 
     def _folded(self) -> set[Value]:
@@ -198,14 +198,14 @@ class _Fusion:
             if (
                 isinstance(source, Screen)
                 and isinstance(cluster, Screen)
-                and value in source.lengths
+                and value in source.tabled
             ):
                 return None
             self._readers[source].add(cluster)
             if value not in self._homes:
                 name = self._program.origins.get(value, "value")
                 if isinstance(source, Screen):
-                    name = "lengths" if value in source.lengths else "verdicts"
+                    name = "sequences" if value in source.tabled else "verdicts"
                 self._keep(value, scratch(name, value.dtype, value.shape))
             return load(self._homes[value], at)
 

@@ -1,9 +1,9 @@
 """Clusters that check lengths, starts and page ids, and that fill the gaps of packed outputs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from sdpa_graph.nodes import reports
 from sdpa_graph.nodes.attention import BATCH, ROWS
@@ -28,21 +28,23 @@ from sdpa_graph.nodes.values import (
     Parameter,
     Value,
     cast,
+    constant,
     equal,
     maximum,
-    minimum,
     where,
 )
 from sdpa_graph.passes.fuse.cluster import Contribution, Draft, Epilogues, Result
 from sdpa_graph.passes.fuse.indexing import Indexer
 
+_CODE_BITS = 31
+
 
 @dataclass(frozen=True, eq=False)
 class Screen:
-    """Computes a check, and leaves `lengths` in memory for the kernels after it."""
+    """Computes a check, and leaves the values `tabled` in memory for the kernels after it."""
 
     check: Check
-    lengths: tuple[Value, ...]
+    tabled: tuple[Value, ...]
 
     @property
     def members(self) -> tuple[Value, ...]:
@@ -50,45 +52,65 @@ class Screen:
 
     def draft(self, indexer: Indexer) -> Draft:
         rules, b = self.check.rules, runtime_axis("b", self.check.shape[BATCH])
-        tickets = [reports.ticket(rank, rule.message) for rank, rule in enumerate(rules)]
-        words = (
-            _word(rule.scope, Parameter("ticket", ticket, INT64), operand, b, indexer)
-            for rule, ticket, operand in zip(rules, tickets, self.check.args, strict=False)
-        )
-        word, at = reduce(maximum, words), (b, ZERO, ZERO, ZERO)
-        elements = {length: indexer.read(length, at) for length in self.lengths}
-        elements[self.check] = where(equal(word, 0), 1.0, math.nan)
+        tickets = [reports.ticket(rule.message) for rule in rules]
+        word, at = _word(self.check, tickets, b, indexer), (b, ZERO, ZERO, ZERO)
+        written = Contribution(at, Update.SET)
+        results = {x: Result(indexer.read(x, at), None, "table", written) for x in self.tabled}
+        results[self.check] = Result(where(equal(word, 0), 1.0, math.nan), None, "verdict", written)
 
         def finish(stores: Epilogues) -> Screening:
             messages = {ticket: rule.message for ticket, rule in zip(tickets, rules, strict=True)}
             spoils_all = any(rule.scope is Scope.ALL for rule in rules)
-            return Screening(b, word, stores["result"], messages, bool(self.lengths), spoils_all)
+            verdict, table = stores.get("verdict", ()), stores.get("table", ())
+            return Screening(b, word, verdict, table, messages, spoils_all)
 
-        written = Contribution(at, Update.SET)
-        return Draft(
-            {x: Result(e, None, contribution=written) for x, e in elements.items()}, finish
+        return Draft(results, finish)
+
+
+def _word(check: Check, tickets: Sequence[int], b: Axis, indexer: Indexer) -> Value:
+    """What sequence `b` reports.
+
+    It is picked among 32-bit codes of a rule and a sequence, since a GPU reduces those at once.
+    """
+    bits = _CODE_BITS - len(tickets).bit_length()
+    most = min(2**bits - 1, reports.MAX_SEQUENCE)
+
+    def code(rank: int, sequence: Value | None) -> Value:
+        rule = constant(len(tickets) - rank << bits)
+        return rule if sequence is None or b.size == 1 else rule + _unless_over(sequence + 1, most)
+
+    ruled = enumerate(zip(check.rules, check.args, strict=False))
+    codes = (_code(rule.scope, x, partial(code, rank), b, indexer) for rank, (rule, x) in ruled)
+    found = reduce(maximum, codes)
+    word: Value = constant(0, INT64)
+    for rank, ticket in enumerate(tickets):
+        word = where(
+            equal(found // 2**bits, len(tickets) - rank), Parameter("ticket", ticket, INT64), word
         )
+    return word + found % 2**bits
 
 
-def _word(scope: Scope, ticket: Value, operand: Value, b: Axis, indexer: Indexer) -> Value:
-    """What sequence `b` reports by one rule."""
+def _unless_over(number: Value, most: int) -> Value:
+    return where(number < most, number, 0)
 
-    def naming(sequence: Value) -> Value:
-        return ticket + minimum(sequence + 1, reports.MAX_SEQUENCE) if b.size > 1 else ticket
 
+def _code(
+    scope: Scope, operand: Value, code: Callable[[Value | None], Value], b: Axis, indexer: Indexer
+) -> Value:
+    """0, unless the rule is broken."""
     if scope is Scope.OWN and operand.shape[ROWS] == 1:
-        return where(indexer.read(operand, (b, ZERO, ZERO, ZERO)), naming(b), 0)
+        return where(indexer.read(operand, (b, ZERO, ZERO, ZERO)), code(b), 0)
     if scope is Scope.OWN:
         entry = runtime_axis("n", operand.shape[ROWS])
         is_broken = indexer.read(operand, (b, ZERO, entry, ZERO))
-        return Scan(ReduceKind.MAX, naming(b), is_broken, entry)
+        return Scan(ReduceKind.MAX, code(b), is_broken, entry, ZERO)
     other = runtime_axis("n", b.size)
     if scope is Scope.ALL:
         is_broken = indexer.read(operand, (other, ZERO, ZERO, ZERO))
-        return Scan(ReduceKind.MAX, naming(other), is_broken, other)
+        return Scan(ReduceKind.MAX, code(other), is_broken, other, ZERO)
     share, total = operand.operands
     term = cast(indexer.read(share, (other, ZERO, ZERO, ZERO)), INT64)
-    return where(Scan(ReduceKind.SUM, term, TRUE, other) > total, ticket, 0)
+    return where(Scan(ReduceKind.SUM, term, TRUE, other, ZERO) > total, code(None), 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import nan
 
-from sdpa_graph.nodes.dtypes import INT64
+from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Scan, Store, store
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.plan import Skeleton, Stage
@@ -14,19 +14,18 @@ from sdpa_graph.nodes.sizes import greatest
 from sdpa_graph.nodes.values import (
     ONE,
     ZERO,
+    Parameter,
     Value,
     cast,
-    ceil_div,
     constant,
     equal,
-    maximum,
     rewrite,
     substitute,
     where,
 )
 from sdpa_graph.passes.schedule.generic import CLEARED, zeroing
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.scans import Scans, scans_in, span
+from sdpa_graph.passes.schedule.scans import Scans, scans_in
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -45,12 +44,15 @@ def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     # Where all sequences share a verdict, a program that finds it serves many.
     block = 1 if b in work.word.axes else _SEQUENCES_A_PROGRAM
     hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
-    scans = Scans([*work.stores, _report(work.word)])
+    scans = Scans([*work.verdict, _report(work.word)])
     settings = scans.add_hooks(hooks, _WARPS) | {"block_b": block, "block_i": CLEARED}
     hooks.add("finish", "b found", stores=scans.stores)
+    hooks.add("table", "b", stores=work.table)
     hooks.add("clear", "i", stores=zeros.values())
     sizes = {"checking": tile_count(b, block)}
-    programs = greatest(sizes["checking"], *(tile_count(i, CLEARED) for i in zeros))
+    programs = greatest(
+        sizes["checking"] * (2 if work.table else 1), *(tile_count(i, CLEARED) for i in zeros)
+    )
     return Stage("check", Skeleton.CHECK, programs, hooks.finished(), settings, sizes, warps=_WARPS)
 
 
@@ -58,16 +60,19 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
     """The region with the check inside it, where that costs less than a launch.
 
     Lengths that take arithmetic are worked out anew by each hook, which only decoding can afford.
+    The Hopper kernel has no registers to spare, and mostly has a launch to share with the check.
     """
     assert isinstance(region, ForwardRegion)
     scans, is_decoding = scans_in([work.word]), region.domain.i.size <= FEW_QUERIES
-    if work.spoils_all or (scans and not is_portable):
-        return None
-    if work.has_lengths and not (is_portable and is_decoding):
+    on_portable, on_hopper = (
+        is_decoding or not work.table,
+        is_decoding and not (scans or work.table),
+    )
+    if work.spoils_all or not (on_portable if is_portable else on_hopper):
         return None
     # This kernel packs nothing into workspace, so a bound on the sum of the lengths is harmless.
     sums: dict[Value, Value] = {x: _NOTHING for x in scans if x.kind is ReduceKind.SUM}
-    stored = {write.buffer: simplify(write.value, sums) for write in work.stores}
+    stored = {write.buffer: simplify(write.value, sums) for write in (*work.verdict, *work.table)}
 
     def computed(value: Value) -> Value:
         if not isinstance(value, Load) or value.buffer not in stored:
@@ -77,7 +82,7 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
     def inlined(value: Value) -> Value:
         return rewrite(value, computed)
 
-    word = simplify(work.word, sums | ({} if work.b.size > 1 else {work.b: ZERO}))
+    word = substitute(simplify(work.word, sums), {} if work.b.size > 1 else {work.b: ZERO})
     stores = [x for x in map(inlined, region.drain.stores) if isinstance(x, Store)]
     drain, softmax = region.drain, region.softmax
     return ForwardRegion(
@@ -99,19 +104,18 @@ def scanned_in_parts(
     stores: Sequence[Store], part: Axis, total: Value | None
 ) -> tuple[list[Store], Value, tuple[Store, ...]]:
     """(what each part reports, the factor of its sums, the stores that are left for afterwards)."""
-    scans = scans_in(stores)
-    if not scans:
+    reports = [write for write in stores if write.buffer is MAILBOX]
+    if not reports:
         return [], ONE, tuple(stores)
+    (report,) = reports
     shares: dict[Value, Value] = {}
-    for scan in scans:
-        start, stop = span(scan)
-        count = ceil_div(maximum(stop - start, 0), part.extent)
-        first = start + part * count
+    for scan in scans_in(reports):
+        count = Parameter("share", -(-scan.over.size // part.size), INT32)
+        first = part * count
         is_own = (scan.over >= first) & (scan.over < first + count)
-        shares[scan] = Scan(scan.kind, scan.term, scan.condition & is_own, scan.over)
-    (report,) = (write for write in stores if write.buffer is MAILBOX)
+        shares[scan] = Scan(scan.kind, scan.term, scan.condition & is_own, scan.over, first)
     word = substitute(report.value, shares)
     spoilt = _NOTHING if total is None else cast(~equal(total, total), INT64)
-    rest = (substitute(x, dict.fromkeys(scans, spoilt)) for x in stores if x is not report)
+    rest = (substitute(x, {report.value: spoilt}) for x in stores if x is not report)
     verdict = where(equal(word, 0), 1.0, nan)
     return [_report(word)], verdict, tuple(x for x in rest if isinstance(x, Store))

@@ -3,18 +3,17 @@
 from collections.abc import Iterable
 from functools import reduce
 
-from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.elements import Scan, Slot, runtime_axis
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.values import Value, constant, maximum, minimum, walk, where
+from sdpa_graph.nodes.values import ZERO, Value, maximum, minimum, walk, where
 from sdpa_graph.passes.schedule.bounds import loop_bounds
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.simplify.identities import simplify
 
 _THREADS = 32
 # A thread takes several entries at a time only if each is this little work.
-_LIGHT_VALUES, _ENTRIES_A_THREAD = 16, 4
+_LIGHT_VALUES, _ENTRIES_A_THREAD = 14, 4
 _NO_TILE = runtime_axis("unused", 1)
 
 
@@ -22,7 +21,7 @@ def scans_in(values: Iterable[Value]) -> list[Scan]:
     return [value for value in walk(values) if isinstance(value, Scan)]
 
 
-def span(scan: Scan) -> tuple[Value, Value]:
+def _span(scan: Scan) -> tuple[Value, Value]:
     """Outside it, the scan's condition is false."""
     start, _, _, stop = loop_bounds(
         simplify(scan.condition) & scan.over.in_range, scan.over, _NO_TILE
@@ -41,15 +40,13 @@ class Scans:
         self._scans = scans_in(stores)
         self._sums = [scan for scan in self._scans if scan.kind is ReduceKind.SUM]
         places = dict.fromkeys(self._scans, 0) | {x: n for n, x in enumerate(self._sums, 1)}
-        slots: dict[Value, Value] = {x: Slot(f"found[{n}]", INT64, ()) for x, n in places.items()}
+        slots: dict[Value, Value] = {x: Slot(f"found[{n}]", x.dtype, ()) for x, n in places.items()}
         self.stores = [simplify(write, slots) for write in stores] if slots else stores
 
     def add_hooks(self, hooks: Hooks, warps: int) -> dict[str, Setting]:
         if not self._scans:
             return {"scans": 0}
-        conditions = [scan.condition for scan in self._scans]
-        overs = {scan.over for scan in self._scans}
-        work = sum(not overs.isdisjoint(x.axes) for x in walk(conditions)) // len(conditions)
+        work = max(sum(x.over in y.axes for y in walk([x.condition])) for x in self._scans)
         width = _THREADS * warps * (_ENTRIES_A_THREAD if work <= _LIGHT_VALUES else 1)
         axes = dict.fromkeys((scan.over for scan in self._scans), width)
         guard = Hooks(axes)
@@ -58,8 +55,9 @@ class Scans:
             for scan in self._scans
         }
         maxima = [term for scan, term in terms.items() if scan not in self._sums]
-        starts, stops = zip(*map(span, self._scans), strict=True)
+        starts, stops = zip(*map(_span, self._scans), strict=True)
+        hooks.add("scan_origin", "b h", reduce(minimum, (x.origin for x in self._scans)))
         hooks.add("scan_span", "b h", (reduce(minimum, starts), reduce(maximum, stops)))
-        largest = reduce(maximum, maxima) if maxima else constant(0, INT64)
+        largest = reduce(maximum, maxima) if maxima else ZERO
         hooks.add("scan_terms", "b h n", (largest, *(terms[scan] for scan in self._sums)))
         return {"scans": 1 + len(self._sums), "scan_width": width}

@@ -115,7 +115,7 @@ def split(region: ForwardRegion, parts: int, tile_keys: int) -> tuple[ForwardReg
     else:
         drain = replace(drain, weight=where(keep, drain.weight, 0.0))
 
-    # Each part scans a share. What it finds reaches the results by way of its sums.
+    # Each part makes a share of the checks, and its verdict reaches the results through its sums.
     stores, verdict, rest = scanned_in_parts(drain.stores, part, softmax.total if softmax else None)
     for held, buffer in sums.items():
         at = domain.b, domain.h, domain.i, part, drain.feature if held is drain.result else ZERO

@@ -192,12 +192,14 @@ def _check(*args: Value, rules: tuple[Rule, ...]) -> str:
     def fits(x: Value, scope: Scope | None) -> bool:
         entries = x.shape[2:3] if scope is Scope.OWN else (1,)
         is_share = isinstance(x, Pointwise) and x.op is Op.SHARE
-        dtype = BOOLEAN if scope in (Scope.OWN, Scope.ALL) else INT32
-        has_form = (x.dtype, x.shape) == (dtype, (batch, 1, *entries, 1))
+        dtypes = (BOOLEAN,) if scope in (Scope.OWN, Scope.ALL) else INTEGERS
+        has_form = x.dtype in dtypes and x.shape == (batch, 1, *entries, 1)
         return has_form and (is_share or scope is not Scope.TOTAL)
 
     are_sound = all(starmap(fits, zip_longest(args, (rule.scope for rule in rules))))
-    return _unless(bool(rules) and are_sound, "an operand of each rule's form, and then lengths")
+    return _unless(
+        bool(rules) and are_sound, "an operand of each rule's form, and then lengths or starts"
+    )
 
 
 _RULES: dict[type[Value], Callable[..., str]] = {

@@ -162,6 +162,7 @@ def _require_no_rows(call: Call, results: Iterable[torch.Tensor]) -> None:
         if not has_rows and (factor := lengths.require_zero(call, side)) is not None:
             for x in results:
                 x.mul_(factor)
+            return
 
 
 def _reads_lengths(call: Call) -> bool:

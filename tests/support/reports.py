@@ -8,7 +8,8 @@ from sdpa_graph.backends import mailbox
 def outcome(call):
     """(result, message). The CPU gives one of the two, and a GPU its message afterwards."""
     try:
-        with mailbox.postponed():
+        # A GPU's backward pass would run on a thread that postpones nothing.
+        with mailbox.postponed(), torch.autograd.set_multithreading_enabled(False):
             result = call()
     except ValueError as error:
         return None, str(error)

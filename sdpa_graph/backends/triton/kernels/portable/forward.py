@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import softmax
 from sdpa_graph.backends.triton.kernels.portable import pairs
-from sdpa_graph.backends.triton.kernels.portable.checks import scan
+from sdpa_graph.backends.triton.kernels.portable.checks import begin_scan, end_scan
 from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
 
@@ -52,8 +52,7 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     own_slice = tl.program_id(0) % K.slices
     i, d = column(first, K.block_i), row(own_slice * K.v_width, K.v_width)
     q = K.s_rows(args, b, h, i, row(0, K.s_width), True)
-    # Ahead of the loop, for which it brings the page table into the cache.
-    found = scan(args, b, h, K)
+    scanned = begin_scan(args, b, h, K)
     dp_rows = K.dp_rows(args, b, h, i, row(0, K.dp_width), True) if K.dp_steps else q
     u, factor = K.uniforms(args, b, h), tl.cast(K.factor(args, b, h), tl.float32)
     sign = tl.where(factor < 0.0, -1.0, tl.where(factor == 0.0, 0.0, 1.0))
@@ -83,4 +82,4 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
         acc = tl.interleave(acc[0], acc[1])
     peak, total, unit = softmax.finish(rows, factor, K)
     peak, total, heaviest, unit = peak[:, None], total[:, None], heaviest[:, None], unit[:, None]
-    K.finish(args, b, h, i, d, acc, peak, total, heaviest, unit, found)
+    K.finish(args, b, h, i, d, acc, peak, total, heaviest, unit, end_scan(args, b, h, scanned, K))
