@@ -19,6 +19,7 @@ from sdpa_graph.nodes.regions import (
 )
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.schedule import checks, generic
+from sdpa_graph.passes.schedule.hook_length import is_long
 from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
@@ -83,6 +84,8 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
 
 
 def _hopper_stages(work: Work, target: Target) -> list[Stage]:
+    if isinstance(work, ForwardRegion | BackwardRegion) and is_long(work):
+        raise NotForHopperError("the work on each score is too long for that kernel's tiles")
     if isinstance(work, ForwardRegion):
         return hopper_forward.hopper_stages(work, target)
     assert isinstance(work, BackwardRegion)

@@ -32,6 +32,8 @@ from sdpa_graph.passes.simplify.reassociation import MODERATE_OFFSET, Reassociat
 
 _POLYNOMIAL_OPS = Op.ADD, Op.SUB, Op.MUL, Op.NEG
 _ABSENT = constant(0.0)
+# More tiles than this would not stay in registers from one hook to the next.
+_MAX_KEPT = 16
 
 
 @dataclass(frozen=True)
@@ -169,8 +171,10 @@ class BackwardLoop:
         def stand_in(x: Value) -> Value:
             return kept.setdefault(x, slot(f"kept[{len(kept)}]", self._i, self._j))
 
-        second = map_results(lambda value: extract(value, is_shared, stand_in), second)
-        return (first, tuple(kept) or (ZERO,)), second
+        sharing = map_results(lambda value: extract(value, is_shared, stand_in), second)
+        if len(kept) > _MAX_KEPT:
+            return (first, (ZERO,)), second
+        return (first, tuple(kept) or (ZERO,)), sharing
 
     def _interior_is_sound(self, staging: Staging) -> Value:
         conditions = list(self._fast.conditions)

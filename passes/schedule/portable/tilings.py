@@ -10,6 +10,7 @@ from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, walk
 from sdpa_graph.passes.schedule.forward_loop import mask_conditions
+from sdpa_graph.passes.schedule.hook_length import is_long
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, power_of_two
 
 
@@ -44,6 +45,9 @@ _SWEEP = (
     Tiling(64, 64, 1, 4, max_features=128),
     Tiling(32, 32, 1, 4, max_features=128),
 )
+# For long hooks, a thread holds eight scores. Their arithmetic then sets the pace, not the matmuls.
+_LONG_FORWARD = Tiling(64, 16, 1, 4), Tiling(32, 16, 1, 2)
+_LONG_BACKWARD = Tiling(16, 64, 1, 4, max_features=128), Tiling(16, 32, 1, 2, max_features=128)
 # With wgmma these come first, if their resident programs fit. A program waits for its matmuls, so
 # its softmax overlaps only with another program's, and two small ones mostly beat a large one.
 _WGMMA_FORWARD = Tiling(64, 64, 3, 4, 128), Tiling(128, 64, 3, 8, 128, resident=1)
@@ -78,6 +82,8 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
     def rows(t: Tiling) -> int:
         return products * t.block_i + (products + 1) * t.pipeline_depth * t.block_j
 
+    if is_long(region):
+        return fit.estimated(fit.deep_enough(_LONG_FORWARD), rows)
     is_paged = any(_is_looked_up(x, domain.j) for x in streams)
     is_unmasked = products == 1 and not loads and not mask_conditions(region)
     preferred: Sequence[Tiling] = _WGMMA_UNMASKED if is_unmasked else _WGMMA_FORWARD
@@ -128,6 +134,8 @@ def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
     def rows(t: Tiling) -> int:
         return 3 * t.block_j + 2 * (t.pipeline_depth + 1) * t.block_i
 
+    if is_long(region):
+        return fit.estimated(fit.deep_enough(_LONG_BACKWARD), rows)
     preferred = (_WGMMA_BACKWARD if region.dq else _WGMMA_DK_DV) if fit.has_wgmma else ()
     return fit.exact(preferred, exact_bytes) or fit.estimated(_BACKWARD, rows)
 
@@ -142,6 +150,8 @@ def sweep_tiling(target: Target, work: Sweep) -> Tiling:
     def rows(t: Tiling) -> int:
         return len(work.products) * t.pipeline_depth * (t.block_i + t.block_j)
 
+    if is_long(work):
+        return fit.estimated(_SWEEP[-1:], rows)
     preferred = _WGMMA_SWEEP if fit.has_wgmma else ()
     return fit.exact(preferred, lambda t: rows(t) * fit.row_bytes) or fit.estimated(_SWEEP, rows)
 
@@ -206,6 +216,11 @@ class _Fit:
 
     def _loaded_bytes(self, t: Tiling) -> int:
         return t.block_i * t.block_j * sum(load.dtype.itemsize for load in self.loads)
+
+    def deep_enough(self, table: Iterable[Tiling]) -> list[Tiling]:
+        """An FP8 matmul sums over 32 or more."""
+        side = 32 if 1 in self._operand_sizes else _MIN_ROWS
+        return [replace(t, block_i=max(t.block_i, side), block_j=max(t.block_j, side)) for t in table]
 
     def exact(
         self, table: Iterable[Tiling], operand_bytes: Callable[[Tiling], int]
