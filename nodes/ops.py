@@ -39,7 +39,8 @@ class Op(Enum):
     ADD = _NUMERIC, "add", "{0} + {1}", operator.add
     SUB = _NUMERIC, "sub", "{0} - {1}", operator.sub
     MUL = _NUMERIC, "mul", "{0} * {1}", operator.mul
-    NEG = _NUMERIC, "neg", "-{0}", operator.neg
+    # Triton's minus subtracts from zero, which loses the sign of a zero.
+    NEG = _NUMERIC, "neg", "{0} * -1", operator.neg
     ABS = _NUMERIC, "abs", "tl.abs({0})", abs
     MAX = _NUMERIC, "maximum", "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", max
     MIN = _NUMERIC, "minimum", "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", min

@@ -215,7 +215,8 @@ def cast(operand: Operand, dtype: DataType) -> Value:
     if value.dtype is dtype:
         return value
     if isinstance(value, Constant) and (dtype in (FLOAT, BOOLEAN) or value.number == 0):
-        return constant(value.number, dtype)
+        if value.dtype.is_float or abs(value.number) <= 2**53:  # or it would be rounded twice
+            return constant(value.number, dtype)
     if dtype is BOOLEAN:
         return apply(Op.NE, value, 0)
     if FLOAT not in (value.dtype, dtype) and (value.dtype.is_float or dtype.is_float):

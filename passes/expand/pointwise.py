@@ -55,11 +55,21 @@ def _floor_div(a: Value, b: Value) -> Value:
         return apply(Op.FLOOR, a / b)
     if is_within(a, 2**31) and (_number(b) or 0) > 0:
         return a // b  # the plain form, which the analysis of masks can read
-    # Kernels round a quotient toward zero and torch rounds it down, but they agree on an exact one.
-    divisor = where(equal(b, 0), 1, b)
+    # Kernels round a quotient toward zero and torch rounds it down. They agree on an exact one.
+    divisor = _defined_divisor(b)
     remainder = apply(Op.MOD, a, divisor)
     was_rounded_up = (remainder < 0) & (divisor > 0) | (remainder > 0) & (divisor < 0)
-    return where(equal(b, 0), 0, (a - remainder) // divisor - was_rounded_up)
+    quotient = (a - remainder) // divisor - was_rounded_up
+    return quotient if divisor is b else where(equal(divisor, b), quotient, a * b)
+
+
+def _mod(a: Value, b: Value) -> Value:
+    return apply(Op.MOD, a, b if a.dtype.is_float or b.dtype.is_float else _defined_divisor(b))
+
+
+def _defined_divisor(b: Value) -> Value:
+    """1 in place of 0 and -1: to LLVM, `x / 0` is undefined, as is the least integer over -1."""
+    return b if (_number(b) or 0) > 0 else where(equal(b, 0) | equal(b, -1), 1, b)
 
 
 def _shift(op: Op, x: Value, count: Value) -> Value:
@@ -94,13 +104,12 @@ def _swish_backward(loss: Value, x: Value, swish_beta: float = 1.0) -> Value:
     return loss * gate * (1.0 + swish_beta * x * (1.0 - gate))
 
 
-_SAME_NAME = (
-    "ADD SUB MUL DIV MAX MIN MOD POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
-)
+_SAME_NAME = "ADD SUB MUL DIV MAX MIN POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
 
 FORMULAS: dict[Mode, Callable[..., Value]] = {
     **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},
     Mode.ADD_SQUARE: lambda a, b: a + b * b,
+    Mode.MOD: _mod,
     Mode.FLOOR_DIV: _floor_div,
     Mode.CMP_EQ: partial(apply, Op.EQ),
     Mode.CMP_NEQ: partial(apply, Op.NE),

@@ -21,6 +21,7 @@ from sdpa_graph.nodes.values import (
     apply,
     cast,
     random_bits,
+    walk,
     where,
 )
 from sdpa_graph.passes.expand.operands import Operands
@@ -53,6 +54,9 @@ class Scores(Operands):
         s = self.plain
         if "score_mod" in self.node.inputs:
             s = broadcast_to(cast(self.call("score_mod", score=s), FLOAT), self.shape)
+            if self.plain not in walk([s], stop=lambda value: value is self.plain):
+                # Only what follows from a product is fused, tile by tile.
+                s = where(indices_of(self.shape)[ROWS] >= 0, s, self.plain)
         if "bias" in self.ports and self.ports["bias"].dtype is not BOOLEAN:
             s = s + self.ports["bias"]
         if self.node.use_alibi_mask:

@@ -20,6 +20,7 @@ from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.generic import Copy, Single, amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.regions import RegionFinder
+from sdpa_graph.passes.fuse.spills import warn_of_scores
 from sdpa_graph.passes.fuse.sweep import Recomputed
 
 
@@ -63,6 +64,7 @@ class _Fusion:
                 named = sorted(filter(ranks.__contains__, values), key=ranks.__getitem__)
                 node_names[work] = tuple(dict.fromkeys(origins[value] for value in named))
                 notes += self._notes(cluster)
+        warn_of_scores(self._flow.values, self._homes)
         return FusedProgram(
             tuple(reversed(node_names)),
             self._hosts(lowered),

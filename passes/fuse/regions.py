@@ -15,7 +15,7 @@ from sdpa_graph.passes.fuse.cluster import Cluster, UnfusableError
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep
-from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, find_tiles, flipped
+from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, cone, find_tiles, flipped
 from sdpa_graph.passes.fuse.two_passes import in_passes
 
 # About how many keys one program of a backward region takes.
@@ -64,7 +64,7 @@ class RegionFinder:
         is_worthwhile = len(sources) == 2 or not self.products.isdisjoint(sources)
         if len(sources) > 2 or not is_narrow or not is_worthwhile:
             return None
-        return Recomputed(tile, sources, frozenset(self._cone(tile)), members)
+        return Recomputed(tile, sources, frozenset(cone(tile, self._tiles)), members)
 
     def _sweeps(self) -> Iterator[Recomputed]:
         for value in self._flow.values:
@@ -79,16 +79,13 @@ class RegionFinder:
 
     def interior(self) -> set[Value]:
         """The tiles that regions compute for themselves."""
-        return {value for outlet in self._taken_outlets() for value in self._cone(outlet.tile)}
+        return {
+            value for outlet in self._taken_outlets() for value in cone(outlet.tile, self._tiles)
+        }
 
     def _taken_outlets(self) -> Iterator[Outlet]:
         for region in self.regions:
             yield from region.outlets if isinstance(region, Backward) else [region.outlet]
-
-    def _cone(self, tile: Value) -> list[Value]:
-        """The values between a tile and its products."""
-        values = walk([tile], stop=lambda v: isinstance(v, Matmul) or v not in self._tiles)
-        return [v for v in values if v in self._tiles and not isinstance(v, Matmul)]
 
     def _candidates(self, matmul: Matmul) -> Iterator[Outlet]:
         for is_left, tile in ((True, matmul.left), (False, matmul.right)):
@@ -109,7 +106,9 @@ class RegionFinder:
         """A matmul in a chain could end a region or begin one. The busiest tiles come first."""
 
         def likeness(outlet: Outlet) -> tuple[bool, int]:
-            ops = [value.op for value in self._cone(outlet.tile) if isinstance(value, Pointwise)]
+            ops = [
+                value.op for value in cone(outlet.tile, self._tiles) if isinstance(value, Pointwise)
+            ]
             return Op.EXP in ops or Op.SIGMOID in ops, len(ops)
 
         matmuls = [value for value in self._flow.values if isinstance(value, Matmul)]

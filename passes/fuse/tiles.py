@@ -8,7 +8,7 @@ from sdpa_graph.nodes.elements import Slot, feature_axis, runtime_axis, slot
 from sdpa_graph.nodes.primitives import Gather, Matmul, Transpose, last_two_swapped
 from sdpa_graph.nodes.regions import Domain, Drain, Product
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import Pointwise, Value, cast
+from sdpa_graph.nodes.values import Pointwise, Value, cast, walk
 from sdpa_graph.passes.fuse.cluster import Result
 from sdpa_graph.passes.fuse.generic import read_operand
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, leading_axes
@@ -39,6 +39,12 @@ def find_tiles(values: Iterable[Value], cuts: Container[Value]) -> dict[Value, S
             if uses and len(dict(uses.keys())) == len(uses):  # each in one orientation only
                 tiles[value] = dict(uses.keys())
     return tiles
+
+
+def cone(tile: Value, tiles: Container[Value]) -> list[Value]:
+    """The values between a tile and its products."""
+    values = walk([tile], stop=lambda v: isinstance(v, Matmul) or v not in tiles)
+    return [v for v in values if v in tiles and not isinstance(v, Matmul)]
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,9 @@ def prepare(
     )
     call = Call(tensors, fixed, integers)
     if score_mod is not None or mask_mod is not None:
+        if is_packed and tracing.is_block_mask(mask_mod):
+            raise ValueError("a BlockMask cannot go with cu_seqlens: give mask_mod a function")
+        mask_mod = tracing.as_function(mask_mod, *scores[2:])
         call = with_mods(call, tracing.trace(score_mod, mask_mod, device))
     return call, form
 

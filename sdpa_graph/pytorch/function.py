@@ -1,15 +1,18 @@
 """`sdpa_graph.attention`."""
 
 import inspect
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from sdpa_graph.pytorch import ops, repeats
+from sdpa_graph.pytorch import ops, repeats, tracing
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.checks import check_flag, is_dtensor
 from sdpa_graph.pytorch.nested import attend_nested
 from sdpa_graph.pytorch.sequences import Bound, known_bound
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 _NAMES = (*inspect.signature(prepare).parameters, "return_lse")
 
@@ -37,7 +40,7 @@ def attention(
     max_seqlen_kv: int | torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
-    mask_mod: Mod | None = None,
+    mask_mod: "Mod | BlockMask | None" = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
@@ -59,7 +62,8 @@ def attention(
         page_table: (batch, pages a sequence). `key` and `value` are then
             (pages, heads, page size, features).
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
-        mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, which is true for the scores to keep.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, which is true for the scores to keep, or
+            FlexAttention's `BlockMask`.
         deterministic: Makes the gradients repeat bit for bit.
         return_lse: Also returns each row's log-sum-exp, in fp32, which is differentiable.
         backend: "triton", "interpreter" or "reference". "auto" is the first on a GPU, and the last
@@ -83,7 +87,7 @@ def attention(
             return _attend_sharded(_by_name(*arguments, return_lse))
         if _has_jagged(query, key, value):
             return attend_nested(attention, _by_name(*arguments, return_lse))
-    if ops.is_intercepted():
+    if ops.is_intercepted() or (mask_mod is not None and tracing.is_block_mask(mask_mod)):
         call, form = prepare(*arguments)
         results = form.restore(*ops.attend(call))
     else:

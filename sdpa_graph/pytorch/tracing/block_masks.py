@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.pytorch.symbolic import presently
+
 _PARTIAL, _FULL = 1, 2
 
 
@@ -20,12 +22,12 @@ def as_function(mask_mod: Any, queries: int, keys: int) -> Any:
     height, width = mask_mod.BLOCK_SIZE
     own_queries, own_keys = mask_mod.seq_lengths
     covered = mask_mod.kv_num_blocks.shape[-1] * height
-    if own_queries != queries or own_keys != keys or covered < queries:
+    if presently(own_queries != queries) or presently(own_keys != keys) or covered < own_queries:
         raise ValueError(
             f"mask_mod is a BlockMask for {min(own_queries, covered)} queries and {own_keys} keys, "
             f"but there are {queries} and {keys}: make one for these, or set its seq_lengths"
         )
-    kinds, function = _kinds(mask_mod, (keys + width - 1) // width), mask_mod.mask_mod
+    kinds, function = _kinds(mask_mod, (own_keys + width - 1) // width), mask_mod.mask_mod
     return _looking_up(kinds, height, width, function)
 
 

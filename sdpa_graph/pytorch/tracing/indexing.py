@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.pytorch.symbolic import certainly
 from sdpa_graph.pytorch.tracing.dtypes import FLOATS
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 from sdpa_graph.pytorch.tracing.shapes import Shape, axis_of
@@ -130,6 +131,6 @@ def _index(tape: Tape, entry: Any, size: int, constant: bool = False) -> Value:
     # Torch reads an index of bools or bytes as a mask.
     if index.dtype in FLOATS or index.dtype in ("bool", "uint8"):
         raise UntraceableError(f"an index is {index.dtype}; convert it with .int() or .long()")
-    if isinstance(entry, int) and not -size <= entry < size:
+    if isinstance(entry, int) and (certainly(entry < -size) or certainly(entry >= size)):
         raise UntraceableError(f"index {entry} is out of range for an axis of size {size}")
     return index

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.pytorch.symbolic import certainly
 from sdpa_graph.pytorch.tracing.dtypes import CARRIERS
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 
@@ -25,7 +26,7 @@ class Recording:
             if known is tensor:
                 return f"t{position}"
         self._originals.append(tensor)
-        if tensor.numel() == 0:
+        if certainly(tensor.numel() == 0):
             raise UntraceableError(f"a captured tensor of shape {tuple(tensor.shape)} is empty")
         if dtype in CARRIERS:
             tensor = tensor.to(CARRIERS[dtype])

@@ -131,6 +131,15 @@ EXACT = {
     "shifts of bytes": (lambda x, y: (x << y) ^ (x >> y), INTEGERS.byte(), COUNTS.byte()),
     "long bits": (lambda x, y: (x << 32 | y) & ~(y << 29) ^ x, INTEGERS.long(), INTEGERS.long()),
     "wrapping pow": (lambda x, y: x**y + 3**y, NONZERO, torch.tensor([0, 127, 128, 1001]).int()),
+    "over -1": (lambda x, y: x // y + x % y + x.fmod(y), INTEGERS, torch.tensor([-1, 1]).int()),
+    "wide numbers": (lambda x, y: (x * 2654435761 + 2**40) % 97 + (y & 2**32 + 5), INTEGERS, SMALL),
+    "numbers and bytes": (lambda x, y: x // 300 + (x == 261) + (x << 257), INTEGERS.byte(), SMALL),
+    "16-bit comparisons": (
+        lambda x, y: (x == 0.1) + 2 * (x * 3 > 0.3) + 4 * (x < y),
+        torch.tensor([0.1, 256]).bfloat16(),
+        torch.tensor([0, 257]),
+    ),
+    "negated zero": (lambda x, y: 1 / -(x * y) > 0, FLOATS[1:-1], SMALL),
     "beyond int32": (lambda x, y: x.long() * 2**31 + y + 2**40, INTEGERS, SMALL),
     "narrow integers": (lambda x, y: x * y - 3, INTEGERS.to(torch.int8), NONZERO.to(torch.uint8)),
     "bytes wrap": (lambda x, y: x - y, SMALL.to(torch.uint8), SMALL.to(torch.uint8)),
@@ -184,6 +193,8 @@ def test_exact_results(name):
         "any right shift",
         "long shifts",
         "long bits",
+        "negated zero",
+        "over -1",
         "float quotient",
         "log2",
         "round",
@@ -191,6 +202,21 @@ def test_exact_results(name):
 )
 def test_exact_results_in_kernels(name, backend, device):
     assert_exact(*EXACT[name], backend, device)
+
+
+@on(REFERENCE, INTERPRETER, GPU)
+def test_an_integer_over_a_traced_zero(backend, device):
+    def score_mod(t, score, b, h, i, j):
+        if isinstance(j, torch.Tensor):
+            return score + torch.where(j > 0, i % j.clamp(min=1) + i // j.clamp(min=1), 0)
+        return score + i % j + i // j
+
+    assert_matches(score_mod, backend=backend, device=device)
+
+
+def test_a_comparison_with_a_number_that_wraps_warns():
+    with pytest.warns(UserWarning, match="wraps to -1"):
+        assert_exact(lambda x, y: x - y < 2**63 - 1, INTEGERS, SMALL)
 
 
 INDEXING = {
