@@ -131,6 +131,11 @@ def saved_tensor_hooks() -> list[tuple[Callable[..., Any], Callable[..., Any]]]:
     return hooks
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether it may have changed in place since it was made, itself or through a view."""
+    return getattr(tensor, "_version", 1) > 0
+
+
 def ragged_axis(nested: torch.Tensor) -> int:
     axis: int | None = getattr(nested, "_ragged_idx", None)
     return _no_ragged_axis() if axis is None else axis

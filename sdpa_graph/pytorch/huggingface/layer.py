@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.pytorch.function import attention
-from sdpa_graph.pytorch.huggingface.packing import with_packing
+from sdpa_graph.pytorch.huggingface.blind_rows import fill_blind_rows
+from sdpa_graph.pytorch.huggingface.conventions import attends_to_text, eager_parameters
+from sdpa_graph.pytorch.huggingface.packing import require_cover, with_packing
 from sdpa_graph.pytorch.huggingface.pattern import Band, LazyMask, Packing, Pattern
 
 # Each changes the result, in a way that is not implemented.
@@ -46,60 +48,83 @@ def attend(
     `s_aux` is a sink for each head, and `sinks` one for each head and query. `indices` lists the
     keys that each query may see.
     """
-    _check_others(others)
-    if attention_mask is None:
+    read_by_eager = eager_parameters(type(module))
+    _check_others(others, read_by_eager)
+    if indices is not None:
+        attention_mask = _with_selection(attention_mask, indices, key)
+    if attention_mask is not None:
+        pattern = _pattern_of_mask(attention_mask, query, key)
+    elif read_by_eager and "is_causal" not in read_by_eager:
+        pattern = Pattern()  # `is_causal` and `sliding_window` are hints for FlashAttention
+    else:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         pattern = Pattern(_band_of_layer(causal, sliding_window))
-    else:
-        pattern = _pattern_of_mask(attention_mask, query, key)
-    if indices is not None:
-        pattern = _with_selection(pattern, indices, key)
     if position_bias is not None:
         pattern = _with_bias(pattern, position_bias)
-    packing = None
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    packing, validity = None, None
+    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if is_packed and attends_to_text(module, attention_mask):
         if cu_seq_lens_q is None or cu_seq_lens_k is None:
             raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
         packing = Packing(cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
-        if not isinstance(attention_mask, LazyMask):
-            # The text's lengths also reach layers that they do not describe, as in a vision tower.
-            covers_queries = cu_seq_lens_q[-1] == query.shape[0] * query.shape[2]
-            torch._assert_async(covers_queries, "cu_seq_lens_q must end at the number of queries")
+        validity = require_cover(packing, query, key)
     pattern = with_packing(pattern, packing, query, key)
 
-    rows = (query.shape[0], query.shape[2])
+    options = {
+        "dropout_p": dropout if module.training else 0.0,
+        "scale": scaling,
+        "enable_gqa": True,
+        "softcap": softcap,
+        "deterministic": bool(deterministic),
+        "backend": backend,
+    }
+    output = _run(pattern, (query, key, value), s_aux, sinks, options)
+    if pattern.blind_rows is not None and s_aux is None and sinks is None:  # a sink takes it all
+        output = fill_blind_rows(
+            output, pattern.blind_rows, (query, key, value), position_bias, options
+        )
+    if validity is not None:
+        output = output * validity
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _run(
+    pattern: Pattern,
+    operands: tuple[Tensor, ...],
+    head_sinks: Tensor | None,
+    query_sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """Gives (batch, heads, queries, dim)."""
+    rows = (operands[0].shape[0], operands[0].shape[2])
     if pattern.packing is not None:
-        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        operands = tuple(x.transpose(1, 2).flatten(0, 1) for x in operands)
+    query, key, value = operands
     result = attention(
         query,
         key,
         value,
-        dropout_p=dropout,
-        scale=scaling,
-        enable_gqa=True,
-        softcap=softcap,
-        sinks=s_aux,
-        deterministic=bool(deterministic),
-        return_lse=sinks is not None,
-        backend=backend,
+        sinks=head_sinks,
+        return_lse=query_sinks is not None,
+        **options,
         **pattern.arguments(),
     )
 
-    def by_token(x: Tensor) -> Tensor:
-        return x.transpose(1, 2) if pattern.packing is None else x.unflatten(0, rows)
+    def by_row(x: Tensor) -> Tensor:
+        return x if pattern.packing is None else x.unflatten(0, rows).transpose(1, 2)
 
-    if sinks is None:
-        return by_token(result).contiguous(), None
-    output, lse = map(by_token, result)
-    share_of_keys = torch.sigmoid(lse.unsqueeze(-1) - sinks.transpose(1, 2))
-    return (output * share_of_keys).to(output.dtype).contiguous(), None
+    if query_sinks is None:
+        return by_row(result)
+    output, lse = map(by_row, result)
+    share_of_keys = torch.sigmoid(lse.unsqueeze(-1) - query_sinks)
+    return (output * share_of_keys).to(output.dtype)
 
 
-def _check_others(others: dict[str, Any]) -> None:
+def _check_others(others: dict[str, Any], read_by_eager: tuple[str, ...]) -> None:
     for name, value in others.items():
         if value is None or value is False:
             continue
-        if name in _REFUSED:
+        if name in _REFUSED or name in read_by_eager:
             raise ValueError(f'attn_implementation="sdpa_graph" cannot apply {name}. Use "eager".')
         if torch.compiler.is_compiling():
             continue  # a warning would break the graph
@@ -118,7 +143,7 @@ def _check_others(others: dict[str, Any]) -> None:
 
 
 def _band_of_layer(causal: bool, sliding_window: int | tuple[int, int] | None) -> Band | None:
-    """For a layer that has no mask. Its window counts the query, unless it is a pair."""
+    """For a layer with no mask and no eager form. A window that is no pair counts the query."""
     if sliding_window is None:
         return Band(right=0) if causal else None
     if isinstance(sliding_window, tuple):
@@ -132,20 +157,26 @@ def _pattern_of_mask(mask: LazyMask | Tensor, query: Tensor, key: Tensor) -> Pat
     """A mask says everything, causality and the window included, as it does in eager attention."""
     if isinstance(mask, LazyMask):
         if mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2]):
-            return mask.pattern
+            return mask.pattern()
         mask = mask.dense()  # it was made for other sizes, and may broadcast to these
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, not a {type(mask).__name__}")
     return Pattern(mask=mask)
 
 
-def _with_selection(pattern: Pattern, indices: Tensor, key: Tensor) -> Pattern:
-    """`indices` is (batch, queries, count). One that names no key is padding."""
+def _with_selection(mask: LazyMask | Tensor | None, indices: Tensor, key: Tensor) -> Tensor:
+    """`indices` is (batch, [heads,] queries, count). One that names no key is padding."""
     length = key.shape[2]
     slots = torch.where((indices >= 0) & (indices < length), indices, length).long()
     selected = slots.new_zeros((*slots.shape[:-1], length + 1), dtype=torch.bool)
-    selected = selected.scatter(-1, slots, True)[:, None, :, :length]
-    return replace(pattern, mask=_combined(pattern.mask, selected))
+    selected = selected.scatter(-1, slots, True)[..., :length]
+    if selected.ndim == 3:
+        selected = selected[:, None]
+    if isinstance(mask, LazyMask):
+        mask = mask.dense()
+    if mask is None or mask.dtype == torch.bool:
+        return _combined(mask, selected)
+    return mask.where(selected, torch.finfo(mask.dtype).min)
 
 
 def _with_bias(pattern: Pattern, bias: Tensor) -> Pattern:

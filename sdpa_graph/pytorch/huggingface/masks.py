@@ -10,6 +10,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from sdpa_graph.pytorch.function import attention
+from sdpa_graph.pytorch.huggingface.blind_rows import find_blind_rows
 from sdpa_graph.pytorch.huggingface.packing import packing_of
 from sdpa_graph.pytorch.huggingface.pattern import Band, LazyMask, Pattern, Rule
 from sdpa_graph.pytorch.huggingface.recognition import Structure, recognise
@@ -24,6 +25,7 @@ def make_mask(
     mask_function: Rule = masking_utils.causal_mask_function,
     attention_mask: Tensor | LazyMask | None = None,
     *,
+    backend: str,
     local_size: int | None = None,
     allow_is_causal_skip: bool = False,
     allow_is_bidirectional_skip: bool = False,
@@ -77,13 +79,27 @@ def make_mask(
         rule = masking_utils.add_offsets_to_mask_function(mask_function, q_offset, kv_offset)
         if _is_traceable(rule, has_overlay=use_vmap, device=device):
             pattern = Pattern(rule=rule)
-    if pattern is None:
-        pattern = Pattern(mask=masking_utils.sdpa_mask(**request, allow_is_causal_skip=False))
-    elif padding is not None:
-        keys = padding[:batch_size, None, None, kv_offset : kv_offset + kv_length]
-        pattern = replace(pattern, mask=keys)
     build_dense = functools.partial(masking_utils.eager_mask, **request, dtype=dtype)
+    if pattern is None:
+        pattern = Pattern(mask=build_dense())
+    elif padding is not None and q_length == 1:
+        pattern = _for_one_query(pattern, build_dense())
+    elif padding is not None or use_vmap or q_length > kv_length:  # or each sees its own key
+        if padding is not None:
+            keys = padding[:batch_size, None, None, kv_offset : kv_offset + kv_length]
+            pattern = replace(pattern, mask=keys)
+        blind_rows = find_blind_rows(pattern, sizes, device, backend)
+        if is_tracing(blind_rows) or blind_rows.any():
+            pattern = replace(pattern, blind_rows=blind_rows)
     return LazyMask(pattern, sizes, dtype, torch.device(device), build_dense)
+
+
+def _for_one_query(pattern: Pattern, mask: Tensor) -> Pattern:
+    """Eager attention's own mask, with which a decoding step needs no wait and no second call."""
+    if pattern.seqlens_kv is None:
+        return Pattern(mask=mask)
+    sees_a_key = (mask == 0).flatten(1).any(1)
+    return Pattern(mask=mask, seqlens_kv=pattern.seqlens_kv.where(sees_a_key, mask.shape[-1]))
 
 
 def _promised_structure(

@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sdpa_graph.pytorch.checks import INTEGERS, check_tensor, wrong_shape
 from sdpa_graph.pytorch.huggingface.pattern import Packing, Pattern
+from sdpa_graph.pytorch.requirements import require
 
 
 def packing_of(sequence_ids: Tensor) -> Packing:
@@ -15,6 +17,25 @@ def packing_of(sequence_ids: Tensor) -> Packing:
     offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0].int()
     longest = int(offsets.diff().max())
     return Packing(offsets, offsets, longest, longest)
+
+
+def require_cover(packing: Packing, query: Tensor, key: Tensor) -> Tensor:
+    """1, or NaN on a GPU if the caller's lengths are not those of the layer's tokens."""
+    factor: Tensor = require(
+        _covers("cu_seq_lens_q", packing.cu_seqlens, query)
+        & _covers("cu_seq_lens_k", packing.cu_seqlens_kv, key),
+        'attn_implementation="sdpa_graph" needs cu_seq_lens_q and cu_seq_lens_k to rise from 0 to '
+        "the number of queries and of keys in the batch, in every layer that attends to text",
+    )
+    return factor
+
+
+def _covers(name: str, starts: Tensor, tokens: Tensor) -> Tensor:
+    check_tensor(name, starts, INTEGERS, tokens.device)
+    if starts.ndim != 1 or starts.shape[0] == 0:
+        raise wrong_shape(name, starts, "must be (sequences + 1,)")
+    total = tokens.shape[0] * tokens.shape[2]
+    return (starts[0] == 0) & (starts[-1] == total) & (starts[:-1] <= starts[1:]).all()
 
 
 def with_packing(pattern: Pattern, packing: Packing | None, query: Tensor, key: Tensor) -> Pattern:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sdpa_graph.backends.torch_private import was_written
+
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -39,6 +41,8 @@ class Pattern:
     mask: Tensor | None = None
     rule: Rule | None = None
     packing: Packing | None = None
+    # (batch, queries): which see no key. None where that is known of none.
+    blind_rows: Tensor | None = None
 
     def restricted_by(self, rule: Rule) -> "Pattern":
         earlier = self.rule
@@ -78,22 +82,42 @@ class LazyMask:
         device: torch.device,
         build_dense: Callable[[], Tensor],
     ) -> None:
-        self.pattern = pattern
+        self._pattern = pattern
         self.shape = sizes
         self.dtype = dtype
         self.device = device
         self._build_dense = build_dense
         self._dense: Tensor | None = None
 
-    def dense(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._build_dense()  # a checkpointed layer may not change what lies outside it
-        if self._dense is None:
+    def pattern(self) -> Pattern:
+        """What a model writes to the tensor counts."""
+        if self._dense is not None and (torch.compiler.is_compiling() or was_written(self._dense)):
+            return Pattern(mask=self._dense)
+        return self._pattern
+
+    def dense(self, to_write: bool = False) -> Tensor:
+        if self._dense is not None:
+            return self._dense
+        if not torch.compiler.is_compiling():
+            with torch.inference_mode(False):  # whose tensors keep no record of writes
+                self._dense = self._build_dense()
+        elif to_write:
             self._dense = self._build_dense()
+        else:
+            return self._build_dense()  # a checkpointed layer may not change what lies outside it
         return self._dense
 
     def dim(self) -> int:
         return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.dense(to_write=True)[index] = _made_dense(value)
 
     def to(self, *args: Any, **kwargs: Any) -> "LazyMask | Tensor":
         """Stays lazy where nothing changes: Accelerate calls this before every layer."""
@@ -105,7 +129,7 @@ class LazyMask:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a mask has no attribute {name!r}")
-        return getattr(self.dense(), name)
+        return getattr(self.dense(to_write=name.endswith("_")), name)
 
     @classmethod
     def __torch_function__(
@@ -134,7 +158,7 @@ def _on_dense(name: str) -> Callable[..., Any]:
 
 # Python looks operators up on the class, so __getattr__ never hears of them.
 for _name in (
-    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "neg"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "neg", "abs", "pow"),
     *("eq", "ne", "lt", "le", "gt", "ge", "getitem"),
 ):
     setattr(LazyMask, f"__{_name}__", _on_dense(f"__{_name}__"))

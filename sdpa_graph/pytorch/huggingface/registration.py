@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from sdpa_graph.pytorch.checks import check_backend
+from sdpa_graph.pytorch.huggingface.conventions import files_of
 
 NAME = "sdpa_graph"
+# These take their mask for a boolean one, so eager attention's hides what it should show.
+_MISREAD_THEIR_MASK = ("nemotron_asr_streaming_encoder",)
 
 
 def register_transformers(*, backend: str = "auto") -> None:
@@ -30,7 +33,9 @@ def register_transformers(*, backend: str = "auto") -> None:
     from sdpa_graph.pytorch.huggingface.masks import make_mask
 
     transformers.AttentionInterface.register(NAME, functools.partial(attend, backend=backend))
-    transformers.AttentionMaskInterface.register(NAME, make_mask)
+    transformers.AttentionMaskInterface.register(
+        NAME, functools.partial(make_mask, backend=backend)
+    )
     _replace_model_check(transformers.PreTrainedModel)
 
 
@@ -52,6 +57,23 @@ def _replace_model_check(base: Any) -> None:
                 f'{type(model).__name__} cannot take attn_implementation="{NAME}": it computes '
                 'attention itself, and not through AttentionInterface. Use "eager" for it.'
             )
+        if model.config.model_type in _MISREAD_THEIR_MASK:
+            raise ValueError(
+                f'{type(model).__name__} cannot take attn_implementation="{NAME}": it reads an '
+                'additive mask as a boolean one. Use "sdpa" for it.'
+            )
+        _enter_in_own_tables(type(model))
         return NAME
 
     base.get_correct_attn_implementation = check
+
+
+def _enter_in_own_tables(model_class: type) -> None:
+    """Some models, such as SAM, look the name up to choose a class for some of their layers.
+
+    Those layers compute attention themselves, so they stay as they are under eager attention.
+    """
+    for file in files_of(model_class):
+        for name, table in file.items():
+            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+                table.setdefault(NAME, table["eager"])

@@ -21,3 +21,10 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(layer, "attention", recording)
     return recorded
+
+
+def pytest_collection_modifyitems(config, items):
+    """The sweep runs only when `-m` names it."""
+    if "sweep" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]

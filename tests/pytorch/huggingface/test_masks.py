@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from transformers import masking_utils
+from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 from tests.pytorch.huggingface.models import (
     TOLERANCE,
@@ -127,3 +128,52 @@ def test_a_layer_with_no_mask(arguments):
     output, weights = attend(torch.nn.Module(), query, key, value, None, **arguments)
     assert weights is None
     assert error(output, expected.transpose(1, 2)) < TOLERANCE
+
+
+@pytest.mark.parametrize("hints", [{}, {"is_causal": True}, {"sliding_window": 2}], ids=str)
+def test_with_no_mask_a_models_layer_sees_every_key_as_in_eager_attention(hints):
+    layer = tiny("mistral").model.layers[0].self_attn
+    query, (key, value) = torch.randn(1, 4, 4, 16), torch.randn(2, 1, 2, 6, 16)
+    outputs = [
+        attend(layer, query, key, value, None, scaling=0.25, dropout=0.5, **hints)[0]
+        for attend in (transformers.AttentionInterface()["sdpa_graph"], eager_attention_forward)
+    ]
+    assert error(*outputs) < TOLERANCE
+
+
+@pytest.mark.parametrize("lowest", [torch.finfo(torch.float32).min, -1e9])
+def test_left_padding_in_the_usual_four_axis_mask(lowest):
+    """The padding's own rows are all `lowest`, and the loss reads them too."""
+    inputs = batch("left")
+    keep = inputs["attention_mask"].bool()[:, None, None] & torch.ones(12, 12).tril().bool()
+    inputs["attention_mask"] = torch.where(keep, 0.0, lowest)
+    assert_trains_as_eager(tiny("llama"), inputs, torch.ones(3, 12, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda mask: mask.__setitem__((..., 0), 0.0),
+        lambda mask: mask.masked_fill_(torch.arange(12) == 0, 0.0),
+        lambda mask: mask[..., 0].zero_(),
+    ],
+    ids=["assignment", "method", "view"],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_what_a_model_writes_to_its_mask_counts(write, mode):
+    @mode()
+    def run(model):
+        mask = made_mask(model)
+        write(mask)
+        return model(batch("left")["input_ids"], attention_mask=mask).logits
+
+    model = tiny("llama")
+    assert error(run(model), eagerly(run, model)) < TOLERANCE
+
+
+def test_a_mask_that_was_only_read_stays_a_band(calls):
+    model = tiny("llama")
+    mask = made_mask(model, padding=None)
+    assert mask[0, 0, 0, 0] == 0
+    model(**batch(), attention_mask=mask)
+    assert [(call["window"], call["attn_mask"]) for call in calls] == [((None, 0), None)] * 2

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from tests.pytorch.huggingface.miniatures import miniature, twin
 from tests.pytorch.huggingface.models import (
     TOLERANCE,
     assert_trains_as_eager,
@@ -63,7 +64,25 @@ def test_half_of_the_lengths_is_refused():
         tiny("llama")(**inputs)
 
 
-def test_lengths_of_other_tokens_are_refused():
-    lengths = torch.tensor([0, 3, 7], dtype=torch.int32)
-    with pytest.raises(RuntimeError, match="cu_seq_lens_q must end at the number of queries"):
-        tiny("vit")(torch.randn(1, 3, 12, 12), cu_seq_lens_q=lengths, cu_seq_lens_k=lengths)
+@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("starts", [[0, 3, 7], [0, 3, 20], [2, 5, 12], [0, 9, 3, 12]], ids=str)
+@pytest.mark.parametrize("padding", [{}, {"attention_mask": torch.arange(12)[None] != 11}])
+def test_lengths_of_other_tokens_are_refused(name, starts, padding):
+    starts, tokens = torch.tensor(starts, dtype=torch.int32), batch()["input_ids"][:1]
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k to rise from 0 to"):
+        tiny(name)(tokens, **padding, cu_seq_lens_q=starts, cu_seq_lens_k=starts)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("words", [(3, 6), (1, 1)], ids=["more_tokens", "as_many_as_the_tower"])
+def test_the_texts_lengths_leave_an_image_tower_alone(words, device):
+    eager = miniature("llava")
+    ours, image = twin(eager).to(device), [eager.config.image_token_id] * 16
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = collate([{"input_ids": [5] * words[0]}, {"input_ids": image * 2 + [6] * words[1]}])
+    size = eager.config.vision_config.image_size
+    inputs["pixel_values"] = torch.randn(2, 3, size, size)
+    expected = eager(**inputs, use_cache=False).logits
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert error(ours(**inputs, use_cache=False).logits.cpu(), expected) < TOLERANCE

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import sdpa_graph
+from tests.pytorch.huggingface.miniatures import ARCHITECTURES, miniature, twin
 from tests.pytorch.huggingface.models import batch, tiny
 
 
@@ -76,3 +77,23 @@ def test_continuous_batching_is_refused():
     config = transformers.GenerationConfig(max_new_tokens=2, eos_token_id=2)
     with pytest.raises(ValueError, match="sdpa_graph"):
         tiny("llama").init_continuous_batching(generation_config=config)
+
+
+def test_a_model_that_misreads_an_additive_mask_is_refused():
+    if "nemotron_asr_streaming_encoder" not in ARCHITECTURES:
+        pytest.skip("this Transformers lacks it")
+    with pytest.raises(ValueError, match="reads an additive mask as a boolean one"):
+        twin(miniature("nemotron_asr_streaming_encoder"))
+
+
+def test_an_argument_that_only_the_models_eager_attention_knows_is_refused(monkeypatch):
+    def eager_attention_forward(module, query, key, value, attention_mask, decay=None, **kwargs):
+        raise NotImplementedError
+
+    class Layer(torch.nn.Module):
+        pass
+
+    monkeypatch.setitem(globals(), "eager_attention_forward", eager_attention_forward)
+    attend, operands = transformers.AttentionInterface()["sdpa_graph"], torch.randn(3, 1, 1, 4, 16)
+    with pytest.raises(ValueError, match="cannot apply decay"):
+        attend(Layer(), *operands, None, decay=0.5)
