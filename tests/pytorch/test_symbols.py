@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from sdpa_graph import attention
+from sdpa_graph import attention, merge_attention
 from tests.pytorch.support import DEVICES, randn
 from tests.pytorch.test_torch_features import assert_same, ints, with_gradients
 
@@ -60,6 +60,7 @@ def by_sizes(q, k, v, mask, sinks):
     queries, keys = q.shape[2], k.shape[2]
     return attention(
         q, k, v, mask, is_causal=queries > 6, enable_gqa=q.shape[1] != k.shape[1], sinks=sinks,
+        mask_mod=lambda b, h, i, j: j != keys // 2,
         scale=queries**-0.5, softcap=keys, window=(keys // 2, queries - 2), deterministic=keys > 9,
     )  # fmt: skip
 
@@ -78,6 +79,24 @@ def test_options_may_follow_the_sizes(how):
     program = traced(how, by_sizes, example, axes)
     for inputs in (example, dense(2, 3, 3, 5, 6, 16)):
         assert_follows_eager(program, by_sizes, inputs)
+
+
+@pytest.mark.parametrize("window", [None, (None, 2)])
+def test_a_program_exported_from_a_prompt_takes_one_query(window):
+    def layer(q, k):
+        return attention(q, k, k, is_causal=q.shape[2] > 1, window=window)
+
+    keys = floats(1, 2, 9, 8)
+    program = traced("export", layer, (floats(1, 2, 5, 8), keys), ({2: Dim("s", min=1)}, None))
+    for queries in (7, 1):
+        assert_follows_eager(program, layer, (floats(1, 2, queries, 8), keys))
+
+
+@pytest.mark.parametrize("keys", [2**31 - 2, 2**31 - 1, 2**70])
+def test_a_window_may_be_of_any_size(keys):
+    q, k = floats(1, 1, 9, 16), floats(1, 1, 20, 16)
+    found = attention(q, k, k, window=(keys, keys), alignment="bottom_right")
+    assert torch.equal(found, attention(q, k, k))
 
 
 def packed(q, k, v, starts, longest=None):
@@ -144,12 +163,28 @@ def read_options(x, keep):
     )  # fmt: skip
 
 
+def documents(x, keep):
+    x = x.transpose(1, 2)[:, :, keep[0]]
+    ids = x[0, 0, :, 0] > 0
+    return attention(
+        x, x, x, mask_mod=lambda b, h, i, j: (ids[i] == ids[j]) & (j < ids.shape[0] + 1)
+    )
+
+
+def merged(x, keep):
+    first, second = (x.transpose(1, 2)[:, :, rows] for rows in (keep[0], keep[0] * 1 > 0))
+    parts = [attention(rows, first, first, return_lse=True) for rows in (first, 2 * second)]
+    return merge_attention([o for o, _ in parts], [lse for _, lse in parts])[0]
+
+
 def padded(*lengths):
     return floats(3, 6, 2, 8), torch.arange(6) < torch.tensor(lengths)[:, None]
 
 
 @pytest.mark.parametrize("how", ["aot_eager", "export"])
-@pytest.mark.parametrize("function", [unpadded, cropped, chosen, paged, read_options])
+@pytest.mark.parametrize(
+    "function", [unpadded, cropped, chosen, paged, read_options, documents, merged]
+)
 def test_sizes_and_options_may_be_read_from_tensors(function, how):
     program = traced(how, function, padded(3, 6, 2))
     for inputs in (padded(3, 6, 2), padded(5, 0, 1), padded(6, 1, 1), padded(1, 0, 0)):
@@ -180,17 +215,18 @@ def test_inductor_passes_symbols_to_the_op(device):
         (lambda x, n: {"seqlens_q": torch.full((n,), 4)}, "seqlens_q has shape"),
         (lambda x, n: {"window": (1 - n, 0)}, "window's left side is -1"),
         (lambda x, n: {"window": (0, 1 - n), "is_causal": n > 0}, "window's right side is -1"),
+        (lambda x, n: {"mask_mod": lambda b, h, i, j: j.long() < n * 2**30}, "fit in int32"),
         (lambda x, n: {"dropout_p": n}, "dropout_p is 2.0"),
         (lambda x, n: {"softcap": n - 2}, "softcap is 0.0"),
     ],
 )
 def test_the_op_makes_the_checks_that_a_trace_could_not(mistake, message):
     def layer(x, number):
-        return attention(**{"query": x, "key": x, "value": x, **mistake(x, number.item())})
+        return attention(**{"query": x, "key": x, "value": x, **mistake(x, number.sum().item())})
 
     program = torch.compile(layer, backend="eager", fullgraph=True)
     with pytest.raises(ValueError, match=message):
-        program(floats(3, 4, 6, 8), torch.tensor(2))
+        program(floats(3, 4, 6, 8), torch.tensor([1, 1]))
 
 
 def nested(*lengths):
