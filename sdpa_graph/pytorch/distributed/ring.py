@@ -81,8 +81,8 @@ class Ring:
             parts = self.gather(torch.frombuffer(bytearray(message), dtype=torch.uint8))
             return [bytes(part.tolist()) for part in parts]
         # Every group has a store, whereas one of gloo's might find no route between the hosts.
-        store = dist.PrefixStore("sdpa_graph", self.group.get_group_store())
-        members = dist.get_process_group_ranks(self.group)
+        store = self.group.get_group_store()
+        members = [f"sdpa_graph/{rank}" for rank in dist.get_process_group_ranks(self.group)]
         own = members[self.rank]
         turn = store.add(f"{own}/turns", 1)
         store.set(f"{own}/{turn}", message)  # type: ignore[arg-type]

@@ -51,7 +51,7 @@ def ring_call(
     _clear_unseen_keys(tensors, options, queries, keys, chunks_of(rank, ranks))
     is_shifted = options.bottom_right and keys.length is not queries.length
     shift = keys.length - queries.length if is_shifted else 0
-    integers = (queries.longest_chunk, keys.longest_chunk) if is_packed else (0, 0)
+    integers: tuple[int, ...] = (queries.longest_chunk, keys.longest_chunk) if is_packed else (0, 0)
 
     # Without positions, a block can only be whole, hidden, or causal along its own diagonal.
     knows_band = has_equal_chunks and isinstance(shift, int)

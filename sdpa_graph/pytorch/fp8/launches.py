@@ -85,7 +85,8 @@ def record(step: Tensors, recipe: Recipe, state: State, backend: str) -> None:
     """Advances the state. `step` has "forward", and the MEASUREMENTS if there are any."""
     new_history = torch.empty_like(state.amax_history)
     _ADVANCE_HISTORY(recipe, step | state._asdict() | {"new_history": new_history}, (), backend)
-    state.amax_history.copy_(new_history)
+    # Unseen by autograd, as a checkpoint that Dynamo has traced saves the buffers as its inputs.
+    state.amax_history.data.copy_(new_history)
     calibration.refresh(state.scale)
 
 

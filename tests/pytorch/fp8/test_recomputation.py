@@ -95,6 +95,8 @@ WRAPPERS = {
 }
 COMPILED = {
     "hooked in compiled": lambda layer: compiled(hooked(layer)),
+    "hooked in traced": lambda layer: compiled(hooked(layer), "eager"),
+    "reentrant in traced": lambda layer: compiled(reentrant(layer), "eager"),
     "compiled in hooked": lambda layer: hooked(compiled(layer)),
     "compiled in reentrant": lambda layer: reentrant(compiled(layer)),
     "with no memory": with_no_memory,
