@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count, takewhile
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,9 @@ from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
 from sdpa_graph.pytorch.distributed.ring_call import ring_call
 from sdpa_graph.pytorch.distributed.tour import Tour
 from sdpa_graph.pytorch.shapes import Form
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 _NAMES = tuple(inspect.signature(prepare).parameters)
 _SHARDS = ("query", "key", "value")
@@ -94,7 +97,7 @@ class ContextParallel:
         max_seqlen_kv: int | Tensor | None = None,
         page_table: Tensor | None = None,
         score_mod: Mod | None = None,
-        mask_mod: Mod | None = None,
+        mask_mod: "Mod | BlockMask | None" = None,
         deterministic: bool = False,
         return_lse: bool = False,
         backend: str = "auto",

@@ -17,6 +17,8 @@ from sdpa_graph.pytorch.fp8.recomputation import forward_scale
 from sdpa_graph.pytorch.nested import attend_nested
 
 if TYPE_CHECKING:  # importing them takes seconds
+    from torch.nn.attention.flex_attention import BlockMask
+
     from sdpa_graph.pytorch.distributed import ContextParallel
     from sdpa_graph.pytorch.distributed.agreement import Agreement
 
@@ -94,12 +96,12 @@ class Fp8Attention(nn.Module):
         max_seqlen_kv: int | torch.Tensor | None = None,
         page_table: torch.Tensor | None = None,
         score_mod: Mod | None = None,
-        mask_mod: Mod | None = None,
+        mask_mod: "Mod | BlockMask | None" = None,
         deterministic: bool = False,
         return_lse: bool = False,
     ) -> Any:
         """The arguments and the results are those of `attention`."""
-        arguments = (
+        arguments: tuple[Any, ...] = (
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
             alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
