@@ -103,10 +103,6 @@ profiler_event: Callable[[str, list[Any]], AbstractContextManager[object]] = _op
 
 OP_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
-assert_async: Callable[[torch.Tensor, str], None] = _required(
-    "torch:_assert_async", "checking the lengths of packed sequences"
-)
-
 _DELAYED, _HOOKS = "delayed FP8 scaling", "torch._C:_autograd._{}_saved_tensors_default_hooks"
 current_node: Callable[[], object] = _required("torch._C:_current_autograd_node", _DELAYED)
 _top_hooks, _pop_hooks, _push_hooks = (
