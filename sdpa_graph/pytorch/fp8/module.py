@@ -105,6 +105,7 @@ class Fp8Attention(nn.Module):
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
             alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
+            self._backend,
         )  # fmt: skip
         has_score_mod = score_mod is not None
         if self._ranks is not None:
@@ -121,9 +122,9 @@ class Fp8Attention(nn.Module):
                 "every call: use attention"
             )
         if isinstance(query, torch.Tensor) and query.layout is torch.jagged:
-            named = dict(zip(_NAMES, arguments, strict=False))
+            named = dict(zip(_NAMES, arguments[:-1], strict=False))
             return attend_nested(self.forward, {**named, "return_lse": return_lse})
-        call, form = prepare(*arguments, self._backend)
+        call, form = prepare(*arguments)
         self._check(call)
         results = form.restore(*self._attend(call, has_score_mod, None))
         return results if return_lse else results[0]
@@ -154,7 +155,7 @@ class Fp8Attention(nn.Module):
         return_lse: bool,
     ) -> Results:
         call, form, tour = parallel._prepare(
-            (*arguments, self._backend), return_lse, "Fp8Attention", self._check_among_ranks
+            arguments, return_lse, "Fp8Attention", self._check_among_ranks
         )
         return form.restore(*self._attend(call, has_score_mod, tour))
 
