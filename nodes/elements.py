@@ -169,7 +169,7 @@ class Fold(Value):
 class Scan(Value):
     """The sum of `term`, or the largest of it and 0, where `condition` holds along any axis.
 
-    It holds nowhere before `origin`, which is known without reading memory.
+    It holds at most for `count` indices from `origin`, and neither of those reads memory.
     """
 
     kind: ReduceKind
@@ -177,13 +177,14 @@ class Scan(Value):
     condition: Value
     over: Axis
     origin: Value
+    count: Value
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return self.term, self.condition, self.origin
+        return self.term, self.condition, self.origin, self.count
 
     def with_operands(self, operands: Sequence[Value]) -> Value:
-        return Scan(self.kind, operands[0], operands[1], self.over, operands[2])
+        return Scan(self.kind, operands[0], operands[1], self.over, *operands[2:])
 
     @cached_property
     def axes(self) -> frozenset[Value]:

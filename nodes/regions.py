@@ -180,13 +180,14 @@ class Contraction:
 
 @dataclass(frozen=True, eq=False)
 class Screening:
-    """Checks each sequence `b`, and reports the `word` of a fault if that is not 0.
+    """Checks each sequence `b`, and reports `word` if the `code` of a fault is not 0.
 
     It stores its `verdict`, and a `table` of lengths and starts, for other work.
     `messages` are by ticket.
     """
 
     b: Axis
+    code: Value
     word: Value
     verdict: tuple[Store, ...]
     table: tuple[Store, ...]

@@ -53,24 +53,27 @@ class Screen:
     def draft(self, indexer: Indexer) -> Draft:
         rules, b = self.check.rules, runtime_axis("b", self.check.shape[BATCH])
         tickets = [reports.ticket(rule.message) for rule in rules]
-        word, at = _word(self.check, tickets, b, indexer), (b, ZERO, ZERO, ZERO)
+        code, word = _code_and_word(self.check, tickets, b, indexer)
+        at = b, ZERO, ZERO, ZERO
         written = Contribution(at, Update.SET)
         results = {x: Result(indexer.read(x, at), None, "table", written) for x in self.tabled}
-        results[self.check] = Result(where(equal(word, 0), 1.0, math.nan), None, "verdict", written)
+        results[self.check] = Result(where(equal(code, 0), 1.0, math.nan), None, "verdict", written)
 
         def finish(stores: Epilogues) -> Screening:
             messages = {ticket: rule.message for ticket, rule in zip(tickets, rules, strict=True)}
             spoils_all = any(rule.scope is Scope.ALL for rule in rules)
             verdict, table = stores.get("verdict", ()), stores.get("table", ())
-            return Screening(b, word, verdict, table, messages, spoils_all)
+            return Screening(b, code, word, verdict, table, messages, spoils_all)
 
         return Draft(results, finish)
 
 
-def _word(check: Check, tickets: Sequence[int], b: Axis, indexer: Indexer) -> Value:
+def _code_and_word(
+    check: Check, tickets: Sequence[int], b: Axis, indexer: Indexer
+) -> tuple[Value, Value]:
     """What sequence `b` reports.
 
-    It is picked among 32-bit codes of a rule and a sequence, since a GPU reduces those at once.
+    A code has a rule and a sequence in 32 bits, which a GPU reduces at once. The largest wins.
     """
     bits = _CODE_BITS - len(tickets).bit_length()
     most = min(2**bits - 1, reports.MAX_SEQUENCE)
@@ -87,7 +90,7 @@ def _word(check: Check, tickets: Sequence[int], b: Axis, indexer: Indexer) -> Va
         word = where(
             equal(found // 2**bits, len(tickets) - rank), Parameter("ticket", ticket, INT64), word
         )
-    return word + found % 2**bits
+    return found, word + found % 2**bits
 
 
 def _unless_over(number: Value, most: int) -> Value:
@@ -103,14 +106,14 @@ def _code(
     if scope is Scope.OWN:
         entry = runtime_axis("n", operand.shape[ROWS])
         is_broken = indexer.read(operand, (b, ZERO, entry, ZERO))
-        return Scan(ReduceKind.MAX, code(b), is_broken, entry, ZERO)
+        return Scan(ReduceKind.MAX, code(b), is_broken, entry, ZERO, entry.extent)
     other = runtime_axis("n", b.size)
     if scope is Scope.ALL:
         is_broken = indexer.read(operand, (other, ZERO, ZERO, ZERO))
-        return Scan(ReduceKind.MAX, code(other), is_broken, other, ZERO)
+        return Scan(ReduceKind.MAX, code(other), is_broken, other, ZERO, other.extent)
     share, total = operand.operands
     term = cast(indexer.read(share, (other, ZERO, ZERO, ZERO)), INT64)
-    return where(Scan(ReduceKind.SUM, term, TRUE, other, ZERO) > total, code(None), 0)
+    return where(Scan(ReduceKind.SUM, term, TRUE, other, ZERO, other.extent) > total, code(None), 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,11 @@ from sdpa_graph.nodes.regions import ForwardRegion, Screening, Work
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import greatest
 from sdpa_graph.nodes.values import (
+    FALSE,
     ONE,
     ZERO,
     Parameter,
     Value,
-    cast,
     constant,
     equal,
     rewrite,
@@ -34,17 +34,17 @@ _SEQUENCES_A_PROGRAM = 1024
 _NOTHING = constant(0, INT64)
 
 
-def _report(word: Value) -> Store:
-    return store(MAILBOX, (ZERO,), word, mask=~equal(word, 0))
+def _report(work: Screening) -> Store:
+    return store(MAILBOX, (ZERO,), work.word, mask=~equal(work.code, 0))
 
 
 def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     """It also zeroes the buffers `cleared`, which saves their launch."""
     b, zeros = work.b, zeroing(cleared)
     # Where all sequences share a verdict, a program that finds it serves many.
-    block = 1 if b in work.word.axes else _SEQUENCES_A_PROGRAM
+    block = 1 if b in work.code.axes else _SEQUENCES_A_PROGRAM
     hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
-    scans = Scans([*work.verdict, _report(work.word)])
+    scans = Scans([*work.verdict, _report(work)])
     settings = scans.add_hooks(hooks, _WARPS) | {"block_b": block, "block_i": CLEARED}
     hooks.add("finish", "b found", stores=scans.stores)
     hooks.add("table", "b", stores=work.table)
@@ -63,7 +63,7 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
     The Hopper kernel has no registers to spare, and mostly has a launch to share with the check.
     """
     assert isinstance(region, ForwardRegion)
-    scans, is_decoding = scans_in([work.word]), region.domain.i.size <= FEW_QUERIES
+    scans, is_decoding = scans_in([work.code]), region.domain.i.size <= FEW_QUERIES
     on_portable, on_hopper = (
         is_decoding or not work.table,
         is_decoding and not (scans or work.table),
@@ -82,8 +82,8 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
     def inlined(value: Value) -> Value:
         return rewrite(value, computed)
 
-    word = substitute(simplify(work.word, sums), {} if work.b.size > 1 else {work.b: ZERO})
-    stores = [x for x in map(inlined, region.drain.stores) if isinstance(x, Store)]
+    report = substitute(simplify(_report(work), sums), {} if work.b.size > 1 else {work.b: ZERO})
+    stores = [x for x in map(inlined, (*region.drain.stores, report)) if isinstance(x, Store)]
     drain, softmax = region.drain, region.softmax
     return ForwardRegion(
         region.domain,
@@ -95,7 +95,7 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
             drain,
             weight=inlined(drain.weight),
             operand=inlined(drain.operand),
-            stores=(*stores, _report(word)),
+            stores=tuple(stores),
         ),
     )
 
@@ -113,9 +113,10 @@ def scanned_in_parts(
         count = Parameter("share", -(-scan.over.size // part.size), INT32)
         first = part * count
         is_own = (scan.over >= first) & (scan.over < first + count)
-        shares[scan] = Scan(scan.kind, scan.term, scan.condition & is_own, scan.over, first)
-    word = substitute(report.value, shares)
-    spoilt = _NOTHING if total is None else cast(~equal(total, total), INT64)
-    rest = (substitute(x, {report.value: spoilt}) for x in stores if x is not report)
-    verdict = where(equal(word, 0), 1.0, nan)
-    return [_report(word)], verdict, tuple(x for x in rest if isinstance(x, Store))
+        shares[scan] = Scan(scan.kind, scan.term, scan.condition & is_own, scan.over, first, count)
+    own = substitute(report, shares)
+    assert isinstance(own, Store)
+    is_spoilt = FALSE if total is None else ~equal(total, total)
+    (is_sound,) = report.mask.operands
+    rest = (substitute(x, {is_sound: ~is_spoilt}) for x in stores if x is not report)
+    return [own], where(own.mask, nan, 1.0), tuple(x for x in rest if isinstance(x, Store))

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from functools import reduce
 
-from sdpa_graph.nodes.elements import Scan, Slot, runtime_axis
+from sdpa_graph.nodes.elements import Scan, Slot, Store, runtime_axis
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.plan import Setting
+from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.values import ZERO, Value, maximum, minimum, walk, where
 from sdpa_graph.passes.schedule.bounds import loop_bounds
 from sdpa_graph.passes.schedule.hooks import Hooks
@@ -41,11 +42,18 @@ class Scans:
         self._sums = [scan for scan in self._scans if scan.kind is ReduceKind.SUM]
         places = dict.fromkeys(self._scans, 0) | {x: n for n, x in enumerate(self._sums, 1)}
         slots: dict[Value, Value] = {x: Slot(f"found[{n}]", x.dtype, ()) for x, n in places.items()}
-        self.stores = [simplify(write, slots) for write in stores] if slots else stores
+        stores = [simplify(write, slots) for write in stores] if slots else stores
+        self._reports = [x for x in stores if isinstance(x, Store) and x.buffer is MAILBOX]
+        self.stores = [write for write in stores if write not in self._reports]
 
     def add_hooks(self, hooks: Hooks, warps: int) -> dict[str, Setting]:
+        """A report has a hook of its own, so that a sound call never fetches its instructions."""
+        for report in self._reports:
+            hooks.add("has_fault", "b h found", report.mask)
+            hooks.add("report", "b h found", stores=[report])
+        settings: dict[str, Setting] = {"reports": bool(self._reports), "scans": 0}
         if not self._scans:
-            return {"scans": 0}
+            return settings
         work = max(sum(x.over in y.axes for y in walk([x.condition])) for x in self._scans)
         width = _THREADS * warps * (_ENTRIES_A_THREAD if work <= _LIGHT_VALUES else 1)
         axes = dict.fromkeys((scan.over for scan in self._scans), width)
@@ -57,7 +65,8 @@ class Scans:
         maxima = [term for scan, term in terms.items() if scan not in self._sums]
         starts, stops = zip(*map(_span, self._scans), strict=True)
         hooks.add("scan_origin", "b h", reduce(minimum, (x.origin for x in self._scans)))
+        hooks.add("scan_count", "", reduce(maximum, (x.count for x in self._scans)))
         hooks.add("scan_span", "b h", (reduce(minimum, starts), reduce(maximum, stops)))
         largest = reduce(maximum, maxima) if maxima else ZERO
         hooks.add("scan_terms", "b h n", (largest, *(terms[scan] for scan in self._sums)))
-        return {"scans": 1 + len(self._sums), "scan_width": width}
+        return settings | {"scans": 1 + len(self._sums), "scan_width": width}

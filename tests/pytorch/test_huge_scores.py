@@ -103,12 +103,14 @@ def test_huge_logits_may_tie(backend, device):
 
 
 @on(REFERENCE, INTERPRETER, GPU)
-@pytest.mark.parametrize("size", [1e3, 1e5])
-def test_backward_finds_the_very_scores_of_forward(backend, device, size):
+@pytest.mark.parametrize(("size", "features"), [(1e3, 128), (1e5, 128), (1e5, 320)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_backward_finds_the_very_scores_of_forward(backend, device, size, features, dtype):
     """Each row has one key of weight 1, which a score that is off by one bit would miss."""
     torch.manual_seed(0)
-    q, k = randn(2, 1, 1, 150, 128, device=device, requires_grad=False) * size
-    assert_like_eager({"query": q, "key": k, "value": randn(*q.shape, device=device)}, backend)
+    q, k = randn(2, 1, 1, 150, features, dtype=dtype, device=device, requires_grad=False) * size
+    v = randn(*q.shape, dtype=dtype, device=device)
+    assert_like_eager({"query": q, "key": k, "value": v}, backend)
 
 
 @on(REFERENCE, GPU)

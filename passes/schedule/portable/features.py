@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import Domain, Drain, Product
@@ -10,6 +11,9 @@ from sdpa_graph.nodes.values import TRUE, Value
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
+
+# An fp32 product rounds by its slices, and backward must find the very scores that forward did.
+_FP32_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,18 @@ class Features:
         """How many programs share the features of the drains."""
         return max((tile_count(each.feature, self.max_width) for each in self.drains), default=1)
 
+    def _step(self, product: Product) -> int:
+        limit = _FP32_STEP if product.rows.dtype is FLOAT else self.max_width
+        return min(feature_block(product.feature), limit)
+
     @property
     def blocks(self) -> dict[Axis, int]:
         """How far along each axis the slices reach."""
-        matmuls: list[Product | Drain] = [*self.products, *self.drains]
-        return {
-            d: self.width(d) * max(self.slices, tile_count(d, self.max_width))
-            for d in (matmul.feature for matmul in matmuls)
-        }
+        reach = {each.feature: self.width(each.feature) * self.slices for each in self.drains}
+        for product in self.products:
+            d, step = product.feature, self._step(product)
+            reach[d] = max(reach.get(d, 0), step * tile_count(d, step))
+        return reach
 
     def add_hooks(self, hooks: Hooks, domain: Domain, streamed: Axis) -> dict[str, Setting]:
         """Those that load the products' operands. An absent product has no steps."""
@@ -44,8 +52,8 @@ class Features:
             name, d = product.result.name, product.feature
             add_operand(hooks, f"{name}_rows", product.rows, (domain.i, d), streamed)
             add_operand(hooks, f"{name}_columns", product.columns, (domain.j, d), streamed)
-            settings[f"{name}_width"] = self.width(d)
-            settings[f"{name}_steps"] = tile_count(d, self.max_width)
+            settings[f"{name}_width"] = self._step(product)
+            settings[f"{name}_steps"] = tile_count(d, self._step(product))
         return settings
 
 

@@ -220,7 +220,9 @@ class _Fit:
     def deep_enough(self, table: Iterable[Tiling]) -> list[Tiling]:
         """An FP8 matmul sums over 32 or more."""
         side = 32 if 1 in self._operand_sizes else _MIN_ROWS
-        return [replace(t, block_i=max(t.block_i, side), block_j=max(t.block_j, side)) for t in table]
+        return [
+            replace(t, block_i=max(t.block_i, side), block_j=max(t.block_j, side)) for t in table
+        ]
 
     def exact(
         self, table: Iterable[Tiling], operand_bytes: Callable[[Tiling], int]

@@ -23,6 +23,7 @@ _NARROW_TYPES = {
     "fp8e5": torch.float8_e5m2,
 }
 _shipped_cast = InterpreterBuilder.cast_impl
+_TERMS_A_STEP = 32
 _shipped_binary = InterpreterBuilder.binary_op
 
 
@@ -46,9 +47,14 @@ def _cast(builder: Any, handle: Any, to: Any, *_: object) -> Any:
 
 
 def _dot(_builder: Any, left: Any, right: Any, acc: Any, *_: object) -> Any:
-    """In fp32, numpy's sums depend on the tile's shape. Backward must get forward's very scores."""
-    exact = _widened(left).data.astype(np.float64) @ _widened(right).data + acc.data
-    return TensorHandle(exact.astype(acc.data.dtype), acc.dtype.scalar)
+    """As on a GPU, no sum depends on a tile's shape, and only fp32's on how a head is sliced."""
+    rows, columns = (_widened(x).data.astype(np.float64) for x in (left, right))
+    total = acc.data
+    step = rows.shape[-1] if left.data.dtype == np.float32 else _TERMS_A_STEP
+    for start in range(0, rows.shape[-1], step):
+        terms = slice(start, start + step)
+        total = (total + rows[..., terms] @ columns[..., terms, :]).astype(total.dtype)
+    return TensorHandle(total, acc.dtype.scalar)
 
 
 def _binary(builder: Any, left: Any, right: Any, op: Any) -> Any:

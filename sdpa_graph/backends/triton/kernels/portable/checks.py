@@ -17,23 +17,35 @@ def begin_scan(args: tl.tuple, b: tl.tensor, h: tl.tensor, K: tl.constexpr) -> t
 
 
 @triton.jit
-def end_scan(
+def _other_steps(
     args: tl.tuple, b: tl.tensor, h: tl.tensor, partial: tl.tuple, K: tl.constexpr
 ) -> tl.tuple:
-    """The largest of the first terms, and the sum of each of the others."""
+    start, stop = K.scan_span(args, b, h)
+    start = tl.maximum(start, K.scan_origin(args, b, h) + K.scan_width)
+    for first in tl.range(start, stop, K.scan_width, num_stages=1):
+        terms = K.scan_terms(args, b, h, row(first, K.scan_width))
+        grown = (tl.maximum(partial[0], terms[0]),)
+        for n in tl.static_range(1, K.scans):
+            grown = grown + (partial[n] + terms[n],)  # type: ignore[assignment]
+        partial = grown
+    return partial
+
+
+@triton.jit
+def conclude(
+    args: tl.tuple, b: tl.tensor, h: tl.tensor, partial: tl.tuple, K: tl.constexpr
+) -> tl.tuple:
+    """Reports any fault. Gives the largest of the first terms, and the sum of each other."""
     found = partial
     if K.scans:
-        start, stop = K.scan_span(args, b, h)
-        start = tl.maximum(start, K.scan_origin(args, b, h) + K.scan_width)
-        for first in tl.range(start, stop, K.scan_width, num_stages=1):
-            terms = K.scan_terms(args, b, h, row(first, K.scan_width))
-            grown = (tl.maximum(partial[0], terms[0]),)
-            for n in tl.static_range(1, K.scans):
-                grown = grown + (partial[n] + terms[n],)  # type: ignore[assignment]
-            partial = grown
+        if K.scan_count(args) > K.scan_width:
+            partial = _other_steps(args, b, h, partial, K)
         found = (tl.max(partial[0]),)
         for n in tl.static_range(1, K.scans):
             found = found + (tl.sum(partial[n]),)
+    if K.reports:
+        if K.has_fault(args, b, h, found):
+            K.report(args, b, h, found)
     return found
 
 
@@ -51,7 +63,7 @@ def check_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     program = tl.program_id(0)
     K.clear(args, column(program * K.block_i, K.block_i))
     if program < sizes.checking:
-        found = end_scan(args, program, 0, begin_scan(args, program, 0, K), K)
+        found = conclude(args, program, 0, begin_scan(args, program, 0, K), K)
         K.finish(args, _sequences(program, K), found)
     elif program < 2 * sizes.checking:
         K.table(args, _sequences(program - sizes.checking, K))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import softmax
 from sdpa_graph.backends.triton.kernels.portable import pairs
-from sdpa_graph.backends.triton.kernels.portable.checks import begin_scan, end_scan
+from sdpa_graph.backends.triton.kernels.portable.checks import begin_scan, conclude
 from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
 
@@ -82,4 +82,4 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
         acc = tl.interleave(acc[0], acc[1])
     peak, total, unit = softmax.finish(rows, factor, K)
     peak, total, heaviest, unit = peak[:, None], total[:, None], heaviest[:, None], unit[:, None]
-    K.finish(args, b, h, i, d, acc, peak, total, heaviest, unit, end_scan(args, b, h, scanned, K))
+    K.finish(args, b, h, i, d, acc, peak, total, heaviest, unit, conclude(args, b, h, scanned, K))
