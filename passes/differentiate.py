@@ -11,6 +11,7 @@ from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,
     Gather,
+    Index,
     Matmul,
     Reduce,
     Repeat,
@@ -42,6 +43,9 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
+
+# A gather's gradient, and its indices.
+_Lookup = tuple[Value, tuple[Value, ...]]
 
 
 def _larger_share(g: Value, x: Value, y: Value) -> Value:
@@ -99,12 +103,23 @@ def differentiate(
             varying.add(value)
 
     terms: dict[Value, list[Value]] = defaultdict(list, {result: [gradient]})
+    # By table. The gradients of its gathers are scattered together.
+    lookups: dict[Value, list[_Lookup]] = defaultdict(list)
+
+    def all_terms(value: Value) -> list[Value]:
+        terms[value] += _scattered_together(lookups.pop(value, []), value.shape, repeatable)
+        return terms[value]
+
     for value in reversed(order):
-        if terms[value] and value is not barrier and not varying.isdisjoint(value.operands):
-            parts = _operand_gradients(value, _total(terms[value]), repeatable)
-            for operand, part in zip(value.operands, parts, strict=False):
-                if part is not None and operand in varying:
-                    terms[operand].append(sum_to(part, operand.shape))
+        if not all_terms(value) or value is barrier or varying.isdisjoint(value.operands):
+            continue
+        if isinstance(value, Gather):
+            lookups[value.x].append((_total(terms[value]), tuple(map(_unbroadcast, value.indices))))
+            continue
+        parts = _operand_gradients(value, _total(terms[value]))
+        for operand, part in zip(value.operands, parts, strict=False):
+            if part is not None and operand in varying:
+                terms[operand].append(sum_to(part, operand.shape))
     return [
         broadcast_to(_total(terms[source] or [constant(0.0)]), source.shape) for source in sources
     ]
@@ -138,7 +153,7 @@ def _total(terms: Sequence[Value]) -> Value:
     return where(reduce(Value.__or__, conditions), reduce(Value.__add__, terms), 0.0)
 
 
-def _operand_gradients(value: Value, g: Value, repeatable: bool) -> Iterator[Value | None]:
+def _operand_gradients(value: Value, g: Value) -> Iterator[Value | None]:
     match value:
         case Pointwise(op=op):
             # The gate stays outermost, so a branch that is not taken may hold NaN or infinity.
@@ -164,8 +179,6 @@ def _operand_gradients(value: Value, g: Value, repeatable: bool) -> Iterator[Val
             yield Scatter(
                 g, tuple(index * span.step + span.start for index, span in spans), x.shape
             )
-        case Gather(x=x, indices=indices):
-            yield _scattered(g, tuple(map(_unbroadcast, indices)), x.shape, repeatable)
         case _:
             raise TypeError(f"{type(value).__name__} has no derivative")
 
@@ -204,8 +217,45 @@ def _unbroadcast(index: Value) -> Value:
     return narrow[index]
 
 
+def _varying_shape(g: Value, indices: Sequence[Value]) -> Shape:
+    return broadcast_shapes((1,) * len(g.shape), *(index.shape for index in indices))
+
+
+def _scattered_together(lookups: Sequence[_Lookup], table: Shape, repeatable: bool) -> list[Value]:
+    """The elements of a vector differ only in an index, and their sums share one scatter."""
+    alike: list[list[_Lookup]] = []
+    for lookup in lookups:
+        shapes = lookup[0].shape, _varying_shape(*lookup)
+        group = next((x for x in alike if (x[0][0].shape, _varying_shape(*x[0])) == shapes), None)
+        if group is None:
+            alike.append(group := [])
+        group.append(lookup)
+
+    scatters = []
+    for group in alike:
+        shape, varying = group[0][0].shape, _varying_shape(*group[0])
+        axis = next((n for n in (-1, -2)[: len(shape)] if varying[n] != shape[n]), None)
+        if axis is not None and len(group) > 1:
+            lane = Index(len(shape) + 1, 0, len(group))
+            sums = _stacked([reduce_axis(ReduceKind.SUM, g, axis) for g, _ in group], lane)
+            columns = zip(*(indices for _, indices in group), strict=True)
+            indices = tuple(_stacked(column, lane) for column in columns)
+            group = [(broadcast_to(sums, broadcast_shapes(sums.shape, lane.shape)), indices)]
+        scatters += [_scattered(g, indices, table, repeatable) for g, indices in group]
+    return scatters
+
+
+def _stacked(values: Sequence[Value], lane: Value, first: int = 0) -> Value:
+    """The nth value in the nth lane."""
+    if len(set(values)) == 1:
+        return values[0]
+    half = len(values) // 2
+    low, high = _stacked(values[:half], lane, first), _stacked(values[half:], lane, first + half)
+    return where(lane < first + half, low, high)
+
+
 def _scattered(g: Value, indices: tuple[Value, ...], shape: Shape, repeatable: bool) -> Value:
-    varying = broadcast_shapes((1,) * len(g.shape), *(index.shape for index in indices))
+    varying = _varying_shape(g, indices)
     # A sum over batches or heads alone would be as large as a matrix of scores.
     if varying[-2:] != g.shape[-2:]:
         g = sum_to(g, varying)

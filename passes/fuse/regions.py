@@ -14,7 +14,7 @@ from sdpa_graph.passes.fuse.claims import Claims
 from sdpa_graph.passes.fuse.cluster import Cluster, UnfusableError
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
-from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep
+from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep, joined
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, cone, find_tiles, flipped
 from sdpa_graph.passes.fuse.two_passes import in_passes
 
@@ -55,7 +55,7 @@ class RegionFinder:
             if isinstance(region, Backward):
                 self._take(self._completed(region), position)
         self.products = {product for outlet in self._taken_outlets() for product in outlet.sources}
-        self.sweeps = list(self._sweeps())
+        self.sweeps = list(joined(list(self._sweeps()), flow))
 
     def recomputed(self, tile: Value, *members: Value) -> Recomputed | None:
         """A second pass over `tile`, if it comes from a region's product, or else from two."""

@@ -6,16 +6,17 @@ from sdpa_graph.nodes.regions import BackwardRegion, ForwardRegion, Sweep
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 
 # Past this many instructions a score, large tiles spill, and take minutes to compile.
-_MAX_INSTRUCTIONS = 400
+_MAX_INSTRUCTIONS = 300
 # Roughly, for the ops that take more than one. A sine has branches too.
 _INSTRUCTIONS = {
     **dict.fromkeys((Op.SIN, Op.COS), 100),
     **dict.fromkeys((Op.POW, Op.LOG, Op.LOG2, Op.ERF), 25),
     **dict.fromkeys((Op.MOD, Op.FLOORDIV, Op.FLOORMOD, Op.TANH, Op.SIGMOID), 5),
 }
-_LOAD_INSTRUCTIONS = 4
+# With its address and its mask, a load takes as long to compile as this many.
+_LOAD_INSTRUCTIONS = 40
 # What varies along one axis alone serves about this many of a thread's scores.
-_SHARING = 4
+_SHARING = 2
 
 
 def is_long(work: ForwardRegion | BackwardRegion | Sweep) -> bool:

@@ -79,7 +79,10 @@ def _through_heads(domain: Domain, tiling: Tiling, batches: int, heads: int) -> 
 
 def _needed(work: Sweep) -> Value:
     """Where this is false, a term changes nothing."""
-    term = simplify(work.scatters[0].value if work.scatters else work.term)
+    if work.scatters:
+        parts = (write.value for write in work.scatters)
+        return all_of(support([simplify(x.term if isinstance(x, Fold) else x) for x in parts]))
+    term = simplify(work.term)
     if work.kind is ReduceKind.SUM:
         return all_of(support([term]))
     if work.kind is not ReduceKind.MAX:
@@ -106,10 +109,11 @@ def _summed_first(work: Sweep) -> Sweep:
 
 
 def _routed(work: Sweep, target: Target) -> tuple[Sweep, Tiling, _Route]:
-    """A scatter takes a route on which its addresses stay the same, if there is one."""
+    """A lone scatter takes a route on which its addresses stay the same, if there is one."""
     domain = work.domain
     b, h, i, j = domain.b, domain.h, domain.i, domain.j
-    if work.scatters:
+    writes = {(write.value, write.indices) for write in work.scatters}
+    if len(writes) == 1 and not isinstance(work.scatters[0].value, Fold):
         addressing = _addressing(work)
         parts = set(walk(addressing))
         is_diagonal = all(x in constant_on_diagonals(x, i, j) for x in addressing)

@@ -19,6 +19,7 @@ import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels{family} import lib, philox
 """
+_MAX_NESTED_LOADS = 16
 _TYPES = {
     "fp32": "tl.float32",
     "fp16": "tl.float16",
@@ -85,13 +86,24 @@ class _Body:
         self._lines: list[str] = []
         self._names: dict[Value | Buffer, str] = {}
 
-    def lines(self, stores: Iterable[Store], results: Results) -> list[str]:
+    def lines(self, stores: tuple[Store, ...], results: Results) -> list[str]:
+        self._name_deep_loads([*stores, *flatten(results)])
         for write in stores:
             self._store(write)
         if any(True for _ in flatten(results)):
             returned = self._results(results)
             self._lines.append(f"return {returned}")
         return self._lines or ["pass"]
+
+    def _name_deep_loads(self, roots: Iterable[Value]) -> None:
+        """Naming a load names those in its address, and a long chain would exhaust the stack."""
+        depths: dict[Value, int] = {}
+        for value in walk(roots):
+            depths[value] = max(map(depths.__getitem__, value.operands), default=0)
+            depths[value] += isinstance(value, Load)
+            if depths[value] > _MAX_NESTED_LOADS:
+                self._name(value)
+                depths[value] = 0
 
     def _results(self, results: Results) -> str:
         if isinstance(results, Value):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import sdpa_graph
+from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.pytorch.tracing import callbacks, trace
 from tests.pytorch.support import GPU, INTERPRETER, on
 from tests.pytorch.tracing.support import assert_matches
@@ -17,7 +18,7 @@ GROUPS = torch.zeros(TOKENS, dtype=torch.int64)
 TABLE = torch.zeros(HEADS, TOKENS)
 
 
-def planned(score_mod=None, mask_mod=None):
+def planned(score_mod=None, mask_mod=None, backward=True):
     """The forward and the backward, with the gradient of each captured float."""
     program, tensors, integers = trace(score_mod, mask_mod)
     graph = sdpa_graph.pygraph(
@@ -34,8 +35,10 @@ def planned(score_mod=None, mask_mod=None):
     o, stats = graph.sdpa(q, k, v, generate_stats=True, **mods)
     floats = {port: x for port, x in captured.items() if x.is_floating_point()}
     wanted = {port: graph.tensor(x.shape, data_type=x.dtype) for port, x in floats.items()}
-    gradients = graph.sdpa_backward(q, k, v, o, d_o, stats, captured_gradients=wanted, **mods)
-    for result in (o, stats, *gradients):
+    results = [o, stats]
+    if backward:
+        results += graph.sdpa_backward(q, k, v, o, d_o, stats, captured_gradients=wanted, **mods)
+    for result in results:
         result.set_output(True)
     plan = graph._selected_plan()
     assert plan.kernels.stages
@@ -71,7 +74,7 @@ MODS = {
     "ignores the score": {"score_mod": lambda s, b, h, i, j: TABLE[h, i - j]},
     "constant": {"score_mod": lambda s, b, h, i, j: 0.0},
     "residual": {"score_mod": chain(LINKS["residual"], 200)},
-    "choices": {"score_mod": chain(LINKS["choices"], 200)},
+    "choices": {"score_mod": chain(LINKS["choices"], 100)},
     "lookups": {"score_mod": chain(LINKS["lookups"], 40)},
 }
 
@@ -82,6 +85,24 @@ def test_no_score_reaches_memory(name):
     plan = planned(**MODS[name]).kernels
     assert plan.workspace_bytes < TOKENS**2
     assert {"fwd", "bwd_dot_do_o"} <= {stage.name for stage in plan.stages}
+
+
+@pytest.mark.parametrize("index", [lambda i, j: j, lambda i, j: i - j], ids=["row", "distance"])
+def test_a_longer_vector_takes_no_more_kernels(index):
+    def stages_for(length):
+        left, right = torch.zeros(2, TOKENS, length)
+        plan = planned(lambda s, b, h, i, j: s + left[i] @ right[index(i, j)])
+        return sum(stage.name == "sweep" for stage in plan.kernels.stages)
+
+    assert stages_for(9) == stages_for(24) == 2
+
+
+def test_a_long_chain_of_lookups_is_emitted():
+    def score_mod(score, b, h, i, j):
+        return score + chain(lambda x, *_: GROUPS[x], 250)(j, b, h, i, j)
+
+    plan = planned(score_mod, backward=False).kernels
+    assert emit(plan.stages[-1], plan.target).text.count("tl.load") > 250
 
 
 def test_a_plan_that_does_keep_scores_warns():

@@ -97,6 +97,23 @@ def test_in_kernels(name, backend, device):
     assert_bias_matches(BIASES[name], backend, device)
 
 
+@on(INTERPRETER, GPU)
+def test_gradients_that_share_a_pass_over_several_tiles(backend, device):
+    generator = torch.Generator().manual_seed(0)
+    shapes = dict.fromkeys("qkv", (1, 2, 70, 16)) | {"own": (2, 70, 9), "by_distance": (70, 9)}
+    made = {name: torch.randn(x, generator=generator).to(device) for name, x in shapes.items()}
+
+    def run(attend, t):
+        def score_mod(s, b, h, i, j):
+            return s + (t.own[h, i] * (t.by_distance[i - j] + t.own[h, j])).sum(-1) / 4
+
+        return attend(t.q, t.k, t.v, score_mod=score_mod, mask_mod=lambda b, h, i, j: i >= j)
+
+    attention = partial(sdpa_graph.attention, return_lse=True, backend=backend)
+    ours = results(partial(run, attention), made, torch.float32)
+    assert_same(ours, results(partial(run, plain), made, torch.float64))
+
+
 @pytest.mark.parametrize("names", ["@ bucketize", "ties any"])
 def test_under_compile(names):
     torch.compiler.reset()
