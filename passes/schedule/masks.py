@@ -22,8 +22,8 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.simplify.factors import has_slot
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify, simplify_last
+from sdpa_graph.passes.simplify.steps import has_slot
 
 Conditions = tuple[Value, ...]
 

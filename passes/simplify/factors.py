@@ -3,11 +3,19 @@
 from typing import NamedTuple
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Axis, Slot
+from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
-from sdpa_graph.nodes.values import ONE, Constant, Pointwise, Value, apply, is_constant, rewrite
+from sdpa_graph.nodes.values import (
+    ONE,
+    Constant,
+    Pointwise,
+    Value,
+    apply,
+    is_constant,
+)
 from sdpa_graph.passes.simplify.identities import simplify, simplify_last
+from sdpa_graph.passes.simplify.steps import has_slot, rewrite_roughly
 
 # A factor between these bounds can be multiplied in and divided out again with no harm.
 TAME_FACTOR = 2.0**-60, 2.0**60
@@ -74,13 +82,6 @@ class Factoring:
         return 1 << self._bits.setdefault(value, len(self._bits)) if value.axes else 0
 
 
-def has_slot(value: Value) -> Recursion[bool]:
-    for operand in value.operands:
-        if (yield (operand,)):
-            return True
-    return isinstance(value, Slot)
-
-
 def split_factor(value: Value, *inner: Axis) -> tuple[Value, Value]:
     """(core, factor), whose product is `value`, and where the factor varies along no inner axis."""
     core, factor = Factoring(*inner).split(value)
@@ -98,4 +99,4 @@ def fold_factors(root: Value, *inner: Axis) -> Value:
                 return core * factor
         return value
 
-    return simplify(rewrite(simplify(root), folded))
+    return simplify(rewrite_roughly(simplify(root), folded))

@@ -25,6 +25,7 @@ from sdpa_graph.nodes.values import (
 )
 from sdpa_graph.passes.simplify.float_sums import FloatSums
 from sdpa_graph.passes.simplify.limits import of_type
+from sdpa_graph.passes.simplify.steps import Sharpening, is_step
 
 # These ops tell 0.0 from -0.0 in the operand at this position.
 _POLES = {Op.DIV: 1, Op.RSQRT: 0, Op.POW: 0}
@@ -48,6 +49,10 @@ class _Rules:
         return FloatSums()
 
     @cached_property
+    def _sharpening(self) -> Sharpening:
+        return Sharpening()
+
+    @cached_property
     def _has_pole(self) -> bool:
         poles = (x for x in walk([self._root]) if isinstance(x, Pointwise) and x.op in _POLES)
         return any(x.args[_POLES[x.op]].operands for x in poles)
@@ -55,6 +60,8 @@ class _Rules:
     def simplified(self, value: Value) -> Value:
         if not isinstance(value, Pointwise):
             return value
+        if value.args[0].dtype is FLOAT and is_step(value):
+            value = self._sharpening.of(value)
         if value.op.rule is TypeRule.COMPARISON:
             return self._comparison(value)
         if value.op.rule is TypeRule.CONVERSION:

@@ -11,7 +11,7 @@ from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
 
 # A parameter counts as any number up to the first of these that holds it. A traced one leaves that
 # comparison on its tape, so a value beyond it is planned anew.
-MAGNITUDES = 2**20, 2**22, 2**30
+_MAGNITUDES = 2**20, 2**22, 2**30
 
 
 class Limits(NamedTuple):
@@ -54,7 +54,7 @@ def _limits(value: Value) -> Recursion[Limits]:
         case Constant(number=number):
             found = exactly(int(number))
         case Parameter(number=number) if value.dtype in INTEGERS:
-            found = next((Limits(-n, n) for n in MAGNITUDES if -n <= number <= n), whole)
+            found = next((Limits(-n, n) for n in _MAGNITUDES if -n <= number <= n), whole)
         case Axis(extent=extent):
             found = Limits(0, (yield (extent,)).high - 1)
         case Pointwise(op=op, args=args) if op in _RULES:

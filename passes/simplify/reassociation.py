@@ -25,6 +25,7 @@ from sdpa_graph.nodes.values import (
 )
 from sdpa_graph.passes.simplify.factors import TAME_FACTOR, Factoring, fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify, simplify_last
+from sdpa_graph.passes.simplify.steps import rewrite_roughly
 
 LOG2_E = math.log2(math.e)
 # Below this, the residue that an FMA leaves is no larger than the rounding of the offset itself.
@@ -113,7 +114,7 @@ class Reassociation:
     def rewritten(self, weights: Sequence[Value], others: Sequence[Value]) -> dict[Value, Value]:
         """Absorbs the factor of each weight in turn. `others` follow, and share the work."""
         forms = {
-            root: simplify(rewrite(fold_factors(root, self.i, self.j), self._base_two))
+            root: simplify(rewrite_roughly(fold_factors(root, self.i, self.j), self._base_two))
             for root in (*weights, *others)
         }
         # A finished weight hides behind a slot, so that later folding cannot take it apart.
@@ -157,7 +158,7 @@ class Reassociation:
                         return apply(Op.FMA, minuend, x, -y)
             return value
 
-        return rewrite(with_selections(root) if self.offsets else root, fused)
+        return rewrite_roughly(with_selections(root) if self.offsets else root, fused)
 
     def _require_finite(self, terms: Iterable[_Term]) -> None:
         """The factor of a mask of ones and zeros may be `finfo.min`, and overflow with log2(e)."""
@@ -179,7 +180,8 @@ class Reassociation:
 
     def _base_two(self, value: Value) -> Value:
         if isinstance(value, Pointwise) and value.op is Op.EXP:
-            core, factor, offsets = value.args[0], ONE, []
+            core, offsets = value.args[0], []
+            factor: Value = ONE
             # Offsets that follow one another become one, and each must be moderate.
             while factor is ONE and (affine := self._affine(core)):
                 core, factor, offset = affine

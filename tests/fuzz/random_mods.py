@@ -119,5 +119,7 @@ def random_options(random, shape, device):
         sizes = [n if random.random() < 0.7 else 1 for n in shape]
         is_hidden = torch.rand(sizes, generator=generator) < random.choice([0.1, 0.9])
         bias = torch.randn(sizes, generator=generator).masked_fill(is_hidden, random.choice(HIDING))
+        if random.random() < 0.3:
+            bias.view(-1)[random.randrange(bias.numel())] = random.choice([math.nan, math.inf])
         options["attn_mask"] = bias.to(device).requires_grad_()
     return options

@@ -23,12 +23,16 @@ MASKS = {
     "rounded": lambda b, i, j, t: (i + 2**26).float() >= (j + 2**26).float(),
     "rounded sum": lambda b, i, j, t: i.float() + t(2**25, 7)[b] - t(2**25, 2)[b] >= j.float(),
     "rounded ids": lambda b, i, j, t: (i + t(2**27, 0)[b]).float() == (j + t(2**27, 0)[b]).float(),
+    "true quotients": lambda b, i, j, t: (i / t(3, 41)[b]).floor() >= (j / t(3, 41)[b]).floor(),
+    "circle": lambda b, i, j, t: (i * i + j * j).sqrt() <= t(25, 65)[b],
     "sign of zero": lambda b, i, j, t: 1 / ((j - i).float() * 0.0 + 0.0) > 0,
 }
 SCORES = {
     "wrapping lookup": lambda s, b, i, j, t: (
         s + t(0.0, 3.0)[(i + t(INT_MAX - 40, 0).int()[b] > j).int()]
     ),
+    "bucket edges": lambda s, b, i, j, t: s + ((i - j) * 0.1 * 10.0 / 41.0).floor(),
+    "rounded product": lambda s, b, i, j, t: s + ((i - j) * 0.1 + (j - i) * 0.1 > 0) * 2.0,
     "lowest float": lambda s, b, i, j, t: s + (j > i).float() * FLOAT_MIN / 0.5,
     "loaded lowest float": lambda s, b, i, j, t: s + (j > i).float() * t(FLOAT_MIN, -1e9)[b] * 2.0,
 }

@@ -1,4 +1,4 @@
-"""`finfo.min` times a mask of ones and zeros, in the tiles whose factors ride on FMAs."""
+"""Numbers that wrap or overflow, in each family's interior tiles and split keys."""
 
 import pytest
 import torch
@@ -10,6 +10,13 @@ from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant
 
 LOWEST = torch.finfo(torch.float32).min
+CASE = Variant(BF16, b=1, heads=(1, 1, 1), s_q=128, s_kv=384, d=64)
+# The oracle's indices are int64, so these wrap there.
+WRAPPING = {
+    "no window": lambda b, h, i, j, t: (j <= i + 200) & (i - j < 2**63 - 1),
+    "far offset": lambda b, h, i, j, t: j <= i + (2**63 - 41),
+    "loaded offset": lambda b, h, i, j, t: j - i + (t("prefixes")[b] + (2**63 - 300)) > 0,
+}
 
 
 @on(INTERPRETER, MODELLED, PORTABLE, HOPPER)
@@ -21,7 +28,15 @@ def test_a_zero_of_the_mask_leaves_its_score_alone(runner, is_loaded, monkeypatc
 
     dims = {"lowest": (1, 1, 1, 1)} if is_loaded else {}
     monkeypatch.setitem(variants.SCORE_MODS, "hiding", (score_mod, lambda heads: dims))
-    case = Variant(BF16, b=1, heads=(1, 1, 1), s_q=128, s_kv=384, d=64, score_mod="hiding")
-    trial = VariantTrial(case, runner, lowest=LOWEST)
+    trial = VariantTrial(CASE.but(score_mod="hiding"), runner, lowest=LOWEST)
+    trial.forward()
+    trial.backward()
+
+
+@on(MODELLED, PORTABLE, HOPPER)
+@pytest.mark.parametrize("name", WRAPPING)
+def test_a_mask_that_wraps(runner, name, monkeypatch):
+    monkeypatch.setitem(variants.MASKS, name, WRAPPING[name])
+    trial = VariantTrial(CASE.but(mask=name, splits=2), runner, prefixes=100)
     trial.forward()
     trial.backward()
