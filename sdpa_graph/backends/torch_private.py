@@ -64,7 +64,7 @@ has_autocast: Question = _optional("torch._C:_is_any_autocast_enabled", _perhaps
 has_dispatch_mode: Question = _optional("torch._C:_len_torch_dispatch_stack", _perhaps)
 has_function_mode: Question = _optional("torch._C:_is_torch_function_mode_enabled", _perhaps)
 has_func_transform: Question = _optional("torch._C:_are_functorch_transforms_active", _perhaps)
-has_jit_trace: Question = _optional("torch._C:_get_tracing_state", torch.jit.is_tracing)
+has_jit_trace: Question = _optional("torch._C:_get_tracing_state", _perhaps)
 has_frame_hook: Question = _optional(
     "torch._C:_dynamo.eval_frame.get_eval_frame_callback", _perhaps
 )

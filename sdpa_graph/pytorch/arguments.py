@@ -1,7 +1,7 @@
 """Turns the arguments of `attention` into a checked `Call`. Dynamo can trace all of it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,6 +19,9 @@ from sdpa_graph.pytorch.seeds import draw_seed as draw_seed
 from sdpa_graph.pytorch.sequences import Bound, Sequences, checked_scores
 from sdpa_graph.pytorch.shapes import Form, Operands, Scores
 from sdpa_graph.pytorch.symbolic import choice, possibly, presently
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 Mod = Callable[..., Any]
 
@@ -48,7 +51,7 @@ def prepare(
     max_seqlen_kv: Bound = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
-    mask_mod: Mod | None = None,
+    mask_mod: "Mod | BlockMask | None" = None,
     deterministic: bool = False,
     backend: str = "auto",
 ) -> tuple[Call, Form]:

@@ -69,8 +69,9 @@ def lose(monkeypatch):
 
 def _is_stand_in(x):
     return type(x).__name__ == "_Missing" or getattr(x, "__module__", "") in (
-        "without", "torch.cuda", "torch.jit._trace",
-    )  # fmt: skip
+        "without",
+        "torch.cuda",
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
