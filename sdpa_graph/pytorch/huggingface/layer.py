@@ -158,6 +158,11 @@ def _pattern_of_mask(mask: LazyMask | Tensor, query: Tensor, key: Tensor) -> Pat
     if isinstance(mask, LazyMask):
         if mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2]):
             return mask.pattern()
+        if mask.shape[3] not in (1, key.shape[2]):
+            raise ValueError(
+                f'attn_implementation="sdpa_graph" made a mask for {mask.shape[3]} keys, but the '
+                f'layer has {key.shape[2]}. If the model adds keys of its own, use "eager".'
+            )
         mask = mask.dense()  # it was made for other sizes, and may broadcast to these
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, not a {type(mask).__name__}")

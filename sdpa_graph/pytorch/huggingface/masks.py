@@ -51,6 +51,8 @@ def make_mask(
         )
     else:
         structure = recognise(mask_function)
+        if use_vmap and structure is not None and structure.sequence_ids is not None:
+            structure = None  # a model's own numbers need not come in runs, as packed ones do
 
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     # One wait for the device here spares every layer a mask. Transformers' own functions wait in

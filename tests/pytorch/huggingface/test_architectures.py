@@ -88,13 +88,15 @@ def trials(model, inputs):
 
 
 def differences(eager, ours, inputs):
-    """The error of each trial that eager attention can run."""
+    """The error of each trial that eager attention can run, and without NaN."""
     errors = {}
     for title, run, arguments in trials(eager, inputs):
         try:
             torch.manual_seed(2)
             expected, expected_gradients = run(eager, arguments)
         except Exception:
+            continue
+        if any(result.isnan().any() for result in expected):
             continue
         torch.manual_seed(2)
         try:

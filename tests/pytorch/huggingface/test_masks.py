@@ -177,3 +177,23 @@ def test_a_mask_that_was_only_read_stays_a_band(calls):
     assert mask[0, 0, 0, 0] == 0
     model(**batch(), attention_mask=mask)
     assert [(call["window"], call["attn_mask"]) for call in calls] == [((None, 0), None)] * 2
+
+
+def test_a_mask_made_for_other_keys_is_refused():
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="made a mask for 12 keys, but the layer has 9"):
+        model(**batch(length=9), attention_mask=made_mask(model))
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_a_models_own_sequence_numbers_may_recur(padding):
+    """ESM C lays the numbers of its chains over the mask."""
+    chains = masking_utils.packed_sequence_mask_function(torch.arange(36).view(3, 12) // 2 % 3)
+
+    def run(model):
+        create = masking_utils.create_bidirectional_mask
+        mask = made_mask(model, create, padding, and_mask_function=chains)
+        return model(**batch(), attention_mask=mask).logits
+
+    model = tiny("llama")
+    assert error(run(model), eagerly(run, model)) < TOLERANCE
