@@ -124,8 +124,15 @@ class Sequences:
 
         None leaves that end alone.
         """
+        count, end = self._windows()
+        if "q" not in self._given or self.count("q") is self.count("kv"):
+            return count, end
+        # With no query, none is live. LLVM would move a selection into each key's guard.
+        return count, (self._most("kv") if end is None else end) * minimum(self.count("q"), 1)
+
+    def _windows(self) -> tuple[Value | None, Value | None]:
         node, (queries, keys) = self.node, self.shape[ROWS:]
-        left, right, has_lengths = node.left_bound, node.right_bound, bool(self._given)
+        left, right = node.left_bound, node.right_bound
         if node.diagonal_alignment is DiagonalAlignment.TOP_LEFT:
             is_cut = right is not None and ("q" in self._given or keys > queries + right)
             if not is_cut or (right == 0 and self.count("q") is self.count("kv")):
@@ -134,7 +141,7 @@ class Sequences:
             reach = Parameter("right_reach", least(right, keys), INT32)
             return None, minimum(self.count("kv") - reach, self.count("q")) + reach
         is_cut = left is not None and keys > left - 1 + (0 if "q" in self._given else queries)
-        if not is_cut or (has_lengths and self.count("q") is self.count("kv")):
+        if not is_cut or self.count("q") is self.count("kv"):
             return None, self.length("kv")
         assert left is not None
         fewest = left - 1 + (1 if "q" in self._given else queries)

@@ -11,6 +11,7 @@ from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, Screening, Work
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import greatest
+from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
     FALSE,
     ONE,
@@ -29,7 +30,7 @@ from sdpa_graph.passes.schedule.scans import Scans, scans_in
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
-_WARPS = 4
+_WARPS = 2
 _SEQUENCES_A_PROGRAM = 1024
 _NOTHING = constant(0, INT64)
 
@@ -38,7 +39,7 @@ def _report(work: Screening) -> Store:
     return store(MAILBOX, (ZERO,), work.word, mask=~equal(work.code, 0))
 
 
-def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
+def check_stage(work: Screening, cleared: Sequence[Buffer], target: Target) -> Stage:
     """It also zeroes the buffers `cleared`, which saves their launch."""
     b, zeros = work.b, zeroing(cleared)
     # Where all sequences share a verdict, a program that finds it serves many.
@@ -46,6 +47,7 @@ def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
     scans = Scans([*work.verdict, _report(work)])
     settings = scans.add_hooks(hooks, _WARPS) | {"block_b": block, "block_i": CLEARED}
+    settings["releases_next"] = target.overlaps_launches
     hooks.add("finish", "b found", stores=scans.stores)
     hooks.add("table", "b", stores=work.table)
     hooks.add("clear", "i", stores=zeros.values())

@@ -13,8 +13,6 @@ from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.simplify.identities import simplify
 
 _THREADS = 32
-# A thread takes several entries at a time only if each is this little work.
-_LIGHT_VALUES, _ENTRIES_A_THREAD = 14, 4
 _NO_TILE = runtime_axis("unused", 1)
 
 
@@ -54,8 +52,7 @@ class Scans:
         settings: dict[str, Setting] = {"reports": bool(self._reports), "scans": 0}
         if not self._scans:
             return settings
-        work = max(sum(x.over in y.axes for y in walk([x.condition])) for x in self._scans)
-        width = _THREADS * warps * (_ENTRIES_A_THREAD if work <= _LIGHT_VALUES else 1)
+        width = _THREADS * warps
         axes = dict.fromkeys((scan.over for scan in self._scans), width)
         guard = Hooks(axes)
         terms = {

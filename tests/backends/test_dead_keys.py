@@ -27,11 +27,13 @@ def dead_keys(case):
     lengths = case.lengths or ((case.s_q,) * case.b, (case.s_kv,) * case.b)
     queries, keys = (torch.tensor(x).view(-1, 1, 1, 1) for x in lengths)
     j = torch.arange(case.s_kv).view(-1, 1)
-    return j <= keys - queries - case.left if case.bottom_right else j >= queries
+    is_unseen = j <= keys - queries - case.left if case.bottom_right else j >= queries
+    return is_unseen | (queries == 0)
 
 
 @cases_on(
     ([*CPU, PORTABLE, MODELLED, HOPPER], [CHUNK, TOP_LEFT]),
+    ([*CPU, MODELLED, HOPPER], [CHUNK.but(b=2, s_q=4, s_kv=9, lengths=((0, 1), (9, 9)))]),
     ([MODELLED, HOPPER], [UNEVEN.but(ragged="gaps"), CHUNK.but(dtype=E4M3, d=128)]),
     ([HOPPER], [CHUNK.but(d=256), CHUNK.but(d=128, deterministic=True), CHUNK.but(splits=2)]),
     ([FASTEST_MODELLED, FASTEST], [UNEVEN.but(left=5), TOP_LEFT.but(b=2, lengths=((9, 70),) * 2)]),

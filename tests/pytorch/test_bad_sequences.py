@@ -122,11 +122,11 @@ def test_bad_lengths_are_named_and_spoil_their_sequence(backend, device, options
 
 
 @on(INTERPRETER, GPU)
-@pytest.mark.parametrize("entry", [0, 21, 63])
-def test_a_bad_page_is_found_whichever_part_of_the_keys_has_it(backend, device, entry):
-    table = torch.arange(64, device=device)[None].clone()
-    table[0, entry] = 64
-    arguments = operands(device, (1, 1, 1, 64), (64, 1, 16, 64))
+@pytest.mark.parametrize(("entry", "queries"), [(0, 1), (341, 1), (1023, 1), (200, 65), (700, 65)])
+def test_a_bad_page_is_found_whichever_part_of_the_keys_has_it(backend, device, entry, queries):
+    table = torch.arange(1024, device=device)[None].clone()
+    table[0, entry] = 1024
+    arguments = operands(device, (1, 1, queries, 64), (1024, 1, 1, 64))
     arguments |= {"page_table": table, "seqlens_kv": torch.tensor([1024], device=device)}
     results = refused(arguments, "page_table", backend)
     assert all(results[name].isnan().all() for name in {"o", "lse"} & results.keys())
