@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support import variants
-from tests.support.cases import BF16
+from tests.support.cases import BF16, rig_of
 from tests.support.runners import HOPPER, INTERPRETER, MODELLED, PORTABLE, on
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant
@@ -40,3 +41,17 @@ def test_a_mask_that_wraps(runner, name, monkeypatch):
     trial = VariantTrial(CASE.but(mask=name, splits=2), runner, prefixes=100)
     trial.forward()
     trial.backward()
+
+
+@pytest.mark.offline
+def test_a_quotient_or_root_that_is_compared_is_rounded_correctly():
+    def mask_mod(graph, b, h, i, j):
+        return graph.sqrt(graph.div(i, 3.0)) <= graph.div(5.0, j)
+
+    rig = rig_of(lambda rig, case: variants.add_forward(rig, case, mask_mod=mask_mod), CASE)
+    stages = zip(rig.plan.stages, compile_plan(rig.plan), strict=True)
+    masking = [x for stage, x in stages if stage.name in ("fwd", "fwd_classify_tiles")]
+    assert len(masking) == 2
+    for binary in masking:
+        assert "div.rn.f32" in binary.assembly
+        assert "sqrt.rn.f32" in binary.assembly

@@ -156,6 +156,9 @@ class _Body:
                 return self._assign(
                     "bits", f"philox.tile_bits({self._name(key)}, {i.name}, {j.name})"
                 )
+            case Pointwise(op=Op.ROUNDED, args=(Pointwise(op=Op.DIV | Op.SQRT as op, args=args),)):
+                operands = ", ".join(self._name(arg) for arg in args)
+                return self._assign("rounded", f"tl.{op.name.lower()}_rn({operands})")
             case Pointwise(op=op, args=args):
                 names = [self._name(arg) for arg in args]
                 if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it
