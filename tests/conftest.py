@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from sdpa_graph.backends import mailbox
+
 pytest.register_assert_rewrite("tests.support")
 
 _SLOW_EXAMPLES = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -30,6 +32,15 @@ def _release_gpu_memory():
     """Some tests take gigabytes, and other workers share the card."""
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _no_report_is_left():
+    """A kernel's report of bad lengths fails the test that caused it, and not a later one."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        mailbox.raise_pending()
 
 
 @pytest.fixture
