@@ -132,6 +132,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_version", 1) > 0
 
 
+autograd_node_count: Callable[[], int] = _required(
+    "torch._C:_autograd._get_sequence_nr", "training with a score_mod"
+)
+
+
 def ragged_axis(nested: torch.Tensor) -> int:
     axis: int | None = getattr(nested, "_ragged_idx", None)
     return _no_ragged_axis() if axis is None else axis

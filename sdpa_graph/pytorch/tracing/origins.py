@@ -1,7 +1,7 @@
-"""Finds, in the graph that Dynamo is writing, a tensor that was made from a stand-in unseen.
+"""Finds, in the graph that Dynamo is writing, what a mod did unseen.
 
-Dynamo does a few things without asking a mode: in torch 2.13, Python's `abs` is one. Such a
-tensor holds no data, and to capture it would give wrong results with no error.
+Dynamo does a few things without asking a mode: in torch 2.13, Python's `abs` is one. What it
+makes of a stand-in holds no data, and to capture it would give wrong results with no error.
 """
 
 import operator
@@ -36,6 +36,18 @@ def _look_up(context: Any) -> None:
     global _answer
     tensor, stand_ins = (context.get_local(name).as_proxy() for name in ("tensor", "stand_ins"))
     _answer = _origin(tensor.node, [proxy.node for proxy in stand_ins])
+
+
+def assignments_since(stand_in: torch.Tensor) -> int:
+    """How many `t[...] = x` the graph has after `stand_in`. Torch 2.16 tells no mode of them."""
+    comptime(_count_assignments)
+    return _last_answer()  # type: ignore[no-any-return]
+
+
+def _count_assignments(context: Any) -> None:
+    global _answer
+    first = context.get_local("stand_in").as_proxy().node
+    _answer = sum(node.target is operator.setitem and node > first for node in first.graph.nodes)
 
 
 def _origin(node: Node, stand_ins: list[Node]) -> Origin:

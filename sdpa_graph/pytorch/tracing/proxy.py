@@ -1,6 +1,5 @@
 """The light objects that a mod is given in eager mode, in the place of tensors."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -9,15 +8,13 @@ from torch.overrides import TorchFunctionMode
 
 from sdpa_graph.backends.torch_private import without_torch_function
 from sdpa_graph.pytorch.tracing.dtypes import FLOATS, TORCH_DTYPES
-from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError, user_place
-from sdpa_graph.pytorch.tracing.recording import Recording
+from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
 from sdpa_graph.pytorch.tracing.reductions import Extreme
 from sdpa_graph.pytorch.tracing.table import IN_PLACE, OPS, Op, may_write, name_of, record, unknown
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, Row, Tape, Value
 
 _GETITEM = torch.Tensor.__getitem__
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
-_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 class Proxy:
@@ -37,9 +34,8 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`Function.apply` asks whether each argument is a tensor, and shows in no other way."""
-        if self.traced.depends & GRADIENT and sys._getframe(1).f_code is _APPLY:
-            self.traced.tape.own_backward = user_place()
+        if self.traced.depends & GRADIENT:
+            self.traced.tape.own_backward.ask()
         return Proxy
 
     @property
@@ -69,6 +65,9 @@ class Proxy:
 
     def __getitem__(self, key: Any) -> Any:
         return _call("__getitem__", (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise unknown("__setitem__")
 
     def __bool__(self) -> NoReturn:
         raise UntraceableError(NO_TRUTH)
@@ -103,19 +102,20 @@ class Proxy:
 class Watch(TorchFunctionMode):
     """Sees the ops on real tensors too, since one may change a tensor that the mod has read."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self._tape.own_backward.settle()
         if Proxy in types:
             if function is _GETITEM and (element := _element(*args)) is not None:
                 return element
             return _call(name_of(function), args, kwargs or {})
         kwargs = kwargs or {}
         if may_write(name_of(function), kwargs):
-            self._recording.before_a_write()
+            self._tape.recording.before_a_write()
         return function(*args, **kwargs)
 
 
@@ -167,6 +167,7 @@ def _operator(op: Op) -> Callable[[Proxy, Any], Proxy]:
             return Proxy(op(x.tape, x, other.traced))
         if type(other) not in _PLAIN_TENSORS:
             return Proxy(op(x.tape, x, other))
+        x.tape.own_backward.settle()
         with without_torch_function():  # or `Watch` would be asked about each attribute
             return Proxy(op(x.tape, x, other))
 

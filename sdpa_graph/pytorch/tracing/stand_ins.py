@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sdpa_graph.backends.torch_private import call_allowing_side_effects
 from sdpa_graph.pytorch.tracing.dtypes import TORCH_DTYPES
 from sdpa_graph.pytorch.tracing.errors import NO_NUMBER, NO_TRUTH, UntraceableError
-from sdpa_graph.pytorch.tracing.origins import origin
+from sdpa_graph.pytorch.tracing.origins import assignments_since, origin
 from sdpa_graph.pytorch.tracing.reductions import Extreme
 from sdpa_graph.pytorch.tracing.table import may_write, name_of, record, unknown
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, Row, Tape, Value
@@ -33,6 +33,8 @@ def _run(tape: Tape, mod: Callable[..., Any], arguments: list[Value]) -> Any:
     stand_ins = [mode.wrapped(argument) for argument in arguments]
     with mode:
         result = mod(*stand_ins)
+    if assignments_since(stand_ins[0]) > mode.assignments:
+        raise UntraceableError("t[...] = x cannot be traced under torch.compile; use torch.where")
     return mode.unwrapped(result, [])
 
 
@@ -47,6 +49,7 @@ class _StandIns(TorchFunctionMode):
         super().__init__()
         self.tape = tape
         self.traced: dict[torch.Tensor, Value | Row] = {}
+        self.assignments = 0
 
     def wrapped(self, traced: Value | Row) -> torch.Tensor:
         dtype = TORCH_DTYPES[traced.dtype]
@@ -92,6 +95,7 @@ class _StandIns(TorchFunctionMode):
         name = name_of(function)
         if not found and may_write(name, kwargs):
             self.tape.recording.before_a_write()
+            self.assignments += int(name == "__setitem__")
         if not found or name in _QUERIES:
             return function(*args, **kwargs)
         if name == "__bool__" or name in _TO_PYTHON:

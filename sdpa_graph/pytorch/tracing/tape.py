@@ -21,6 +21,7 @@ from sdpa_graph.pytorch.tracing.errors import (
     UntraceableError,
     user_place,
 )
+from sdpa_graph.pytorch.tracing.own_backward import OwnBackward
 from sdpa_graph.pytorch.tracing.recording import Recording
 from sdpa_graph.pytorch.tracing.shapes import Shape, broadcast, check_short
 
@@ -91,8 +92,7 @@ class Tape:
         self.views: list[tuple[Value | Row, Value | Row]] = []
         # By a vector's name: the captured tensor that gave it axes, and where.
         self.openings: dict[str, tuple[str, Place | None]] = {}
-        # Where an autograd.Function took a value that has a gradient.
-        self.own_backward: Place | None = None
+        self.own_backward = OwnBackward()
         self._is_in_dynamo = torch.compiler.is_dynamo_compiling()
 
     def step(self, text: str, dtype: str, depends: int, shape: Shape = ()) -> Value:

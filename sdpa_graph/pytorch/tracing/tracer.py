@@ -67,8 +67,11 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
             stacklevel=5,
         )
     try:
-        with Watch(recording):
+        with Watch(tape):
             result = mod(*map(Proxy, arguments))
+        tape.own_backward.settle()
+        if tape.own_backward.place:
+            raise UntraceableError(NO_OWN_BACKWARD, tape.own_backward.place)
         _finish(tape, result.traced if type(result) is Proxy else result)
     except UntraceableError as error:
         raise TypeError(located(role, mod, error)).with_traceback(error.__traceback__) from None
@@ -82,8 +85,6 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
 def _finish(tape: Tape, result: Any) -> None:
     if result is None or isinstance(result, (tuple, list)):
         raise UntraceableError(f"it must return one value, not {type(result).__name__}")
-    if tape.own_backward is not None:
-        raise UntraceableError(NO_OWN_BACKWARD, tape.own_backward)
     value = tape.value(result)
     if value.shape and math.prod(value.shape) > 1:
         subject, place = tape.openings.get(value.name, (f"it returns shape {value.shape}", None))

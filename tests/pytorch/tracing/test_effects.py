@@ -65,7 +65,9 @@ def test_each_read_sees_the_tensor_as_it_is_then(write):
 
 @pytest.mark.parametrize("write", ["method", "operator", "item", "view"])
 def test_each_read_sees_the_tensor_as_it_is_then_under_compile(write):
-    assert_as_plain(partial(read_write_read, WRITES[write]), compiled)
+    # Where Dynamo hides an assignment, the mod runs eagerly.
+    wrap = partial(compiled, fullgraph=write != "item")
+    assert_as_plain(partial(read_write_read, WRITES[write]), wrap)
 
 
 def test_a_row_is_a_copy_even_in_inference_mode():
@@ -146,6 +148,12 @@ def _cloned_without_grad(x):
         return x.clone()
 
 
+def _assigned_to_itself(x):
+    x = x[None] * 1
+    x[0] = 0.0
+    return x[0]
+
+
 def _hooked(x):
     x.register_hook(lambda gradient: -gradient)
     return x
@@ -165,6 +173,7 @@ CHANGED_GRADIENTS = {
     "no_grad": _cloned_without_grad,
     "hook": _hooked,
     "data": lambda x: x.data,
+    "assignment": _assigned_to_itself,
     "custom op": _doubled,
 }
 
@@ -178,7 +187,7 @@ def test_a_gradient_that_is_not_derived_from_the_ops_is_refused(name, mode):
         return attention(q, q, q, score_mod=lambda s, b, h, i, j: change(s) * 2)
 
     error = torch._dynamo.exc.Unsupported if mode == "fullgraph" else TypeError
-    with pytest.raises(error, match=r"cannot be traced|autograd\.Function"):
+    with pytest.raises(error, match=r"cannot be traced|autograd\.Function|setitem"):
         (function if mode == "eager" else compiled(function, fullgraph=mode == "fullgraph"))(q)
 
 
@@ -190,3 +199,13 @@ def test_a_function_of_captured_tensors_alone_keeps_its_backward(wrap):
         return attend(t.q, t.k, t.v, score_mod=lambda s, b, h, i, j: s + change(t.table)[h, j])
 
     assert_as_plain(function, wrap)
+
+
+def test_asking_whether_a_score_is_a_tensor_is_no_function():
+    def score_mod(t, s, b, h, i, j):
+        isinstance(s, torch.Tensor)
+        scaled = s * t.scalar.double()
+        isinstance(s, torch.Tensor)
+        return torch.tanh(scaled) + t.table.exp()[h, j]
+
+    assert_matches(score_mod)
