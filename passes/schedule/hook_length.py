@@ -6,7 +6,7 @@ from sdpa_graph.nodes.regions import BackwardRegion, ForwardRegion, Sweep
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 
 # Past this many instructions a score, large tiles spill, and take minutes to compile.
-_MAX_INSTRUCTIONS = 300
+MAX_INSTRUCTIONS = 300
 # Roughly, for the ops that take more than one. A sine has branches too.
 _INSTRUCTIONS = {
     **dict.fromkeys((Op.SIN, Op.COS), 100),
@@ -22,8 +22,8 @@ _SHARING = 2
 def is_long(work: ForwardRegion | BackwardRegion | Sweep) -> bool:
     axes = {work.domain.i, work.domain.j}
     shares = (0, 1 / _SHARING, 1)
-    total = sum(_instructions(x) * shares[len(axes & x.axes)] for x in walk(_tiles(work)))
-    return total > _MAX_INSTRUCTIONS
+    total = sum(instructions(x) * shares[len(axes & x.axes)] for x in walk(_tiles(work)))
+    return total > MAX_INSTRUCTIONS
 
 
 def _tiles(work: ForwardRegion | BackwardRegion | Sweep) -> list[Value]:
@@ -34,7 +34,7 @@ def _tiles(work: ForwardRegion | BackwardRegion | Sweep) -> list[Value]:
     return [work.drain.weight, *([work.softmax.score] if work.softmax else [])]
 
 
-def _instructions(value: Value) -> int:
+def instructions(value: Value) -> int:
     if isinstance(value, Pointwise):
         return _INSTRUCTIONS.get(value.op, 1)
     return _LOAD_INSTRUCTIONS if isinstance(value, Load) else 0

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sdpa_graph.backends.triton.arguments import Argument, ArgumentTable
+from sdpa_graph.backends.triton.pieces import Piece, long_pieces
 from sdpa_graph.nodes.dtypes import INT32, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, PairLoad, Slot, Store, Update
 from sdpa_graph.nodes.ops import Op
@@ -41,8 +42,9 @@ class HookSource:
 
 def emit(stage: Stage, target: Target) -> HookSource:
     table = ArgumentTable()
-    functions = [_function(hook, table) for hook in stage.hooks]
     is_hopper = stage.skeleton.family == "hopper"
+    callees: list[str] = []
+    functions = [_function(hook, table, None if is_hopper else callees) for hook in stage.hooks]
     settings: dict[str, Setting | str] = {
         # Only the Hopper kernels fix which rows a warp holds.
         "amax_bands": stage.warps if is_hopper else 1,
@@ -55,19 +57,19 @@ def emit(stage: Stage, target: Target) -> HookSource:
     }
     lines = (f"{name} = tl.constexpr({_setting(value)})" for name, value in settings.items())
     preamble = "\n".join([_HEADER.format(family=".hopper" * is_hopper), *lines])
-    return HookSource("\n\n\n".join([preamble, *functions]) + "\n", table.arguments())
+    return HookSource("\n\n\n".join([preamble, *callees, *functions]) + "\n", table.arguments())
 
 
 def _setting(value: Setting | str) -> str:
     return _type(value) if isinstance(value, DataType) else repr(value)
 
 
-def _function(hook: Hook, table: ArgumentTable) -> str:
+def _function(hook: Hook, table: ArgumentTable, callees: list[str] | None) -> str:
     parameters = ["args", *hook.parameters]
-    lines = _Body(table).lines(hook.stores, hook.results)
+    lines = _Body(table, callees).lines(hook.stores, hook.results)
     if hook.interior is not None:
         parameters.append("EDGE: tl.constexpr")
-        interior = _Body(table).lines((), hook.interior)
+        interior = _Body(table, callees).lines((), hook.interior)
         lines = ["if EDGE:", *_indented(lines), "else:", *_indented(interior)]
     return "\n".join(
         ["@triton.jit", f"def {hook.name}({', '.join(parameters)}):", *_indented(lines)]
@@ -79,15 +81,19 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 class _Body:
-    """Straight-line code: one assignment for each value."""
+    """Straight-line code: one assignment for each value. Long runs go to `callees`, if given."""
 
-    def __init__(self, table: ArgumentTable) -> None:
+    def __init__(self, table: ArgumentTable, callees: list[str] | None) -> None:
         self._table = table
+        self._callees = callees
+        self._pieces: dict[Value, Piece] = {}
         self._lines: list[str] = []
         self._names: dict[Value | Buffer, str] = {}
 
     def lines(self, stores: tuple[Store, ...], results: Results) -> list[str]:
-        self._name_deep_loads([*stores, *flatten(results)])
+        roots = [*stores, *flatten(results)]
+        self._pieces = {} if self._callees is None else long_pieces(roots)
+        self._name_deep_loads(roots)
         for write in stores:
             self._store(write)
         if any(True for _ in flatten(results)):
@@ -125,12 +131,24 @@ class _Body:
 
     def _name(self, root: Value) -> str:
         def is_leaf(value: Value) -> bool:
-            return value in self._names or isinstance(value, Load)
+            return value in self._names or value in self._pieces or isinstance(value, Load)
 
         for value in walk([root], stop=is_leaf):
-            if value not in self._names:
+            if value not in self._names and value in self._pieces:
+                self._call(self._pieces[value])
+            elif value not in self._names:
                 self._names[value] = self._define(value)
         return self._names[root]
+
+    def _call(self, piece: Piece) -> None:
+        assert self._callees is not None
+        given = ", ".join(map(self._name, piece.inputs))
+        name, body = f"piece_{len(self._callees)}", _Body(self._table, None)
+        body._names = {value: f"in{n}" for n, value in enumerate(piece.inputs)}
+        head = f"@triton.jit(noinline=True)\ndef {name}({', '.join(body._names.values())}):"
+        self._callees.append("\n".join([head, *_indented(body.lines((), piece.outputs))]))
+        results = self._assign(name, f"tl.map_elementwise({name}, {given})")
+        self._names |= {value: f"{results}[{n}]" for n, value in enumerate(piece.outputs)}
 
     def _define(self, value: Value) -> str:
         match value:

@@ -97,6 +97,8 @@ def interpreted() -> Iterator[None]:
         # Triton patches the language modules that a function's globals name.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"a": tl, "b": tl.core}))
         stack.callback(scope.restore)
+        # A function of single elements is pointwise, so it can take whole tiles.
+        scope.set_attr(tl, "map_elementwise", lambda function, *tiles: function(*tiles))
         scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         stack.enter_context(np.errstate(all="ignore"))
         yield

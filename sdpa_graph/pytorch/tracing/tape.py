@@ -27,6 +27,8 @@ from sdpa_graph.pytorch.tracing.shapes import Shape, broadcast, check_short
 
 # What a value may depend on: q_idx or kv_idx, and anything that has a gradient.
 POSITION, GRADIENT = 1, 2
+# A kernel has room for only so many arguments, so any later ints are compiled in.
+_MAX_INTEGERS = 256
 
 
 class Value:
@@ -221,8 +223,10 @@ class Tape:
         return self._integer(*symbols.settled(number, constant))
 
     def _integer(self, number: int, is_compiled_in: bool) -> Value:
+        integers = self.recording.integers
+        if not is_compiled_in and len(integers) >= _MAX_INTEGERS:
+            return self.value(number, constant=True)
         if not is_compiled_in:
-            integers = self.recording.integers
             integers.append(number)
             return Value(self, f"n{len(integers) - 1}", "int")
         if not -(2**63) <= number < 2**63:

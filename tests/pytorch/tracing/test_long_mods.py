@@ -18,13 +18,13 @@ GROUPS = torch.zeros(TOKENS, dtype=torch.int64)
 TABLE = torch.zeros(HEADS, TOKENS)
 
 
-def planned(score_mod=None, mask_mod=None, backward=True):
+def planned(score_mod=None, mask_mod=None, backward=True, target="sm_90"):
     """The forward and the backward, with the gradient of each captured float."""
     program, tensors, integers = trace(score_mod, mask_mod)
     graph = sdpa_graph.pygraph(
         io_data_type=torch.bfloat16,
         intermediate_data_type=torch.float32,
-        target="sm_90",
+        target=target,
         backend="triton",
     )
     scalars = [graph.tensor_scalar(n, sdpa_graph.scalar_type.RUNTIME_PARAM) for n in integers]
@@ -132,13 +132,33 @@ def test_each_further_op_takes_as_many_calls():
     assert calls_for(140) < 2.1 * calls_for(70)
 
 
+def hashed(b, h, i, j):
+    return chain(lambda x, *_: x * 31 ^ x >> 3, 110)(i + j, b, h, i, j) % 5 != 0
+
+
+def wavy(score, b, h, i, j):
+    return chain(lambda s, *_: s.sin().bfloat16().float() + s, 4)(score + TABLE[h, j], b, h, i, j)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_a_long_run_of_ops_is_compiled_once_and_called(target):
+    binaries = planned(wavy, hashed, target=target).compile()
+    calling = [binary for binary in binaries if "map_elementwise" in binary.hook_source]
+    assert len(calling) >= 3  # forward, backward and the table's gradient
+    assert all("piece_0" in binary.assembly for binary in calling)
+
+
 @on(INTERPRETER, GPU)
 def test_the_results_of_a_long_mod(backend, device):
     def score_mod(t, score, b, h, i, j):
-        bent = chain(LINKS["residual"], 60)(score + t.table[h, i - j], b, h, i, j)
+        bent = chain(LINKS["residual"], 45)(score + t.table[h, i - j], b, h, i, j)
         return bent * t.slopes[h].sigmoid()
 
-    assert_matches(score_mod, lambda t, *at: morton_window(*at), backend, device, batch=1, keys=20)
+    def mask_mod(t, *at):
+        return morton_window(*at) & hashed(*at)
+
+    assert_matches(score_mod, mask_mod, backend, device, batch=1, keys=20)
 
 
 @on(INTERPRETER, GPU)
