@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from sdpa_graph.pytorch.tracing import doubles
 from sdpa_graph.pytorch.tracing.dtypes import FLOATS, PROMOTED, wrapped
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 from sdpa_graph.pytorch.tracing.tape import POSITION, Row, Tape, Value
@@ -12,6 +13,8 @@ Binary: TypeAlias = Callable[[Tape, Any, Any], Value]
 
 def add(tape: Tape, input: Any, other: Any, *, alpha: Any = None) -> Value:
     x, y = tape.value(input), tape.value(other if alpha is None else mul(tape, other, alpha))
+    if tape.doubles and doubles.are_exact(tape, x, y):
+        return doubles.combined(tape, "add", x, y)
     return tape.binary("add", x, y, PROMOTED[x.dtype][y.dtype])
 
 
@@ -19,6 +22,8 @@ def sub(tape: Tape, input: Any, other: Any, *, alpha: Any = None) -> Value:
     x, y = tape.value(input), tape.value(other if alpha is None else mul(tape, other, alpha))
     if x.dtype == "bool" or y.dtype == "bool":
         raise UntraceableError("torch does not subtract bools; use ~ or ^, or convert with .int()")
+    if tape.doubles and doubles.are_exact(tape, x, y):
+        return doubles.combined(tape, "sub", x, y)
     return tape.binary("sub", x, y, PROMOTED[x.dtype][y.dtype])
 
 
@@ -85,6 +90,10 @@ def extreme(op: str) -> Binary:
 
 def comparison(op: str) -> Binary:
     def record(tape: Tape, input: Any, other: Any) -> Value:
+        if tape.doubles:
+            input, other = tape.value(input), tape.value(other)
+            if doubles.are_exact(tape, input, other):
+                return doubles.compared(tape, op, input, other)
         return tape.compare(op, input, other)
 
     return record

@@ -26,7 +26,10 @@ def cast(tape: Tape, input: Any, dtype: str) -> Any:
 def _copy(tape: Tape, input: Any, dtype: str) -> Any:
     if isinstance(input, Row):
         return tape.row(input.tensor.to(TORCH_DTYPES[dtype]), input.indices)
-    return tape.unary("cast", tape.value(input), dtype)
+    value = tape.unary("cast", tape.value(input), dtype)
+    if dtype == "float64" and input.dtype == "int64":
+        tape.doubles[value.name] = tape.value(input)
+    return value
 
 
 def clone(tape: Tape, input: Any) -> Any:

@@ -94,6 +94,8 @@ class Tape:
         self.views: list[tuple[Value | Row, Value | Row]] = []
         # By a vector's name: the captured tensor that gave it axes, and where.
         self.openings: dict[str, tuple[str, Place | None]] = {}
+        # By the name of a float64: its rest, or the integer or the element that it is rounded from.
+        self.doubles: dict[str, Value | Row] = {}
         self.own_backward = OwnBackward()
         self._is_in_dynamo = torch.compiler.is_dynamo_compiling()
 
@@ -243,7 +245,10 @@ class Tape:
             depends |= index.depends
             if index.shape:
                 shape = broadcast(shape, index.shape)
-        return self.step(text, dtype, depends, shape)
+        value = self.step(text, dtype, depends, shape)
+        if dtype == "float64":
+            self.doubles[value.name] = self.row(tensor, [*indices])
+        return value
 
     def row(self, tensor: torch.Tensor, indices: list[Value | None]) -> Row:
         row = Row(self, tensor, indices)

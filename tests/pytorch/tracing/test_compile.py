@@ -179,3 +179,15 @@ def test_export_with_dynamic_lengths(strict):
     )
     q, k = second["q"], second["k"]
     torch.testing.assert_close(exported.module()(q, k), Shifted()(q, k))
+
+
+def test_a_decay_by_float64_timestamps():
+    times = torch.arange(13, dtype=torch.float64) / 4 + 1.7e9
+
+    def function(attend, t):
+        def score_mod(score, b, h, i, j):
+            return score - abs(times[i] - times[j]) + (times[j] > 1700000001.1) * t.scalar
+
+        return attend(t.q, t.k, t.v, score_mod=score_mod)
+
+    assert_compiles(function)

@@ -92,6 +92,7 @@ NONZERO = torch.tensor([-9, -4, -2, 1, 2, 3, 7, 64]).int()
 SMALL = torch.tensor([0, 1, 2, 5, 7, 13, 30, 31]).int()
 COUNTS = torch.tensor([-(2**31), -64, -1, 0, 1, 7, 8, 31, 32, 33, 63, 64, 65, 256]).int()
 FLOATS = torch.tensor([-math.inf, -6, -2.5, -1.5, -0.5, 0, 0.49999997, 0.5, 1.5, 6, 21, math.nan])
+TIMES = torch.tensor([0, 0.25, 1, 4.5, 5, 70, 1e3, math.inf], dtype=torch.float64) + 1.7e9 + 3
 BOOLS = torch.tensor([False, True])
 
 
@@ -140,6 +141,16 @@ EXACT = {
         torch.tensor([0, 257]),
     ),
     "negated zero": (lambda x, y: 1 / -(x * y) > 0, FLOATS[1:-1], SMALL),
+    "timestamps": (
+        lambda x, y: (abs(x - y) < 5) + 2 * (x > y) + 4 * (x <= y + 4.5) + 8 * (x >= 1700000007.5),
+        TIMES,
+        TIMES,
+    ),
+    "long timestamps": (
+        lambda x, y: (x.double() - y) * 2 + (y == x),
+        TIMES[:-1].long(),
+        TIMES[:-1],
+    ),
     "beyond int32": (lambda x, y: x.long() * 2**31 + y + 2**40, INTEGERS, SMALL),
     "narrow integers": (lambda x, y: x * y - 3, INTEGERS.to(torch.int8), NONZERO.to(torch.uint8)),
     "bytes wrap": (lambda x, y: x - y, SMALL.to(torch.uint8), SMALL.to(torch.uint8)),
@@ -193,6 +204,7 @@ def test_exact_results(name):
         "any right shift",
         "long shifts",
         "long bits",
+        "timestamps",
         "negated zero",
         "over -1",
         "float quotient",
