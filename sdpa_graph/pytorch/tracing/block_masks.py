@@ -33,7 +33,7 @@ def as_function(mask_mod: Any, queries: int, keys: int) -> Any:
 
 def _kinds(blocks: Any, columns: int) -> torch.Tensor:
     """(batch, heads, rows, columns + 1). The last column takes what the lists do not count."""
-    kinds = blocks.kv_indices.new_zeros(
+    kinds: torch.Tensor = blocks.kv_indices.new_zeros(
         (*blocks.kv_num_blocks.shape, columns + 1), dtype=torch.uint8
     )
     for kind, counts, indices in (
