@@ -66,11 +66,9 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
     """
     assert isinstance(region, ForwardRegion)
     scans, is_decoding = scans_in([work.code]), region.domain.i.size <= FEW_QUERIES
-    on_portable, on_hopper = (
-        is_decoding or not work.table,
-        is_decoding and not (scans or work.table),
-    )
-    if work.spoils_all or not (on_portable if is_portable else on_hopper):
+    suits_portable = is_decoding or not work.table
+    suits_hopper = is_decoding and not scans and not work.table
+    if work.spoils_all or not (suits_portable if is_portable else suits_hopper):
         return None
     # This kernel packs nothing into workspace, so a bound on the sum of the lengths is harmless.
     sums: dict[Value, Value] = {x: _NOTHING for x in scans if x.kind is ReduceKind.SUM}

@@ -9,10 +9,11 @@ import torch
 import sdpa_graph as sg
 from sdpa_graph.backends.triton.interpreter import InterpretedExecutable
 from sdpa_graph.backends.triton.interpreter_bounds import OutOfBoundsError
+from sdpa_graph.passes.expand import placement
 from tests.support.cases import BF16, E4M3, rig_of
 from tests.support.reports import outcome
 from tests.support.rig import Rig
-from tests.support.runners import ALL, INTERPRETER, MODELLED, on
+from tests.support.runners import ALL, FASTEST, INTERPRETER, MODELLED, REFERENCE, on
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_backward, add_forward
 
@@ -104,3 +105,25 @@ def test_the_interpreter_fails_an_access_outside_its_buffers(short, access):
     message = f"{access} bytes 0 to 32 of '{short}', which has 28"
     with pytest.raises(OutOfBoundsError, match=re.escape(message)):
         executable.run({0: memory[0].data_ptr(), 1: memory[1].data_ptr()}, 0, 0)
+
+
+@on(REFERENCE, INTERPRETER, FASTEST)
+def test_lengths_that_the_graph_computes_are_checked(runner):
+    rig = Rig(runner)
+    graph, x = rig.graph, rig.input("x", (2, 1, 8, 16))
+    count = graph.reduction(rig.input("weights", (2, 1, 1, 8)), sg.reduction_mode.ADD)
+    lengths = graph.identity(count.set_dim((2, 1, 1, 1))).set_data_type(torch.int32)
+    padding = {"use_padding_mask": True, "seq_len_q": lengths, "seq_len_kv": lengths}
+    rig.output("o", graph.sdpa(x, x, x, generate_stats=False, **padding)[0], (2, 1, 8, 16))
+    assert rig.run({"x": 1.0, "weights": 0.5})["o"].sum() == 2 * 4 * 16
+    rig.load({"x": 1.0, "weights": 2.0})
+    assert "gives more queries than tensor 'x' has rows for" in outcome(rig.launch)[1]
+
+
+@on(REFERENCE, INTERPRETER)
+def test_a_large_batch_compares_each_output_with_its_neighbours(runner, monkeypatch):
+    monkeypatch.setattr(placement, "_NEIGHBOURS", 3)
+    case = Variant(BF16, 5, (1, 1, 1), 2, 2, lengths=((2,) * 5,) * 2, ragged="packed")
+    VariantTrial(case, runner).forward()
+    starts = column(0, 2, 4, 5, 8, 10) * ROW
+    assert "overlap, at sequence 3" in launched(runner, case, add_forward, O_offsets=starts)[1]

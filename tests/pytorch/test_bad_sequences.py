@@ -222,3 +222,26 @@ def test_a_replay_of_a_cuda_graph_is_checked(name):
         graph.replay()
         assert o[0].isnan().all() == (shift > 0)
         assert (name in (outcome(mailbox.raise_pending)[1] or "")) == (shift > 0)
+
+
+@on(INTERPRETER, GPU)
+@pytest.mark.parametrize("wanted", ["query", "value"])
+def test_a_backward_for_one_operand_is_checked_too(backend, device, wanted):
+    arguments = operands(device, (2, 2, 3, 64), (4, 2, 5, 64))
+    arguments = {name: x.requires_grad_(name == wanted) for name, x in arguments.items()}
+    arguments |= placed({"page_table": TABLE, "seqlens_kv": [12, 5]}, device)
+    assert_matches_float64(**arguments, backend=backend, uses_lse=False)
+    o = attention(**arguments, backend=backend)
+    arguments["page_table"].data[0, 0] = 4
+    assert "page_table" in outcome(o.sum().backward)[1]
+
+
+@pytest.mark.gpu
+def test_thousands_of_sequences_share_one_verdict():
+    arguments, starts = operands("cuda", (6000, 1, 64)), torch.arange(3001, device="cuda") * 2
+    dense = {name: x.view(3000, 2, 1, 64).transpose(1, 2) for name, x in arguments.items()}
+    o = attention(**arguments, cu_seqlens=starts, max_seqlen=2)
+    torch.testing.assert_close(o.view(3000, 2, 1, 64).transpose(1, 2), attention(**dense))
+    starts[2900] = 5797
+    results = refused(arguments | {"cu_seqlens": starts, "max_seqlen": 9}, "sequence 2899", "auto")
+    assert results["o"].isnan().all()
