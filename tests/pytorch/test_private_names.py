@@ -55,6 +55,7 @@ def lose(monkeypatch):
 
     def lose(path):
         module = load_without(path)
+        monkeypatch.setitem(sys.modules, module.__name__, module)  # where Dynamo looks for it
         for name, new in vars(module).items():
             old = getattr(torch_private, name)
             if _is_stand_in(new) and not name.startswith("_"):
