@@ -134,10 +134,10 @@ class Sequences:
         node, (queries, keys) = self.node, self.shape[ROWS:]
         left, right = node.left_bound, node.right_bound
         if node.diagonal_alignment is DiagonalAlignment.TOP_LEFT:
-            is_cut = right is not None and ("q" in self._given or keys > queries + right)
-            if not is_cut or (right == 0 and self.count("q") is self.count("kv")):
+            if right is None or (right == 0 and self.count("q") is self.count("kv")):
                 return None, self.length("kv")
-            assert right is not None
+            if not self._given:
+                return None, Parameter("seen_keys", least(keys, queries + right), INT32)
             reach = Parameter("right_reach", least(right, keys), INT32)
             return None, minimum(self.count("kv") - reach, self.count("q")) + reach
         is_cut = left is not None and keys > left - 1 + (0 if "q" in self._given else queries)

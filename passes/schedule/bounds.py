@@ -202,6 +202,8 @@ class Tiles:
     own: int
     # Such a kernel reads a masked tile even when it has none to visit, and is sent to place 0.
     always_reads: bool = False
+    # The interior also ends here, whatever the mask says.
+    interior_end: Value | None = None
 
     @cached_property
     def in_elements(self) -> tuple[Value, Value, Value, Value]:
@@ -214,6 +216,8 @@ class Tiles:
             last = minimum(last, self.across.extent - 1)
         start, low, high, stop = (substitute(x, {LAST: last}) for x in self.in_elements)
         high = where(may_skip_masks, high, 0)
+        if self.interior_end is not None:
+            high = minimum(high, self.interior_end)
         has_work = stop > start
         start = where(has_work, start // self.step, 0) if self.always_reads else start // self.step
         stop = where(has_work, ceil_div(stop, self.step), 0 if self.always_reads else start)

@@ -42,6 +42,7 @@ class ForwardLoop:
     block_j: int
     always_reads: bool = False
     may_list: bool = True
+    interior_end: Value | None = None
 
     @cached_property
     def keep(self) -> Value:
@@ -50,7 +51,15 @@ class ForwardLoop:
     @cached_property
     def places(self) -> TileLoop:
         domain = self.region.domain
-        tiles = Tiles(self.keep, domain.j, domain.i, self.block_j, self.block_i, self.always_reads)
+        tiles = Tiles(
+            self.keep,
+            domain.j,
+            domain.i,
+            self.block_j,
+            self.block_i,
+            self.always_reads,
+            self.interior_end,
+        )
         return TileLoop(self.name, domain, tiles, self.may_list)
 
     def _unmasked(self, value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Checks on the numbers that a user's inputs hold. Kernels trust them, and would reach astray."""
+"""Checks on the numbers that a user's inputs hold. They come before outputs are sized by them."""
 
 from collections.abc import Iterator, Mapping
 

@@ -6,8 +6,9 @@ from functools import lru_cache
 import torch
 
 from sdpa_graph.backends.reference import ReferenceExecutable
-from sdpa_graph.harness.memory import Memory
+from sdpa_graph.harness.memory import Memory, shaped
 from sdpa_graph.nodes.attention import BATCH
+from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.primitives import Input
@@ -40,7 +41,10 @@ def sequence_spans(graph: Graph, position: int, memory: Memory) -> list[int]:
 def sequence_places(graph: Graph, position: int, memory: Memory) -> dict[int, range]:
     """Empty sequences are left out."""
     sizes = sequence_spans(graph, position, memory)
-    starts = _per_sequence(graph, _program(graph).ragged[position].start, len(sizes), memory)
+    tensor = graph.tensors[position]
+    assert tensor.ragged_offset is not None
+    offsets = shaped(memory[tensor.ragged_offset], graph.tensors[tensor.ragged_offset])
+    starts = [offset * tensor.ragged_offset_multiplier for offset in offsets.flatten().tolist()]
     return {b: range(starts[b], starts[b] + size) for b, size in enumerate(sizes) if size}
 
 
@@ -56,6 +60,15 @@ def _per_sequence(graph: Graph, value: Value, batch: int, memory: Memory) -> lis
     result, position = torch.zeros(batch, dtype=torch.int64), len(graph.tensors)
     tensors = *graph.tensors, Tensor(dim=(batch, 1, 1, 1), stride=(1, 1, 1, 1), data_type=INT64)
     program = replace(_program(graph), tensors=tensors, outputs={position: value})
-    addresses = {at: buffer.data_ptr() for at, buffer in (memory | {position: result}).items()}
+    # At the start of an endless buffer, no sequence is cut short.
+    offsets = {tensors[at].ragged_offset for at in program.ragged} - memory.keys()
+    zeros = {
+        at: torch.zeros(tensors[at].span_bytes, dtype=torch.uint8)
+        for at in offsets
+        if at is not None
+    }
+    buffers = memory | zeros | {position: result}
+    addresses = {at: buffer.data_ptr() for at, buffer in buffers.items()}
+    addresses |= {~at: UNKNOWN_BYTES for at in program.ragged}
     ReferenceExecutable(program, "cpu").run(addresses, workspace=0, stream=0)
     return result.tolist()

@@ -16,7 +16,8 @@ DECODE = Variant(BF16, heads=(8, 2, 2), s_q=1, s_kv=600, lengths=((1, 1), (600, 
 MASKED = [
     LONG.but(causal=True, bottom_right=True, left=140),
     SMALL.but(s_q=150, s_kv=70, causal=True, bottom_right=True),
-    PADDED.but(left=9, right=5, bottom_right=True),
+    PADDED.but(left=9, right=5),
+    PADDED.but(s_kv=300, lengths=((90, 0, 33), (7, 50, 300)), left=129, right=5, bottom_right=True),
     LONG.but(mask="blocks", causal=True),
     LONG.but(mask="ij"),
     PADDED.but(mask="bj", sm_count=1),
@@ -73,6 +74,7 @@ ON_HOPPER = [
 ]
 
 PORTABLE_ONLY = [
+    PADDED.but(left=9, right=5, bottom_right=True),
     DECODE.but(pages=(16, 48), cache_dtype=E4M3, per_head=True),
     SMALL.but(cache_dtype=E5M2, fp8_node=True, causal=True),
     PACKED.but(pages=(1, 0), causal=True, bottom_right=True, dtype=E4M3),

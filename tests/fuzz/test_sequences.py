@@ -4,6 +4,7 @@ The interpreter and the model of Hopper fail any access outside a launch's buffe
 this file under `compute-sanitizer`, with `PYTORCH_NO_CUDA_MEMORY_CACHING=1`.
 """
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import sdpa_graph
 from tests.fuzz.draws import drawn
-from tests.pytorch.support import assert_matches_float64, randn, results_and_gradients
+from tests.pytorch.support import plain_attention, randn, results_and_gradients
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, rig_of
 from tests.support.reports import outcome
@@ -82,15 +83,20 @@ def test_a_call_is_right_or_refused(runner, call):
     print("draw:", call)
     (query_shape, key_shape), options = call
     placed = {n: x.to(runner.device) if torch.is_tensor(x) else x for n, x in options.items()}
-    query, key, value = (randn(*x, device=runner.device) for x in (query_shape, *[key_shape] * 2))
-    arguments = {"query": query, "key": key, "value": value, "backend": runner.backend, **placed}
+    torch.manual_seed(0)
+    # Errors of fp16 stay far below those of one wrong key.
+    like = {"dtype": torch.float16, "device": runner.device}
+    query, key, value = (randn(*x, **like) for x in (query_shape, key_shape, key_shape))
+    arguments = {"query": query, "key": key, "value": value, **placed}
+    ours = partial(sdpa_graph.attention, backend=runner.backend, return_lse=True)
+    results, message = outcome(lambda: results_and_gradients(ours, arguments))
     if is_sound(*call):
-        assert outcome(lambda: assert_matches_float64(**arguments))[1] is None
-        return
-    arguments["return_lse"] = True
-    results, message = outcome(lambda: results_and_gradients(sdpa_graph.attention, arguments))
-    assert any(name in message for name in options)
-    assert results is None or results["o"].isnan().any()
+        assert message is None
+        exact = results_and_gradients(plain_attention, arguments, dtype=torch.float64)
+        torch.testing.assert_close(results, exact, check_dtype=False, rtol=0.005, atol=0.02)
+    else:
+        assert any(name in message for name in options)
+        assert results is None or results["o"].isnan().any()
 
 
 def random_graph(random):

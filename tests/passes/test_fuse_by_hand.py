@@ -33,10 +33,15 @@ spellings = pytest.mark.parametrize("softmax", SOFTMAXES, ids=lambda softmax: so
 
 
 def outline(plan):
-    """The graph's own order decides that of two passes, and how many numbers a row needs."""
+    """The graph's own order decides that of two passes, and how many numbers a row needs.
+
+    Only an attention node has lengths to check, in a stage that stands in for `clear`.
+    """
+    own = {"row_vectors": None, "reports": None}
     return [
-        (stage.name, stage.skeleton, stage.programs, {**stage.settings, "row_vectors": None})
+        (stage.name, stage.skeleton, stage.programs, {**stage.settings, **own})
         for stage in sorted(plan.stages, key=lambda stage: stage.name)
+        if stage.name not in ("check", "clear")
     ]
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
+from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import Domain, Drain, Product
-from sdpa_graph.nodes.values import TRUE, Value
+from sdpa_graph.nodes.values import TRUE, Parameter, Pointwise, Value
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
@@ -45,23 +46,40 @@ class Features:
             reach[d] = max(reach.get(d, 0), step * tile_count(d, step))
         return reach
 
-    def add_hooks(self, hooks: Hooks, domain: Domain, streamed: Axis) -> dict[str, Setting]:
+    def add_hooks(
+        self, hooks: Hooks, domain: Domain, streamed: Axis, end: Value | None = None
+    ) -> dict[str, Setting]:
         """Those that load the products' operands. An absent product has no steps."""
         settings: dict[str, Setting] = {"dp_steps": 0}
         for product in self.products:
             name, d = product.result.name, product.feature
             add_operand(hooks, f"{name}_rows", product.rows, (domain.i, d), streamed)
-            add_operand(hooks, f"{name}_columns", product.columns, (domain.j, d), streamed)
+            add_operand(hooks, f"{name}_columns", product.columns, (domain.j, d), streamed, end)
             settings[f"{name}_width"] = self._step(product)
             settings[f"{name}_steps"] = tile_count(d, self._step(product))
         return settings
 
 
 def add_operand(
-    hooks: Hooks, name: str, operand: Value, axes: tuple[Axis, Axis], streamed: Axis
+    hooks: Hooks,
+    name: str,
+    operand: Value,
+    axes: tuple[Axis, Axis],
+    streamed: Axis,
+    end: Value | None = None,
 ) -> None:
-    """A hook that loads a tile of `axes`. The loop's interior stays within `streamed`."""
+    """A hook that loads a tile of `axes`. The interior stays within `streamed`, and before `end`."""
     tile = hooks.within(operand, axes, 0)
     # Where the operand is broadcast along that axis, its guard is what makes it a whole tile.
-    inside = [streamed] if streamed in simplify(tile, {streamed.in_range: TRUE}).axes else []
-    hooks.add(name, f"b h {axes[0].name} d", tile, interior=tile, inside=inside)
+    live = tile if end is None else simplify(tile, {streamed < end: TRUE})
+    is_whole = streamed in simplify(live, {streamed.in_range: TRUE}).axes
+    interior, inside = (live, [streamed]) if is_whole else (tile, [])
+    hooks.add(name, f"b h {axes[0].name} d", tile, interior=interior, inside=inside)
+
+
+def live_rows(operand: Value, row: Axis) -> Value | None:
+    """How many rows an operand has before its zeros, if that is a number of the launch."""
+    match operand:
+        case Pointwise(op=Op.SELECT, args=(Pointwise(op=Op.LT, args=(x, Parameter() as end)), *_)):
+            return end if x is row else None
+    return None

@@ -1,5 +1,6 @@
 """Stages for a forward region in the portable kernel."""
 
+from dataclasses import replace
 from functools import partial
 
 from sdpa_graph.nodes.plan import Skeleton, Stage
@@ -9,7 +10,7 @@ from sdpa_graph.passes.schedule.decoding import is_block_sparse, skipping_hidden
 from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.head_packing import packable_heads
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.portable.features import Features, add_operand
+from sdpa_graph.passes.schedule.portable.features import Features, add_operand, live_rows
 from sdpa_graph.passes.schedule.portable.fp8_pairs import fp8_pairs
 from sdpa_graph.passes.schedule.portable.order import ranking
 from sdpa_graph.passes.schedule.portable.tilings import forward_tiling
@@ -34,14 +35,17 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     tiling = forward_tiling(target, region)
     features = Features(region.products, [drain], tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks}, domain)
-    settings = features.add_hooks(hooks, domain, j)
+    may_list = not is_decoding or is_block_sparse(region, tiling.block_j)
+    loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j, may_list=may_list)
+    # The interior needs no guard for keys that no window reaches, since it ends before them.
+    end = None if loop.places.is_listed else live_rows(drain.operand, j)
+    loop = replace(loop, interior_end=end)
+    settings = features.add_hooks(hooks, domain, j, end)
     # A tile of few rows waits for memory, so masks are free, and one loop keeps its pipeline full.
     is_thin = is_decoding and tiling.block_i < FEW_QUERIES
     v_width = features.width(drain.feature)
     pairs = fp8_pairs(region, v_width) if is_thin and target.is_hopper else None
-    add_operand(hooks, "v", pairs.operand if pairs else drain.operand, (j, drain.feature), j)
-    may_list = not is_decoding or is_block_sparse(region, tiling.block_j)
-    loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j, may_list=may_list)
+    add_operand(hooks, "v", pairs.operand if pairs else drain.operand, (j, drain.feature), j, end)
     settings |= loop.add_hooks(hooks)
     if not region.softmax:
         loop.add_shortcuts(hooks)
