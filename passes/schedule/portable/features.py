@@ -68,7 +68,7 @@ def add_operand(
     streamed: Axis,
     end: Value | None = None,
 ) -> None:
-    """A hook that loads a tile of `axes`. The interior stays within `streamed`, and before `end`."""
+    """A hook that loads a tile of `axes`. The interior stays within `streamed` and `end`."""
     tile = hooks.within(operand, axes, 0)
     # Where the operand is broadcast along that axis, its guard is what makes it a whole tile.
     live = tile if end is None else simplify(tile, {streamed < end: TRUE})
