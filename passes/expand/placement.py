@@ -19,6 +19,7 @@ from sdpa_graph.nodes.values import (
     Value,
     all_of,
     cast,
+    constant,
     equal,
     maximum,
     minimum,
@@ -42,6 +43,12 @@ def per_sequence(numbers: Value, first: int, count: int) -> Value:
 
 def clamp(x: Value, most: Value) -> Value:
     return minimum(maximum(x, 0), most)
+
+
+def fitting(length: Value, room: Value, step: Value) -> Value:
+    """As much of `length` as has room."""
+    most = where(step > 0, maximum(room, 0) // maximum(step, 1) + 1, length)
+    return cast(where(room < 0, 0, minimum(length, most)), INT32)
 
 
 def _wide(name: str, number: int) -> Value:
@@ -95,7 +102,7 @@ class Placement:
     def _has_elements(self, lengths: Lengths) -> Value:
         return all_of(length > 0 for length in lengths.values())
 
-    def _room(self, lengths: Lengths) -> Value:
+    def _spare(self, lengths: Lengths) -> Value:
         """The elements to spare if the first of the axes had length 1."""
         tensor, first = self._tensor, min(lengths)
         elements = self.capacity // tensor.data_type.itemsize
@@ -109,18 +116,15 @@ class Placement:
         tensor = self._tensor
         return _wide("step", tensor.stride[axis] if tensor.dim[axis] > 1 else 0)
 
-    def fitting(self, lengths: Lengths) -> Value:
-        """As much of the first of `lengths` as lies within the buffer."""
+    def room(self, lengths: Lengths) -> tuple[Value, Value]:
+        """Along the first of the axes: how far past its start a row may begin, and the step."""
         first = min(lengths)
         if self.packing is not None:
             rows = _wide("rows", self.packing.rows)
-            most = rows - clamp(self._offset(), rows)
-        else:
-            room, step = self._room(lengths), self._step(first)
-            most = where(step > 0, maximum(room, 0) // maximum(step, 1) + 1, 2**31)
-            is_needed = all_of(x > 0 for axis, x in lengths.items() if axis != first)
-            most = where((room < 0) & is_needed, 0, most)
-        return cast(minimum(lengths[first], most), INT32)
+            return rows - clamp(self._offset(), rows) - 1, constant(1, INT64)
+        room = self._spare(lengths)
+        others = [length > 0 for axis, length in lengths.items() if axis != first]
+        return where(all_of(others), room, UNKNOWN_BYTES) if others else room, self._step(first)
 
     def faults(self, lengths: Lengths) -> Iterator[Fault]:
         """An empty sequence may start anywhere, unless the tensor is packed."""
@@ -137,7 +141,7 @@ class Placement:
             self._has_elements(lengths),
         )
         yield exists & (self._offset() < 0), f"{offsets} gives {label} a negative start"
-        is_cut = cast(lengths[first] - 1, INT64) * self._step(first) > self._room(lengths)
+        is_cut = cast(lengths[first] - 1, INT64) * self._step(first) > self._spare(lengths)
         yield (
             exists & is_cut,
             f"from its start in {offsets}, {label} runs out of its buffer, or into another",
@@ -199,7 +203,7 @@ def within_buffers(
     for position, placement in placements.items():
         dim = placement.graph.tensors[position].dim
         own = {n: clamp(x, Parameter("size", dim[n], INT32)) for n, x in lengths[position].items()}
-        safe[position] = own | {min(own): placement.fitting(own)}
+        safe[position] = own | {min(own): fitting(own[min(own)], *placement.room(own))}
         faults[dim[BATCH]] |= {x: Rule(Scope.OWN, text) for x, text in placement.faults(own)}
 
     def checked(x: Value) -> Value:

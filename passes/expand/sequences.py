@@ -4,6 +4,7 @@ Whatever the lengths, starts and page tables hold, no load or store leaves its b
 are wrong, the check turns the results into NaN, and names the cause.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -27,7 +28,7 @@ from sdpa_graph.nodes.values import (
     maximum,
     minimum,
 )
-from sdpa_graph.passes.expand.placement import Fault, Placement, clamp, per_sequence
+from sdpa_graph.passes.expand.placement import Fault, Placement, clamp, fitting, per_sequence
 from sdpa_graph.passes.ragged import Extent
 
 _AXES = {"q": ROWS, "kv": COLUMNS}
@@ -105,18 +106,20 @@ class Sequences:
     @cached_property
     def _safe(self) -> dict[str, Value]:
         """The lengths, within every buffer too."""
-        limits: dict[str, list[Value]] = {side: [] for side in self._declared}
+        # Tensors with the same step share a division.
+        rooms: dict[tuple[Extent, Value], dict[Value, None]] = defaultdict(dict)
         for placement, extents in self.ragged:
             for extent, lengths in self._along_axes(extents):
-                fitting = placement.fitting(lengths)
-                if extent.per_entry > 1:
-                    rows = cast(fitting, INT64) * extent.per_entry
-                    fitting = cast(minimum(rows, self._declared[extent.side]), INT32)
-                limits[extent.side].append(fitting)
-        return {
-            side: reduce(minimum, dict.fromkeys(found or [self._declared[side]]))
-            for side, found in limits.items()
-        }
+                room, step = placement.room(lengths)
+                rooms[extent, step][room] = None
+        safe = dict(self._declared)
+        for (extent, step), found in rooms.items():
+            length = safe[extent.side]
+            fits = fitting(_in_entries(length, extent), reduce(minimum, found), step)
+            if extent.per_entry > 1:
+                fits = cast(minimum(cast(fits, INT64) * extent.per_entry, length), INT32)
+            safe[extent.side] = fits
+        return safe
 
     @cached_property
     def live_keys(self) -> tuple[Value | None, Value | None]:
@@ -172,7 +175,7 @@ class Sequences:
             if (total := self._total(side)) is not None and not is_packed:
                 message = f"the {_NOUNS[side]} add up to more than max_total_seq_len_{side}"
                 yield length > total, Rule(Scope.OWN, message)
-                yield self.count(side), Rule(Scope.TOTAL, message)
+                yield apply(Op.SHARE, self._declared[side], total), Rule(Scope.TOTAL, message)
 
     def _length_faults(self) -> Iterator[Fault]:
         ports = {side: port for side in _AXES if (port := self._port(side))}

@@ -10,7 +10,7 @@ from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
 # The launcher starts a kernel before the one ahead of it has drained, so every thread first waits
-# for that one. None calls `launch_dependents`: a stage that starts yet earlier slows a long decode.
+# for that one. Only the check calls `launch_dependents`, which elsewhere slows a long decode.
 _AWAIT_EARLIER_KERNELS = "griddepcontrol.wait;"
 
 
