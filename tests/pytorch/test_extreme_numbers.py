@@ -31,7 +31,8 @@ SCORES = {
     "wrapping lookup": lambda s, b, i, j, t: (
         s + t(0.0, 3.0)[(i + t(INT_MAX - 40, 0).int()[b] > j).int()]
     ),
-    "bucket edges": lambda s, b, i, j, t: s + ((i - j) * 0.1 * 10.0 / 41.0).floor(),
+    # On a GPU, torch would multiply by a Python number's reciprocal, and 41 / 41 would fall short.
+    "bucket edges": lambda s, b, i, j, t: s + ((i - j) * 0.1 * 10.0 / s.new_tensor(41.0)).floor(),
     "rounded product": lambda s, b, i, j, t: s + ((i - j) * 0.1 + (j - i) * 0.1 > 0) * 2.0,
     "lowest float": lambda s, b, i, j, t: s + (j > i).float() * FLOAT_MIN / 0.5,
     "loaded lowest float": lambda s, b, i, j, t: s + (j > i).float() * t(FLOAT_MIN, -1e9)[b] * 2.0,
