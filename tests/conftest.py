@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -15,9 +16,14 @@ settings.register_profile("thorough", max_examples=24, phases=[Phase.generate], 
 settings.load_profile("quick")
 
 
-def pytest_configure():
+def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
+        return
+    # A graph that Inductor cached brings back the guards of whichever checkout traced it.
+    cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 
 
 def pytest_collection_modifyitems(items):
