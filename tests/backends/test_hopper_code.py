@@ -3,6 +3,8 @@
 import re
 
 import pytest
+import triton
+from packaging.version import Version
 
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.backends import test_stats_residual
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.offline
 
 TRAINING = Variant(BF16, b=4, heads=(16, 16, 16), s_q=4096, s_kv=4096, d=128, layout="bshd")
 LLAMA = TRAINING.but(heads=(32, 8, 8), causal=True)
+FP8_LLAMA = LLAMA.but(dtype=E4M3, result_dtype=BF16)
 MAIN = [
     TRAINING,
     LLAMA,
@@ -27,6 +30,12 @@ MAIN = [
 ]
 # Each thread has at least 32 numbers of a tile. Scalars may spill, and tiles may not.
 TILE_NUMBERS = 32
+EDGES_SPILL = pytest.mark.xfail(
+    Version(triton.__version__) >= Version("3.9"),
+    reason="Triton 3.9 spills in the edge loops that subtract the residual",
+    raises=AssertionError,
+    strict=True,
+)
 
 
 def innermost_matmul_loops(code):
@@ -58,14 +67,23 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS
 
 
-@pytest.mark.parametrize("case", [LLAMA, LLAMA.but(dtype=E4M3, result_dtype=BF16)], ids=str)
-def test_the_residual_of_stats_costs_backward_no_register_and_no_exponential(case, tmp_path):
-    (kernel,) = (
-        x for x in compile_plan(rig_of(test_stats_residual.add_backward, case).plan) if x.boxes
-    )
+def backward_with_residual(case):
+    plan = rig_of(test_stats_residual.add_backward, case).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    return kernel
+
+
+@pytest.mark.parametrize("case", [LLAMA, FP8_LLAMA], ids=str)
+def test_the_residual_of_stats_costs_backward_no_exponential(case, tmp_path):
+    kernel = backward_with_residual(case)
     assert "Performance Loss" not in assembler_log(kernel, tmp_path)
     for loop in innermost_matmul_loops(instructions(kernel, tmp_path)):
         assert sum("MUFU.EX2" in text for text in loop) == TILE_NUMBERS
+
+
+@pytest.mark.parametrize("case", [pytest.param(LLAMA, marks=EDGES_SPILL), FP8_LLAMA], ids=str)
+def test_the_residual_of_stats_costs_backward_no_register(case, tmp_path):
+    for loop in innermost_matmul_loops(instructions(backward_with_residual(case), tmp_path)):
         assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS // 2
 
 
