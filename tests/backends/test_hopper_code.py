@@ -3,8 +3,6 @@
 import re
 
 import pytest
-import triton
-from packaging.version import Version
 
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.backends import test_stats_residual
@@ -30,12 +28,6 @@ MAIN = [
 ]
 # Each thread has at least 32 numbers of a tile. Scalars may spill, and tiles may not.
 TILE_NUMBERS = 32
-EDGES_SPILL = pytest.mark.xfail(
-    Version(triton.__version__) >= Version("3.9"),
-    reason="Triton 3.9 spills in the edge loops that subtract the residual",
-    raises=AssertionError,
-    strict=True,
-)
 
 
 def innermost_matmul_loops(code):
@@ -81,10 +73,18 @@ def test_the_residual_of_stats_costs_backward_no_exponential(case, tmp_path):
         assert sum("MUFU.EX2" in text for text in loop) == TILE_NUMBERS
 
 
-@pytest.mark.parametrize("case", [pytest.param(LLAMA, marks=EDGES_SPILL), FP8_LLAMA], ids=str)
+@pytest.mark.parametrize(
+    "case", [LLAMA, FP8_LLAMA, LLAMA.but(score_mod="softcap"), LLAMA.but(bias="hij")], ids=str
+)
 def test_the_residual_of_stats_costs_backward_no_register(case, tmp_path):
     for loop in innermost_matmul_loops(instructions(backward_with_residual(case), tmp_path)):
         assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS // 2
+
+
+def test_backward_begins_its_exponentials_while_dp_is_in_flight(tmp_path):
+    for loop in innermost_matmul_loops(instructions(backward_with_residual(LLAMA), tmp_path)):
+        for_s, for_dp, *_ = (n for n, text in enumerate(loop) if "WARPGROUP.DEPBAR" in text)
+        assert any("MUFU.EX2" in text for text in loop[for_s:for_dp])
 
 
 @pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])

@@ -21,6 +21,7 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     accumulator_layout,
     as_operand,
     column,
+    finish_here,
     streamed,
 )
 from sdpa_graph.backends.triton.kernels.hopper.magnitudes import larger, thread_amax
@@ -99,6 +100,8 @@ def accumulate(
         if EDGE and K.row_vectors > 2:  # registers have no room to hold these ahead
             rows = row_vectors(copied, slot, SCORES, K)
         p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
+        if not K.has_heavy_hooks:
+            finish_here(p)
         rows = row_vectors(copied, slot, SCORES, K)
         if K.early_dv:
             dv_token = _begin_drain(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
@@ -107,7 +110,11 @@ def accumulate(
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
             mbarrier.wait(copied.do_full.index(slot), phase)
             dp = warpgroup_mma_wait(0, deps=[dp_token])
+        if EDGE:  # only now have the first hook's vectors left room for the second's
+            rows = row_vectors(copied, slot, SCORES, K)
         ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+        if EDGE:
+            finish_here(ds)
         if K.has_dq:
             share_ds(ds, maps.do.dtype, exchange, count, GROUP)
 

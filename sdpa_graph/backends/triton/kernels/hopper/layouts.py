@@ -41,6 +41,15 @@ def opaque(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def finish_here(x: gl.tensor) -> None:
+    """Keeps LLVM from putting off the work for `x` until its first use, behind later waits.
+
+    That would lose its overlap with a matmul, and hold its operands in registers meanwhile.
+    """
+    gl.inline_asm_elementwise("", "=r,r", [x], x.dtype, False, 1)
+
+
+@gluon.jit
 def streamed(
     first: gl.tensor, SIZE: gl.constexpr, LAYOUT: gl.constexpr, EDGE: gl.constexpr
 ) -> gl.tensor:
