@@ -94,6 +94,7 @@ class Stage:
     warps: int = 4
     pipeline_depth: int = 1
     flop: int = 0
+    releases_next: bool = False  # it is so short that the next stage may be launched meanwhile
     # Which piece of fused work it belongs to, and the nodes of that piece.
     work_number: int | None = None
     node_names: tuple[str, ...] = ()

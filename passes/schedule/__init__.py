@@ -39,7 +39,7 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
     for number, work in enumerate(fused.work):
         if isinstance(work, Screening) and work not in by_work:
             cleared, totals = ([], totals) if stages else (totals, [])
-            by_work[work] = [checks.check_stage(work, cleared, target)]
+            by_work[work] = [checks.check_stage(work, cleared)]
         names = fused.node_names[work]
         stages += [replace(each, work_number=number, node_names=names) for each in by_work[work]]
     if totals:

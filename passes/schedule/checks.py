@@ -11,7 +11,6 @@ from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, Screening, Work
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import greatest
-from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
     FALSE,
     ONE,
@@ -39,23 +38,23 @@ def _report(work: Screening) -> Store:
     return store(MAILBOX, (ZERO,), work.word, mask=~equal(work.code, 0))
 
 
-def check_stage(work: Screening, cleared: Sequence[Buffer], target: Target) -> Stage:
+def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     """It also zeroes the buffers `cleared`, which saves their launch."""
     b, zeros = work.b, zeroing(cleared)
     # Where all sequences share a verdict, a program that finds it serves many.
     block = 1 if b in work.code.axes else _SEQUENCES_A_PROGRAM
     hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
     scans = Scans([*work.verdict, _report(work)])
-    settings = scans.add_hooks(hooks, _WARPS) | {"block_b": block, "block_i": CLEARED}
-    settings["releases_next"] = target.overlaps_launches
-    hooks.add("finish", "b found", stores=scans.stores)
+    settings = scans.add_hooks(hooks, _WARPS, verdict=scans.stores)
+    settings |= {"block_b": block, "block_i": CLEARED}
     hooks.add("table", "b", stores=work.table)
     hooks.add("clear", "i", stores=zeros.values())
     sizes = {"checking": tile_count(b, block)}
     programs = greatest(
         sizes["checking"] * (2 if work.table else 1), *(tile_count(i, CLEARED) for i in zeros)
     )
-    return Stage("check", Skeleton.CHECK, programs, hooks.finished(), settings, sizes, warps=_WARPS)
+    stage = Stage("check", Skeleton.CHECK, programs, hooks.finished(), settings, sizes)
+    return replace(stage, warps=_WARPS, releases_next=True)
 
 
 def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion | None:

@@ -1,13 +1,13 @@
 """The loop that takes a stage's scans, such as that of a page table for ids out of range."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from sdpa_graph.nodes.elements import Scan, Slot, Store, runtime_axis
 from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.reports import MAILBOX
-from sdpa_graph.nodes.values import ZERO, Value, maximum, minimum, walk, where
+from sdpa_graph.nodes.values import FALSE, ZERO, Value, maximum, minimum, walk, where
 from sdpa_graph.passes.schedule.bounds import loop_bounds
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.simplify.identities import simplify
@@ -44,12 +44,19 @@ class Scans:
         self._reports = [x for x in stores if isinstance(x, Store) and x.buffer is MAILBOX]
         self.stores = [write for write in stores if write not in self._reports]
 
-    def add_hooks(self, hooks: Hooks, warps: int) -> dict[str, Setting]:
-        """A report has a hook of its own, so that a sound call never fetches its instructions."""
-        for report in self._reports:
-            hooks.add("has_fault", "b h found", report.mask)
-            hooks.add("report", "b h found", stores=[report])
-        settings: dict[str, Setting] = {"reports": bool(self._reports), "scans": 0}
+    def add_hooks(
+        self, hooks: Hooks, warps: int, verdict: Sequence[Value] = ()
+    ) -> dict[str, Setting]:
+        """A report has a hook of its own, so that a sound call never fetches its instructions.
+
+        The stores of a `verdict` go with the search for a fault, and share its work.
+        """
+        reports = bool(self._reports or verdict)
+        if reports:
+            has_fault = self._reports[0].mask if self._reports else FALSE
+            hooks.add("has_fault", "b h found", has_fault, verdict)
+            hooks.add("report", "b h found", stores=self._reports)
+        settings: dict[str, Setting] = {"reports": reports, "scans": 0}
         if not self._scans:
             return settings
         width = _THREADS * warps

@@ -10,6 +10,7 @@ from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
 from sdpa_graph.pytorch.checks import (
     FLOATS,
     check_backend,
+    check_flag,
     check_tensor,
     checked_flag,
     is_causal_bias,
@@ -54,8 +55,10 @@ def prepare(
     mask_mod: "Mod | BlockMask | None" = None,
     deterministic: bool = False,
     backend: str = "auto",
+    return_lse: bool = False,
 ) -> tuple[Call, Form]:
     """`Form.restore` gives the call's results the caller's shapes."""
+    check_flag("return_lse", return_lse)
     is_causal = checked_flag("is_causal", is_causal)
     enable_gqa = checked_flag("enable_gqa", enable_gqa)
     deterministic = possibly(checked_flag("deterministic", deterministic))
@@ -111,6 +114,7 @@ def prepare(
         deterministic,
         "",
         backend,
+        bool(return_lse),
     )
     call = Call(tensors, fixed, integers)
     if score_mod is not None or mask_mod is not None:

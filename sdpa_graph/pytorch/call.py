@@ -30,6 +30,7 @@ class Options(NamedTuple):
     deterministic: bool
     mods: str  # the traced program of score_mod and mask_mod, or ""
     backend: str
+    returns_lse: bool  # to the caller, who may merge it
 
 
 class Call(NamedTuple):
@@ -50,6 +51,11 @@ class Call(NamedTuple):
     tensors: Tensors
     options: Options
     integers: tuple[int, ...]
+
+
+def has_listed_keys(call: Call) -> bool:
+    """Whether they are packed or paged, and so are counted by `integers` and not by K's shape."""
+    return "cu_seqlens_kv" in call.tensors or "page_table" in call.tensors
 
 
 def captured_name(position: int) -> str:

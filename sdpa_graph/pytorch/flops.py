@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from sdpa_graph.backends.torch_private import dispatch_modes
-from sdpa_graph.pytorch.call import Call
+from sdpa_graph.pytorch.call import Call, has_listed_keys
 from sdpa_graph.pytorch.storage import PLAIN_TENSORS
 
 _formulas: dict[object, Callable[..., int]] = {}
@@ -41,8 +41,7 @@ def _score_count(call: Call) -> int:
     """Packed sequences count by their lengths, or by their bounds where those are not known."""
     tensors, _, (most_queries, most_keys, *_) = call
     batch, heads, queries, _ = tensors["q"].shape
-    is_listed = "cu_seqlens_kv" in tensors or "page_table" in tensors
-    keys = most_keys if is_listed else tensors["k"].shape[2]
+    keys = most_keys if has_listed_keys(call) else tensors["k"].shape[2]
     if (starts := tensors.get("cu_seqlens_q")) is None:
         return batch * heads * queries * keys
     key_starts = tensors.get("cu_seqlens_kv")

@@ -7,14 +7,14 @@ import torch
 
 from sdpa_graph.pytorch import ops, repeats, tracing
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.checks import check_flag, is_dtensor
+from sdpa_graph.pytorch.checks import is_dtensor
 from sdpa_graph.pytorch.nested import attend_nested
 from sdpa_graph.pytorch.sequences import Bound, known_bound
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-_NAMES = (*inspect.signature(prepare).parameters, "return_lse")
+_NAMES = tuple(inspect.signature(prepare).parameters)
 
 
 def attention(
@@ -69,14 +69,13 @@ def attention(
         backend: "triton", "interpreter" or "reference". "auto" is the first on a GPU, and the last
             on the CPU.
     """
-    check_flag("return_lse", return_lse)
     if max_seqlen is not None or max_seqlen_kv is not None:
         max_seqlen = _read("max_seqlen", max_seqlen)
         max_seqlen_kv = _read("max_seqlen_kv", max_seqlen_kv)
     arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window, alignment,
         softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen,
-        max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
+        max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend, return_lse,
     )  # fmt: skip
     if (
         type(query) is not torch.Tensor
@@ -84,9 +83,9 @@ def attention(
         or type(value) is not torch.Tensor
     ):
         if is_dtensor(query) or is_dtensor(key) or is_dtensor(value):
-            return _attend_sharded(_by_name(*arguments, return_lse))
+            return _attend_sharded(_by_name(*arguments))
         if _has_jagged(query, key, value):
-            return attend_nested(attention, _by_name(*arguments, return_lse))
+            return attend_nested(attention, _by_name(*arguments))
     if ops.is_intercepted() or (mask_mod is not None and tracing.is_block_mask(mask_mod)):
         call, form = prepare(*arguments)
         results = form.restore(*ops.attend(call))

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from sdpa_graph.backends.torch_interop import allocator
-from sdpa_graph.pytorch import graphs, lengths
+from sdpa_graph.pytorch import graphs, lengths, residuals
 from sdpa_graph.pytorch.cache import CachedGraph, run
-from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
+from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name, has_listed_keys
 from sdpa_graph.pytorch.symbolic import presently
 
 Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
@@ -24,18 +24,31 @@ def named(results: Outputs) -> Tensors:
     return dict(zip(SAVED_RESULTS, results, strict=False))
 
 
-def empty_results(call: Call, for_backward: bool = False) -> Outputs:
-    """O has Q's order of axes, so that undoing a transposition copies nothing."""
+def _empty_output(call: Call) -> torch.Tensor:
+    """It has Q's order of axes, so that undoing a transposition copies nothing."""
     q, features = call.tensors["q"], call.tensors["v"].shape[3]
-    batch, heads, rows, own_features = q.shape
-    if presently(features == own_features) and presently(q.stride(3) == 1):
-        o = torch.empty_like(q, dtype=call.options.dtype)
-    else:
-        order = (0, 2, 1, 3) if presently(q.stride(1) < q.stride(2)) else (0, 1, 2, 3)
-        shape = batch, heads, rows, features
-        o = torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
-    lse = q.new_empty((batch, heads, rows), dtype=torch.float32)
+    if presently(features == q.shape[3]) and presently(q.stride(3) == 1):
+        return torch.empty_like(q, dtype=call.options.dtype)
+    order = (0, 2, 1, 3) if presently(q.stride(1) < q.stride(2)) else (0, 1, 2, 3)
+    shape = *q.shape[:3], features
+    return torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
+
+
+def empty_results(call: Call, for_backward: bool = False) -> Outputs:
+    """Each has a storage of its own, as a trace expects."""
+    o = _empty_output(call)
+    lse = o.new_empty(o.shape[:3], dtype=torch.float32)
     return (o, lse, torch.empty_like(lse)) if for_backward else (o, lse)
+
+
+def new_results(call: Call, for_backward: bool = False) -> Outputs:
+    """`empty_results`, but a log-sum-exp that the caller is given has its residual with it."""
+    if not call.options.returns_lse:
+        return empty_results(call, for_backward)
+    o = _empty_output(call)
+    like = torch.empty(o.shape[:3], device="meta")
+    lse = residuals.empty_lse(like.shape, like.stride(), allocator(o.get_device()))
+    return o, lse, residuals.residual_of(lse)
 
 
 def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -51,7 +64,7 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
 
 
 def forward(call: Call, for_backward: bool = False) -> Outputs:
-    results = empty_results(call, for_backward)
+    results = new_results(call, for_backward)
     if not _has_queries(call):
         _clear(*results)
     else:
@@ -75,20 +88,23 @@ def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> Repeate
     It takes their addresses, and gives O and the log-sum-exp the layouts that are `returned`.
     """
     tensors, options, integers = call
+    if options.returns_lse:
+        results = *results[:2], residuals.residual_of(results[1])
     launch = _FORWARD.launch_for(options, tensors | named(results), integers, options.backend)
     o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned[:2])
-    for_backward = len(results) == len(SAVED_RESULTS)
-    device = tensors["q"].get_device()
+    has_residual, device = len(results) == len(SAVED_RESULTS), tensors["q"].get_device()
 
     def repeat(addresses: list[int]) -> Outputs:
         allocate = allocator(device)
-        o, lse = allocate(*o_layout), allocate(*lse_layout)
-        outputs: Outputs = o, lse
-        addresses = [*addresses, o.data_ptr(), lse.data_ptr()]
-        if for_backward:
-            outputs = o, lse, allocate(*lse_layout)
-            addresses.append(outputs[2].data_ptr())
-        run(launch, addresses, device, allocate)
+        o = allocate(*o_layout)
+        if options.returns_lse:
+            lse = residuals.empty_lse(*lse_layout[:2], allocate)
+            outputs: Outputs = o, lse, residuals.residual_of(lse)
+        elif has_residual:
+            outputs = o, allocate(*lse_layout), allocate(*lse_layout)
+        else:
+            outputs = o, allocate(*lse_layout)
+        run(launch, [*addresses, *map(torch.Tensor.data_ptr, outputs)], device, allocate)
         return outputs
 
     return repeat
@@ -152,8 +168,7 @@ def _has_queries(call: Call) -> bool:
 
 
 def _has_keys(call: Call) -> bool:
-    is_listed = "cu_seqlens_kv" in call.tensors or "page_table" in call.tensors
-    return call.tensors["k"].numel() > 0 and (call.integers[1] > 0 or not is_listed)
+    return call.tensors["k"].numel() > 0 and (call.integers[1] > 0 or not has_listed_keys(call))
 
 
 def _require_no_rows(call: Call, results: Iterable[torch.Tensor]) -> None:

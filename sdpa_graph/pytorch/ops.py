@@ -31,7 +31,7 @@ from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, Scalar? scale, "
     "Scalar dropout_p, SymInt? left, SymInt? right, bool bottom_right, Scalar? softcap, "
-    "bool alibi, bool deterministic, str mods, str backend"
+    "bool alibi, bool deterministic, str mods, str backend, bool returns_lse"
 )
 FORWARD, BACKWARD = "sdpa_graph::attention", "sdpa_graph::attention_backward"
 
@@ -82,7 +82,7 @@ def attend(call: Call) -> Results:
     elif is_recorded(tensors):
         o, lse = record(partial(launches.forward, call, for_backward=True), call, *tensors)
     else:
-        o, lse = launches.forward(call)
+        o, lse, *_ = launches.forward(call)
     return o, lse
 
 
@@ -115,6 +115,11 @@ def as_call(tensors: list[torch.Tensor], names: str, integers: list[int], *optio
     return settled(Call(named, Options(*options), tuple(integers)))
 
 
+def unaliased(call: Call, o: torch.Tensor, lse: torch.Tensor, residual: torch.Tensor) -> Outputs:
+    """An op's results must not share a storage."""
+    return o, lse, residual.clone() if call.options.returns_lse else residual
+
+
 def count_flops(op: object, count: Callable[[Call], int]) -> None:
     """For one of `torch.ops` whose schema ends with CALL_SCHEMA."""
     first = -len(CALL_SCHEMA.split(","))
@@ -127,7 +132,7 @@ def count_flops(op: object, count: Callable[[Call], int]) -> None:
 )
 def attention_op(*arguments: Any) -> Outputs:
     call = as_call(*arguments)
-    return *launches.forward(call, for_backward=True), seeds.used(call)
+    return *unaliased(call, *launches.forward(call, for_backward=True)), seeds.used(call)
 
 
 @attention_op.register_fake

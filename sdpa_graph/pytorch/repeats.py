@@ -118,8 +118,7 @@ def _attend(arguments: tuple[Any, ...]) -> Results:
                 addresses.append(tensors[-1].data_ptr())
             located = [addresses[at] for at in sources.values()]
             if direct is not None:
-                o, lse = direct(located)
-                return o, lse
+                return direct(located)[:2]  # type: ignore[return-value]
             call = Call({name: tensors[at] for name, at in sources.items()}, options, integers)
             return repeat.record(call, located)
 
@@ -133,7 +132,7 @@ def _attend(arguments: tuple[Any, ...]) -> Results:
     else:
         located = [x.data_ptr() for x in call.tensors.values()]
         results = repeat.record(call, located) if is_recorded else repeat.run(call, located, False)
-    returned = form.restore(*results)
+    returned = form.restore(*results[:2])
     if repeat is not None and repeat.shortcut is not None and not is_recorded:
         repeat.direct = launches.repeated_forward(call, results, returned)
     return returned

@@ -55,7 +55,7 @@ def test_a_repeat_draws_its_seed_as_a_first_call_does(checks):
 
 def test_a_tensor_given_twice_does_not_stand_for_two(checks):
     q, k, v = (randn(1, 2, 5, 8) for _ in "qkv")
-    attention(q, q, q)
+    attention(q, q, q, return_lse=True)
     assert_matches_float64(q, k, v)
     assert len(checks) == 1
 

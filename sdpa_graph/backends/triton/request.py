@@ -10,8 +10,9 @@ from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
 # The launcher starts a kernel before the one ahead of it has drained, so every thread first waits
-# for that one. Only the check calls `launch_dependents`, which elsewhere slows a long decode.
+# for that one.
 _AWAIT_EARLIER_KERNELS = "griddepcontrol.wait;"
+_RELEASE_NEXT_KERNEL = "griddepcontrol.launch_dependents;"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
         "num_stages": stage.pipeline_depth,
         "enable_fp_fusion": False,
     }
-    prologue = _AWAIT_EARLIER_KERNELS if target.overlaps_launches else ""
+    lines = [_AWAIT_EARLIER_KERNELS] + [_RELEASE_NEXT_KERNEL] * stage.releases_next
+    prologue = " ".join(lines) if target.overlaps_launches else ""
     return Request(
         stage.skeleton, source.text, signature, attributes, options, prologue, target.name
     )

@@ -80,7 +80,8 @@ class Blocks:
         if not block.is_diagonal:
             tensors.pop("sinks", None)
         right = options.right if block.is_diagonal and not options.mods else None
-        return Call(tensors, options._replace(dtype=dtype, left=None, right=right), integers)
+        options = options._replace(dtype=dtype, left=None, right=right, returns_lse=False)
+        return Call(tensors, options, integers)
 
     def of_mask(self, mask: Tensor, block: Block) -> Tensor:
         """A block's part of the mask or of its gradient."""

@@ -15,7 +15,6 @@ from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch import autograd
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.call import Call, Results, Tensors, captured_name
-from sdpa_graph.pytorch.checks import check_flag
 from sdpa_graph.pytorch.distributed import layout
 from sdpa_graph.pytorch.distributed.agreement import Agreement, agreeing, checksum
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
@@ -113,7 +112,8 @@ class ContextParallel:
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
             alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
-        ), return_lse)
+            return_lse,
+        ))
         # fmt: on
         found = _RingAttention.apply(tour, call, *call.tensors.values())  # type: ignore[no-untyped-call]
         results = form.restore(*found)
@@ -122,7 +122,6 @@ class ContextParallel:
     def _prepare(
         self,
         arguments: Sequence[Any],
-        return_lse: bool,
         method: str = "attention",
         check: Callable[[Call, Agreement], None] | None = None,
     ) -> tuple[Call, Form, Tour]:
@@ -134,8 +133,7 @@ class ContextParallel:
         """
         named = dict(zip(_NAMES, arguments, strict=True))
         with agreeing(self._ring, method, named["query"]) as agreement:
-            agreement.describe({**named, "return_lse": return_lse, "autocast": _autocast(named)})
-            check_flag("return_lse", return_lse)
+            agreement.describe({**named, "autocast": _autocast(named)})
             refuse_freed(named)
             call, form, validities = ring_call(named, self._ring.rank, self._ring.size)
             autograd.refuse_transforms(call.tensors.values())

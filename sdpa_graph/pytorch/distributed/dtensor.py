@@ -24,8 +24,6 @@ _OPERANDS = ("query", "key", "value")
 
 def attend_sharded(arguments: dict[str, Any]) -> Any:
     """`arguments` has all those of `attention`."""
-    return_lse = arguments["return_lse"]
-    arguments = {name: x for name, x in arguments.items() if name != "return_lse"}
     batch, heads, queries, keys = _checked_scores(arguments)
     sizes = {BATCH: batch, HEADS: heads}
     if arguments["cu_seqlens"] is None:  # or else a BlockMask is left to be refused
@@ -52,7 +50,7 @@ def attend_sharded(arguments: dict[str, Any]) -> Any:
     if query.ndim > 2 and query.stride(-3) < query.stride(-2):  # O is laid out as Q is
         order[-3], order[-2] = order[-2], order[-3]
     out = division.whole(o, axes["query"], order)
-    if not return_lse:
+    if not arguments["return_lse"]:
         return out
     lse_axes = {role: axis + 1 for role, axis in axes["query"].items()}
     return out, division.whole(lse, lse_axes, list(range(lse.ndim)))

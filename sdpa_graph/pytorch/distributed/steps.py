@@ -30,7 +30,7 @@ def forward(call: Call, ring: Ring) -> Tensors:
                     part = merge_with_residuals([merged[half], part], call.options.backend)
                 merged[half] = part
 
-    results = launches.named(launches.empty_results(call, for_backward=True))
+    results = launches.named(launches.new_results(call, for_backward=True))
     for half, sums in merged.items():
         for result, total in zip(results.values(), sums, strict=True):
             halves_of(result, range(half, half + 1)).copy_(total)

@@ -9,7 +9,7 @@ from torch import nn
 
 from sdpa_graph.pytorch.arguments import Mod, Window, prepare
 from sdpa_graph.pytorch.call import Call, Results
-from sdpa_graph.pytorch.checks import check_backend, check_flag
+from sdpa_graph.pytorch.checks import check_backend
 from sdpa_graph.pytorch.fp8 import calibration, ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
@@ -105,25 +105,24 @@ class Fp8Attention(nn.Module):
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
             alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
             max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
-            self._backend,
+            self._backend, return_lse,
         )  # fmt: skip
         has_score_mod = score_mod is not None
         if self._ranks is not None:
             attend = self._attend_in_ring
             if torch.compiler.is_compiling():
                 attend = torch.compiler.disable(attend)  # the ring runs between compiled graphs
-            results = attend(self._ranks, arguments, has_score_mod, return_lse)
+            results = attend(self._ranks, arguments, has_score_mod)
             return results if return_lse else results[0]
 
-        check_flag("return_lse", return_lse)
         if page_table is not None:
             raise ValueError(
                 "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
                 "every call: use attention"
             )
         if isinstance(query, torch.Tensor) and query.layout is torch.jagged:
-            named = dict(zip(_NAMES, arguments[:-1], strict=False))
-            return attend_nested(self.forward, {**named, "return_lse": return_lse})
+            named = zip(_NAMES, arguments, strict=True)
+            return attend_nested(self.forward, {name: x for name, x in named if name != "backend"})
         call, form = prepare(*arguments)
         self._check(call)
         results = form.restore(*self._attend(call, has_score_mod, None))
@@ -148,15 +147,9 @@ class Fp8Attention(nn.Module):
         return ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
 
     def _attend_in_ring(
-        self,
-        parallel: "ContextParallel",
-        arguments: tuple[Any, ...],
-        has_score_mod: bool,
-        return_lse: bool,
+        self, parallel: "ContextParallel", arguments: tuple[Any, ...], has_score_mod: bool
     ) -> Results:
-        call, form, tour = parallel._prepare(
-            arguments, return_lse, "Fp8Attention", self._check_among_ranks
-        )
+        call, form, tour = parallel._prepare(arguments, "Fp8Attention", self._check_among_ranks)
         return form.restore(*self._attend(call, has_score_mod, tour))
 
     def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:

@@ -59,8 +59,9 @@ def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 )
 def attention_op(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     recipe, call = _unpacked(arguments[2:])
-    results = _viewed(launches.forward(call, recipe, forward_scale), torch.uint8)
-    return *results.values(), seeds.used(call)
+    found = _viewed(launches.forward(call, recipe, forward_scale), torch.uint8)
+    o, lse, residual, *others = found.values()
+    return *ops.unaliased(call, o, lse, residual), *others, seeds.used(call)
 
 
 @attention_op.register_fake

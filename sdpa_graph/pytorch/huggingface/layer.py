@@ -67,7 +67,9 @@ def attend(
         if cu_seq_lens_q is None or cu_seq_lens_k is None:
             raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
         packing = Packing(cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
-        validity = require_cover(packing, query, key)
+        rows = query.shape[2], key.shape[2]
+        if not isinstance(attention_mask, LazyMask) or attention_mask.is_checker(module, rows):
+            validity = require_cover(packing, query, key)
     pattern = with_packing(pattern, packing, query, key)
 
     options = {

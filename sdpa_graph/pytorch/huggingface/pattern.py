@@ -88,6 +88,14 @@ class LazyMask:
         self.device = device
         self._build_dense = build_dense
         self._dense: Tensor | None = None
+        self._checkers: dict[tuple[int, int], object] = {}
+
+    def is_checker(self, layer: object, rows: tuple[int, int]) -> bool:
+        """Of the layers that share this mask and their rows, the first checks the text's lengths.
+
+        It does so each time, since a checkpoint must recompute the very ops of its forward.
+        """
+        return torch.compiler.is_compiling() or self._checkers.setdefault(rows, layer) is layer
 
     def pattern(self) -> Pattern:
         """What a model writes to the tensor counts."""

@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from sdpa_graph.pytorch.huggingface import layer
+from sdpa_graph.pytorch.huggingface.packing import require_cover
 from tests.pytorch.huggingface.miniatures import miniature, twin
 from tests.pytorch.huggingface.models import (
     TOLERANCE,
@@ -48,6 +50,18 @@ def test_the_flattening_collators_lengths(name, use_cache, calls):
     assert error(model(**inputs).logits, eagerly(one_at_a_time, model)) < TOLERANCE
     assert len(calls) == 2
     assert all(call["cu_seqlens"] is inputs["cu_seq_lens_q"] for call in calls)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_one_layer_checks_the_lengths_for_all(reentrant, monkeypatch):
+    checks = []
+    monkeypatch.setattr(layer, "require_cover", lambda *x: checks.append(x) or require_cover(*x))
+    model, inputs = tiny("llama").train(), collated(return_flash_attn_kwargs=True)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    logits = model(**inputs).logits
+    assert len(checks) == 1
+    logits.sum().backward()
+    assert len(checks) == 2
 
 
 def test_lengths_combine_with_a_padding_mask():

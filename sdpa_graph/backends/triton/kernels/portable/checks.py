@@ -7,7 +7,6 @@ from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
 
 # The first step, which is mostly the only one, has an entry for each thread. Later ones have more.
 _WIDER = tl.constexpr(4)
-_RELEASE = tl.constexpr("griddepcontrol.launch_dependents; // $0")
 
 
 @triton.jit
@@ -88,13 +87,10 @@ def _sequences(program: tl.tensor, K: tl.constexpr) -> tl.tensor:
 @triton.jit
 def check_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     """The next kernel waits for the slowest program, so verdicts and tables have their own."""
-    if K.has_ptx and K.releases_next:
-        # The next kernel is launched meanwhile, and itself waits for this one to finish.
-        tl.inline_asm_elementwise(_RELEASE, "=r", [], tl.int32, False, 1)
     program = tl.program_id(0)
     K.clear(args, column(program * K.block_i, K.block_i))
     if program < sizes.checking:
-        found = conclude(args, program, 0, begin_scan(args, program, 0, K), K)
-        K.finish(args, _sequences(program, K), found)
+        b = _sequences(program, K)
+        conclude(args, b, 0, begin_scan(args, b, 0, K), K)
     elif program < 2 * sizes.checking:
         K.table(args, _sequences(program - sizes.checking, K))
