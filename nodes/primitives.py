@@ -15,6 +15,7 @@ from sdpa_graph.nodes.values import (
     Value,
     broadcast_shapes,
     cast,
+    is_constant,
     walk,
 )
 
@@ -306,6 +307,8 @@ def is_within(index: Value, size: int) -> bool:
             return x.size <= size * divisor
         case Pointwise(op=Op.FLOORMOD, args=(Index(), Constant(number=divisor))):
             return 0 < divisor <= size
+        case Pointwise(op=Op.MIN, args=(Pointwise(op=Op.MAX, args=(_, low)), Parameter() as high)):
+            return not index.dtype.is_float and is_constant(low, 0) and 0 <= high.number < size
     return False
 
 

@@ -13,7 +13,8 @@ from sdpa_graph.nodes.primitives import (
     with_rank,
 )
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import ZERO, Value, cast, where
+from sdpa_graph.nodes.values import ZERO, Parameter, Value, cast, where
+from sdpa_graph.passes.expand.placement import clamp
 from sdpa_graph.passes.expand.sequences import Sequences
 
 Ports = Mapping[str, Value]
@@ -54,9 +55,11 @@ class Operands:
 
     def _unpaged(self, port: str) -> Value:
         pages, table = self.ports[port], self.ports[PAGE_TABLES[port]]
-        _, heads, page_size, features = pages.shape
+        count, heads, page_size, features = pages.shape
         b, h, j, d = indices_of((self.shape[BATCH], heads, self.shape[COLUMNS], features))
         page = Gather(table, (b, ZERO, j // page_size, ZERO))
+        # A live key's page is checked, so a clamp will do, and it is cheaper than a guard.
+        page = clamp(page, Parameter("last_page", count - 1, page.dtype))
         return Gather(pages, (page, h, j % page_size, d))
 
     def scaled(self, x: Value, *scales: str) -> Value:

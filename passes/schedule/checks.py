@@ -31,6 +31,7 @@ from sdpa_graph.passes.simplify.identities import simplify
 
 _WARPS = 2
 _SEQUENCES_A_PROGRAM = 1024
+_TABLED_A_PROGRAM = 32 * _WARPS  # a thread that took several would run long, cold code
 _NOTHING = constant(0, INT64)
 
 
@@ -46,13 +47,13 @@ def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
     scans = Scans([*work.verdict, _report(work)])
     settings = scans.add_hooks(hooks, _WARPS, verdict=scans.stores)
-    settings |= {"block_b": block, "block_i": CLEARED}
+    table_block = min(block, _TABLED_A_PROGRAM)
+    settings |= {"block_b": block, "block_table": table_block, "block_i": CLEARED}
     hooks.add("table", "b", stores=work.table)
     hooks.add("clear", "i", stores=zeros.values())
-    sizes = {"checking": tile_count(b, block)}
-    programs = greatest(
-        sizes["checking"] * (2 if work.table else 1), *(tile_count(i, CLEARED) for i in zeros)
-    )
+    checking = tile_count(b, block)
+    sizes = {"checking": checking, "busy": checking + tile_count(b, table_block) * bool(work.table)}
+    programs = greatest(sizes["busy"], *(tile_count(i, CLEARED) for i in zeros))
     stage = Stage("check", Skeleton.CHECK, programs, hooks.finished(), settings, sizes)
     return replace(stage, warps=_WARPS, releases_next=True)
 

@@ -77,9 +77,9 @@ def conclude(
 
 
 @triton.jit
-def _sequences(program: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    if K.block_b > 1:
-        return column(program * K.block_b, K.block_b)
+def _sequences(program: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    if BLOCK > 1:
+        return column(program * BLOCK, BLOCK)
     else:
         return program
 
@@ -90,7 +90,7 @@ def check_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     program = tl.program_id(0)
     K.clear(args, column(program * K.block_i, K.block_i))
     if program < sizes.checking:
-        b = _sequences(program, K)
+        b = _sequences(program, K.block_b)
         conclude(args, b, 0, begin_scan(args, b, 0, K), K)
-    elif program < 2 * sizes.checking:
-        K.table(args, _sequences(program - sizes.checking, K))
+    elif program < sizes.busy:
+        K.table(args, _sequences(program - sizes.checking, K.block_table))
