@@ -108,8 +108,7 @@ def fill_stage(work: Filling) -> Stage:
     rows = runtime_axis("i", greatest(*(each.i.size for each in domains)))
     blocks = dict.fromkeys([rows, *(each.i for each in domains)], min(_FILLED // columns, 1024))
     blocks |= dict.fromkeys((each.j for each in domains), columns)
-    domain = Domain(runtime_axis("b", 1), heads, rows, widest)
-    return replace(map_stage("fill", domain, work.stores, blocks), warps=8, releases_next=True)
+    return map_stage("fill", Domain(runtime_axis("b", 1), heads, rows, widest), work.stores, blocks)
 
 
 def reduction_stage(work: Reduction) -> Stage:

@@ -245,3 +245,15 @@ def test_thousands_of_sequences_share_one_verdict():
     starts[2900] = 5797
     results = refused(arguments | {"cu_seqlens": starts, "max_seqlen": 9}, "sequence 2899", "auto")
     assert results["o"].isnan().all()
+
+
+@on(INTERPRETER, GPU)
+def test_more_sequences_than_one_program_checks(backend, device):
+    """All but three are empty, and those lie in different programs' shares."""
+    lengths = torch.zeros(1100, dtype=torch.int32)
+    lengths[[3, 70, 1090]] = torch.tensor([5, 9, 6], dtype=torch.int32)
+    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device)
+    q = randn(20, 1, 16, device=device, requires_grad=False)
+    found = attention(q, q, q, cu_seqlens=starts, max_seqlen=9, backend=backend)
+    alone = [attention(*[x.transpose(0, 1)] * 3).transpose(0, 1) for x in q.split([5, 9, 6])]
+    torch.testing.assert_close(found, torch.cat(alone), atol=0.02, rtol=0.02)
