@@ -57,9 +57,9 @@ class Operands:
         pages, table = self.ports[port], self.ports[PAGE_TABLES[port]]
         count, heads, page_size, features = pages.shape
         b, h, j, d = indices_of((self.shape[BATCH], heads, self.shape[COLUMNS], features))
-        page = Gather(table, (b, ZERO, j // page_size, ZERO))
+        entry = Gather(table, (b, ZERO, j // page_size, ZERO))
         # A live key's page is checked, so a clamp will do, and it is cheaper than a guard.
-        page = clamp(page, Parameter("last_page", count - 1, page.dtype))
+        page = clamp(entry, Parameter("last_page", count - 1, entry.dtype))
         return Gather(pages, (page, h, j % page_size, d))
 
     def scaled(self, x: Value, *scales: str) -> Value:
