@@ -93,6 +93,7 @@ class Stage:
     tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
     warps: int = 4
     pipeline_depth: int = 1
+    registers: int | None = None  # that a thread may have. By itself, ptxas aims for fewer.
     flop: int = 0
     releases_next: bool = False  # it is so short that the next stage may be launched meanwhile
     # Which piece of fused work it belongs to, and the nodes of that piece.

@@ -169,6 +169,12 @@ def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target)
     assert TARGETS[target].overlaps_launches == ("griddepcontrol" in binary.assembly)
 
 
+def test_a_large_batch_of_paged_caches_leaves_each_thread_all_its_registers():
+    case = Variant(BF16, b=64, heads=(8, 8, 8), s_q=1, s_kv=2048, d=128, pages=(16, 16))
+    plan = rig_of(variants.add_forward, case.but(lengths=((1,) * 64,) * 2)).plan
+    assert ".maxnreg 255" in attention_kernel(compiled(plan)).assembly
+
+
 def test_a_kernel_must_also_fit_the_tensor_memory_of_sm_100(monkeypatch):
     plan = rig_of(add_forward, Case(E5M2, d=128, causal=True)).plan_for("sm_100")
     columns = compiled(plan)["fwd"].tensor_memory_columns

@@ -5,8 +5,18 @@ import torch
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.nodes.ops import Op, ReduceKind
-from sdpa_graph.nodes.primitives import Input, Repeat, matmul
-from sdpa_graph.nodes.values import cast, constant, exp, substitute, walk, where
+from sdpa_graph.nodes.primitives import Input, Repeat, is_within, matmul
+from sdpa_graph.nodes.values import (
+    Parameter,
+    cast,
+    constant,
+    exp,
+    maximum,
+    minimum,
+    substitute,
+    walk,
+    where,
+)
 
 x, y = Input(0, (2, 1, 5), DataType.HALF), Input(1, (3, 1), FLOAT)
 n = Input(2, (5,), INT32)
@@ -82,3 +92,12 @@ def test_folding_an_op_agrees_with_evaluating_it(op):
 @pytest.mark.parametrize("kind", ReduceKind, ids=lambda kind: kind.name)
 def test_a_reductions_identity_changes_nothing(kind):
     assert getattr(torch, kind.torch_name)(torch.tensor([-3.5, kind.identity])) == -3.5
+
+
+@pytest.mark.parametrize(
+    ("lowest", "highest", "dtype", "expected"),
+    [(0, 9, INT32, True), (0, 10, INT32, False), (-1, 9, INT32, False), (0, 9, FLOAT, False)],
+)
+def test_a_clamped_index_needs_no_guard_if_both_ends_are_inside(lowest, highest, dtype, expected):
+    index = minimum(maximum(Input(0, (4,), dtype), lowest), Parameter("last", highest, dtype))
+    assert is_within(index, 10) is expected

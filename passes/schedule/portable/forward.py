@@ -75,6 +75,7 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         sizes,
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
+        registers=tiling.registers,
         flop=flop(domain, [*region.products, drain]),
     )
     return [*loop.places.stages, stage]

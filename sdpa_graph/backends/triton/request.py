@@ -46,6 +46,8 @@ def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
         "num_stages": stage.pipeline_depth,
         "enable_fp_fusion": False,
     }
+    if stage.registers is not None:
+        options["maxnreg"] = stage.registers
     lines = [_AWAIT_EARLIER_KERNELS] + [_RELEASE_NEXT_KERNEL] * stage.releases_next
     prologue = " ".join(lines) if target.overlaps_launches else ""
     return Request(
