@@ -33,4 +33,6 @@ def residual_of(lse: Tensor) -> Tensor:
 
 
 def has_residual(lse: Tensor) -> bool:
-    return hasattr(lse.untyped_storage(), _DISTANCE)
+    """Not once its storage has been resized."""
+    storage = lse.untyped_storage()
+    return storage.nbytes() == 2 * getattr(storage, _DISTANCE, -1) * lse.itemsize

@@ -147,6 +147,13 @@ def test_an_lse_that_is_overwritten_counts_as_what_it_then_holds():
     torch.testing.assert_close(merged(parts)[0], torch.stack([o for o, _ in parts]).mean(0))
 
 
+def test_an_lse_whose_storage_is_freed_is_named():
+    parts = parts_of(**masked("cpu"))
+    parts[1][1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"lse_1 .* its storage has been freed"):
+        merged(parts)
+
+
 def test_ordinary_results_depend_on_the_numbers_alone():
     parts = parts_of(**masked("cpu", -torch.inf))
     copies = [(o, lse.clone()) for o, lse in parts]
