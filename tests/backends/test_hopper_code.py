@@ -73,12 +73,21 @@ def test_the_residual_of_stats_costs_backward_no_exponential(case, tmp_path):
         assert sum("MUFU.EX2" in text for text in loop) == TILE_NUMBERS
 
 
-@pytest.mark.parametrize(
-    "case", [LLAMA, FP8_LLAMA, LLAMA.but(score_mod="softcap"), LLAMA.but(bias="hij")], ids=str
-)
+def spills(kernel, folder):
+    loops = innermost_matmul_loops(instructions(kernel, folder))
+    return [sum("LDL" in text or "STL" in text for text in loop) for loop in loops]
+
+
+@pytest.mark.parametrize("case", [LLAMA, FP8_LLAMA, LLAMA.but(bias="hij")], ids=str)
 def test_the_residual_of_stats_costs_backward_no_register(case, tmp_path):
-    for loop in innermost_matmul_loops(instructions(backward_with_residual(case), tmp_path)):
-        assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS // 2
+    assert max(spills(backward_with_residual(case), tmp_path)) < TILE_NUMBERS // 2
+
+
+def test_nor_does_it_beside_a_softcap_whose_interior_may_spill_by_itself(tmp_path):
+    case = LLAMA.but(score_mod="softcap")
+    (plain,) = (x for x in compile_plan(rig_of(variants.add_backward, case).plan) if x.boxes)
+    both = spills(backward_with_residual(case), tmp_path), spills(plain, tmp_path)
+    assert all(ours - theirs < TILE_NUMBERS // 2 for ours, theirs in zip(*both, strict=True))
 
 
 def test_backward_begins_its_exponentials_while_dp_is_in_flight(tmp_path):
