@@ -36,6 +36,11 @@ def presently(condition: bool) -> bool:
     return guard_or_false(condition)
 
 
+def holds(condition: bool) -> bool:
+    """`presently`, but `certainly` under export, whose program cannot be traced again."""
+    return certainly(condition) if torch.compiler.is_exporting() else presently(condition)
+
+
 # Export reasons as if a dynamic size were at least 2, and its program then takes 0 and 1 too. So
 # those below, on which results depend, leave a symbol that they can see as it is.
 

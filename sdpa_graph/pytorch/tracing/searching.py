@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-
-from sdpa_graph.pytorch.symbolic import certainly, presently
+from sdpa_graph.pytorch.symbolic import holds
 from sdpa_graph.pytorch.tracing.arithmetic import add, logical_not, where
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 from sdpa_graph.pytorch.tracing.indexing import getitem
@@ -31,7 +29,6 @@ def searchsorted(
     x, length = tape.value(input), sorted_sequence.shape[0]
     limit, strides = tape.value(length), [1]
     # A symbolic length is tied to its power of two if it may be, or else takes every step.
-    holds = certainly if torch.compiler.is_exporting() else presently
     while len(strides) < 31 and not holds(length < strides[0] * 2):
         strides.insert(0, strides[0] * 2)
 

@@ -5,10 +5,9 @@ Torch's module for symbols takes long to import, so plain eager calls do not com
 
 from typing import Any
 
-import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from sdpa_graph.pytorch.symbolic import certainly, presently
+from sdpa_graph.pytorch.symbolic import holds
 
 
 def fixed(number: Any) -> float:
@@ -18,7 +17,6 @@ def fixed(number: Any) -> float:
 
 def settled(number: int, constant: bool) -> tuple[int, bool]:
     """The int, and whether it is compiled in. A symbol stays one unless it must be `constant`."""
-    holds = certainly if torch.compiler.is_exporting() else presently
     is_wide = holds(number >= 2**31) or holds(number < -(2**31))
     if constant or is_wide or (has_static_value(number) and 0 <= number <= 1):
         return int(guard_scalar(number)), True
