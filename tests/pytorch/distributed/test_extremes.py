@@ -71,6 +71,22 @@ def test_rows_of_huge_scores(ranks, size, filling, backend, device):
     torch.testing.assert_close(summed(found), eager(with_lost_rows(filling)), rtol=1e-4, atol=1e-4)
 
 
+def merged_over_two_rings():
+    attend, query = sg.ContextParallel().attention, torch.zeros(1, 1, 4, 16)
+    parts = []
+    for keys, value in ((2, 0.0), (6, 1.0)):
+        key = torch.zeros(1, 1, keys, 16)
+        mask = torch.full((1, keys * dist.get_world_size()), LEAST)
+        parts.append(attend(query, key, key + value, mask, return_lse=True))
+    return sg.merge_attention(*zip(*parts, strict=True))[0]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_results_of_huge_scores_merge_by_their_keys(ranks, size):
+    for out in ranks(size).run(merged_over_two_rings):
+        torch.testing.assert_close(out, torch.full_like(out, 0.75))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_rows_of_huge_scores_in_fp8(ranks, device):
     make = partial(with_lost_rows, LEAST, dtype=torch.bfloat16)
