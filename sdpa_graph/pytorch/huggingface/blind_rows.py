@@ -19,7 +19,8 @@ def find_blind_rows(
 ) -> Tensor:
     """(batch, queries). One narrow head tells, and needs no (queries, keys) matrix."""
     batch_size, _, q_length, kv_length = sizes
-    query, key = (torch.ones(batch_size, 1, n, 16, device=device) for n in (q_length, kv_length))
+    shapes = ((batch_size, 1, rows, 16) for rows in (q_length, kv_length))
+    query, key = (torch.ones(shape, dtype=torch.float32, device=device) for shape in shapes)
     output: Tensor = attention(query, key, key, backend=backend, **pattern.arguments())
     return output[:, 0, :, 0] == 0
 

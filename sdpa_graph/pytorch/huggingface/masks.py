@@ -128,7 +128,7 @@ def _is_traceable(rule: Rule, has_overlay: bool, device: torch.device | str) -> 
         return True
     if torch.compiler.is_compiling():
         return False  # a failed attempt would break the graph
-    nothing = torch.empty(0, 1, 0, 16, device=device)
+    nothing = torch.empty(0, 1, 0, 16, dtype=torch.float32, device=device)
     try:
         attention(nothing, nothing, nothing, mask_mod=rule)
     except (TypeError, ValueError):

@@ -47,6 +47,17 @@ def test_the_loss_of_a_left_padded_batch():
     assert error(loss(model), eagerly(loss, model)) < TOLERANCE
 
 
+@torch.no_grad()
+def test_they_are_found_whatever_the_default_dtype():
+    model, inputs = tiny("llama"), batch("left")
+    expected = model(**inputs).logits
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert error(model(**inputs).logits, expected) < TOLERANCE
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_row_that_is_all_padding_beside_a_position_bias():
     inputs = {**batch("right"), "decoder_input_ids": batch(length=7)["input_ids"]}
     inputs["attention_mask"][2] = 0
