@@ -125,11 +125,20 @@ class Driver:
             self._contexts[ordinal] = context.value
         return self._contexts[ordinal]
 
+    def _current_ordinal(self) -> int | None:
+        read, context = self.context_reader()
+        self.check("CtxGetCurrent", read())
+        # With no context the next call fails, and users' `compute-sanitizer` runs report that.
+        if not context:
+            return None
+        device = c_int()
+        self._call("CtxGetDevice", byref(device))
+        return device.value
+
     @contextmanager
     def current(self, ordinal: int) -> Iterator[None]:
         """Keeps the thread's context, a green one too, if it is the GPU's. Else the primary one."""
-        device = c_int()
-        if not self._function("CtxGetDevice")(byref(device)) and device.value == ordinal:
+        if self._current_ordinal() == ordinal:
             yield
             return
         suffix = "_v2" if self._is_cuda else ""
