@@ -1,6 +1,7 @@
 """Kernels compile for each target with no GPU present."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -167,6 +168,21 @@ def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target)
     first = binary.assembly.partition(".entry")[2].partition("{")[2].split()[0]
     assert (first == "griddepcontrol.wait;") == (target in ("sm_90", "sm_100", "sm_120"))
     assert TARGETS[target].overlaps_launches == ("griddepcontrol" in binary.assembly)
+
+
+@pytest.mark.parametrize(
+    ("add_nodes", "case"),
+    [
+        (add_forward, Case(E4M3, d=128)),
+        (variants.add_forward, Variant(BF16, d=64, lengths=LENGTHS)),
+    ],
+)
+def test_each_role_of_the_hopper_forward_waits_before_it_touches_memory(add_nodes, case):
+    plan = rig_of(add_nodes, case).plan_for("sm_90")
+    kernel = attention_kernel(compiled(plan)).assembly.partition(".entry")[2].partition("{")[2]
+    assert kernel.count("griddepcontrol.wait") == plan.stages[-1].settings["warpgroups"] + 1
+    for part in kernel.split("setmaxnreg"):  # a role begins by taking its registers
+        assert not re.search(r"\w\.global\b", part.partition("griddepcontrol.wait")[0])
 
 
 def test_a_large_batch_of_paged_caches_leaves_each_thread_all_its_registers():

@@ -48,11 +48,17 @@ def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
     }
     if stage.registers is not None:
         options["maxnreg"] = stage.registers
-    lines = [_AWAIT_EARLIER_KERNELS] + [_RELEASE_NEXT_KERNEL] * stage.releases_next
-    prologue = " ".join(lines) if target.overlaps_launches else ""
+    prologue = _prologue(stage) if target.overlaps_launches else ""
     return Request(
         stage.skeleton, source.text, signature, attributes, options, prologue, target.name
     )
+
+
+def _prologue(stage: Stage) -> str:
+    # Its roles wait by themselves, so that it sets up its barriers while the check still runs.
+    if stage.skeleton is Skeleton.HOPPER_FORWARD:
+        return ""
+    return " ".join([_AWAIT_EARLIER_KERNELS] + [_RELEASE_NEXT_KERNEL] * stage.releases_next)
 
 
 def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:

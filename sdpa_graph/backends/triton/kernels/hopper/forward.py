@@ -18,7 +18,7 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     row,
 )
 from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
-from sdpa_graph.backends.triton.kernels.hopper.memory import send
+from sdpa_graph.backends.triton.kernels.hopper.memory import await_earlier_kernels, send
 from sdpa_graph.backends.triton.kernels.hopper.queue import receive
 from sdpa_graph.backends.triton.kernels.hopper.rings import acquire
 from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
@@ -109,6 +109,7 @@ def _own_places(
 def _math_role(
     args: gl.tuple, maps: gl.tuple, shared: gl.tuple, GROUP: gl.constexpr, K: gl.constexpr
 ) -> None:
+    await_earlier_kernels()
     step, count = 0, 0
     if K.warpgroups == GROUP + 1:
         pass_turn(GROUP, K)

@@ -7,7 +7,11 @@ from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load
 from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS
-from sdpa_graph.backends.triton.kernels.hopper.memory import buffers, load_rows
+from sdpa_graph.backends.triton.kernels.hopper.memory import (
+    await_earlier_kernels,
+    buffers,
+    load_rows,
+)
 from sdpa_graph.backends.triton.kernels.hopper.queue import announce, queue_of
 from sdpa_graph.backends.triton.kernels.hopper.rings import Ring, claim, fill, ring_of
 
@@ -110,6 +114,7 @@ def _copy_tiles(
 def copy_role(
     args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, shared: gl.tuple, K: gl.constexpr
 ) -> None:
+    await_earlier_kernels()
     number, step, count = gl.program_id(0), 0, 0
     while number < sizes.total:
         b, h, first = K.work(args, number)

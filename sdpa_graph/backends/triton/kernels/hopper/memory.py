@@ -11,6 +11,12 @@ WRAP = gl.constexpr(2**30)
 
 
 @gluon.jit
+def await_earlier_kernels() -> None:
+    """A kernel may start early. Only after this can a warp touch global memory."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     bars = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for n in gl.static_range(COUNT):
