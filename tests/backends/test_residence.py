@@ -3,7 +3,8 @@
 import ctypes
 import gc
 import linecache
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import pytest
 import torch
@@ -172,6 +173,22 @@ def test_a_launch_is_in_the_green_context_that_is_current(monkeypatch):
     assert later(x=x)["y"].tolist() == [5] * 32
     assert seen == [seen[0], inside, inside, seen[0]]
     assert inside != seen[0]
+
+
+@pytest.mark.gpu
+def test_no_driver_call_fails_in_a_thread_that_has_no_context(monkeypatch):
+    """`compute-sanitizer` would count it as an error."""
+    gpu, statuses = driver.driver(), []
+    find = gpu._function
+
+    def watched(name, *arguments):
+        statuses.append(find(name)(*arguments))
+        return statuses[-1]
+
+    monkeypatch.setattr(gpu, "_function", lambda name: partial(watched, name))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gpu.allocate_mapped, 0, 8).result()
+    assert set(statuses) == {0}
 
 
 @pytest.mark.gpu

@@ -1,7 +1,8 @@
 """Arbitrary lengths, starts and page tables: a call is right or is refused, and stays in bounds.
 
 The interpreter and the model of Hopper fail any access outside a launch's buffers. On a GPU, run
-this file under `compute-sanitizer`, with `PYTORCH_NO_CUDA_MEMORY_CACHING=1`.
+this file under `compute-sanitizer --padding 4096`, with `PYTORCH_NO_CUDA_MEMORY_CACHING=1`.
+Without both, an overrun can land unseen in the next tensor.
 """
 
 from functools import partial
