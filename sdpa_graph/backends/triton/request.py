@@ -9,8 +9,8 @@ from sdpa_graph.backends.triton.emit import HookSource
 from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
 from sdpa_graph.nodes.targets import Target
 
-# The launcher starts a kernel before the one ahead of it has drained, so every thread first waits
-# for that one.
+# The launcher starts a kernel before the one ahead of it has drained, so every thread waits for
+# that one before it touches global memory.
 _AWAIT_EARLIER_KERNELS = "griddepcontrol.wait;"
 _RELEASE_NEXT_KERNEL = "griddepcontrol.launch_dependents;"
 
