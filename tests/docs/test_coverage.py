@@ -42,7 +42,7 @@ def test_the_manual_has_every_public_name():
 
 
 def test_every_option_and_flag_is_described():
-    manual = text_of("cli.md")
+    manual = text_of("cli.md") + text_of("bench.md")
     for command in typer.main.get_command(app).commands.values():
         for option in command.params:
             is_the_race_s = "race" in str(option.rich_help_panel)
