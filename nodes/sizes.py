@@ -1,9 +1,9 @@
 """Integers that record what is done with them, so that one plan can serve many shapes.
 
-The passes take a `Size` wherever they take an int. Arithmetic goes on a tape, and so does the
-outcome of each comparison. Replayed on other numbers, the tape either gives every number of the
-plan, or shows that the passes would have taken another path. A `Size` is no subclass of int, so
-code that needs a real one must convert it, and that records its value as a condition too.
+The passes take a `Size` wherever they take an int. Arithmetic goes on a tape, and the outcome of
+each comparison becomes a guard. Replayed on other numbers, the tape either gives every number of
+the plan, or fails a guard, since the passes would have taken another path. A `Size` is no subclass
+of int, so code that needs a real one must convert it, and that guards its value too.
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ class Tape:
         self._values = list(inputs)
         self._constants: dict[int, int] = {}
         self._steps: dict[tuple[Function, int, int], int] = {}
-        self._conditions: set[int] = set()
+        self._guards: set[int] = set()
 
     def replay(self, inputs: Sequence[int]) -> Valuation | None:
-        """None if a comparison comes out otherwise."""
-        values, conditions = [*inputs, *self._values[len(inputs) :]], self._conditions
+        """None if a guard fails."""
+        values, guards = [*inputs, *self._values[len(inputs) :]], self._guards
         for (function, left, right), result in self._steps.items():
             found = function(values[left], values[right])
-            if result in conditions and found != values[result]:
+            if result in guards and found != values[result]:
                 return None
             values[result] = found
         return lambda number: values[number.register] if type(number) is Size else number
@@ -48,7 +48,7 @@ class Tape:
 
     def decide(self, comparison: Function, left: Size, right: Size | int) -> bool:
         outcome = self.compute(comparison, left, right)
-        self._conditions.add(outcome.register)
+        self._guards.add(outcome.register)
         return bool(outcome.value)
 
     def _register(self, operand: Size | int) -> int:
@@ -165,12 +165,12 @@ def gcd(*numbers: int) -> int:
 
 
 def least(*numbers: int) -> int:
-    """`min`, with no condition on which of them it is."""
+    """`min`, with no guard on which of them it is."""
     return _reduced(min, numbers)
 
 
 def greatest(*numbers: int) -> int:
-    """`max`, with no condition on which of them it is."""
+    """`max`, with no guard on which of them it is."""
     return _reduced(max, numbers)
 
 

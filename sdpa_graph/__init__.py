@@ -8,15 +8,20 @@ from typing import TYPE_CHECKING
 from sdpa_graph.compat.functions import graph, graph_cache, jit
 from sdpa_graph.compat.versions import backend_version, backend_version_string
 from sdpa_graph.compat.wrapper import Graph
-from sdpa_graph.frontend.device_properties import create_device_properties
+from sdpa_graph.frontend.building.tensor import GraphTensor as tensor
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
 from sdpa_graph.frontend.enums import TensorReordering as tensor_reordering
-from sdpa_graph.frontend.handles import create_handle, destroy_handle, get_stream, set_stream
-from sdpa_graph.frontend.kernel_cache import create_kernel_cache
+from sdpa_graph.frontend.launching.handles import (
+    create_handle,
+    destroy_handle,
+    get_stream,
+    set_stream,
+)
+from sdpa_graph.frontend.planning.device_properties import create_device_properties
+from sdpa_graph.frontend.planning.kernel_cache import create_kernel_cache
 from sdpa_graph.frontend.pygraph import PyGraph as pygraph
 from sdpa_graph.frontend.pygraph import from_json
-from sdpa_graph.frontend.tensor import GraphTensor as tensor
 from sdpa_graph.nodes.dtypes import DataType as data_type
 from sdpa_graph.nodes.enums import AttentionImplementation as attention_implementation
 from sdpa_graph.nodes.enums import DiagonalAlignment as diagonal_alignment

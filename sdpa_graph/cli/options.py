@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sdpa_graph.cli.exits import FAILED, stop
-from sdpa_graph.frontend.targeting import Backend
+from sdpa_graph.frontend.planning.targeting import Backend
 from sdpa_graph.nodes.targets import TARGETS
 
 ALL = "all"

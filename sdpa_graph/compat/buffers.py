@@ -12,10 +12,10 @@ from sdpa_graph.backends.torch_interop import (
     torch_dtype,
     torch_stride,
 )
-from sdpa_graph.frontend.handles import get_stream
-from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.reshaping import Sized
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
+from sdpa_graph.frontend.launching.handles import get_stream
+from sdpa_graph.frontend.launching.memory import locate
+from sdpa_graph.frontend.launching.reshaping import Sized
 from sdpa_graph.nodes.tensor import Tensor, span
 
 

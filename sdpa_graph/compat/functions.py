@@ -7,10 +7,10 @@ from functools import wraps
 from typing import ParamSpec, TypeAlias, TypeVar
 
 from sdpa_graph.frontend.arguments import as_int, as_member, wrong_type
-from sdpa_graph.frontend.builder import AnyDataType
+from sdpa_graph.frontend.building.builder import AnyDataType
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.dtypes import DataType
 
 Arguments = ParamSpec("Arguments")

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sdpa_graph.frontend.attention import AttentionMethods
-from sdpa_graph.frontend.operations import OperationMethods
-from sdpa_graph.frontend.pointwise import PointwiseMethods
+from sdpa_graph.frontend.building.attention import AttentionMethods
+from sdpa_graph.frontend.building.operations import OperationMethods
+from sdpa_graph.frontend.building.pointwise import PointwiseMethods
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 
 NODE_METHODS = frozenset(
     name

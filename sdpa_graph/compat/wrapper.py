@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from sdpa_graph.compat.recorder import NODE_METHODS, Recorder, is_array
 from sdpa_graph.escaping import printable
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.overrides import Layouts, Uids, read_overrides
+from sdpa_graph.frontend.launching.overrides import Layouts, Uids, read_overrides
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 
 if TYPE_CHECKING:
     import torch

@@ -5,16 +5,16 @@ import hashlib
 from typing import Any, Self
 
 from sdpa_graph.frontend.arguments import as_data_type, as_flag, as_name, wrong_type
-from sdpa_graph.frontend.attention import AttentionMethods
-from sdpa_graph.frontend.builder import NOT_SET, AnyDataType
-from sdpa_graph.frontend.device_properties import DeviceProperties
-from sdpa_graph.frontend.handles import get_stream
-from sdpa_graph.frontend.kernel_cache import KernelCache
-from sdpa_graph.frontend.operations import OperationMethods
-from sdpa_graph.frontend.pointwise import PointwiseMethods
+from sdpa_graph.frontend.building.attention import AttentionMethods
+from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType
+from sdpa_graph.frontend.building.operations import OperationMethods
+from sdpa_graph.frontend.building.pointwise import PointwiseMethods
+from sdpa_graph.frontend.launching.handles import get_stream
+from sdpa_graph.frontend.planning.device_properties import DeviceProperties
+from sdpa_graph.frontend.planning.kernel_cache import KernelCache
+from sdpa_graph.frontend.planning.plan_format import Serializing
+from sdpa_graph.frontend.planning.targeting import Targeting
 from sdpa_graph.frontend.saving import Saving
-from sdpa_graph.frontend.serializing import Serializing
-from sdpa_graph.frontend.targeting import Targeting
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.serialization import read_graph, write_graph
 

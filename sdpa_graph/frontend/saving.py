@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from sdpa_graph.frontend.arguments import as_flag
-from sdpa_graph.frontend.lifecycle import LifeCycle
-from sdpa_graph.frontend.signature import Signature
+from sdpa_graph.frontend.launching.signature import Signature
+from sdpa_graph.frontend.planning.compilation import LifeCycle
 from sdpa_graph.nodes.errors import GraphFormatError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.passes.flatten import flatten

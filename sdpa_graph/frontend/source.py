@@ -3,12 +3,12 @@
 import inspect
 import linecache
 
-_OWN_PACKAGES = "sdpa_graph.frontend", "sdpa_graph.compat"
+_OWN_PACKAGES = "sdpa_graph.frontend.", "sdpa_graph.compat."
 
 
 def user_line() -> str:
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") in _OWN_PACKAGES:
+    while frame and f"{frame.f_globals.get('__name__')}".startswith(_OWN_PACKAGES):
         frame = frame.f_back
     if frame is None:
         return ""

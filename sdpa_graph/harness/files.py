@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from sdpa_graph.backends.torch_interop import torch_dtype
-from sdpa_graph.frontend.signature import Signature
+from sdpa_graph.frontend.launching.signature import Signature
 from sdpa_graph.harness.memory import Memory, as_bytes, laid_out, shaped
 from sdpa_graph.harness.ragged import addressing_inputs
 from sdpa_graph.nodes.graph import Graph

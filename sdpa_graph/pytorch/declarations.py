@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.graph import Graph, Packing
 from sdpa_graph.nodes.tensor import Shape

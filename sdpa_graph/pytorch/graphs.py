@@ -5,8 +5,8 @@ from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.attention import SdpaFp8, SdpaFp8Backward, is_scale_port
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.pytorch import tracing

@@ -3,7 +3,7 @@
 import threading
 from typing import TypeVar
 
-from sdpa_graph.frontend.families import Families
+from sdpa_graph.frontend.planning.specializations import Specializations
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -20,12 +20,12 @@ class Keeper:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._evictions = Families.evictions
+        self._evictions = Specializations.evictions
 
     def add(self, table: dict[Key, Value], key: Key, value: Value) -> None:
         with self._lock:
-            if self._evictions != Families.evictions:
-                self._evictions = Families.evictions
+            if self._evictions != Specializations.evictions:
+                self._evictions = Specializations.evictions
                 table.clear()
             elif len(table) >= _MAX_ENTRIES:
                 del table[next(iter(table))]

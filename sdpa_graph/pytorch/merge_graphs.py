@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode
 from sdpa_graph.pytorch.declarations import Declarations
 

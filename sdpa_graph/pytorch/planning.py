@@ -1,4 +1,4 @@
-"""Builds the graph for a call's layouts, once for each family of shapes."""
+"""Builds the graph for a call's layouts, once for each specialization."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 from sdpa_graph.backends import Executable, Resizable
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.families import Families
-from sdpa_graph.frontend.plans import execution_plans
+from sdpa_graph.frontend.planning.plans import execution_plans
+from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.tensor import Shape
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 class Planner(Generic[Settings]):
     def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
         self._build = build
-        self._families: Families[Launch] = Families()
+        self._specializations: Specializations[Launch] = Specializations()
 
     def launch(
         self, settings: Settings, layouts: Layouts, integers: Shape, backend: str, device: int
@@ -46,7 +46,7 @@ class Planner(Generic[Settings]):
         types = ((name, x.dtype, len(x.shape), x.alignment) for name, x in layouts.items())
         kind = settings, backend, device, len(integers), *types
         numbers = [*integers, *(n for x in layouts.values() for n in (*x.shape, *x.stride))]
-        (executable, positions), value_of = self._families.find(kind, numbers, trace)
+        (executable, positions), value_of = self._specializations.find(kind, numbers, trace)
         return Launch(cast(Resizable, executable).resized(value_of), positions)
 
     def _built(

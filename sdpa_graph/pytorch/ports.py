@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.graph import Packing
 from sdpa_graph.nodes.sizes import gcd, never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape

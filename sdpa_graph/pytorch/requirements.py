@@ -5,9 +5,9 @@ from functools import lru_cache
 import torch
 
 from sdpa_graph.backends.torch_interop import allocator, made_current
-from sdpa_graph.frontend.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.targeting import Backend
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.targeting import Backend
 from sdpa_graph.nodes.checks import Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.primitives import Input, Program

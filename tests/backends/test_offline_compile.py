@@ -12,8 +12,8 @@ import torch
 from sdpa_graph.backends import SharedMemoryError
 from sdpa_graph.backends.triton import compiler
 from sdpa_graph.backends.triton.compiler import compile_plan
-from sdpa_graph.frontend.plans import ExecutionPlan
-from sdpa_graph.frontend.targeting import Backend
+from sdpa_graph.frontend.planning.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.targeting import Backend
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower
 from tests.frontend.graphs import doubling

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sdpa_graph import data_type
-from sdpa_graph.frontend.overlap import Footprint, ragged_limits
+from sdpa_graph.frontend.launching.overlap import Footprint, ragged_limits
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.tensor import Tensor
 from tests.frontend.graphs import DIM, attention, doubling

@@ -147,7 +147,7 @@ def test_another_head_size_keeps_the_kernels_that_it_would_have_if_declared(monk
 
 
 @pytest.mark.parametrize("is_built", [False, True])
-def test_each_shape_of_a_family_reports_its_own_workspace(is_built):
+def test_each_shape_of_a_specialization_reports_its_own_workspace(is_built):
     def normalising(rows):
         graph = new_graph(backend="interpreter")
         x = graph.tensor((rows, 2000), uid=0)

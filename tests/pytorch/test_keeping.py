@@ -1,10 +1,10 @@
-from sdpa_graph.frontend import families
+from sdpa_graph.frontend.planning import specializations
 from sdpa_graph.pytorch.keeping import Keeper
 
 
 def test_tables_let_go_of_dropped_plans_and_a_plan_in_use_is_dropped_only_once(monkeypatch):
-    monkeypatch.setattr(families, "_MAX_KINDS", 8)
-    plans, keeper, table, planned = families.Families(), Keeper(), {}, []
+    monkeypatch.setattr(specializations, "_MAX_KINDS", 8)
+    plans, keeper, table, planned = specializations.Specializations(), Keeper(), {}, []
 
     def call(kind):
         if kind not in table:

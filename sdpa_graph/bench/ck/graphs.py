@@ -5,8 +5,8 @@ from typing import Any
 
 import sdpa_graph
 from sdpa_graph.bench.ck.problem import BiasKind, Mask, MaskKind, Problem, Sequences
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.nodes.tensor import Shape, row_major

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode
 from sdpa_graph.pytorch.declarations import Declarations
 from sdpa_graph.pytorch.fp8 import scales

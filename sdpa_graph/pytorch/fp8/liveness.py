@@ -5,7 +5,7 @@ import math
 import torch
 from torch.distributed import ProcessGroup
 
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.call import Call, Tensors
 from sdpa_graph.pytorch.declarations import Declarations

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.pytorch.declarations import Declarations
 
 Number = GraphTensor | float

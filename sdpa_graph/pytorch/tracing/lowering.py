@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.frontend.tensor import GraphTensor
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.pytorch.tracing import float_formulas, integer_formulas
 from sdpa_graph.pytorch.tracing.dtypes import (

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sdpa_graph.frontend.arguments import as_float, as_int, as_ints, as_member, refuse, wrong_type
-from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.operations import (
     IndexNode,

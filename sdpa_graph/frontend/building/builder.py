@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from sdpa_graph.backends.devices import CPU
+from sdpa_graph.backends.dlpack import read_dlpack
 from sdpa_graph.frontend.arguments import (
     as_data_type,
     as_flag,
@@ -22,10 +23,9 @@ from sdpa_graph.frontend.arguments import (
     refuse,
     wrong_type,
 )
-from sdpa_graph.frontend.dlpack import read_dlpack
+from sdpa_graph.frontend.building.tensor import UNSET_UID, GraphTensor, as_uid
 from sdpa_graph.frontend.enums import TensorReordering
 from sdpa_graph.frontend.source import user_line
-from sdpa_graph.frontend.tensor import UNSET_UID, GraphTensor, as_uid
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.errors import cudnnGraphNotSupportedError

@@ -11,7 +11,7 @@ from sdpa_graph.backends import Executable, KernelCompileError, SharedMemoryErro
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.targeting import Backend, current_gpu
+from sdpa_graph.frontend.planning.targeting import Backend, current_gpu
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.primitives import Program

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from sdpa_graph.backends import Executable
 from sdpa_graph.backends.devices import current_stream, device_name
-from sdpa_graph.frontend.handles import get_stream
-from sdpa_graph.frontend.lifecycle import LifeCycle
-from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.overrides import Layouts, Overrides, Uids, read_overrides
-from sdpa_graph.frontend.plans import ExecutionPlan
-from sdpa_graph.frontend.reshaping import Reshaper, Sized
-from sdpa_graph.frontend.signature import Pack, Signature, as_pack
-from sdpa_graph.frontend.targeting import Backend
+from sdpa_graph.frontend.launching.handles import get_stream
+from sdpa_graph.frontend.launching.memory import locate
+from sdpa_graph.frontend.launching.overrides import Layouts, Overrides, Uids, read_overrides
+from sdpa_graph.frontend.launching.reshaping import Reshaper, Sized
+from sdpa_graph.frontend.launching.signature import Pack, Signature, as_pack
+from sdpa_graph.frontend.planning.compilation import LifeCycle
+from sdpa_graph.frontend.planning.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.targeting import Backend
 from sdpa_graph.nodes.tensor import Shape
 
 if TYPE_CHECKING:
     import torch
 
-    from sdpa_graph.frontend.torch_call import TorchCall
+    from sdpa_graph.frontend.launching.torch_call import TorchCall
 
 WORKSPACE_ALIGNMENT = 16
 
@@ -121,7 +121,7 @@ class Execution(LifeCycle):
         """
         plan = self._selected_plan()
         if self._torch_call is None:
-            from sdpa_graph.frontend.torch_call import TorchCall
+            from sdpa_graph.frontend.launching.torch_call import TorchCall
 
             self._torch_call = TorchCall(self._signature())
         given, device = self._torch_call.checked(tensors, plan.backend)

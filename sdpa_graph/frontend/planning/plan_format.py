@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from sdpa_graph.frontend import kernel_cache
 from sdpa_graph.frontend.arguments import as_flag, wrong_type
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.execution import Execution
-from sdpa_graph.frontend.handles import get_stream
+from sdpa_graph.frontend.launching.execution import Execution
+from sdpa_graph.frontend.launching.handles import get_stream
+from sdpa_graph.frontend.planning import kernel_cache
 from sdpa_graph.nodes.errors import GraphFormatError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.serialization import read_graph, write_graph

@@ -1,6 +1,6 @@
 """Raises a graph's problems, in a class that a script written for cuDNN frontend also catches."""
 
-from sdpa_graph.frontend import targeting
+from sdpa_graph.frontend.planning import targeting
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.errors import InvalidGraphError, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph

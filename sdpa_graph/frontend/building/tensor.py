@@ -14,15 +14,15 @@ from sdpa_graph.frontend.arguments import (
     as_name,
     refuse,
 )
+from sdpa_graph.frontend.building.operators import Operators
 from sdpa_graph.frontend.enums import TensorReordering
-from sdpa_graph.frontend.operators import Operators
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.tensor import Tensor
 
 if TYPE_CHECKING:
     import torch
 
-    from sdpa_graph.frontend.builder import Builder
+    from sdpa_graph.frontend.building.builder import Builder
 
 UNSET_UID = -1
 

@@ -3,8 +3,8 @@
 import sys
 from typing import Any, TypeAlias
 
+from sdpa_graph.backends.dlpack import read_dlpack
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.frontend.dlpack import read_dlpack
 from sdpa_graph.nodes.dtypes import DataType
 
 # (address, device, bytes from the address on). A bare address tells neither of the last two.

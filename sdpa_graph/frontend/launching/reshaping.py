@@ -7,13 +7,13 @@ from itertools import compress
 from typing import NamedTuple, TypeAlias, cast
 
 from sdpa_graph.backends import Executable, Resizable
-from sdpa_graph.frontend.families import Families
-from sdpa_graph.frontend.overrides import Overrides
-from sdpa_graph.frontend.plans import ExecutionPlan
-from sdpa_graph.frontend.signature import Signature
-from sdpa_graph.frontend.targeting import Backend
-from sdpa_graph.frontend.tensor import GraphTensor
-from sdpa_graph.frontend.verdicts import raise_problems
+from sdpa_graph.frontend.building.tensor import GraphTensor
+from sdpa_graph.frontend.launching.overrides import Overrides
+from sdpa_graph.frontend.launching.signature import Signature
+from sdpa_graph.frontend.planning.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.specializations import Specializations
+from sdpa_graph.frontend.planning.targeting import Backend
+from sdpa_graph.frontend.planning.verdicts import raise_problems
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import MatmulNode
@@ -40,7 +40,7 @@ class Reshaper:
         self._declared, self._inferred = declared, infer(declared)
         self._positions = {tensor.uid: at for at, tensor in enumerate(self._inferred.tensors)}
         self._views, self._target_name = views, target_name
-        self._families: Families[Sized] = Families()
+        self._specializations: Specializations[Sized] = Specializations()
         self.sized = lru_cache(_MAX_SHAPES)(self._sized)
 
     def _sized(self, plan: ExecutionPlan, overrides: Overrides, devices: Shape) -> Sized | None:
@@ -56,14 +56,14 @@ class Reshaper:
             return self._built(plan, self._overridden(_filled(pattern, iter(sizes))), devices)
 
         pattern, numbers = self._split(overrides, infer(graph))
-        family, value_of = self._families.find((plan, devices, pattern), numbers, trace)
+        traced, value_of = self._specializations.find((plan, devices, pattern), numbers, trace)
         executables = {
             device: cast(Resizable, executable).resized(value_of)
-            for device, executable in family.executables.items()
+            for device, executable in traced.executables.items()
         }
         needs = [x.workspace_bytes for x in executables.values()]
-        workspace_bytes = max(needs) if needs else value_of(family.workspace_bytes)  # not yet built
-        return Sized(family.signature.resized(value_of), executables, workspace_bytes)
+        workspace_bytes = max(needs) if needs else value_of(traced.workspace_bytes)  # not yet built
+        return Sized(traced.signature.resized(value_of), executables, workspace_bytes)
 
     def _overridden(self, overrides: Overrides) -> Graph:
         """What was left to be inferred is inferred again, from the new dims."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from sdpa_graph.frontend.attention_options import read_options
-from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.attention_options import read_options
+from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
 from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
 from sdpa_graph.nodes.operations import IndexNode

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from sdpa_graph.backends.store import Binary
-from sdpa_graph.frontend import targeting
 from sdpa_graph.frontend.arguments import as_int, as_member, wrong_type
-from sdpa_graph.frontend.builder import Builder
+from sdpa_graph.frontend.building.builder import Builder
 from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode
-from sdpa_graph.frontend.log import log_graph
-from sdpa_graph.frontend.plans import ExecutionPlan, execution_plans
-from sdpa_graph.frontend.verdicts import raise_problems
+from sdpa_graph.frontend.planning import targeting
+from sdpa_graph.frontend.planning.log import log_graph
+from sdpa_graph.frontend.planning.plans import ExecutionPlan, execution_plans
+from sdpa_graph.frontend.planning.verdicts import raise_problems
 from sdpa_graph.nodes.errors import Report
 from sdpa_graph.nodes.plan import Plan
 

@@ -14,9 +14,9 @@ from sdpa_graph.backends.torch_interop import (
 )
 from sdpa_graph.escaping import printable
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.frontend.plans import ExecutionPlan
-from sdpa_graph.frontend.signature import Signature, Slot, listed
-from sdpa_graph.frontend.targeting import Backend
+from sdpa_graph.frontend.launching.signature import Signature, Slot, listed
+from sdpa_graph.frontend.planning.plans import ExecutionPlan
+from sdpa_graph.frontend.planning.targeting import Backend
 from sdpa_graph.nodes.tensor import Shape, Tensor, matches_dim, span
 
 Tensors = dict[str, torch.Tensor]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdpa_graph.frontend.arguments import as_flag, as_int, as_member, wrong_type
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.attention import CALLBACKS, AttentionNode, Sdpa, SdpaBackward, captured_ports
 from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
 

@@ -11,9 +11,9 @@ from typing import Any, Self, TypeAlias
 
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.frontend.arguments import as_ints, wrong_type
-from sdpa_graph.frontend.memory import locate
-from sdpa_graph.frontend.overlap import Footprint, ragged_limits, workspace_footprint
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor
+from sdpa_graph.frontend.launching.memory import locate
+from sdpa_graph.frontend.launching.overlap import Footprint, ragged_limits, workspace_footprint
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.graph import Graph

@@ -5,7 +5,7 @@ from enum import Enum
 
 from sdpa_graph.backends import driver
 from sdpa_graph.frontend.arguments import as_int, wrong_type
-from sdpa_graph.frontend.device_properties import DeviceProperties
+from sdpa_graph.frontend.planning.device_properties import DeviceProperties
 from sdpa_graph.nodes.errors import Problem, Report, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS, Target

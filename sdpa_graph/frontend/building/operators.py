@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 
 if TYPE_CHECKING:
-    from sdpa_graph.frontend.builder import Builder
-    from sdpa_graph.frontend.tensor import GraphTensor
+    from sdpa_graph.frontend.building.builder import Builder
+    from sdpa_graph.frontend.building.tensor import GraphTensor
 
 Operand: TypeAlias = "Operators | float"
 

@@ -3,8 +3,8 @@
 from typing import TypeAlias
 
 from sdpa_graph.frontend.arguments import as_float
-from sdpa_graph.frontend.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.tensor import GraphTensor
+from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 
 Operand: TypeAlias = GraphTensor | float

@@ -1,0 +1,1 @@
+"""Binding buffers to a built plan, checking them, and launching it."""

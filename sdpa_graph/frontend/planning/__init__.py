@@ -1,0 +1,1 @@
+"""From a declared graph to built plans, for a target and a back end."""
