@@ -15,6 +15,7 @@ from functools import cached_property, reduce
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
 from sdpa_graph.nodes.ops import Op, TypeRule
 from sdpa_graph.nodes.sizes import Size
@@ -324,6 +325,7 @@ def rewrite(
             operands = tuple(map(done.__getitem__, value.operands))
             is_same = operands == value.operands
             done[value] = rule(value if is_same else value.with_operands(operands))
+    provenance.rewritten(done)
     return done[root]
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property, partial
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.enums import ScalarType
@@ -103,6 +104,8 @@ class _Expansion:
     def _define(self, position: int, value: Value, node: Node) -> None:
         tensor = self._graph.tensors[position]
         self._values[position] = broadcast_to(cast(value, tensor.data_type), tensor.dim)
+        if record := provenance.current():
+            record.tensors[position] = self._values[position]
         for part in walk([self._values[position]], stop=self._origins.__contains__):
             if part.operands:
                 self._origins.setdefault(part, node.name)

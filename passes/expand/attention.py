@@ -2,6 +2,7 @@
 
 import math
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import COLUMNS, HEADS, ROWS, Sdpa, SdpaBackward
 from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
 from sdpa_graph.nodes.ops import ReduceKind
@@ -47,6 +48,7 @@ def forward(node: Sdpa, a: Scores) -> Results:
     stats = shift + log(total)
     # What rounding Stats lost: beside a huge peak, that is the whole logarithm.
     residual = where(equal(stats, -INFINITY), 0.0, (shift - stats) + log(total))
+    provenance.name(S=a.changed, masked=s, peak=peak, shift=shift, e=e, total=total)
     return {
         "O": a.scaled(o, "scale_o"),
         "Stats": a.checked(stats * math.log2(math.e) if node.stats_use_log2 else stats),
@@ -72,6 +74,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     ds = p * (dp * a.survives * a.dropout_scale - delta)
     d_plain, results = _through_score_mod(node, a, ds)
     g = d_plain * a.attn_scale
+    provenance.name(S=a.changed, P=p, delta=delta, dP=dp, dS=ds)
 
     summation = Summation(is_repeatable=node.use_deterministic_algorithm)
     p_rounded = cast(a.scaled(kept, "scale_s"), q.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
 from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
@@ -229,7 +230,11 @@ class _Fusion:
                 write = store(buffer, at, result.element, mask=exists)
             stores[result.part] = (*stores.get(result.part, ()), write)
         stored = (value for value, _ in self._stored[cluster])
-        return draft.finish(stores), {*indexer.visited, *cluster.members, *stored}
+        work = draft.finish(stores)
+        if record := provenance.current():
+            contents = cluster.members, indexer.visited, self._stored[cluster]
+            record.contents[work] = provenance.Contents(*contents)
+        return work, {*indexer.visited, *cluster.members, *stored}
 
     def _continued(self, value: Value, epilogue: Indexer) -> Result:
         """A value that follows its kernel's own results."""

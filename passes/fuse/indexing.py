@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Generator, Sequence
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, runtime_axis
 from sdpa_graph.nodes.primitives import (
@@ -48,7 +49,8 @@ class Indexer:
         self._lookups = lookups
         self._inline = inline
         self.visited = set() if visited is None else visited
-        self.read: Callable[[Value, Coordinates], Value] = unrolled(self._reading)
+        reading = self._recording if provenance.current() else self._reading
+        self.read: Callable[[Value, Coordinates], Value] = unrolled(reading)
 
     def inside(self, lookup: Lookup, inline: Container[Value] = ()) -> "Indexer":
         """An indexer that asks `lookup` before this one's own."""
@@ -64,6 +66,12 @@ class Indexer:
         """The place in `table` that the indices name, always in range, and whether it is theirs."""
         elements = [self.read(x, broadcast_from(x.shape, shape, at)) for x in value.indices]
         return _placed(value.indices, elements, table)
+
+    def _recording(self, value: Value, at: Coordinates) -> Recursion[Value]:
+        element = yield from self._reading(value, at)
+        if record := provenance.current():
+            record.elements[value].add(element)
+        return element
 
     def _reading(self, value: Value, at: Coordinates) -> Recursion[Value]:
         for lookup in () if value in self._inline else self._lookups:

@@ -1,9 +1,10 @@
 """Interval analysis of a mask: which part of an axis a tile must visit, and which needs no mask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot, is_per_head
 from sdpa_graph.nodes.ops import Op, TypeRule
@@ -65,6 +66,10 @@ class _Solver:
 
     def solve(self, condition: Value) -> Bounds:
         return self._solved(condition, True)
+
+    def bounding(self, keep: Value) -> Iterator[Value]:
+        """Those of its conditions that narrow the span."""
+        yield from (x for x in conjuncts(keep) if self.solve(x).some != self._whole)
 
     def _solve(self, condition: Value, holds: bool) -> Recursion[Bounds]:
         if self._row_forms.is_fixed(condition):
@@ -186,8 +191,10 @@ def unsolvable(conditions: Iterable[Value], along: Axis, across: Axis) -> list[V
 
 def loop_bounds(keep: Value, along: Axis, across: Axis) -> tuple[Value, Value, Value, Value]:
     """(start, first unmasked, end of unmasked, stop) for the tile FIRST..LAST of `across`."""
-    bounds = _Solver(along, across).solve(keep)
+    solver = _Solver(along, across)
+    bounds = solver.solve(keep)
     some, every = bounds.some, bounds.every
+    provenance.folded(solver.bounding(keep), some.start, some.stop)
     return simplify(some.start), simplify(every.start), simplify(every.stop), simplify(some.stop)
 
 
@@ -236,7 +243,9 @@ def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:
             others.append(condition)
     run = reduce(_intersection, runs).some if runs else Span(ZERO, along.extent)
     start, stop = simplify(run.start), simplify(run.stop)
-    return all_of([TRUE if start is ZERO else along >= start, along < stop, *others])
+    mask = all_of([TRUE if start is ZERO else along >= start, along < stop, *others])
+    provenance.folded(conjuncts(keep), mask)
+    return mask
 
 
 def prefix_length(condition: Value, axis: Axis) -> Value | None:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
@@ -67,9 +68,11 @@ def _conditions(roots: Sequence[Value], root_fill: float) -> Conditions:
             return 0
         match value.op, value.args:
             case Op.SELECT, (condition, kept, other) if is_constant(other, fill):
+                provenance.folded([value], *conjuncts(condition))
                 return with_bits(conjuncts(condition)) | (yield kept, fill)
             case Op.SELECT, (condition, other, kept) if is_constant(other, fill):
-                return with_bits([simplify_last(~condition)]) | (yield kept, fill)
+                provenance.folded([value, condition], shows := simplify_last(~condition))
+                return with_bits([shows]) | (yield kept, fill)
             case Op.CAST, (x,) if x.dtype.is_float and value.dtype.itemsize > 1:
                 return (yield x, fill)
             case Op.EXP, (x,) if fill == 0:

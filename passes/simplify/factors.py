@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
@@ -85,6 +86,7 @@ class Factoring:
 def split_factor(value: Value, *inner: Axis) -> tuple[Value, Value]:
     """(core, factor), whose product is `value`, and where the factor varies along no inner axis."""
     core, factor = Factoring(*inner).split(value)
+    provenance.folded([value], core)
     return simplify(core), simplify(factor)
 
 

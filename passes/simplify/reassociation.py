@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
 from sdpa_graph.nodes.ops import Op
@@ -39,7 +40,9 @@ def multiply_adds(value: Value, factor: Value, offset: Value, i: Axis, j: Axis) 
 
     Where two factors overflow together it may be NaN, and the caller must then do as written.
     """
-    return _summed(_scaled_terms(value, factor, j, Factoring(i, j)), offset, j)
+    result = _summed(_scaled_terms(value, factor, j, Factoring(i, j)), offset, j)
+    provenance.folded([value], result)
+    return result
 
 
 def _scaled_terms(value: Value, factor: Value, j: Axis, factoring: Factoring) -> list[_Term]:
@@ -125,6 +128,7 @@ class Reassociation:
             uses: dict[Value, Value] = {}
             scaled = None if factor is ONE else unrolled(partial(self._absorb, factor, uses))(core)
             finished[stand_in] = substitute(form if scaled is None else scaled, finished)
+            provenance.folded([form], finished[stand_in])
             uses[form] = stand_in
             if scaled is not None:
                 low, high = TAME_FACTOR
@@ -210,6 +214,7 @@ class Reassociation:
             self.conditions.append(factor > 0.0)
             offset += apply(Op.LOG2, factor)
             exponential = fold_factors(apply(Op.EXP2, term * own_factor + offset), self.i, self.j)
+            provenance.folded([core], exponential)
             uses[core] = exponential / factor
             return exponential
         if core.op is Op.MUL and not self._factoring.is_power(*core.args):
