@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -18,12 +19,26 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)  # the workers already fill the cores
         return
+    if config.getoption("numprocesses", None):
+        # The workers already fill the cores. They inherit these, and so does all that they start.
+        os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     # A graph that Inductor cached brings back the guards of whichever checkout traced it.
     cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million lasting objects, which the garbage collector need never look at."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000, 5, 5)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -4,9 +4,11 @@ As shipped, it does bf16 arithmetic on raw bits, rounds wrongly to bf16 and FP8,
 in an FMA. Everything here rests on Triton's private names, and is undone on the way out.
 """
 
+import ast
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
 
@@ -17,14 +19,18 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from sdpa_graph.backends.triton.interpreter_shortcuts import SHORTCUTS
+
 _NARROW_TYPES = {
     "bf16": torch.bfloat16,
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
 _shipped_cast = InterpreterBuilder.cast_impl
-_TERMS_A_STEP = 32
 _shipped_binary = InterpreterBuilder.binary_op
+_TERMS_A_STEP = 32
+_MAX_RECENT_FUNCTIONS = 2048
+_HELPERS = {"interpreter_semantic", "_InterpreterComparison"}  # which rewritten code calls
 
 
 def _widened(handle: Any) -> Any:
@@ -68,10 +74,29 @@ def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+@lru_cache(_MAX_RECENT_FUNCTIONS)
+def _rewritten_code(source: str) -> types.CodeType:
+    """Most hooks recur from graph to graph, word for word."""
+    tree = ast.fix_missing_locations(interpreter.ASTTransformer().visit(ast.parse(source)))
+    constants = compile(tree, "<interpreted>", "exec").co_consts
+    return next(each for each in constants if isinstance(each, types.CodeType))
+
+
+def _rewritten(function: Any) -> types.FunctionType:
+    plain = function.fn
+    first_line = function.starting_line_number + len(function.raw_src) - function.src.count("\n")
+    code = _rewritten_code(function.src).replace(
+        co_filename=plain.__code__.co_filename, co_firstlineno=first_line
+    )
+    for name in _HELPERS.intersection(code.co_names):
+        plain.__globals__[name] = getattr(interpreter, name)
+    return types.FunctionType(code, plain.__globals__, argdefs=plain.__defaults__)
+
+
 def _call(function: Any, *args: object, **kwargs: object) -> Any:
     # Kept on the function, since Triton's own table would keep every hook for good.
     if "_rewritten" not in vars(function):
-        function._rewritten = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+        function._rewritten = _rewritten(function)
     return function._rewritten(*args, **kwargs)
 
 
@@ -90,6 +115,7 @@ def interpreted() -> Iterator[None]:
         (InterpreterBuilder, "create_fma", _fma),
         (JITFunction, "__call__", _call),
         (JITFunction, "__get__", _bind),
+        *SHORTCUTS,
     )
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
