@@ -43,7 +43,7 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Drain:
+class Accumulation:
     """The sum of `weight[i, j] * operand` along one of i and j, which leaves the region.
 
     `weight` is fp32, to be rounded to `weight_type`. `stores` is the epilogue.
@@ -62,9 +62,9 @@ class Drain:
 class Softmax:
     """What an online softmax over `score` offers to the expressions around it.
 
-    In the loop, `unit * e` is exp(score - running peak). After it, `peak` is the row's largest
-    score, and `unit` times `total`, or times the drain's result, is the sum relative to that peak.
-    So is `unit * heaviest`, the largest magnitude among the row's weights.
+    In the loop, `unit * e` is exp(score - running max). After it, `row_max` is the row's largest
+    score, and `unit` times `total`, or times the accumulation's result, is the sum relative to
+    that. So is `unit * weight_max`, the largest magnitude among the row's weights.
     """
 
     score: Value
@@ -82,16 +82,16 @@ class Softmax:
         return weight is self.e
 
     @cached_property
-    def peak(self) -> Slot:
-        return slot("peak", self.domain.i)
+    def row_max(self) -> Slot:
+        return slot("row_max", self.domain.i)
 
     @cached_property
     def total(self) -> Slot:
         return slot("total", self.domain.i)
 
     @cached_property
-    def heaviest(self) -> Slot:
-        return slot("heaviest", self.domain.i)
+    def weight_max(self) -> Slot:
+        return slot("weight_max", self.domain.i)
 
     @cached_property
     def unit(self) -> Slot:
@@ -100,34 +100,34 @@ class Softmax:
 
 @dataclass(frozen=True, eq=False)
 class ForwardRegion:
-    """One or two products, drained along j, with or without a softmax between."""
+    """One or two products, accumulated along j, with or without a softmax between."""
 
     domain: Domain
     products: tuple[Product, ...]
     softmax: Softmax | None
-    drain: Drain
+    accumulation: Accumulation
 
 
 @dataclass(frozen=True, eq=False)
 class BackwardRegion:
-    """One or two products, drained along both axes.
+    """One or two products, accumulated along both axes.
 
-    The drains are named for their parts in attention's backward pass: `dv` and `dk` run along i and
+    They are named for their parts in attention's backward pass: `dv` and `dk` run along i and
     over `group` heads, and `dq` along j. `dv` needs only the first product.
     """
 
     domain: Domain
     products: tuple[Product, ...]
-    dv: Drain | None
-    dk: Drain | None
-    dq: Drain | None
+    dv: Accumulation | None
+    dk: Accumulation | None
+    dq: Accumulation | None
     group: int
     amax: Store | None
 
     @property
-    def drains(self) -> dict[str, Drain]:
+    def accumulations(self) -> dict[str, Accumulation]:
         named = {"dv": self.dv, "dk": self.dk, "dq": self.dq}
-        return {name: drain for name, drain in named.items() if drain}
+        return {name: accumulation for name, accumulation in named.items() if accumulation}
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,6 +218,6 @@ class FusedProgram:
     notes: tuple[str, ...]
 
 
-def flop(domain: Domain, matmuls: Iterable[Product | Drain]) -> int:
+def flop(domain: Domain, matmuls: Iterable[Product | Accumulation]) -> int:
     features = sum(matmul.feature.size for matmul in matmuls)
     return 2 * domain.b.size * domain.h.size * domain.i.size * domain.j.size * features

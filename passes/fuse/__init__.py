@@ -113,12 +113,12 @@ class _Fusion:
     def _launch_order(self) -> list[Cluster]:
         found: list[Cluster] = [*self._finder.regions, *self._finder.sweeps]
         regions = {each.members[-1]: each for each in found}
-        drains = {
+        accumulations = {
             m for each in self._finder.regions if isinstance(each, Backward) for m in each.members
         }
         clusters: list[Cluster] = []
         for value in self._flow.in_order(regions.values()):
-            sums_heads = isinstance(value, Reduce) and value.x in drains
+            sums_heads = isinstance(value, Reduce) and value.x in accumulations
             single = Single(value, "bwd_reduce_dkv" if sums_heads else "reduce")
             if not isinstance(value, Check):
                 clusters.append(regions.get(value, single))

@@ -1,4 +1,4 @@
-"""Regions with up to two products, drained along both axes."""
+"""Regions with up to two products, accumulated along both axes."""
 
 import math
 from collections.abc import Container, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from sdpa_graph.nodes.elements import Axis, Fold, feature_axis
 from sdpa_graph.nodes.primitives import Amax, Reduce
-from sdpa_graph.nodes.regions import BackwardRegion, Drain, Product
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Product
 from sdpa_graph.nodes.values import ZERO, Value, substitute, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
 from sdpa_graph.passes.fuse.generic import amax_result
@@ -16,7 +16,7 @@ from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
 
 @dataclass(frozen=True, eq=False)
 class Backward:
-    """`foldable` reductions are recomputed for each row. `group_sums` follow the drains on i."""
+    """`foldable` reductions are recomputed for each row. `group_sums` follow the sums along i."""
 
     outlets: tuple[Outlet, ...]
     foldable: Container[Value]
@@ -30,7 +30,7 @@ class Backward:
 
     @property
     def sources(self) -> Sources:
-        """The products, turned so that most drains run along i, and with the score first."""
+        """The products, turned so that most accumulations run along i, and with the score first."""
         uses = sorted((outlet.sources for outlet in self.outlets), key=len)
         merged = dict(uses[0])
         for sources in (*uses[1:], *(self.amax[1:] if self.amax else ())):
@@ -50,7 +50,7 @@ class Backward:
 
     @property
     def along_j(self) -> Outlet | None:
-        """The drain to which every program adds its part, in no fixed order."""
+        """The accumulation to which every program adds its part, in no fixed order."""
         sources = self.sources.items()
         return next((each for each in self.outlets if each.sources.items() <= sources), None)
 
@@ -71,10 +71,10 @@ class Backward:
             return Fold(value.kind, indexer.read(value.x, (*row, d)), d, frame.domain.i)
 
         inner = indexer.inside(frame.lookup).inside(fold)
-        drains: dict[str, Drain] = {}
+        accumulations: dict[str, Accumulation] = {}
         results: dict[Value, Result] = {}
         for name, outlet in self._parts(frame).items():
-            drains[name], result = frame.drain(outlet, name, inner)
+            accumulations[name], result = frame.accumulation(outlet, name, inner)
             results[self.group_sums.get(outlet.matmul, outlet.matmul)] = result
         if self.amax:
             amax, sources = self.amax
@@ -82,17 +82,21 @@ class Backward:
             results[amax] = amax_result(amax, inner.read(amax.x, at), at, "amax")
 
         products = frame.products()
-        if "dv" in drains and any(p.result in walk([drains["dv"].weight]) for p in products[1:]):
-            raise UnfusableError("its first drain reads the second product before that is ready")
+        if "dv" in accumulations and any(
+            p.result in walk([accumulations["dv"].weight]) for p in products[1:]
+        ):
+            raise UnfusableError(
+                "its first accumulation reads the second product before that is ready"
+            )
         group = max((total.group for total in self.group_sums.values()), default=1)
         if group > 1:
-            _check_columns_are_shared(products, drains.get("dq"), frame.domain.h, group)
+            _check_columns_are_shared(products, accumulations.get("dq"), frame.domain.h, group)
             if self.amax and math.prod(self.amax[0].shape[-3:]) > 1:
                 raise UnfusableError("the heads that it sums each have an amax of their own")
 
         def finish(stores: Epilogues) -> BackwardRegion:
             dv, dk, dq = (
-                replace(drains[name], stores=stores[name]) if name in stores else None
+                replace(accumulations[name], stores=stores[name]) if name in stores else None
                 for name in ("dv", "dk", "dq")
             )
             amax_store = stores["amax"][0] if "amax" in stores else None
@@ -111,13 +115,15 @@ class Backward:
             else:
                 name = "dk"
             if name in parts:
-                raise UnfusableError("its region has no room for another drain along that axis")
+                raise UnfusableError(
+                    "its region has no room for another accumulation along that axis"
+                )
             parts[name] = outlet
         return parts
 
 
 def _check_columns_are_shared(
-    products: tuple[Product, ...], dq: Drain | None, h: Axis, group: int
+    products: tuple[Product, ...], dq: Accumulation | None, h: Axis, group: int
 ) -> None:
     """A program that sums over a head group loads its keys and values only once."""
     columns = [product.columns for product in products] + ([dq.operand] if dq else [])

@@ -1,4 +1,4 @@
-"""Regions with one drain, and usually a softmax between it and their one product."""
+"""Regions with one accumulation, and usually a softmax between it and their one product."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,29 +42,29 @@ class Forward:
             if softmax and isinstance(reduction, Reduce):
                 results[reduction] = _online(reduction, frame, sources, inner, softmax)
 
-        drain, result = frame.drain(self.outlet, "result", inner)
+        accumulation, result = frame.accumulation(self.outlet, "result", inner)
         if softmax:
-            core, factor = factorise(drain.weight, softmax)
+            core, factor = factorise(accumulation.weight, softmax)
             for amax, sources in self.reductions.items():
                 if isinstance(amax, Amax):
                     at = frame.at(frame.is_transposed(sources))
                     largest = row_amax(inner.read(amax.x, at), core, softmax)
                     results[amax] = amax_result(amax, largest, at)
             if not softmax.only_drops(core):
-                if drain.weight_type in FP8:
+                if accumulation.weight_type in FP8:
                     raise UnfusableError("its FP8 weights have no known bound before their sum")
-                if softmax.heaviest in walk(row.element for row in results.values()):
+                if softmax.weight_max in walk(row.element for row in results.values()):
                     raise UnfusableError("its weights are scaled before they are rounded")
                 # A constant may be what keeps such weights in range, so it stays with them.
                 factor, constant = split_factor(factor, frame.domain.i)
                 core = core * constant
-            drain = replace(drain, weight=core)
-            result = replace(result, element=drain.result * factor)
+            accumulation = replace(accumulation, weight=core)
+            result = replace(result, element=accumulation.result * factor)
         results[self.outlet.matmul] = result
         products = frame.products()
 
         def finish(stores: Epilogues) -> ForwardRegion:
-            stored = replace(drain, stores=stores["result"])
+            stored = replace(accumulation, stores=stores["result"])
             return ForwardRegion(frame.domain, products, softmax, stored)
 
         return Draft(results, finish)
@@ -74,9 +74,11 @@ class Forward:
             is_row = isinstance(value, Reduce) and value in self.reductions
             return slot("row", frame.domain.i) if is_row else None
 
-        drain, _ = frame.drain(self.outlet, "result", indexer.inside(frame.lookup).inside(any_row))
+        accumulation, _ = frame.accumulation(
+            self.outlet, "result", indexer.inside(frame.lookup).inside(any_row)
+        )
         (product,) = frame.slots.values()
-        return find_softmax(drain.weight, frame.domain, product)
+        return find_softmax(accumulation.weight, frame.domain, product)
 
 
 def _online(

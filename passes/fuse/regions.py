@@ -46,7 +46,7 @@ class RegionFinder:
         products = {product for outlet in outlets for product in outlet.sources}
         foldable = {value for value in flow.values if self._is_foldable(value, products)}
         for outlet in remaining:
-            self._add_drain(outlet, foldable)
+            self._add_accumulation(outlet, foldable)
         self.regions = [
             part for region in self.regions for part in in_passes(region, target, portable)
         ]
@@ -158,7 +158,7 @@ class RegionFinder:
         return True
 
     def _add_softmax(self, outlet: Outlet) -> bool:
-        """Takes the row reductions that the drain's own exponential can supply, if any."""
+        """Takes the row reductions that the accumulation's own exponential can supply, if any."""
         if len(outlet.sources) > 1:
             return False
         candidates = {
@@ -180,7 +180,7 @@ class RegionFinder:
             self._take(Forward(outlet, taken), len(self.regions))
         return bool(taken)
 
-    def _add_drain(self, outlet: Outlet, foldable: set[Value]) -> None:
+    def _add_accumulation(self, outlet: Outlet, foldable: set[Value]) -> None:
         for position in sorted(
             {at for product in outlet.sources for at in self._backward[product]}
         ):
@@ -209,7 +209,7 @@ class RegionFinder:
         return grown
 
     def _group_sums(self, region: Backward) -> dict[Value, Reduce]:
-        """The sums over head groups that follow every drain along i, if they are worth taking."""
+        """The sums over head groups that follow every accumulation along i, if worth taking."""
         frame = Frame(region.sources, self._flow.trial_indexer()[0])
         sums: dict[Value, Reduce] = {}
         for outlet in region.outlets:

@@ -50,20 +50,20 @@ def factorise(value: Value, softmax: Softmax) -> tuple[Value, Value]:
 def row_reduction(kind: ReduceKind, term: Value, softmax: Softmax) -> Value:
     """A reduction of `term` along j, from what the online softmax leaves."""
     if kind is ReduceKind.MAX and simplify(term) is softmax.score:
-        return softmax.peak
+        return softmax.row_max
     if kind is ReduceKind.SUM:
         return softmax.total * _factor_of_e(term, softmax)
     raise UnfusableError("it is neither the softmax's maximum nor its sum")
 
 
 def row_amax(term: Value, weight: Value, softmax: Softmax) -> Value:
-    """The largest magnitude of `term` in a row, given the core of the drain's weights."""
+    """The largest magnitude of `term` in a row, given the core of the accumulation's weights."""
     core, factor = factorise(term, softmax)
-    if core is softmax.e:  # the largest is the one at the peak, where `unit * e` is 1
-        return where(equal(softmax.peak, -INFINITY), 0.0, 1.0) * factor / softmax.unit
+    if core is softmax.e:  # the largest is the one at the row max, where `unit * e` is 1
+        return where(equal(softmax.row_max, -INFINITY), 0.0, 1.0) * factor / softmax.unit
     if core is not weight:
         raise UnfusableError("it is not proportional to the weights")
-    return softmax.heaviest * factor
+    return softmax.weight_max * factor
 
 
 def _factor_of_e(term: Value, softmax: Softmax) -> Value:
@@ -74,11 +74,11 @@ def _factor_of_e(term: Value, softmax: Softmax) -> Value:
 
 
 def _correction(shift: Value | None, softmax: Softmax) -> Value:
-    """exp(peak - shift). An empty row's sums are zero, so there any finite factor will do."""
-    peak = softmax.peak
-    if shift is where(equal(peak, -INFINITY), 0.0, peak):
+    """exp(row max - shift). An empty row's sums are zero, so there any finite factor will do."""
+    row_max = softmax.row_max
+    if shift is where(equal(row_max, -INFINITY), 0.0, row_max):
         return ONE
-    return exp(peak if shift is None else peak - shift)
+    return exp(row_max if shift is None else row_max - shift)
 
 
 def _score_and_shift(exponential: Pointwise, domain: Domain) -> tuple[Value, Value | None]:
@@ -100,7 +100,7 @@ def _unrounded(value: Value) -> Value:
 
 def _is_proportional(value: Value, softmax: Softmax) -> bool:
     """Whether `value` is `e` times factors that owe nothing to the softmax."""
-    state = {softmax.e, softmax.peak, softmax.total, softmax.unit, softmax.heaviest}
+    state = {softmax.e, softmax.row_max, softmax.total, softmax.unit, softmax.weight_max}
     while isinstance(value, Pointwise) and value.op is Op.MUL:
         dependent = [arg for arg in value.args if not state.isdisjoint(walk([arg]))]
         if len(dependent) != 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Slot, feature_axis, runtime_axis, slot
 from sdpa_graph.nodes.primitives import Gather, Matmul, Transpose, last_two_swapped
-from sdpa_graph.nodes.regions import Domain, Drain, Product
+from sdpa_graph.nodes.regions import Accumulation, Domain, Product
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import Pointwise, Value, cast, walk
 from sdpa_graph.passes.fuse.cluster import Result
@@ -107,7 +107,9 @@ class Frame:
         rows, columns = (right, left) if self._sources[matmul] else (left, right)
         return Product(self.slots[matmul], simplify(rows), simplify(columns), d)
 
-    def drain(self, outlet: Outlet, name: str, inner: Indexer) -> tuple[Drain, Result]:
+    def accumulation(
+        self, outlet: Outlet, name: str, inner: Indexer
+    ) -> tuple[Accumulation, Result]:
         matmul, d = outlet.matmul, feature_axis(outlet.features)
         along_i = self.is_transposed(outlet.sources)
         *leading, kept, summed = self.at(along_i)
@@ -120,8 +122,10 @@ class Frame:
             at = (*leading, d, kept)
         total = slot("acc", self.domain.j if along_i else self.domain.i, d)
         unrounded = _before_rounding(simplify(weight))
-        drain = Drain(total, unrounded, weight.dtype, simplify(operand), d, matmul.summation)
-        return drain, Result(total, at, name)
+        accumulation = Accumulation(
+            total, unrounded, weight.dtype, simplify(operand), d, matmul.summation
+        )
+        return accumulation, Result(total, at, name)
 
 
 def same_element(shape: Shape, at: Coordinates, expected: Coordinates) -> bool:

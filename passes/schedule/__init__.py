@@ -18,11 +18,11 @@ from sdpa_graph.nodes.regions import (
     Work,
 )
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule import checks, generic
-from sdpa_graph.passes.schedule.hook_length import is_long
+from sdpa_graph.passes.schedule.auxiliary import checks, generic
 from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
+from sdpa_graph.passes.schedule.loops.hook_length import is_long
 from sdpa_graph.passes.schedule.portable import backward, forward, sweep
 
 

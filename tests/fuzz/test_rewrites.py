@@ -9,10 +9,10 @@ from hypothesis import settings
 from sdpa_graph.nodes.dtypes import INTEGERS
 from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.values import maximum, minimum, walk
-from sdpa_graph.passes.schedule.bounds import FIRST, Tiles, prefix_length, tile_mask
-from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
-from sdpa_graph.passes.schedule.masks import support, visible
-from sdpa_graph.passes.schedule.ranges import Ranges
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, Tiles, prefix_length, tile_mask
+from sdpa_graph.passes.schedule.masks.conditions import support, visible
+from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
+from sdpa_graph.passes.schedule.masks.ranges import Ranges
 from sdpa_graph.passes.simplify.identities import simplify
 from sdpa_graph.passes.simplify.limits import limits_finder
 from tests.fuzz.random_expressions import RandomExpressions

@@ -6,7 +6,7 @@ import pytest
 
 from sdpa_graph.nodes.dtypes import INT64
 from sdpa_graph.nodes.values import cast, maximum, minimum, where
-from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
+from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
 from tests.passes.expressions import evaluate, i, j
 
 EXPRESSIONS = {

@@ -9,10 +9,10 @@ import pytest
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import slot
 from sdpa_graph.nodes.values import INFINITY, cast, equal, exp, where
-from sdpa_graph.passes.schedule.bounds import loop_bounds, tile_mask
-from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
-from sdpa_graph.passes.schedule.masks import support
-from sdpa_graph.passes.schedule.ranges import Ranges
+from sdpa_graph.passes.schedule.masks.bounds import loop_bounds, tile_mask
+from sdpa_graph.passes.schedule.masks.conditions import support
+from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
+from sdpa_graph.passes.schedule.masks.ranges import Ranges
 from sdpa_graph.passes.simplify.identities import simplify
 from sdpa_graph.passes.simplify.reassociation import Reassociation
 from tests.passes.expressions import i, j

@@ -8,7 +8,7 @@ import pytest
 from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Slot, load, scratch
 from sdpa_graph.nodes.values import equal
-from sdpa_graph.passes.schedule.ranges import Ranges
+from sdpa_graph.passes.schedule.masks.ranges import Ranges
 from tests.passes.expressions import evaluate, i, j
 
 ids = scratch("ids", INT32, (99,))

@@ -22,7 +22,7 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
 from sdpa_graph.backends.triton import interpreter
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
-from sdpa_graph.backends.triton.kernels import hopper
+from sdpa_graph.backends.triton.kernels import gluon, hopper
 from sdpa_graph.backends.triton.request import named_tuple
 
 
@@ -310,8 +310,9 @@ def modelled():
 
 
 def _modules():
-    names = [each.name for each in pkgutil.iter_modules(hopper.__path__) if each.name != "compat"]
-    return [importlib.import_module(f"{hopper.__name__}.{name}") for name in names]
+    found = (pkgutil.iter_modules(x.__path__, f"{x.__name__}.") for x in (gluon, hopper))
+    names = [module.name for package in found for module in package]
+    return [importlib.import_module(name) for name in names if not name.endswith("compat")]
 
 
 class ModelledExecutable(interpreter.InterpretedExecutable):

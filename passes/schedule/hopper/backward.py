@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_MAX, DataType
 from sdpa_graph.nodes.elements import Axis, Update, slot
 from sdpa_graph.nodes.plan import Hook, Setting, Skeleton, Stage
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, Product, flop
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, Product, flop
 from sdpa_graph.nodes.targets import HOPPER_ONE_PASS_FEATURES, Target
 from sdpa_graph.nodes.values import ONE, ZERO, Value, all_of, cast, constant, maximum
-from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
-from sdpa_graph.passes.schedule.backward_results import convert_stage, epilogue, stage_name
-from sdpa_graph.passes.schedule.bounds import FIRST, prefix_length
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging, natural_order
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.backward_tiling import fit_backward
 from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
@@ -29,9 +28,10 @@ from sdpa_graph.passes.schedule.hopper.row_orders import (
     paired_order,
 )
 from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
-from sdpa_graph.passes.schedule.precomputing import Precomputing
-from sdpa_graph.passes.schedule.staging import Staging, natural_order
-from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
+from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
+from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, prefix_length
+from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
 from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import conjuncts
 
@@ -45,7 +45,7 @@ _MAX_KEYS_FOR_HALF_SUMS = 2**16
 _SMALLEST_E4M3 = 2.0**-9
 
 
-def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Drain, Drain]:
+def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Accumulation, Accumulation]:
     """The Hopper kernel loads four operands, and uses up to three of them twice."""
     dv, dk, dq = region.dv, region.dk, region.dq
     if len(region.products) < 2 or not (dv and dk):
@@ -58,14 +58,14 @@ def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Drain, D
         raise NotForHopperError("its matmuls do not share operands as attention's do")
 
     operands = [s.rows, s.columns, dp.rows, dp.columns]
-    weight_types = [drain.weight_type for drain in region.drains.values()]
+    weight_types = [accumulation.weight_type for accumulation in region.accumulations.values()]
     check_operands([*weight_types, *(x.dtype for x in operands)], [s.feature, dp.feature])
     if dv.weight_type is not s.rows.dtype or set(weight_types[1:]) != {dp.rows.dtype}:
         raise NotForHopperError("P is not rounded to the type of Q, or dS to that of dO")
     return s, dp, dv, dk
 
 
-def _half_sum_scale(dq: Drain, domain: Domain, keys: Staging) -> Value | None:
+def _half_sum_scale(dq: Accumulation, domain: Domain, keys: Staging) -> Value | None:
     """A scale under which dQ can be summed in fp16, or None if it needs fp32.
 
     It comes from the data, never from the user's scales, so a stale one cannot spoil the amax.
@@ -121,8 +121,8 @@ def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         places = conflict_free_order if sum_type is FLOAT else natural_order
         conversion.append(convert_stage(dq, queries, sums, scale, places))
     settings = dict(tiling.settings)
-    for name, drain in (("dv", dv), ("dk", dk)):
-        settings |= _add_epilogue(hooks, copies, name, drain, tiling.outbox_bytes)
+    for name, accumulation in (("dv", dv), ("dk", dk)):
+        settings |= _add_epilogue(hooks, copies, name, accumulation, tiling.outbox_bytes)
     copies.add_hooks(hooks)
 
     sharing = Sharing(loop.places, domain.h.size // region.group, target, bias, _NEIGHBOURS)
@@ -140,19 +140,21 @@ def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         settings,
         {"total": sharing.total, "padded_rows": queries.rows},
         copies.maps,
-        flop=flop(domain, [s, dp, *region.drains.values()]),
+        flop=flop(domain, [s, dp, *region.accumulations.values()]),
     )
     preparation = [*queries.stages("bwd_dot_do_o"), *keys.stages("bwd_transpose_k")]
     return [*operands.stages("bwd"), *loop.places.stages, *preparation, main, *conversion]
 
 
 def _add_epilogue(
-    hooks: Hooks, copies: Copies, name: str, drain: Drain, outbox_bytes: int
+    hooks: Hooks, copies: Copies, name: str, accumulation: Accumulation, outbox_bytes: int
 ) -> dict[str, Setting]:
-    parts, width = parts_of(drain.feature)
-    copied = copies.result(name, drain.stores, copies.domain.j, drain.feature, width, outbox_bytes)
-    (result,) = epilogue(drain, [ZERO if copied is None else copied.value])
-    others = epilogue(drain, (write for write in drain.stores if write is not copied))
+    parts, width = parts_of(accumulation.feature)
+    copied = copies.result(
+        name, accumulation.stores, copies.domain.j, accumulation.feature, width, outbox_bytes
+    )
+    (result,) = epilogue(accumulation, [ZERO if copied is None else copied.value])
+    others = epilogue(accumulation, (write for write in accumulation.stores if write is not copied))
     hooks.add(f"finish_{name}", "b h j d acc", result, others)
     return {f"copies_{name}": copied is not None, f"{name}_parts": parts, f"{name}_width": width}
 

@@ -7,7 +7,6 @@ from sdpa_graph.nodes.elements import Load
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
     Room,
@@ -16,6 +15,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     register_settings,
     usable_memory,
 )
+from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 
 
 @dataclass(frozen=True)

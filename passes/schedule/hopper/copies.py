@@ -23,10 +23,10 @@ from sdpa_graph.nodes.values import (
     maximum,
     walk,
 )
-from sdpa_graph.passes.schedule.bounds import prefix_length
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, NotForHopperError
-from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.schedule.masks.bounds import prefix_length
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
 _COPIED = (FLOAT, *SIXTEEN_BIT, *FP8)

@@ -8,11 +8,11 @@ from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, flop
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO
-from sdpa_graph.passes.schedule.decoding import has_few_queries
-from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
-from sdpa_graph.passes.schedule.hopper.forward_tiling import drains_own_columns, fit_forward
+from sdpa_graph.passes.schedule.hopper.forward_tiling import fit_forward, reuses_columns
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
     NotForHopperError,
@@ -23,10 +23,10 @@ from sdpa_graph.passes.schedule.hopper.limits import (
 )
 from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
 from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
-from sdpa_graph.passes.schedule.split_kv import Shares
-from sdpa_graph.passes.schedule.spreading import sharers, spread
-from sdpa_graph.passes.schedule.staging import Staging
-from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
+from sdpa_graph.passes.schedule.loops.forward import FINISH, ForwardLoop, epilogue
+from sdpa_graph.passes.schedule.rewrites.decoding import has_few_queries
+from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
+from sdpa_graph.passes.schedule.rewrites.spreading import sharers, spread
 from sdpa_graph.passes.simplify.factors import split_factor
 from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
@@ -43,10 +43,10 @@ def hopper_stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
 
 def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
-    domain, drain = region.domain, region.drain
-    i, j, d = domain.i, domain.j, drain.feature
+    domain, accumulation = region.domain, region.accumulation
+    i, j, d = domain.i, domain.j, accumulation.feature
     operands = [x for product in region.products for x in (product.rows, product.columns)]
-    types = [drain.weight_type, *(x.dtype for x in (*operands, drain.operand))]
+    types = [accumulation.weight_type, *(x.dtype for x in (*operands, accumulation.operand))]
     check_operands(types, [d, *(product.feature for product in region.products)])
 
     copies = Copies(domain)
@@ -61,13 +61,13 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     if bias is not None:
         copies.operand("bias", bias, i, j, (WARPGROUP_ROWS, tiling.keys))
     parts, width = parts_of(d)
-    copied = copies.result("result", drain.stores, i, d, width, tiling.outbox_bytes)
+    copied = copies.result("result", accumulation.stores, i, d, width, tiling.outbox_bytes)
     blocks = {i: loop.block_i, j: loop.block_j, d: parts * width}
     hooks = Hooks(blocks, domain, held_rows=i, stand_ins=bias_stand_in(bias, domain))
     copies.add_hooks(hooks)
     settings = loop.add_hooks(hooks) | loop.add_shortcuts(hooks) | tiling.settings
     hooks.add("own_bounds", "b h first", loop.places.bounds_of_band(WARPGROUP_ROWS))
-    others = [_amax_by_rows(region, write) for write in drain.stores if write is not copied]
+    others = [_amax_by_rows(region, write) for write in accumulation.stores if write is not copied]
     hooks.add(
         "finish",
         f"{FINISH} largest",
@@ -75,13 +75,13 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         [epilogue(region, write) for write in others],
     )
     sharing = Sharing(loop.places, domain.heads, target, bias)
-    sharing.add_hooks(hooks, may_write(drain.stores, i))
+    sharing.add_hooks(hooks, may_write(accumulation.stores, i))
 
     facts: dict[str, Setting] = {
-        "weight_type": drain.weight_type,
+        "weight_type": accumulation.weight_type,
         "has_dp": len(region.products) > 1,
         "has_bias": bias is not None,
-        "drains_s_columns": drains_own_columns(region),
+        "reuses_columns": reuses_columns(region),
         "copies_result": copied is not None,
         "has_lower_edge": loop.places.has_lower_edge,
     }
@@ -93,7 +93,7 @@ def _stages(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         settings | facts,
         {"total": sharing.total},
         copies.maps,
-        flop=flop(domain, [*region.products, drain]),
+        flop=flop(domain, [*region.products, accumulation]),
     )
     transposing = "fwd_transpose_v" if name == "fwd" else "bwd_transpose_k"
     return [*loop.places.stages, *staging.stages(transposing), stage]
@@ -107,9 +107,9 @@ def _is_long(loop: ForwardLoop) -> bool:
 
 
 def _map_operands(copies: Copies, loop: ForwardLoop) -> Staging:
-    """Returns what transposes the drain's operand, if that is FP8."""
+    """Returns what transposes the accumulation's operand, if that is FP8."""
     region, keys = loop.region, loop.block_j
-    domain, operand, d = region.domain, region.drain.operand, region.drain.feature
+    domain, operand, d = region.domain, region.accumulation.operand, region.accumulation.feature
     for product in region.products:
         name, feature = product.result.name, product.feature
         _, width = parts_of(feature)
@@ -123,15 +123,15 @@ def _map_operands(copies: Copies, loop: ForwardLoop) -> Staging:
         check_transposable(d)
         transposed = staging.transposed("transposed", operand, d, keys)
         copies.workspace("operand", transposed, (parts_of(d)[1], keys), staging)
-    elif not drains_own_columns(region):
+    elif not reuses_columns(region):
         copies.operand("operand", operand, domain.j, d, (keys, parts_of(d)[1]))
     return staging
 
 
 def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:
     """An amax of the scaled sums needs only each row's largest sum, which the kernel supplies."""
-    core, factor = split_factor(simplify(write.value), region.drain.feature)
-    if write.update is not Update.AMAX or core is not region.drain.result:
+    core, factor = split_factor(simplify(write.value), region.accumulation.feature)
+    if write.update is not Update.AMAX or core is not region.accumulation.result:
         return write
     largest = slot("largest", region.domain.i)
     return store(write.buffer, write.indices, largest * factor, write.update)

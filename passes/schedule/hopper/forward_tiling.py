@@ -26,9 +26,9 @@ _LONG_FP8_KEYS = 256
 _NARROW_OUTBOX, _WIDE_OUTBOX = 128, 256
 
 
-def drains_own_columns(region: ForwardRegion) -> bool:
+def reuses_columns(region: ForwardRegion) -> bool:
     """As dQ does with K. The kernel then copies them once, unless it needs them transposed."""
-    operand = region.drain.operand
+    operand = region.accumulation.operand
     return operand is region.products[0].columns and operand.dtype not in FP8
 
 
@@ -42,16 +42,16 @@ class ForwardTiling:
 
 def _warpgroups_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
     """What pays only in a long loop: it takes more code, and wastes more of an edge."""
-    drain, softmax = region.drain, region.softmax
+    accumulation, softmax = region.accumulation, region.softmax
     if not is_long or not softmax:
         return 2, _KEYS
-    if drain.weight_type not in FP8:
+    if accumulation.weight_type not in FP8:
         # With a small head, the exponentials outweigh the matmuls, and more warps hide more.
-        widest = max(region.products[0].feature.size, drain.feature.size)
+        widest = max(region.products[0].feature.size, accumulation.feature.size)
         return 3 if widest <= 64 else 2, _KEYS
     # Parts keep their tiles, so that the length changes none of their bits.
-    has_room = drain.feature.size == 128 and len(region.products) == 1
-    if has_room and softmax.only_drops(drain.weight) and region.domain.part is WHOLE:
+    has_room = accumulation.feature.size == 128 and len(region.products) == 1
+    if has_room and softmax.only_drops(accumulation.weight) and region.domain.part is WHOLE:
         return 2, (_LONG_FP8_KEYS, *_KEYS)
     return 2, _KEYS
 
@@ -62,13 +62,13 @@ def fit_forward(
     """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
     is_plain = not has_heavy_hooks and bias is None
     warpgroups, key_counts = _warpgroups_and_keys(region, is_long and is_plain)
-    itemsize, shares = region.drain.operand.dtype.itemsize, drains_own_columns(region)
+    itemsize, shares = region.accumulation.operand.dtype.itemsize, reuses_columns(region)
     products = [parts_of(product.feature) for product in region.products]
-    parts, width = parts_of(region.drain.feature)
+    parts, width = parts_of(region.accumulation.feature)
     queries, bias_size = warpgroups * WARPGROUP_ROWS, 0 if bias is None else bias.dtype.itemsize
     row_bytes = itemsize * sum(count * each for count, each in products)
     operand_bytes = itemsize * parts * width
-    sums, is_fp8 = registers_for(parts * width, 4), region.drain.weight_type in FP8
+    sums, is_fp8 = registers_for(parts * width, 4), region.accumulation.weight_type in FP8
     score_bytes = 4 * len(products) + itemsize + bias_size
 
     for keys in key_counts:
@@ -76,8 +76,8 @@ def fit_forward(
         memory = usable_memory(target) - queries * (row_bytes + _NARROW_OUTBOX)
         memory -= 2 * slot + (keys * operand_bytes if shares else 0)
         # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
-        drains_late = is_fp8 and parts == 1 and keys < _LONG_FP8_KEYS
-        registers = TILE_REGISTERS[warpgroups] - sums * (1 + drains_late)
+        defers_accumulation = is_fp8 and parts == 1 and keys < _LONG_FP8_KEYS
+        registers = TILE_REGISTERS[warpgroups] - sums * (1 + defers_accumulation)
         registers -= registers_for(keys, score_bytes)
         if keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
             registers = 0
@@ -100,6 +100,6 @@ def fit_forward(
     # Rows that stay in shared memory are in use to the end, so the next ones want their own slots.
     settings["rows_depth"] = 2 if not holds_all and room.takes(queries * row_bytes) else 1
     settings["depth"] = 4 if room.takes(2 * slot) else 2
-    settings |= {"warpgroups": warpgroups, "drains_late": drains_late}
+    settings |= {"warpgroups": warpgroups, "defers_accumulation": defers_accumulation}
     settings |= register_settings(warpgroups)
     return ForwardTiling(warpgroups, keys, _WIDE_OUTBOX if is_wide else _NARROW_OUTBOX, settings)

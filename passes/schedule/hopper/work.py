@@ -23,9 +23,9 @@ from sdpa_graph.nodes.values import (
     minimum,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import FIRST, prefix_length
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, prefix_length
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 

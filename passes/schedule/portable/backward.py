@@ -5,16 +5,16 @@ from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import BackwardRegion, flop
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ONE, constant
-from sdpa_graph.passes.schedule.backward_loop import BackwardLoop
-from sdpa_graph.passes.schedule.backward_results import convert_stage, epilogue, stage_name
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
+from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
 from sdpa_graph.passes.schedule.portable.features import Features, add_operand
 from sdpa_graph.passes.schedule.portable.order import ranking
 from sdpa_graph.passes.schedule.portable.tilings import backward_tiling
-from sdpa_graph.passes.schedule.precomputing import Precomputing
-from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
-from sdpa_graph.passes.schedule.workspace_rows import pack_sequences
 
 _ROW_BLOCK = 64
 
@@ -22,22 +22,26 @@ _ROW_BLOCK = 64
 def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     operands = Precomputing(region.domain)
     region = operands.backward(region)
-    domain, drains = region.domain, region.drains
+    domain, accumulations = region.domain, region.accumulations
     b, h, i, j = domain.b, domain.h, domain.i, domain.j
     tiling = backward_tiling(target, region)
-    features = Features(region.products, list(drains.values()), tiling.max_features)
+    features = Features(region.products, list(accumulations.values()), tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks})
     settings = features.add_hooks(hooks, domain, i)
     settings |= {f"{name}_width": 0 for name in ("dv", "dk", "dq")}
-    for name, drain in drains.items():
+    for name, accumulation in accumulations.items():
         summed = j if name == "dq" else i
-        add_operand(hooks, f"{name}_operand", drain.operand, (summed, drain.feature), i)
+        add_operand(
+            hooks, f"{name}_operand", accumulation.operand, (summed, accumulation.feature), i
+        )
         settings |= {
-            f"{name}_width": features.width(drain.feature),
-            f"{name}_type": drain.weight_type,
+            f"{name}_width": features.width(accumulation.feature),
+            f"{name}_type": accumulation.weight_type,
         }
         if name != "dq":
-            hooks.add(f"finish_{name}", "b h j d acc", stores=epilogue(drain, drain.stores))
+            hooks.add(
+                f"finish_{name}", "b h j d acc", stores=epilogue(accumulation, accumulation.stores)
+            )
 
     loop = BackwardLoop(region, tiling.block_i, tiling.block_j)
     queries = Staging(domain, i, _ROW_BLOCK, packing=pack_sequences(b, i, _ROW_BLOCK, loop.keep))
@@ -69,7 +73,7 @@ def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         sizes | {"group": region.group},
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
-        flop=flop(domain, [*region.products, *drains.values()]),
+        flop=flop(domain, [*region.products, *accumulations.values()]),
     )
     return [
         *operands.stages("bwd"),

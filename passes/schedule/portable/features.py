@@ -7,7 +7,7 @@ from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.regions import Domain, Drain, Product
+from sdpa_graph.nodes.regions import Accumulation, Domain, Product
 from sdpa_graph.nodes.values import TRUE, Parameter, Pointwise, Value
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
@@ -19,10 +19,10 @@ _FP32_STEP = 64
 
 @dataclass(frozen=True)
 class Features:
-    """A program loops over a product's slices, and takes one slice of each drain."""
+    """A program loops over a product's slices, and takes one slice of each accumulation."""
 
     products: Sequence[Product]
-    drains: Sequence[Drain]
+    accumulations: Sequence[Accumulation]
     max_width: int
 
     def width(self, d: Axis) -> int:
@@ -30,8 +30,10 @@ class Features:
 
     @property
     def slices(self) -> int:
-        """How many programs share the features of the drains."""
-        return max((tile_count(each.feature, self.max_width) for each in self.drains), default=1)
+        """How many programs share the features of the accumulations."""
+        return max(
+            (tile_count(each.feature, self.max_width) for each in self.accumulations), default=1
+        )
 
     def _step(self, product: Product) -> int:
         limit = _FP32_STEP if product.rows.dtype is FLOAT else self.max_width
@@ -40,7 +42,9 @@ class Features:
     @property
     def blocks(self) -> dict[Axis, int]:
         """How far along each axis the slices reach."""
-        reach = {each.feature: self.width(each.feature) * self.slices for each in self.drains}
+        reach = {
+            each.feature: self.width(each.feature) * self.slices for each in self.accumulations
+        }
         for product in self.products:
             d, step = product.feature, self._step(product)
             reach[d] = max(reach.get(d, 0), step * tile_count(d, step))

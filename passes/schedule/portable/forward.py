@@ -6,17 +6,17 @@ from functools import partial
 from sdpa_graph.nodes.plan import Skeleton, Stage
 from sdpa_graph.nodes.regions import ForwardRegion, flop
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule.decoding import is_block_sparse, skipping_hidden_keys
-from sdpa_graph.passes.schedule.forward_loop import FINISH, ForwardLoop, epilogue
-from sdpa_graph.passes.schedule.head_packing import packable_heads
+from sdpa_graph.passes.schedule.auxiliary.scans import Scans
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.loops.forward import FINISH, ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.portable.features import Features, add_operand, live_rows
 from sdpa_graph.passes.schedule.portable.fp8_pairs import fp8_pairs
 from sdpa_graph.passes.schedule.portable.order import ranking
 from sdpa_graph.passes.schedule.portable.tilings import forward_tiling
-from sdpa_graph.passes.schedule.scans import Scans
-from sdpa_graph.passes.schedule.split_kv import Shares
-from sdpa_graph.passes.schedule.spreading import sharers, spread
+from sdpa_graph.passes.schedule.rewrites.decoding import is_block_sparse, skipping_hidden_keys
+from sdpa_graph.passes.schedule.rewrites.head_packing import packable_heads
+from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
+from sdpa_graph.passes.schedule.rewrites.spreading import sharers, spread
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
 
 
@@ -30,26 +30,33 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
     is_decoding = region.domain.i.size <= FEW_QUERIES
     if is_decoding:
         region = skipping_hidden_keys(region)
-    domain, drain = region.domain, region.drain
+    domain, accumulation = region.domain, region.accumulation
     i, j = domain.i, domain.j
     tiling = forward_tiling(target, region)
-    features = Features(region.products, [drain], tiling.max_features)
+    features = Features(region.products, [accumulation], tiling.max_features)
     hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks}, domain)
     may_list = not is_decoding or is_block_sparse(region, tiling.block_j)
     loop = ForwardLoop(name, region, tiling.block_i, tiling.block_j, may_list=may_list)
     # The interior needs no guard for keys that no window reaches, since it ends before them.
-    end = None if loop.places.is_listed else live_rows(drain.operand, j)
+    end = None if loop.places.is_listed else live_rows(accumulation.operand, j)
     loop = replace(loop, interior_end=end)
     settings = features.add_hooks(hooks, domain, j, end)
     # A tile of few rows waits for memory, so masks are free, and one loop keeps its pipeline full.
     is_thin = is_decoding and tiling.block_i < FEW_QUERIES
-    v_width = features.width(drain.feature)
+    v_width = features.width(accumulation.feature)
     pairs = fp8_pairs(region, v_width) if is_thin and target.is_hopper else None
-    add_operand(hooks, "v", pairs.operand if pairs else drain.operand, (j, drain.feature), j, end)
+    add_operand(
+        hooks,
+        "v",
+        pairs.operand if pairs else accumulation.operand,
+        (j, accumulation.feature),
+        j,
+        end,
+    )
     settings |= loop.add_hooks(hooks)
     if not region.softmax:
         loop.add_shortcuts(hooks)
-    scans = Scans(drain.stores)
+    scans = Scans(accumulation.stores)
     settings |= scans.add_hooks(hooks, tiling.warps)
     hooks.add("finish", f"{FINISH} found", stores=[epilogue(region, x) for x in scans.stores])
 
@@ -58,7 +65,7 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         "block_j": tiling.block_j,
         "slices": features.slices,
         "v_width": v_width,
-        "weight_type": drain.weight_type,
+        "weight_type": accumulation.weight_type,
         "has_interior": not is_thin,
         "has_pairs": pairs is not None,
         **(pairs.settings if pairs else {}),
@@ -76,6 +83,6 @@ def _portable(name: str, region: ForwardRegion, target: Target) -> list[Stage]:
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
         registers=tiling.registers,
-        flop=flop(domain, [*region.products, drain]),
+        flop=flop(domain, [*region.products, accumulation]),
     )
     return [*loop.places.stages, stage]

@@ -1,6 +1,6 @@
 """Reads an FP8 V two features at a time, since Hopper cannot transpose bytes as it loads them.
 
-The kernel widens the even and the odd features to fp16, and drains them apart.
+The kernel widens the even and the odd features to fp16, and accumulates them apart.
 """
 
 from dataclasses import dataclass
@@ -26,15 +26,19 @@ class Pairs:
 
 
 def fp8_pairs(region: ForwardRegion, width: int) -> Pairs | None:
-    """For a drain that takes `width` features at a time, if its operand is FP8 in memory."""
-    drain, softmax, d = region.drain, region.softmax, region.drain.feature
+    """For an accumulation that takes `width` features at a time, of an FP8 tensor."""
+    accumulation, softmax, d = region.accumulation, region.softmax, region.accumulation.feature
     settings: dict[str, Setting] = {}
-    if drain.weight_type is DataType.BFLOAT16 and softmax and softmax.only_drops(drain.weight):
+    if (
+        accumulation.weight_type is DataType.BFLOAT16
+        and softmax
+        and softmax.only_drops(accumulation.weight)
+    ):
         settings = {"weight_type": DataType.HALF, "headroom_bits": _HALF_HEADROOM_BITS}
-    elif drain.weight_type not in (DataType.HALF, *FP8):
+    elif accumulation.weight_type not in (DataType.HALF, *FP8):
         return None
 
-    load, conditions = _unwrapped(simplify(drain.operand))
+    load, conditions = _unwrapped(simplify(accumulation.operand))
     if not isinstance(load, Load) or not _has_pairs(load, d):
         return None
     if any(d in each.axes for each in conditions):

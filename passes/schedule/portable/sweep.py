@@ -21,10 +21,10 @@ from sdpa_graph.nodes.values import (
     substitute,
     walk,
 )
-from sdpa_graph.passes.schedule.bounds import Tiles
-from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.masks import support, visible
+from sdpa_graph.passes.schedule.masks.bounds import Tiles
+from sdpa_graph.passes.schedule.masks.conditions import support, visible
+from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
 from sdpa_graph.passes.schedule.portable.features import Features
 from sdpa_graph.passes.schedule.portable.tilings import Tiling, sweep_tiling
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
@@ -149,7 +149,7 @@ def sweep_stage(work: Sweep, target: Target) -> Stage:
     work, tiling, route = _routed(work, target)
     domain, kind = work.domain, work.kind
     i, j = domain.i, domain.j
-    # As in the region's own loop: a huge score that is rounded another way would miss its peak.
+    # As in the region's own loop: a huge score that is rounded another way would miss its row max.
     term, *scatters = (fold_factors(x, i, j) for x in (work.term, *work.scatters))
     features = Features(work.products, (), tiling.max_features)
     i0, j0 = Axis("i0", i.extent), Axis("j0", j.extent)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis, Load, Slot
-from sdpa_graph.nodes.regions import BackwardRegion, Drain, ForwardRegion, Product, Sweep
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, ForwardRegion, Product, Sweep
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, walk
-from sdpa_graph.passes.schedule.forward_loop import mask_conditions
-from sdpa_graph.passes.schedule.hook_length import is_long
+from sdpa_graph.passes.schedule.loops.forward import mask_conditions
+from sdpa_graph.passes.schedule.loops.hook_length import is_long
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, power_of_two
 
 
@@ -67,11 +67,13 @@ _MIN_ROWS = 16
 
 def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Tiling:
     """`group` heads are going to share their tiles."""
-    domain, drain, products = region.domain, region.drain, len(region.products)
+    domain, accumulation, products = region.domain, region.accumulation, len(region.products)
     scores = [region.softmax.score] if region.softmax else []
-    loads = _loads([drain.weight, *scores], domain.j)
-    fit = _Fit(target, [*region.products, drain], _loads(loads, domain.i, domain.j))
-    streams = {x.columns: x.feature for x in region.products} | {drain.operand: drain.feature}
+    loads = _loads([accumulation.weight, *scores], domain.j)
+    fit = _Fit(target, [*region.products, accumulation], _loads(loads, domain.i, domain.j))
+    streams = {x.columns: x.feature for x in region.products} | {
+        accumulation.operand: accumulation.feature
+    }
     key_bytes = sum(fit.width * _stored_bytes(x, d) for x, d in streams.items())
 
     def exact_bytes(t: Tiling) -> int:
@@ -114,7 +116,7 @@ def _streaming(block_i: int, key_bytes: int, has_loads: bool) -> Tiling:
 def _outnumbers_processors(target: Target, region: ForwardRegion, group: int) -> bool:
     """With parts of a given size, the batch must not choose the tiles, since that changes bits."""
     programs = region.domain.b.size * (region.domain.h.size // group)
-    return region.drain.summation.part_size is None and programs > 2 * target.processors
+    return region.accumulation.summation.part_size is None and programs > 2 * target.processors
 
 
 def _crowded(block_i: int, key_bytes: int) -> Tiling:
@@ -127,9 +129,9 @@ def _crowded(block_i: int, key_bytes: int) -> Tiling:
 
 
 def backward_tiling(target: Target, region: BackwardRegion) -> Tiling:
-    drains, domain = list(region.drains.values()), region.domain
-    loads = _loads((drain.weight for drain in drains), domain.i, domain.j)
-    fit = _Fit(target, [*region.products, *drains], loads)
+    accumulations, domain = list(region.accumulations.values()), region.domain
+    loads = _loads((accumulation.weight for accumulation in accumulations), domain.i, domain.j)
+    fit = _Fit(target, [*region.products, *accumulations], loads)
 
     def exact_bytes(t: Tiling) -> int:
         dq_bytes = t.block_i * fit.width * FLOAT.itemsize if region.dq else 0
@@ -182,7 +184,7 @@ class _Fit:
     """`loads` are what the loop reads for each score, such as a bias."""
 
     target: Target
-    matmuls: Sequence[Product | Drain]
+    matmuls: Sequence[Product | Accumulation]
     loads: Sequence[Load]
 
     @property

@@ -56,7 +56,7 @@ def emit(stage: Stage, target: Target) -> HookSource:
         **stage.settings,
     }
     lines = (f"{name} = tl.constexpr({_setting(value)})" for name, value in settings.items())
-    preamble = "\n".join([_HEADER.format(family=".hopper" * is_hopper), *lines])
+    preamble = "\n".join([_HEADER.format(family=".gluon" * is_hopper), *lines])
     return HookSource("\n\n\n".join([preamble, *callees, *functions]) + "\n", table.arguments())
 
 

@@ -12,7 +12,7 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import TypeRule
 from sdpa_graph.nodes.values import Constant, Pointwise, Value, walk
-from sdpa_graph.passes.schedule.hook_length import MAX_INSTRUCTIONS, instructions
+from sdpa_graph.passes.schedule.loops.hook_length import MAX_INSTRUCTIONS, instructions
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,7 +89,7 @@ def _source(request: Request) -> Any:
     source_type = triton.compiler.ASTSource
     if request.skeleton.family == "hopper":
         # Imported late, so that the portable kernels survive a Gluon that has changed.
-        from sdpa_graph.backends.triton.kernels.hopper.compat import GluonASTSource
+        from sdpa_graph.backends.triton.kernels.gluon.compat import GluonASTSource
 
         source_type = GluonASTSource
     skeleton, hooks = load_skeleton(request.skeleton), {"K": load_hooks(request.hook_source)}

@@ -1,14 +1,14 @@
 """The online softmax of both families.
 
 Plain scores are a product times one factor. Their maximum is taken before that factor, which then
-rides on the exponential's FMA. Any other score has its peak subtracted first.
+rides on the exponential's FMA. Any other score has its row max subtracted first.
 """
 
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# From here on, a rounded `peak * slope` could be out by more than a half.
+# From here on, a rounded `row_max * slope` could be out by more than a half.
 HUGE_EXPONENT = tl.constexpr(2.0**23)
 MODERATE_EXPONENT = tl.constexpr(2.0**12)
 
@@ -26,19 +26,20 @@ def signed(q: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def _exponent(row_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """(slope, shift) of each row's exp2(score * slope - shift).
 
-    For a huge peak, the FMA's residue would overflow the exponential. Scores that large are already
-    rounded by a unit of the exponent, so the slope may become a power of two, which is exact.
+    For a huge row max, the FMA's residue would overflow the exponential. Scores that large are
+    already rounded by a unit of the exponent, so the slope may become a power of two, which is
+    exact.
     """
     slope = factor * LOG2_E
     exact_slope = ((slope.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(
         tl.float32, bitcast=True
     )
-    shift = tl.fma(peak, slope, -1.0 * K.headroom_bits)
+    shift = tl.fma(row_max, slope, -1.0 * K.headroom_bits)
     is_huge = tl.abs(shift) >= HUGE_EXPONENT
-    return tl.where(is_huge, exact_slope, slope), tl.where(is_huge, peak * exact_slope, shift)
+    return tl.where(is_huge, exact_slope, slope), tl.where(is_huge, row_max * exact_slope, shift)
 
 
 @triton.jit
@@ -48,31 +49,31 @@ def or_zero(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def start(zeros: tl.tensor) -> tl.tuple:
-    """(peak, shift, total) of rows that have seen no key."""
+    """(row_max, shift, total) of rows that have seen no key."""
     return zeros + float("-inf"), zeros + float("-inf"), zeros
 
 
 @triton.jit
-def rise(rows: tl.tuple, tile_peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def rise(rows: tl.tuple, tile_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """Takes in a tile's maxima. Returns the new state, and the old sums' decay."""
-    peak, shift, total = rows
-    peak = tl.maximum(peak, tile_peak)
+    row_max, shift, total = rows
+    row_max = tl.maximum(row_max, tile_max)
     if K.has_plain_scores:
-        _slope, new_shift = _exponent(peak, factor, K)
-        return (peak, new_shift, total), tl.exp2(shift - or_zero(new_shift))
+        _slope, new_shift = _exponent(row_max, factor, K)
+        return (row_max, new_shift, total), tl.exp2(shift - or_zero(new_shift))
     else:
-        return (peak, peak, total), tl.exp2((shift - or_zero(peak)) * LOG2_E)
+        return (row_max, row_max, total), tl.exp2((shift - or_zero(row_max)) * LOG2_E)
 
 
 @triton.jit
 def exponentials(
-    peak: tl.tensor, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr
+    row_max: tl.tensor, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     if K.has_plain_scores:
-        slope, shift = _exponent(peak, factor, K)
+        slope, shift = _exponent(row_max, factor, K)
         return tl.exp2(tl.fma(scores, slope[:, None], -or_zero(shift)[:, None]))
     else:
-        return tl.exp2(tl.fma(scores - or_zero(peak)[:, None], LOG2_E, 1.0 * K.headroom_bits))
+        return tl.exp2(tl.fma(scores - or_zero(row_max)[:, None], LOG2_E, 1.0 * K.headroom_bits))
 
 
 @triton.jit
@@ -88,18 +89,18 @@ def advance(rows: tl.tuple, scores: tl.tensor, factor: tl.tensor, K: tl.constexp
 
 @triton.jit
 def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """(peak, total, unit), where `unit` rescales the sums so that the peak's weight is 1."""
-    peak, _, total = rows
+    """(row_max, total, unit). Times `unit`, the largest score's weight is 1."""
+    row_max, _, total = rows
     if K.has_plain_scores:
-        slope, shift = _exponent(or_zero(peak), factor, K)
-        return peak * factor, total, tl.exp2(-tl.fma(or_zero(peak), slope, -shift))
+        slope, shift = _exponent(or_zero(row_max), factor, K)
+        return row_max * factor, total, tl.exp2(-tl.fma(or_zero(row_max), slope, -shift))
     else:
-        return peak, total, tl.where(peak == peak, 0.5**K.headroom_bits, peak)
+        return row_max, total, tl.where(row_max == row_max, 0.5**K.headroom_bits, row_max)
 
 
 @triton.jit
-def moderate_exponent(peak: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def moderate_exponent(row_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """(slope, offset) of exp2(score * slope + offset), or a NaN offset if FMAs would spoil it."""
     slope = factor * LOG2_E
-    offset = -tl.fma(peak, slope, -1.0 * K.headroom_bits)
+    offset = -tl.fma(row_max, slope, -1.0 * K.headroom_bits)
     return slope, tl.where(tl.abs(offset) < MODERATE_EXPONENT, offset, float("nan"))

@@ -8,31 +8,31 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from sdpa_graph.backends.triton.kernels.hopper.backward_copies import (
-    QUERIES,
-    allocate,
-    copy_role,
-    visits,
-)
-from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
-    add_dq,
-    allocate_exchange,
-    await_turn,
-    begin_dq,
-)
-from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, accumulate, band
-from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
     column,
     operand_layout,
     row,
 )
-from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
-from sdpa_graph.backends.triton.kernels.hopper.memory import send
-from sdpa_graph.backends.triton.kernels.hopper.products import zero_tile
-from sdpa_graph.backends.triton.kernels.hopper.queue import receive
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_amax, thread_amax
+from sdpa_graph.backends.triton.kernels.gluon.memory import send
+from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
+from sdpa_graph.backends.triton.kernels.gluon.queue import receive
+from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
+    add_dq,
+    allocate_exchange,
+    await_turn,
+    begin_dq,
+)
+from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
+    QUERIES,
+    allocate,
+    copy_role,
+    visits,
+)
+from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, accumulate, band
 
 
 @gluon.jit

@@ -15,11 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
-from sdpa_graph.backends.triton.kernels.hopper.backward_copies import QUERIES
-from sdpa_graph.backends.triton.kernels.hopper.compat import reinterpret, tma_add
-from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers, buffers
-from sdpa_graph.backends.triton.kernels.hopper.products import zero_tile
+from sdpa_graph.backends.triton.kernels.gluon.compat import reinterpret, tma_add
+from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
+from sdpa_graph.backends.triton.kernels.gluon.memory import barriers, buffers
+from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
+from sdpa_graph.backends.triton.kernels.hopper.backward_producer import QUERIES
 
 
 class Exchange(NamedTuple):
@@ -48,7 +48,7 @@ def allocate_exchange(maps: gl.tuple, K: gl.constexpr) -> Exchange:
 
 @gluon.jit
 def await_turn(exchange: gl.tuple, count: gl.tensor, GROUP: gl.constexpr) -> None:
-    """Then the side of step `count` is free, and the dS that is drained next is whole."""
+    """Then the side of step `count` is free, and the dS that is accumulated next is whole."""
     mbarrier.wait(exchange.written.index(1 - GROUP), (count & 1) ^ (1 - GROUP))
 
 

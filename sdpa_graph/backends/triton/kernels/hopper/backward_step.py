@@ -9,14 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from sdpa_graph.backends.triton.kernels.hopper.backward_copies import (
-    QUERIES,
-    row_vectors,
-    visited,
-    with_bias,
-)
-from sdpa_graph.backends.triton.kernels.hopper.backward_dq import add_dq, begin_dq, share_ds
-from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
     as_operand,
@@ -24,10 +17,17 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     finish_here,
     streamed,
 )
-from sdpa_graph.backends.triton.kernels.hopper.magnitudes import larger, thread_amax
-from sdpa_graph.backends.triton.kernels.hopper.memory import matrix
-from sdpa_graph.backends.triton.kernels.hopper.products import begin_drain, begin_product
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquired, slot_and_phase
+from sdpa_graph.backends.triton.kernels.gluon.magnitudes import larger, thread_amax
+from sdpa_graph.backends.triton.kernels.gluon.memory import matrix
+from sdpa_graph.backends.triton.kernels.gluon.products import begin_accumulation, begin_product
+from sdpa_graph.backends.triton.kernels.gluon.rings import acquired, slot_and_phase
+from sdpa_graph.backends.triton.kernels.hopper.backward_dq import add_dq, begin_dq, share_ds
+from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
+    QUERIES,
+    row_vectors,
+    visited,
+    with_bias,
+)
 
 
 class Own(NamedTuple):
@@ -50,11 +50,11 @@ def band(block: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_m
 
 
 @gluon.jit
-def _begin_drain(
+def _begin_accumulation(
     weights: gl.tensor, dtype: gl.constexpr, operand: gl.shared_memory_descriptor, acc: gl.tensor
 ) -> gl.base_value:
     RESULT: gl.constexpr = acc.type.layout
-    return begin_drain(as_operand(weights, dtype, RESULT), (matrix(operand),), (acc,))[0]
+    return begin_accumulation(as_operand(weights, dtype, RESULT), (matrix(operand),), (acc,))[0]
 
 
 @gluon.jit
@@ -104,7 +104,7 @@ def accumulate(
             finish_here(p)
         rows = row_vectors(copied, slot, SCORES, K)
         if K.early_dv:
-            dv_token = _begin_drain(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
+            dv_token = _begin_accumulation(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
             dp = warpgroup_mma_wait(1, deps=[dp_token])
         elif not K.has_heavy_hooks:
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
@@ -120,9 +120,9 @@ def accumulate(
 
         dk_operand = copied.dk_operand.index(slot)
         if not K.early_dv:
-            dv_token = _begin_drain(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
+            dv_token = _begin_accumulation(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
         if K.is_fp8 or not K.has_dq:
-            dk_token = _begin_drain(ds, maps.do.dtype, dk_operand, dk)
+            dk_token = _begin_accumulation(ds, maps.do.dtype, dk_operand, dk)
         if K.has_amax:
             largest = larger(largest, thread_amax(watched) * factor)
         if K.has_dq:
@@ -137,7 +137,7 @@ def accumulate(
                 add_dq(K.dq_term(args, u, dq), maps, exchange, dq_row, GROUP)
             else:
                 # dK goes last, and runs while dQ is sent off.
-                dk_token = _begin_drain(ds, maps.do.dtype, dk_operand, dk)
+                dk_token = _begin_accumulation(ds, maps.do.dtype, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
                 add_dq(K.dq_term(args, u, dq), maps, exchange, dq_row, GROUP)

@@ -5,11 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from sdpa_graph.backends.triton.kernels import softmax
-from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp8
-from sdpa_graph.backends.triton.kernels.hopper.forward_copies import allocate, copy_role
-from sdpa_graph.backends.triton.kernels.hopper.forward_products import release_rows, skip
-from sdpa_graph.backends.triton.kernels.hopper.forward_rows import Own, last_rows
-from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
     beside,
@@ -17,12 +13,16 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     operand_layout,
     row,
 )
-from sdpa_graph.backends.triton.kernels.hopper.magnitudes import row_amax, thread_amax
-from sdpa_graph.backends.triton.kernels.hopper.memory import await_earlier_kernels, send
-from sdpa_graph.backends.triton.kernels.hopper.queue import receive
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire
-from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
-from sdpa_graph.backends.triton.kernels.hopper.votes import any_above, prepare_votes
+from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_amax, thread_amax
+from sdpa_graph.backends.triton.kernels.gluon.memory import await_earlier_kernels, send
+from sdpa_graph.backends.triton.kernels.gluon.ping_pong import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.gluon.queue import receive
+from sdpa_graph.backends.triton.kernels.gluon.rings import acquire
+from sdpa_graph.backends.triton.kernels.gluon.votes import any_above, prepare_votes
+from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp8
+from sdpa_graph.backends.triton.kernels.hopper.forward_producer import allocate, copy_role
+from sdpa_graph.backends.triton.kernels.hopper.forward_products import release_rows, skip
+from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import Own, last_rows
 
 
 @gluon.jit
@@ -75,9 +75,9 @@ def _finish(
     for part in gl.static_range(K.parts):
         acc = gl.convert_layout(sums[part], NARROW, assert_trivial=True)
         i, d = column(own.first, NARROW), row(part * K.width, K.width, NARROW)
-        peak, total, heaviest, unit = [beside(each, acc) for each in rows]
+        row_max, total, weight_max, unit = [beside(each, acc) for each in rows]
         largest = beside(row_amax(thread_amax(acc)), acc)
-        result = K.finish(args, own.b, own.h, i, d, acc, peak, total, heaviest, unit, largest)
+        result = K.finish(args, own.b, own.h, i, d, acc, row_max, total, weight_max, unit, largest)
         if K.copies_result:
             location = K.locate_result(args, own.b, own.h)
             send(maps.result, location, own.first, part * K.width, result, outbox)

@@ -1,7 +1,7 @@
 """The Hopper forward loop in 16 bits: a warpgroup's 64 queries against one tile of keys at a time.
 
-A step starts its tile's products and the drain of the weights before. Warpgroups take turns at
-that, so that one has the tensor cores while another has its softmax.
+A step starts its tile's products and the accumulation of the weights before. Warpgroups take turns
+at that, so that one has the tensor cores while another has its softmax.
 """
 
 from typing import NamedTuple
@@ -9,13 +9,23 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from sdpa_graph.backends.triton.kernels.gluon.layouts import beside, opaque, unpacked
+from sdpa_graph.backends.triton.kernels.gluon.ping_pong import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.gluon.products import (
+    begin_accumulation,
+    finished,
+    zero_sums,
+    zero_tile,
+)
+from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, release
+from sdpa_graph.backends.triton.kernels.gluon.votes import any_above
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import (
     begin_products,
     release_products,
     release_rows,
     with_bias,
 )
-from sdpa_graph.backends.triton.kernels.hopper.forward_rows import (
+from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import (
     SLACK,
     exponentiate,
     exponentiate_again,
@@ -26,16 +36,6 @@ from sdpa_graph.backends.triton.kernels.hopper.forward_rows import (
     score,
     weigh,
 )
-from sdpa_graph.backends.triton.kernels.hopper.layouts import beside, opaque, unpacked
-from sdpa_graph.backends.triton.kernels.hopper.products import (
-    begin_drain,
-    finished,
-    zero_sums,
-    zero_tile,
-)
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, release
-from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
-from sdpa_graph.backends.triton.kernels.hopper.votes import any_above
 
 
 class Pipeline(NamedTuple):
@@ -48,13 +48,13 @@ class Pipeline(NamedTuple):
 
 
 @gluon.jit
-def _begin_drain(state: gl.tuple, shared: gl.tuple, K: gl.constexpr) -> gl.tuple:
+def _begin_accumulation(state: gl.tuple, shared: gl.tuple, K: gl.constexpr) -> gl.tuple:
     operand = acquire(shared.operand, state.count - 1)
-    return begin_drain(unpacked(state.weights, K.weight_type), operand, state.sums)
+    return begin_accumulation(unpacked(state.weights, K.weight_type), operand, state.sums)
 
 
 @gluon.jit
-def _end_drain(tokens: gl.tuple, state: gl.tuple, shared: gl.tuple) -> gl.tuple:
+def _end_accumulation(tokens: gl.tuple, state: gl.tuple, shared: gl.tuple) -> gl.tuple:
     sums = finished(tokens)
     release(shared.operand, state.count - 1)
     return sums
@@ -85,7 +85,7 @@ def _take_edge(
     tokens = begin_products(own, shared, count, K)
     pass_turn(GROUP, K)
     if has_weights:
-        sums = _end_drain(_begin_drain(state, shared, K), state, shared)
+        sums = _end_accumulation(_begin_accumulation(state, shared, K), state, shared)
     u = with_bias(own, shared, count, GROUP, K)
     products = finished(tokens)
     release_products(shared, count, K)
@@ -107,19 +107,22 @@ def _take_interior(
     GROUP: gl.constexpr,
     K: gl.constexpr,
 ) -> Pipeline:
-    """The softmax begins while the last weights are drained."""
+    """The softmax begins while the last weights are accumulated."""
     rows, count = state.rows, state.count
     await_turn(GROUP)
     product_tokens = begin_products(own, shared, count, K)
-    drain_tokens = _begin_drain(state, shared, K)
+    accumulation_tokens = _begin_accumulation(state, shared, K)
     pass_turn(GROUP, K)
     u = with_bias(own, shared, count, GROUP, K)
     products = finished(product_tokens, K.parts)
 
-    if K.keeps_peaks:
+    if K.rescales_lazily:
         e, tile_totals = exponentiate_as_before(args, own, u, rows, products[0], tile, K)
         has_risen = any_above(tile_totals, SLACK, GROUP)
-        sums, decay = _end_drain(drain_tokens, state, shared), gl.zeros_like(rows[0]) + 1.0
+        sums, decay = (
+            _end_accumulation(accumulation_tokens, state, shared),
+            gl.zeros_like(rows[0]) + 1.0,
+        )
         if has_risen:
             s = finished(begin_products(own, shared, count, K))[0]
             # Fetched anew, or LLVM would keep what the two tries share, and spill it.
@@ -137,7 +140,7 @@ def _take_interior(
         if K.has_softmax:
             # Already there. It ends the basic block, or ptxas hoists the next wait over the maxima.
             acquire(shared.operand, count - 1)
-        sums = _end_drain(drain_tokens, state, shared)
+        sums = _end_accumulation(accumulation_tokens, state, shared)
         release_products(shared, count, K)
         rows, e = exponentiate(own, rows, scores, decay, K)
         sums = _decayed(sums, decay, K)
@@ -169,4 +172,8 @@ def attend(
             tile = K.tile(args, own.b, own.h, own.first, place)
             state = _take_interior(args, shared, own, state, tile, GROUP, K)
     release_rows(shared, own.rows_count, False, K)
-    return state.rows, _end_drain(_begin_drain(state, shared, K), state, shared), state.count
+    return (
+        state.rows,
+        _end_accumulation(_begin_accumulation(state, shared, K), state, shared),
+        state.count,
+    )

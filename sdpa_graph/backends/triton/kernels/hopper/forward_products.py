@@ -3,10 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sdpa_graph.backends.triton.kernels.hopper.layouts import accumulator_layout
-from sdpa_graph.backends.triton.kernels.hopper.products import begin_product
-from sdpa_graph.backends.triton.kernels.hopper.rings import acquire, acquired, release
-from sdpa_graph.backends.triton.kernels.hopper.turns import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.gluon.layouts import accumulator_layout
+from sdpa_graph.backends.triton.kernels.gluon.ping_pong import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.gluon.products import begin_product
+from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
 
 
 @gluon.jit
@@ -45,7 +45,7 @@ def with_bias(
 
 @gluon.jit
 def release_products(shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
-    if not K.drains_s_columns:
+    if not K.reuses_columns:
         release(shared.s_columns, count)
     if K.has_dp:
         release(shared.dp_columns, count)

@@ -8,16 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from sdpa_graph.backends.triton.kernels.hopper.backward_copies import (
-    QUERIES,
-    allocate,
-    copy_role,
-    row_vectors,
-    visited,
-    visits,
-    with_bias,
-)
-from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
     as_operand,
@@ -25,19 +16,28 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     row,
     streamed,
 )
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers, matrix, send
-from sdpa_graph.backends.triton.kernels.hopper.products import (
-    begin_drain,
+from sdpa_graph.backends.triton.kernels.gluon.memory import barriers, matrix, send
+from sdpa_graph.backends.triton.kernels.gluon.products import (
+    begin_accumulation,
     begin_product,
     finished,
     zero_sums,
 )
-from sdpa_graph.backends.triton.kernels.hopper.queue import receive
-from sdpa_graph.backends.triton.kernels.hopper.rings import (
+from sdpa_graph.backends.triton.kernels.gluon.queue import receive
+from sdpa_graph.backends.triton.kernels.gluon.rings import (
     acquire,
     acquired,
     release,
     slot_and_phase,
+)
+from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
+    QUERIES,
+    allocate,
+    copy_role,
+    row_vectors,
+    visited,
+    visits,
+    with_bias,
 )
 
 
@@ -97,7 +97,7 @@ def _accumulate(
             dp = finished((dp_token,))[0]
             weights = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)[0]
         left = as_operand(weights, dtype, accumulator_layout(sums[0].shape[1], dtype))
-        sums = finished(begin_drain(left, do if IS_DV else q, sums))
+        sums = finished(begin_accumulation(left, do if IS_DV else q, sums))
         mbarrier.arrive(copied.free.index(slot))
         count += 1
     return sums, count

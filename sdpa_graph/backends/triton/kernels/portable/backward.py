@@ -1,6 +1,6 @@
 """A backward region: each program takes a tile of keys through the queries of a head group.
 
-Tiles are [key, query]. A drain that the region lacks has no width.
+Tiles are [key, query]. An accumulation that the region lacks has no width.
 """
 
 import triton
@@ -13,7 +13,7 @@ from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_
 
 @triton.jit
 def _features(WIDTH: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """The slice of a drain's features that this program takes."""
+    """The slice of an accumulation's features that this program takes."""
     return row(tl.program_id(0) % K.slices * WIDTH, WIDTH)
 
 

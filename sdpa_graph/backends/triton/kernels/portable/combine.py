@@ -14,15 +14,15 @@ def combine_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     b, h, row_tile, own_slice = own_tile(sizes)
     i, d = column(row_tile * K.block_i, K.block_i), row(own_slice * K.width, K.width)
     zeros = tl.zeros([K.block_i, 1], tl.float32)
-    acc, peak = tl.zeros([K.block_i, K.width], tl.float32), zeros - float("inf")
-    total, heaviest = zeros, zeros
+    acc, row_max = tl.zeros([K.block_i, K.width], tl.float32), zeros - float("inf")
+    total, weight_max = zeros, zeros
     for step in range(sizes.steps):
         parts = row(step * K.parts, K.parts)[:, :, None]
-        sums, peaks, totals, weights = K.part(args, b, h, i[:, None, :], parts, d[:, None, :])
-        new_peak = tl.maximum(peak, tl.max(peaks, 1))
-        decay = tl.exp2((peak - or_zero(new_peak)) * LOG2_E)
-        shares = tl.exp2((peaks - or_zero(new_peak)[:, None, :]) * LOG2_E)
+        sums, maxima, totals, weights = K.part(args, b, h, i[:, None, :], parts, d[:, None, :])
+        new_max = tl.maximum(row_max, tl.max(maxima, 1))
+        decay = tl.exp2((row_max - or_zero(new_max)) * LOG2_E)
+        shares = tl.exp2((maxima - or_zero(new_max)[:, None, :]) * LOG2_E)
         acc = acc * decay + tl.sum(shares * sums, 1)
         total = total * decay + tl.sum(shares * totals, 1)
-        heaviest, peak = tl.maximum(heaviest * decay, tl.max(shares * weights, 1)), new_peak
-    K.finish(args, b, h, i, d, acc, peak, total, heaviest)
+        weight_max, row_max = tl.maximum(weight_max * decay, tl.max(shares * weights, 1)), new_max
+    K.finish(args, b, h, i, d, acc, row_max, total, weight_max)

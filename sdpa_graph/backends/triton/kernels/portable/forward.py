@@ -20,7 +20,7 @@ def _step(
     K: tl.constexpr,
 ) -> tl.tuple:
     u, b, h, first, d, q, dp_rows, factor, sign = own
-    rows, heaviest, acc = state
+    rows, weight_max, acc = state
     i, first_key = column(first, K.block_i), K.tile(args, b, h, first, place) * K.block_j
     keys, j = column(first_key, K.block_j), row(first_key, K.block_j)
     at = (args, b, h, i, keys)
@@ -35,13 +35,13 @@ def _step(
         weight = K.weight(args, u, b, h, i, j, s, dp, e, EDGE)
     else:
         weight = K.quick_weight(args, u, b, h, i, j, s, dp)
-    if K.has_heaviest:
-        heaviest = tl.maximum(heaviest * decay, tl.max(weight, 1))
+    if K.has_weight_max:
+        weight_max = tl.maximum(weight_max * decay, tl.max(weight, 1))
     weight, v = weight.to(K.weight_type), K.v(args, b, h, keys, d, EDGE)
     if K.has_pairs:
-        return rows, heaviest, pairs.drain(weight, v, acc, decay[:, None], K)
+        return rows, weight_max, pairs.accumulation(weight, v, acc, decay[:, None], K)
     else:
-        return rows, heaviest, dot(weight, v, acc * decay[:, None], K)
+        return rows, weight_max, dot(weight, v, acc * decay[:, None], K)
 
 
 @triton.jit
@@ -77,9 +77,16 @@ def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
         state = through(_step, args, own, state, (start, low, high, stop), False, K)
     else:
         high = low
-    rows, heaviest, acc = through(_step, args, own, state, (start, low, high, stop), True, K)
+    rows, weight_max, acc = through(_step, args, own, state, (start, low, high, stop), True, K)
     if K.has_pairs:
         acc = tl.interleave(acc[0], acc[1])
-    peak, total, unit = softmax.finish(rows, factor, K)
-    peak, total, heaviest, unit = peak[:, None], total[:, None], heaviest[:, None], unit[:, None]
-    K.finish(args, b, h, i, d, acc, peak, total, heaviest, unit, conclude(args, b, h, scanned, K))
+    row_max, total, unit = softmax.finish(rows, factor, K)
+    row_max, total, weight_max, unit = (
+        row_max[:, None],
+        total[:, None],
+        weight_max[:, None],
+        unit[:, None],
+    )
+    K.finish(
+        args, b, h, i, d, acc, row_max, total, weight_max, unit, conclude(args, b, h, scanned, K)
+    )

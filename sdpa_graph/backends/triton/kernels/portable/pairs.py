@@ -1,4 +1,4 @@
-"""Drains an FP8 operand whose features were loaded in pairs, each as the bits of one fp16."""
+"""Accumulates an FP8 operand whose features were loaded in pairs, each as the bits of one fp16."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ def _unzipped(pairs: tl.tensor, K: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def drain(
+def accumulation(
     weights: tl.tensor, pairs: tl.tensor, sums: tl.tuple, decay: tl.tensor, K: tl.constexpr
 ) -> tl.tuple:
     """`sums` has the even and the odd features' too."""

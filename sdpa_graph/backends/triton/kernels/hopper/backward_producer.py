@@ -6,11 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load
-from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers, buffers, load_rows, matrix
-from sdpa_graph.backends.triton.kernels.hopper.queue import announce, queue_of
-from sdpa_graph.backends.triton.kernels.hopper.rings import (
+from sdpa_graph.backends.triton.kernels.gluon.compat import tma_load
+from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
+from sdpa_graph.backends.triton.kernels.gluon.memory import barriers, buffers, load_rows, matrix
+from sdpa_graph.backends.triton.kernels.gluon.queue import announce, queue_of
+from sdpa_graph.backends.triton.kernels.gluon.rings import (
     Ring,
     claim,
     fill,
@@ -22,7 +22,7 @@ QUERIES = gl.constexpr(64)
 
 
 class Copied(NamedTuple):
-    """In FP8, the drains' operands are transposed copies. In 16 bits, they are K, dO and Q."""
+    """In FP8, the operands of the sums are transposed copies. In 16 bits, they are K, dO and Q."""
 
     queue: Ring
     k: Ring

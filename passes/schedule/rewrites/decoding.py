@@ -5,10 +5,10 @@ from dataclasses import replace
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, all_of, where
-from sdpa_graph.passes.schedule.bounds import unsolvable
-from sdpa_graph.passes.schedule.forward_loop import mask_conditions
-from sdpa_graph.passes.schedule.head_packing import packable_heads
-from sdpa_graph.passes.schedule.split_kv import Shares
+from sdpa_graph.passes.schedule.loops.forward import mask_conditions
+from sdpa_graph.passes.schedule.masks.bounds import unsolvable
+from sdpa_graph.passes.schedule.rewrites.head_packing import packable_heads
+from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES
 from sdpa_graph.passes.simplify.groups import group_size
 
@@ -19,7 +19,7 @@ def has_few_queries(region: ForwardRegion, wide: Shares, target: Target) -> bool
     if queries > FEW_QUERIES:
         return False
     # With parts of a given size, the batch must not choose the kernel, since that changes bits.
-    if queries * group <= FEW_QUERIES or region.drain.summation.part_size is not None:
+    if queries * group <= FEW_QUERIES or region.accumulation.summation.part_size is not None:
         return True
     return wide.programs(region.domain, group) < target.processors // 3
 
@@ -40,5 +40,7 @@ def skipping_hidden_keys(region: ForwardRegion) -> ForwardRegion:
         return region
     is_seen = all_of(shared)
     products = tuple(replace(x, columns=where(is_seen, x.columns, 0)) for x in region.products)
-    drain = replace(region.drain, operand=where(is_seen, region.drain.operand, 0))
-    return replace(region, products=products, drain=drain)
+    accumulation = replace(
+        region.accumulation, operand=where(is_seen, region.accumulation.operand, 0)
+    )
+    return replace(region, products=products, accumulation=accumulation)

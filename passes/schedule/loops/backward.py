@@ -21,11 +21,11 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.masks import assuming, support
-from sdpa_graph.passes.schedule.staging import Staging
-from sdpa_graph.passes.schedule.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
+from sdpa_graph.passes.schedule.masks.conditions import assuming, support
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify
 from sdpa_graph.passes.simplify.reassociation import MODERATE_OFFSET, Reassociation
@@ -60,8 +60,8 @@ class BackwardLoop:
     def __init__(self, region: BackwardRegion, block_i: int, block_j: int) -> None:
         self._region = region
         i, j = self._i, self._j = region.domain.i, region.domain.j
-        drains = region.dv, region.dk, region.dq
-        roots = [drain.weight if drain else None for drain in drains]
+        accumulations = region.dv, region.dk, region.dq
+        roots = [accumulation.weight if accumulation else None for accumulation in accumulations]
         roots.append(None if region.amax is None else simplify(region.amax.value))
         tiles = [root for root in roots if root is not None]
         conditions = support(tiles)

@@ -20,7 +20,7 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.generic import reduction_stage
+from sdpa_graph.passes.schedule.auxiliary.generic import reduction_stage
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.identities import conjuncts
 

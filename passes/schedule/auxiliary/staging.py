@@ -18,10 +18,10 @@ from sdpa_graph.nodes.values import (
     substitute,
     walk,
 )
-from sdpa_graph.passes.schedule.generic import map_stage
+from sdpa_graph.passes.schedule.auxiliary.generic import map_stage
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import PackedRows
 from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count, whole_rows
-from sdpa_graph.passes.schedule.workspace_rows import PackedRows
 from sdpa_graph.passes.simplify.groups import in_groups
 from sdpa_graph.passes.simplify.identities import simplify
 

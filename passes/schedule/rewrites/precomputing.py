@@ -6,12 +6,12 @@ from dataclasses import replace
 from sdpa_graph.nodes.elements import Axis, store
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain, ForwardRegion, Product
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, ForwardRegion, Product
 from sdpa_graph.nodes.values import Pointwise, Value, walk
-from sdpa_graph.passes.schedule.distance_tables import DistanceTables
-from sdpa_graph.passes.schedule.forward_loop import mask_conditions
-from sdpa_graph.passes.schedule.masks import support
-from sdpa_graph.passes.schedule.staging import Staging
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.loops.forward import mask_conditions
+from sdpa_graph.passes.schedule.masks.conditions import support
+from sdpa_graph.passes.schedule.rewrites.distance_tables import DistanceTables
 from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -57,26 +57,36 @@ class Precomputing:
             for product in products
         )
 
-    def _drain(self, drain: Drain, summed: Axis, tables: DistanceTables) -> Drain:
-        operand = self._operand(drain.operand, summed, drain.feature)
-        return replace(drain, operand=operand, weight=tables.rewritten(drain.weight))
+    def _accumulation(
+        self, accumulation: Accumulation, summed: Axis, tables: DistanceTables
+    ) -> Accumulation:
+        operand = self._operand(accumulation.operand, summed, accumulation.feature)
+        return replace(accumulation, operand=operand, weight=tables.rewritten(accumulation.weight))
 
     def forward(self, region: ForwardRegion) -> ForwardRegion:
         tables = DistanceTables(self._domain, mask_conditions(region))
-        drain, softmax = self._drain(region.drain, self._domain.j, tables), region.softmax
+        accumulation, softmax = (
+            self._accumulation(region.accumulation, self._domain.j, tables),
+            region.softmax,
+        )
         softmax = softmax and replace(softmax, score=tables.rewritten(softmax.score))
         self._tables += tables.stages
-        return ForwardRegion(region.domain, self._products(region.products), softmax, drain)
+        return ForwardRegion(region.domain, self._products(region.products), softmax, accumulation)
 
     def backward(self, region: BackwardRegion) -> BackwardRegion:
-        drains = (
+        accumulations = (
             (region.dv, self._domain.i),
             (region.dk, self._domain.i),
             (region.dq, self._domain.j),
         )
-        conditions = support([drain.weight for drain in region.drains.values()])
+        conditions = support(
+            [accumulation.weight for accumulation in region.accumulations.values()]
+        )
         tables = DistanceTables(self._domain, conditions)
-        dv, dk, dq = (drain and self._drain(drain, summed, tables) for drain, summed in drains)
+        dv, dk, dq = (
+            accumulation and self._accumulation(accumulation, summed, tables)
+            for accumulation, summed in accumulations
+        )
         amax = region.amax
         if amax is not None:
             amax = store(

@@ -6,7 +6,7 @@ from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import feature_axis, runtime_axis, scratch, slot, store
 from sdpa_graph.nodes.regions import Domain, Softmax
 from sdpa_graph.nodes.values import INFINITY, ZERO, equal, exp, log, maximum, where
-from sdpa_graph.passes.simplify.peaks import needs_true_peak
+from sdpa_graph.passes.simplify.row_max import needs_true_max
 from tests.support import variants
 from tests.support.cases import E4M3, rig_of
 from tests.support.variants import Variant
@@ -19,7 +19,7 @@ SHIFT = maximum(PEAK, 3.0)
 
 
 def needs_it(value):
-    return needs_true_peak(SOFTMAX, [store(scratch("result", FLOAT, (1,)), (ZERO,), value)])
+    return needs_true_max(SOFTMAX, [store(scratch("result", FLOAT, (1,)), (ZERO,), value)])
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_the_peak_shows(value):
 def test_attention_keeps_its_peaks_unless_they_are_results(options, is_kept):
     plan = rig_of(variants.add_forward, Variant(s_q=200, **options)).plan
     (stage,) = (each for each in plan.stages if each.skeleton.family == "hopper")
-    assert stage.settings["keeps_peaks"] is is_kept
+    assert stage.settings["rescales_lazily"] is is_kept

@@ -5,19 +5,19 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sdpa_graph.backends.triton.kernels.hopper.compat import tma_load
-from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS
-from sdpa_graph.backends.triton.kernels.hopper.memory import (
+from sdpa_graph.backends.triton.kernels.gluon.compat import tma_load
+from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
+from sdpa_graph.backends.triton.kernels.gluon.memory import (
     await_earlier_kernels,
     buffers,
     load_rows,
 )
-from sdpa_graph.backends.triton.kernels.hopper.queue import announce, queue_of
-from sdpa_graph.backends.triton.kernels.hopper.rings import Ring, claim, fill, ring_of
+from sdpa_graph.backends.triton.kernels.gluon.queue import announce, queue_of
+from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, claim, fill, ring_of
 
 
 class Shared(NamedTuple):
-    """In attention, S is Q's rows times K's, and the drain's operand is V.
+    """In attention, S is Q's rows times K's, and the accumulation's operand is V.
 
     Each warpgroup has slots of `s_rows` and `dp_rows`, and an outbox, to itself. A ring that the
     region has no use for stands for another.
@@ -37,7 +37,7 @@ class Shared(NamedTuple):
 def allocate(maps: gl.tuple, K: gl.constexpr) -> Shared:
     READERS: gl.constexpr = K.warpgroups
     s_rows = ring_of(maps.s_rows, K.rows_depth * READERS, 1, K.s_parts)
-    s_columns = ring_of(maps.s_columns, K.depth + K.drains_s_columns, READERS, K.s_parts)
+    s_columns = ring_of(maps.s_columns, K.depth + K.reuses_columns, READERS, K.s_parts)
     return Shared(
         queue_of(5, READERS),
         s_rows,
@@ -45,7 +45,7 @@ def allocate(maps: gl.tuple, K: gl.constexpr) -> Shared:
         ring_of(maps.dp_rows, K.rows_depth * READERS, 1, K.dp_parts) if K.has_dp else s_rows,
         ring_of(maps.dp_columns, K.depth, READERS, K.dp_parts) if K.has_dp else s_columns,
         ring_of(maps.bias, K.depth, READERS, READERS) if K.has_bias else s_columns,
-        s_columns if K.drains_s_columns else ring_of(maps.operand, K.depth, READERS, K.parts),
+        s_columns if K.reuses_columns else ring_of(maps.operand, K.depth, READERS, K.parts),
         buffers(maps.result, READERS) if K.copies_result else s_rows.blocks,
     )
 
@@ -87,7 +87,7 @@ def _copy_tiles(
     s_at = K.locate_s_columns(args, b, h)
     work = (b, h, first, (s_at, K.locate_dp_columns(args, b, h) if K.has_dp else s_at))
     rows_at = K.locate_s_rows(args, b, h)
-    operand_at = s_at if K.drains_s_columns else K.locate_operand(args, b, h)
+    operand_at = s_at if K.reuses_columns else K.locate_operand(args, b, h)
     for group in gl.static_range(K.warpgroups):
         rows_count, row = step * K.warpgroups + group, first + group * WARPGROUP_ROWS
         fill(shared.s_rows, rows_count, maps.s_rows, rows_at, row)
@@ -97,14 +97,14 @@ def _copy_tiles(
     for done in range(top + 1 - start):
         place = top - done
         tile = K.tile(args, b, h, first, place)
-        if place > start:  # the products run a tile ahead of the drain
+        if place > start:  # the products run a tile ahead of the accumulation
             _copy_for_products(args, maps, shared, work, place - 1, count + 1, K)
         if K.weight_type.is_fp8():
             full, blocks = claim(shared.operand, count, maps.operand)
             for part in gl.static_range(K.parts):
                 at = operand_at + (tile * K.parts + part) * K.width
                 tma_load(maps.operand, [at, 0], full, blocks[part])
-        elif not K.drains_s_columns:
+        elif not K.reuses_columns:
             fill(shared.operand, count, maps.operand, operand_at, tile * K.keys)
         count += 1
     return count

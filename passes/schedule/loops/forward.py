@@ -9,12 +9,11 @@ from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, walk, where
-from sdpa_graph.passes.schedule.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.masks import Conditions, assuming, support, visible
-from sdpa_graph.passes.schedule.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
+from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
+from sdpa_graph.passes.schedule.masks.conditions import Conditions, assuming, support, visible
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
-from sdpa_graph.passes.simplify.peaks import needs_true_peak
 from sdpa_graph.passes.simplify.reassociation import (
     LOG2_E,
     MODERATE_OFFSET,
@@ -22,16 +21,19 @@ from sdpa_graph.passes.simplify.reassociation import (
     multiply_adds,
     with_selections,
 )
+from sdpa_graph.passes.simplify.row_max import needs_true_max
 
-FINISH = "b h i d acc peak total heaviest unit"
+FINISH = "b h i d acc row_max total weight_max unit"
 
 
 def mask_conditions(region: ForwardRegion) -> Conditions:
-    return visible(region.softmax.score) if region.softmax else support([region.drain.weight])
+    return (
+        visible(region.softmax.score) if region.softmax else support([region.accumulation.weight])
+    )
 
 
 def epilogue(region: ForwardRegion, value: Value) -> Value:
-    return fold_factors(value, region.drain.feature) if region.softmax else value
+    return fold_factors(value, region.accumulation.feature) if region.softmax else value
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class ForwardLoop:
         score = (
             self._unmasked(region.softmax.score) if region.softmax else region.products[0].result
         )
-        return score, self._unmasked(region.drain.weight)
+        return score, self._unmasked(region.accumulation.weight)
 
     @cached_property
     def _plain_factor(self) -> Value | None:
@@ -102,14 +104,15 @@ class ForwardLoop:
         return {
             "has_softmax": softmax is not None,
             "has_plain_scores": factor is not None,
-            "has_heaviest": softmax is not None and softmax.heaviest in walk(region.drain.stores),
-            "headroom_bits": FP8_HEADROOM_BITS if region.drain.weight_type in FP8 else 0,
+            "has_weight_max": softmax is not None
+            and softmax.weight_max in walk(region.accumulation.stores),
+            "headroom_bits": FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
         }
 
     def add_shortcuts(self, hooks: Hooks) -> dict[str, Setting]:
         """Cheaper hooks for interior tiles, which hold while numbers are of moderate size.
 
-        A softmax may leave its peaks where they are. Other weights have their factors on FMAs.
+        A softmax may leave its maxima where they are. Other weights have their factors on FMAs.
         """
         region, (score, weight) = self.region, self.interior
         i, j, softmax = region.domain.i, region.domain.j, region.softmax
@@ -119,15 +122,15 @@ class ForwardLoop:
             hooks.add("quick_weight", "u b h i j s dp", weight, inside=[j])
             is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
             hooks.add("doubt", "u b h i", where(is_sound, 0.0, 1.0))
-            return {"keeps_peaks": False}
+            return {"rescales_lazily": False}
 
-        # FP8 has no room for a weight above the peak's.
-        has_room = region.drain.weight_type not in FP8 and softmax.only_drops(weight)
-        if not has_room or needs_true_peak(softmax, region.drain.stores):
-            return {"keeps_peaks": False}
+        # FP8 has no room for a weight above the largest score's.
+        has_room = region.accumulation.weight_type not in FP8 and softmax.only_drops(weight)
+        if not has_room or needs_true_max(softmax, region.accumulation.stores):
+            return {"rescales_lazily": False}
         slope: Value = constant(LOG2_E)
         if self._plain_factor is not None:
             score, slope = region.products[0].result, slot("slope")
         exponent = multiply_adds(score, slope, slot("offset", i), i, j)
         hooks.add("exponential", "u b h i j s slope offset", apply(Op.EXP2, exponent), inside=[j])
-        return {"keeps_peaks": True}
+        return {"rescales_lazily": True}

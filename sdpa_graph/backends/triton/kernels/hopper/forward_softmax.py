@@ -1,7 +1,7 @@
-"""What a Hopper forward loop does with a tile between its products and its drain.
+"""What a Hopper forward loop does with a tile between its products and its accumulation.
 
-`rows` is (peak, shift, totals, heaviest weights). The last two are kept for each of a row's four
-threads, so the loop needs no shuffle for them.
+`rows` is (row_max, shift, totals, weight_max weights). The last two are kept for each of a row's
+four threads, so the loop needs no shuffle for them.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels import softmax
-from sdpa_graph.backends.triton.kernels.hopper.layouts import (
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
     as_operand,
@@ -21,7 +21,7 @@ from sdpa_graph.backends.triton.kernels.hopper.layouts import (
     streamed,
 )
 
-# How far a thread's sum over one tile may rise above a row's peak, before the peak is moved.
+# How far a thread's sum over one tile may rise above a row's max, before that is moved.
 SLACK = gl.constexpr(256.0)
 
 
@@ -51,8 +51,8 @@ def _thread_maxima(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _row_maxima(tile: gl.tensor) -> gl.tensor:
-    peaks = gl.max(_thread_maxima(tile), 1)
-    return gl.convert_layout(peaks, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+    maxima = gl.max(_thread_maxima(tile), 1)
+    return gl.convert_layout(maxima, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
 
 
 @gluon.jit
@@ -64,9 +64,9 @@ def _indices(own: gl.tuple, tile: gl.tensor, s: gl.tensor, EDGE: gl.constexpr) -
 @gluon.jit
 def first_rows(s: gl.tensor) -> gl.tuple:
     zeros = gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, s.type.layout))
-    peak, shift, _ = softmax.start(zeros)
+    row_max, shift, _ = softmax.start(zeros)
     nothing = _thread_sums(gl.zeros_like(s))
-    return peak, shift, nothing, nothing
+    return row_max, shift, nothing, nothing
 
 
 @gluon.jit
@@ -90,9 +90,9 @@ def score(
 def rise(own: gl.tuple, rows: gl.tuple, scores: gl.tensor, K: gl.constexpr) -> gl.tuple:
     """Takes in a tile's maxima. Returns (rows, the old sums' decay)."""
     if K.has_softmax:
-        peak, shift, totals, heaviest = rows
-        risen, decay = softmax.rise((peak, shift, totals), _row_maxima(scores), own.factor, K)
-        return (risen[0], risen[1], totals, heaviest), decay
+        row_max, shift, totals, weight_max = rows
+        risen, decay = softmax.rise((row_max, shift, totals), _row_maxima(scores), own.factor, K)
+        return (risen[0], risen[1], totals, weight_max), decay
     else:
         return rows, gl.zeros_like(rows[0]) + 1.0
 
@@ -103,9 +103,14 @@ def exponentiate(
 ) -> gl.tuple:
     """The rest of the softmax: (rows, exponentials)."""
     if K.has_softmax:
-        peak, shift, totals, heaviest = rows
-        e = softmax.exponentials(peak, scores, own.factor, K)
-        return (peak, shift, gl.fma(totals, beside(decay, totals), _thread_sums(e)), heaviest), e
+        row_max, shift, totals, weight_max = rows
+        e = softmax.exponentials(row_max, scores, own.factor, K)
+        return (
+            row_max,
+            shift,
+            gl.fma(totals, beside(decay, totals), _thread_sums(e)),
+            weight_max,
+        ), e
     else:
         return rows, scores
 
@@ -120,7 +125,7 @@ def exponentiate_as_before(
     tile: gl.tensor,
     K: gl.constexpr,
 ) -> gl.tuple:
-    """An interior tile's exponentials under the peaks so far, and each thread's sums of them."""
+    """An interior tile's exponentials under the maxima so far, and each thread's sums of them."""
     i, j = _indices(own, tile, s, False)
     slope, offset = softmax.moderate_exponent(rows[0], own.factor, K)
     e = K.exponential(args, u, own.b, own.h, i, j, s, slope, offset[:, None])
@@ -138,7 +143,7 @@ def exponentiate_again(
     first_try: gl.tensor,
     K: gl.constexpr,
 ) -> gl.tuple:
-    """Moves the peaks of the rows whose sums were too large. Returns (rows, exponentials, decay).
+    """Moves the maxima of the rows whose sums were too large. Returns (rows, exponentials, decay).
 
     The other rows get the very same numbers again, so that no row's bits depend on its neighbours.
     """
@@ -146,12 +151,12 @@ def exponentiate_again(
     moves = gl.convert_layout(excess, gl.SliceLayout(1, s.type.layout), assert_trivial=True) > 0
     scores = score(args, own, u, s, tile, False, K)
     risen, decay = rise(own, rows, scores, K)
-    peak, shift = gl.where(moves, risen[0], rows[0]), gl.where(moves, risen[1], rows[1])
-    e, decay = softmax.exponentials(peak, scores, own.factor, K), gl.where(moves, decay, 1.0)
+    row_max, shift = gl.where(moves, risen[0], rows[0]), gl.where(moves, risen[1], rows[1])
+    e, decay = softmax.exponentials(row_max, scores, own.factor, K), gl.where(moves, decay, 1.0)
     if not K.has_plain_scores:
         e = gl.where(moves[:, None], e, exponentiate_as_before(args, own, u, rows, s, tile, K)[0])
     totals = gl.fma(rows[2], beside(decay, rows[2]), _thread_sums(e))
-    return (peak, shift, totals, rows[3]), e, decay
+    return (row_max, shift, totals, rows[3]), e, decay
 
 
 @gluon.jit
@@ -167,16 +172,16 @@ def weigh(
 ) -> gl.tuple:
     """(rows, fp32 weights)."""
     rows, e, decay = exponentiated
-    peak, shift, totals, heaviest = rows
+    row_max, shift, totals, weight_max = rows
     i, j = _indices(own, tile, e, EDGE)
     s, dp = products[0], products[-1]
     if K.has_softmax or EDGE:
         weights = K.weight(args, u, own.b, own.h, i, j, s, dp, e, EDGE)
     else:
         weights = K.quick_weight(args, u, own.b, own.h, i, j, s, dp)
-    if K.has_heaviest:
-        heaviest = gl.maximum(heaviest * beside(decay, heaviest), _thread_maxima(weights))
-    return (peak, shift, totals, heaviest), weights
+    if K.has_weight_max:
+        weight_max = gl.maximum(weight_max * beside(decay, weight_max), _thread_maxima(weights))
+    return (row_max, shift, totals, weight_max), weights
 
 
 @gluon.jit
@@ -186,7 +191,7 @@ def rounded(weights: gl.tensor, K: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def last_rows(own: gl.tuple, rows: gl.tuple, K: gl.constexpr) -> gl.tuple:
-    """What the epilogue is told of each row: (peak, total, heaviest weight, unit)."""
-    peak, shift, totals, heaviest = rows
-    peak, total, unit = softmax.finish((peak, shift, gl.sum(totals, 1)), own.factor, K)
-    return peak, total, gl.max(heaviest, 1), unit
+    """What the epilogue is told of each row: (row_max, total, weight_max weight, unit)."""
+    row_max, shift, totals, weight_max = rows
+    row_max, total, unit = softmax.finish((row_max, shift, gl.sum(totals, 1)), own.factor, K)
+    return row_max, total, gl.max(weight_max, 1), unit

@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers
-from sdpa_graph.backends.triton.kernels.hopper.rings import Ring, release, slot_and_phase
+from sdpa_graph.backends.triton.kernels.gluon.memory import barriers
+from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, release, slot_and_phase
 
 _DEPTH = gl.constexpr(2)
 

@@ -30,8 +30,8 @@ def _tiles(work: ForwardRegion | BackwardRegion | Sweep) -> list[Value]:
     if isinstance(work, Sweep):
         return [work.term, *work.scatters]
     if isinstance(work, BackwardRegion):
-        return [drain.weight for drain in work.drains.values()]
-    return [work.drain.weight, *([work.softmax.score] if work.softmax else [])]
+        return [accumulation.weight for accumulation in work.accumulations.values()]
+    return [work.accumulation.weight, *([work.softmax.score] if work.softmax else [])]
 
 
 def instructions(value: Value) -> int:

@@ -17,10 +17,10 @@ def packable_heads(region: ForwardRegion) -> int:
     if region.domain.i.size > FEW_QUERIES:
         return 1
     # An amax has one address for a whole tile.
-    amaxes = (write for write in region.drain.stores if write.update is Update.AMAX)
+    amaxes = (write for write in region.accumulation.stores if write.update is Update.AMAX)
     shared = [
         *(product.columns for product in region.products),
-        region.drain.operand,
+        region.accumulation.operand,
         *(simplify(index) for write in amaxes for index in write.indices),
     ]
     return math.gcd(*(heads_sharing(value, h) for value in shared))
@@ -47,12 +47,12 @@ def packed(region: ForwardRegion, group: int) -> ForwardRegion:
         )
         for each in region.products
     )
-    drain = replace(
-        region.drain,
-        result=moved_slot(region.drain.result),
-        weight=moved(region.drain.weight),
-        operand=moved(region.drain.operand),
-        stores=tuple(x for x in map(moved, region.drain.stores) if isinstance(x, Store)),
+    accumulation = replace(
+        region.accumulation,
+        result=moved_slot(region.accumulation.result),
+        weight=moved(region.accumulation.weight),
+        operand=moved(region.accumulation.operand),
+        stores=tuple(x for x in map(moved, region.accumulation.stores) if isinstance(x, Store)),
     )
     softmax = region.softmax and Softmax(moved(region.softmax.score), domain)
-    return ForwardRegion(domain, products, softmax, drain)
+    return ForwardRegion(domain, products, softmax, accumulation)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.passes.schedule.head_packing import packable_heads, packed
-from sdpa_graph.passes.schedule.precomputing import Precomputing
-from sdpa_graph.passes.schedule.split_kv import Shares, part_count, split
+from sdpa_graph.passes.schedule.rewrites.head_packing import packable_heads, packed
+from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
+from sdpa_graph.passes.schedule.rewrites.split_kv import Shares, part_count, split
 
 
 def sharers(target: Target) -> int:
@@ -23,9 +23,9 @@ def spread(
     copies_rows: bool,
 ) -> list[Stage]:
     """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
-    drain, products = region.drain, region.products
-    is_dq = drain.summation.is_repeatable or (
-        len(products) > 1 and any(drain.operand is each.columns for each in products)
+    accumulation, products = region.accumulation, region.products
+    is_dq = accumulation.summation.is_repeatable or (
+        len(products) > 1 and any(accumulation.operand is each.columns for each in products)
     )
     name, group = "bwd_dq" if is_dq else "fwd", packable_heads(region)
     remarks, combining = [], []

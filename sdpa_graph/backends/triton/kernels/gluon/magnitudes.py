@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sdpa_graph.backends.triton.kernels.hopper.layouts import by_thread
+from sdpa_graph.backends.triton.kernels.gluon.layouts import by_thread
 
 
 @gluon.jit

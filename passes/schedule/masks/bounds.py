@@ -23,7 +23,7 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.linear_forms import LinearForms
+from sdpa_graph.passes.schedule.masks.linear_forms import LinearForms
 from sdpa_graph.passes.simplify.float_sums import FloatSums
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 from sdpa_graph.passes.simplify.limits import of_type

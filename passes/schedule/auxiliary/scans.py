@@ -8,8 +8,8 @@ from sdpa_graph.nodes.ops import ReduceKind
 from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.values import FALSE, ZERO, Value, maximum, minimum, walk, where
-from sdpa_graph.passes.schedule.bounds import loop_bounds
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.masks.bounds import loop_bounds
 from sdpa_graph.passes.simplify.identities import simplify
 
 _THREADS = 32

@@ -8,9 +8,9 @@ from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk, where
-from sdpa_graph.passes.schedule.block_map import BlockMap
-from sdpa_graph.passes.schedule.bounds import FIRST, LAST, Tiles, unsolvable
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.masks.block_map import BlockMap
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, LAST, Tiles, unsolvable
 from sdpa_graph.passes.simplify.identities import conjuncts
 
 _PLACE = Slot("place", INT32, ())

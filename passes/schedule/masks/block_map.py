@@ -20,9 +20,9 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import FIRST, Tiles
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.ranges import Ranges
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, Tiles
+from sdpa_graph.passes.schedule.masks.ranges import Ranges
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.groups import group_size
 from sdpa_graph.passes.simplify.identities import conjuncts

@@ -1,9 +1,9 @@
 """Finds whether an epilogue needs each row's true maximum, or only some number near it.
 
-Had the softmax subtracted `peak + x`, then `unit` would be `exp(-x)` times as large. Each value of
-the epilogue is followed under that change: it gains a sum of unknowns, or a factor of their
-exponential. An operation that is not understood makes an unknown of its own, which never cancels
-by mistake.
+Had the softmax subtracted `row_max + x`, then `unit` would be `exp(-x)` times as large. Each value
+of the epilogue is followed under that change: it gains a sum of unknowns, or a factor of their
+exponential. An operation that is not understood makes an unknown of its own, which never cancels by
+mistake.
 """
 
 from collections.abc import Iterable, Mapping
@@ -38,10 +38,10 @@ class _Change:
 _NONE = _Change()
 
 
-def needs_true_peak(softmax: Softmax, stores: Iterable[Store]) -> bool:
-    peak, writes = softmax.peak, [simplify(write) for write in stores]
-    changes: dict[Value, _Change] = {peak: _Change({peak: 1})}
-    changes[softmax.unit] = _Change({peak: -1}, is_factor=True)
+def needs_true_max(softmax: Softmax, stores: Iterable[Store]) -> bool:
+    row_max, writes = softmax.row_max, [simplify(write) for write in stores]
+    changes: dict[Value, _Change] = {row_max: _Change({row_max: 1})}
+    changes[softmax.unit] = _Change({row_max: -1}, is_factor=True)
     for value in walk(writes):
         if value not in changes:
             is_fixed = all(changes[operand] == _NONE for operand in value.operands)
@@ -67,7 +67,7 @@ def _followed(value: Value, changes: Mapping[Value, _Change], softmax: Softmax) 
         case Op.EXP | Op.LOG, _ if kinds == {value.op is Op.LOG}:
             return _Change(own[0].counts, is_factor=value.op is Op.EXP)
         case Op.SELECT, (Pointwise(op=Op.EQ, args=(x, empty)), _, other) if other is x:
-            # The guard of an empty row, which has no peak to move.
+            # The guard of an empty row, which has no row max to move.
             domain = softmax.domain
             is_of_row = x.axes <= {domain.b, domain.h, domain.i}
             return own[2] if is_of_row and is_constant(empty, own[2].fixed_point) else None

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sdpa_graph.backends.triton.kernels.hopper.layouts import opaque
-from sdpa_graph.backends.triton.kernels.hopper.memory import barriers, buffers, load_rows, matrix
+from sdpa_graph.backends.triton.kernels.gluon.layouts import opaque
+from sdpa_graph.backends.triton.kernels.gluon.memory import barriers, buffers, load_rows, matrix
 
 
 class Ring(NamedTuple):

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from sdpa_graph.backends.triton.kernels.hopper.compat import reinterpret, tma_load, tma_store
+from sdpa_graph.backends.triton.kernels.gluon.compat import reinterpret, tma_load, tma_store
 
 # The size of a tensor's row axis in its map. The scheduler's `Copies` explains the addressing.
 WRAP = gl.constexpr(2**30)

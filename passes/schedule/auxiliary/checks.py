@@ -23,9 +23,9 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.generic import CLEARED, zeroing
+from sdpa_graph.passes.schedule.auxiliary.generic import CLEARED, zeroing
+from sdpa_graph.passes.schedule.auxiliary.scans import Scans, scans_in
 from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.scans import Scans, scans_in
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -83,8 +83,10 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
         return rewrite(value, computed)
 
     report = substitute(simplify(_report(work), sums), {} if work.b.size > 1 else {work.b: ZERO})
-    stores = [x for x in map(inlined, (*region.drain.stores, report)) if isinstance(x, Store)]
-    drain, softmax = region.drain, region.softmax
+    stores = [
+        x for x in map(inlined, (*region.accumulation.stores, report)) if isinstance(x, Store)
+    ]
+    accumulation, softmax = region.accumulation, region.softmax
     return ForwardRegion(
         region.domain,
         tuple(
@@ -92,9 +94,9 @@ def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion |
         ),
         softmax and replace(softmax, score=inlined(softmax.score)),
         replace(
-            drain,
-            weight=inlined(drain.weight),
-            operand=inlined(drain.operand),
+            accumulation,
+            weight=inlined(accumulation.weight),
+            operand=inlined(accumulation.operand),
             stores=tuple(stores),
         ),
     )

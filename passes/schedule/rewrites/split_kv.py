@@ -20,10 +20,10 @@ from sdpa_graph.nodes.values import (
     walk,
     where,
 )
-from sdpa_graph.passes.schedule.bounds import FIRST, LAST, loop_bounds
-from sdpa_graph.passes.schedule.checks import scanned_in_parts
-from sdpa_graph.passes.schedule.forward_loop import mask_conditions
+from sdpa_graph.passes.schedule.auxiliary.checks import scanned_in_parts
 from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.loops.forward import mask_conditions
+from sdpa_graph.passes.schedule.masks.bounds import FIRST, LAST, loop_bounds
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -32,7 +32,7 @@ _KEYS_PER_ROW, _MAX_START_KEYS = 8, 512
 _COUNTS_WEIGHED = 8
 # Up to so many queries in all, a combining warp takes a slice of one, and many parts at a time.
 _FEW_TO_COMBINE = 256
-_SUMS = "acc peak total heaviest"
+_SUMS = "acc row_max total weight_max"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Shares:
 
 def part_count(region: ForwardRegion, shares: Shares) -> int | None:
     """What the graph asked for, or else as many as fill the GPU."""
-    summation, j = region.drain.summation, region.domain.j
+    summation, j = region.accumulation.summation, region.domain.j
     if summation.part_size is not None:
         return tile_count(j, summation.part_size)  # even 1, so that the length changes no bit
     parts = summation.parts
@@ -83,7 +83,7 @@ def _in_whole_waves(programs: int, capacity: int, keys: int, start_keys: int) ->
 
 
 def _own_keys(region: ForwardRegion, part: Axis, tile: int) -> Value:
-    domain, size = region.domain, region.drain.summation.part_size
+    domain, size = region.domain, region.accumulation.summation.part_size
     start: Value = ZERO
     if size is not None:
         count: Value = Parameter("part_size", min(size, domain.j.size), INT32)
@@ -100,48 +100,60 @@ def _own_keys(region: ForwardRegion, part: Axis, tile: int) -> Value:
 
 def split(region: ForwardRegion, parts: int, tile_keys: int) -> tuple[ForwardRegion, Stage]:
     """The region that leaves its parts in workspace, and the stage that finishes the work."""
-    softmax, drain = region.softmax, region.drain
+    softmax, accumulation = region.softmax, region.accumulation
     part = runtime_axis("part", parts)
     domain = replace(region.domain, part=part)
     rows = domain.b.size, domain.h.size, domain.i.size, parts
-    sums = {drain.result: scratch("partial_sums", FLOAT, (*rows, drain.feature.size))}
+    sums = {accumulation.result: scratch("partial_sums", FLOAT, (*rows, accumulation.feature.size))}
     keep = _own_keys(region, part, tile_keys)
     if softmax:
-        sums |= {softmax.peak: scratch("partial_peaks", FLOAT, (*rows, 1))}
-        for row in (softmax.total, softmax.heaviest):
-            if row in walk(drain.stores):
+        sums |= {softmax.row_max: scratch("partial_maxima", FLOAT, (*rows, 1))}
+        for row in (softmax.total, softmax.weight_max):
+            if row in walk(accumulation.stores):
                 sums[row] = scratch(f"partial_{row.name}", FLOAT, (*rows, 1))
         softmax = Softmax(where(keep, softmax.score, -INFINITY), domain)
     else:
-        drain = replace(drain, weight=where(keep, drain.weight, 0.0))
+        accumulation = replace(accumulation, weight=where(keep, accumulation.weight, 0.0))
 
     # Each part makes a share of the checks, and its verdict reaches the results through its sums.
-    stores, verdict, rest = scanned_in_parts(drain.stores, part, softmax.total if softmax else None)
+    stores, verdict, rest = scanned_in_parts(
+        accumulation.stores, part, softmax.total if softmax else None
+    )
     for held, buffer in sums.items():
-        at = domain.b, domain.h, domain.i, part, drain.feature if held is drain.result else ZERO
+        at = (
+            domain.b,
+            domain.h,
+            domain.i,
+            part,
+            accumulation.feature if held is accumulation.result else ZERO,
+        )
         factor = softmax.unit * verdict if softmax else verdict
         stores.append(
-            store(buffer, at, held if softmax and held is softmax.peak else held * factor)
+            store(buffer, at, held if softmax and held is softmax.row_max else held * factor)
         )
-    first = ForwardRegion(domain, region.products, softmax, replace(drain, stores=tuple(stores)))
-    return first, _combining(replace(region, drain=replace(drain, stores=rest)), parts, sums)
+    first = ForwardRegion(
+        domain, region.products, softmax, replace(accumulation, stores=tuple(stores))
+    )
+    return first, _combining(
+        replace(region, accumulation=replace(accumulation, stores=rest)), parts, sums
+    )
 
 
 def _combining(region: ForwardRegion, parts: int, sums: dict[Slot, Buffer]) -> Stage:
-    b, h, i, d = region.domain.b, region.domain.h, region.domain.i, region.drain.feature
+    b, h, i, d = region.domain.b, region.domain.h, region.domain.i, region.accumulation.feature
     r = runtime_axis("r", parts)
     # The step fixes the order of the sum, so with parts of a given size it ignores the batch.
-    is_fixed = region.drain.summation.part_size is not None
+    is_fixed = region.accumulation.summation.part_size is not None
     is_few = (1 if is_fixed else b.size) * h.size * i.size <= _FEW_TO_COMBINE
     step, rows, width, warps = (16, 1, 32, 1) if is_few else (4, 4 if i.size <= 4 else 8, 128, 4)
     width = min(width, feature_block(d))
     row_tiles, slices = tile_count(i, rows), tile_count(d, width)
     hooks = Hooks({i: rows, r: step, d: width})
     loads = {held.name: load(buffer, (b, h, i, r, d)) for held, buffer in sums.items()}
-    acc, peak, total, heaviest = (loads.get(name, constant(0.0)) for name in _SUMS.split())
-    hooks.add("part", "b h i r d", (acc, hooks.within(peak, [r], -INFINITY), total, heaviest))
+    acc, row_max, total, weight_max = (loads.get(name, constant(0.0)) for name in _SUMS.split())
+    hooks.add("part", "b h i r d", (acc, hooks.within(row_max, [r], -INFINITY), total, weight_max))
     units: dict[Value, Value] = {region.softmax.unit: ONE} if region.softmax else {}
-    stores = [simplify(write, units) for write in region.drain.stores]
+    stores = [simplify(write, units) for write in region.accumulation.stores]
     hooks.add("finish", f"b h i d {_SUMS}", stores=stores)
     return Stage(
         "fwd_splitkv_combine",

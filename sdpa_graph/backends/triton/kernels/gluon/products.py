@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from sdpa_graph.backends.triton.kernels.hopper.layouts import WARPGROUP_ROWS, accumulator_layout
+from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS, accumulator_layout
 
 
 @gluon.jit
@@ -32,7 +32,7 @@ def begin_product(left: gl.tuple, right: gl.tuple) -> gl.base_value:
 
 
 @gluon.jit
-def begin_drain(
+def begin_accumulation(
     weights: gl.tensor, operand: gl.tuple, sums: gl.tuple, ADDS: gl.constexpr = True
 ) -> gl.tuple:
     """An FP8 operand has been transposed, because wgmma cannot do that as it reads."""

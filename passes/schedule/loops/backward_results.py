@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Buffer, load
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, Drain
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain
 from sdpa_graph.nodes.values import Value, cast, substitute
-from sdpa_graph.passes.schedule.generic import map_stage
-from sdpa_graph.passes.schedule.staging import RowOrder, Staging, natural_order
+from sdpa_graph.passes.schedule.auxiliary.generic import map_stage
+from sdpa_graph.passes.schedule.auxiliary.staging import RowOrder, Staging, natural_order
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, whole_rows
 from sdpa_graph.passes.simplify.factors import fold_factors
 
 _CONVERTED_ROWS = 64
 
 
-def epilogue(drain: Drain, values: Iterable[Value]) -> list[Value]:
-    return [fold_factors(value, drain.feature) for value in values]
+def epilogue(accumulation: Accumulation, values: Iterable[Value]) -> list[Value]:
+    return [fold_factors(value, accumulation.feature) for value in values]
 
 
 def stage_name(region: BackwardRegion) -> str:
@@ -24,7 +24,7 @@ def stage_name(region: BackwardRegion) -> str:
 
 
 def convert_stage(
-    dq: Drain, queries: Staging, sums: Buffer, scale: Value, order: RowOrder = natural_order
+    dq: Accumulation, queries: Staging, sums: Buffer, scale: Value, order: RowOrder = natural_order
 ) -> Stage:
     """`order` gives the place of each row among the sums."""
     b, h, i, d = queries.domain.b, queries.domain.h, queries.row, dq.feature

@@ -10,8 +10,8 @@ from sdpa_graph.nodes.elements import Axis, Buffer, Load, load, runtime_axis, st
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import ZERO, Value, constant, extract, maximum, substitute, walk
-from sdpa_graph.passes.schedule.diagonals import constant_on_diagonals
-from sdpa_graph.passes.schedule.generic import map_stage
+from sdpa_graph.passes.schedule.auxiliary.generic import map_stage
+from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES
 from sdpa_graph.passes.simplify.identities import simplify
 

@@ -1,0 +1,1 @@
+"""The hooks of the forward and the backward loop, which every family shares."""

@@ -1,0 +1,1 @@
+"""What a mask says of tiles: which to visit, and which need no masking."""
