@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from sdpa_graph.pytorch.fp8 import Fp8Attention
     from sdpa_graph.pytorch.function import attention
     from sdpa_graph.pytorch.huggingface import register_transformers
-    from sdpa_graph.pytorch.merge import merge_attention
+    from sdpa_graph.pytorch.merge.ops import merge_attention
 
 __version__ = "0.1.0"
 
@@ -90,7 +90,7 @@ _WITH_TORCH = {
     "ContextParallel": "distributed",
     "Fp8Attention": "fp8",
     "attention": "function",
-    "merge_attention": "merge",
+    "merge_attention": "merge.ops",
     "register_transformers": "huggingface",
 }
 

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from sdpa_graph.pytorch import ops, repeats, tracing
-from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.checks import is_dtensor
+from sdpa_graph.pytorch import tracing
+from sdpa_graph.pytorch.calls.arguments import Mod, Window, prepare
+from sdpa_graph.pytorch.calls.checks import is_dtensor
+from sdpa_graph.pytorch.calls.sequences import Bound, known_bound
 from sdpa_graph.pytorch.nested import attend_nested
-from sdpa_graph.pytorch.sequences import Bound, known_bound
+from sdpa_graph.pytorch.ops import dispatch, warm_calls
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -86,11 +87,11 @@ def attention(
             return _attend_sharded(_by_name(*arguments))
         if _has_jagged(query, key, value):
             return attend_nested(attention, _by_name(*arguments))
-    if ops.is_intercepted() or (mask_mod is not None and tracing.is_block_mask(mask_mod)):
+    if dispatch.is_intercepted() or (mask_mod is not None and tracing.is_block_mask(mask_mod)):
         call, form = prepare(*arguments)
-        results = form.restore(*ops.attend(call))
+        results = form.restore(*dispatch.attend(call))
     else:
-        results = repeats.attend(arguments)
+        results = warm_calls.attend(arguments)
     return results if return_lse else results[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sdpa_graph.backends.torch_private import known_length_range, ragged_axis
-from sdpa_graph.pytorch.checks import wrong_shape
+from sdpa_graph.pytorch.calls.checks import wrong_shape
 from sdpa_graph.pytorch.symbolic import certainly
 
 _IMPLIED = (

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import sdpa_graph
-from sdpa_graph.pytorch import cache, foresight, graphs, launches, planning, repeats
-from sdpa_graph.pytorch.arguments import prepare
+from sdpa_graph.pytorch.calls.arguments import prepare
+from sdpa_graph.pytorch.graphs import attention as graphs
+from sdpa_graph.pytorch.ops import foresight, launches, warm_calls
+from sdpa_graph.pytorch.runtime import cache, planning
 from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
 from tests.support.recording_driver import RecordingDriver
 
@@ -138,7 +140,7 @@ def test_a_recorded_forward_builds_its_backward_on_another_thread(
 
     monkeypatch.setattr(launches, "_BACKWARD", cache.CachedGraph(declare))
     monkeypatch.setattr(foresight, "_foreseen", set())
-    monkeypatch.setattr(repeats, "_repeats", {})
+    monkeypatch.setattr(warm_calls, "_repeats", {})
     q, k, v = (randn(2, 2, 20, 64, device=device) for _ in "qkv")
     with torch.set_grad_enabled(is_recorded):
         sdpa_graph.attention(q, k, v, backend=backend)

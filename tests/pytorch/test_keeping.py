@@ -1,5 +1,5 @@
 from sdpa_graph.frontend.planning import specializations
-from sdpa_graph.pytorch.keeping import Keeper
+from sdpa_graph.pytorch.runtime.keeping import Keeper
 
 
 def test_tables_let_go_of_dropped_plans_and_a_plan_in_use_is_dropped_only_once(monkeypatch):

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import sdpa_graph as sg
-from sdpa_graph.pytorch.merge import merge_op
+from sdpa_graph.pytorch.merge.ops import merge_op
 
 BACKENDS = ["reference", "interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
 

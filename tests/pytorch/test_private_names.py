@@ -13,7 +13,7 @@ import torch
 
 import sdpa_graph
 from sdpa_graph.backends import torch_private
-from sdpa_graph.pytorch import repeats
+from sdpa_graph.pytorch.ops import warm_calls
 from tests.pytorch.support import DEVICES, assert_matches_float64, randn
 
 SOURCE = Path(torch_private.__file__)
@@ -62,7 +62,7 @@ def lose(monkeypatch):
                 for user in [x for key, x in sys.modules.items() if key.startswith("sdpa_graph.")]:
                     if vars(user).get(name) is old:
                         monkeypatch.setattr(user, name, new)
-        monkeypatch.setattr(repeats, "_repeats", {})
+        monkeypatch.setattr(warm_calls, "_repeats", {})
         torch._dynamo.reset()
 
     return lose

@@ -4,17 +4,18 @@ import pytest
 import torch
 
 from sdpa_graph import attention
-from sdpa_graph.pytorch import keeping, repeats
+from sdpa_graph.pytorch.ops import warm_calls
+from sdpa_graph.pytorch.runtime import keeping
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_float64, on, randn
 
 
 @pytest.fixture
 def checks(monkeypatch):
     """Grows by one for each call that is checked."""
-    calls, prepare = [], repeats.prepare
-    monkeypatch.setattr(repeats, "_repeats", {})
-    monkeypatch.setattr(repeats, "_keeper", keeping.Keeper())
-    monkeypatch.setattr(repeats, "prepare", lambda *x: calls.append(x) or prepare(*x))
+    calls, prepare = [], warm_calls.prepare
+    monkeypatch.setattr(warm_calls, "_repeats", {})
+    monkeypatch.setattr(warm_calls, "_keeper", keeping.Keeper())
+    monkeypatch.setattr(warm_calls, "prepare", lambda *x: calls.append(x) or prepare(*x))
     return calls
 
 
@@ -81,7 +82,7 @@ CHANGES = {
 def test_any_change_is_checked_anew(change, checks):
     operands = [randn(1, 2, 5, 8, dtype=torch.float32) for _ in "qkv"]
     wanted = CHANGES[change](*operands)
-    repeats._repeats.clear()
+    warm_calls._repeats.clear()
     attention(*operands)
     assert torch.equal(CHANGES[change](*operands), wanted)
     assert len(checks) == 3
@@ -157,9 +158,9 @@ def test_a_repeat_of_any_form_gives_what_a_first_call_does(
     draw, needs_only_views = FORMS[form]
     earlier, later = draw(device), draw(device)
     wanted = results(*later)
-    repeats._repeats.clear()
+    warm_calls._repeats.clear()
     results(*earlier)
-    assert len(repeats._repeats) == 1
+    assert len(warm_calls._repeats) == 1
     found = results(*later)
     assert len(checks) == (2 if needs_only_views and not is_recorded else 3)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_stride=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph import attention
-from sdpa_graph.pytorch.arguments import prepare
+from sdpa_graph.pytorch.calls.arguments import prepare
 from tests.pytorch.support import DEVICES, assert_matches_float64, randn
 from tests.pytorch.test_torch_features import assert_same, ints, with_gradients
 

@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdpa_graph
 from sdpa_graph import attention
-from sdpa_graph.pytorch import cache, launches, ops
-from sdpa_graph.pytorch.arguments import prepare
+from sdpa_graph.pytorch.calls.arguments import prepare
+from sdpa_graph.pytorch.ops import dispatch, launches
+from sdpa_graph.pytorch.runtime import cache
 from tests.pytorch.support import DEVICES, randn
 
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -66,14 +67,14 @@ def test_opcheck(device, case):
     call, _ = CALLS[case](device)
     leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in call.tensors.items()}
     call = call._replace(tensors=leaves, options=call.options._replace(deterministic=True))
-    report = torch.library.opcheck(torch.ops.sdpa_graph.attention, ops.op_arguments(call))
+    report = torch.library.opcheck(torch.ops.sdpa_graph.attention, dispatch.op_arguments(call))
     assert set(report.values()) == {"SUCCESS"}
 
     call = call._replace(tensors={name: x.detach() for name, x in leaves.items()})
-    results = ops.forward(call)
+    results = dispatch.forward(call)
     call = call._replace(tensors=call.tensors | results | {"d_o": results["o"].clone()})
     wanted = " ".join(name for name, x in leaves.items() if x.requires_grad)
-    arguments = wanted, *ops.op_arguments(call)
+    arguments = wanted, *dispatch.op_arguments(call)
     report = torch.library.opcheck(torch.ops.sdpa_graph.attention_backward, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

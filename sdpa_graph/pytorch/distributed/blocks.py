@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors
-from sdpa_graph.pytorch.distributed.layout import chunks_of
+from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
+from sdpa_graph.pytorch.distributed.sharding import chunks_of
 
 _BOTH = range(2)
 _OF_QUERIES = ("q", *SAVED_RESULTS, "d_o", "d_lse")

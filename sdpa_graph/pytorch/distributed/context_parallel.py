@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch import autograd
-from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.call import Call, Results, Tensors, captured_name
-from sdpa_graph.pytorch.distributed import layout
+from sdpa_graph.pytorch.calls.arguments import Mod, Window, prepare
+from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, captured_name
+from sdpa_graph.pytorch.calls.shapes import Form
+from sdpa_graph.pytorch.distributed import sharding
 from sdpa_graph.pytorch.distributed.agreement import Agreement, agreeing, checksum
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
 from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
+from sdpa_graph.pytorch.distributed.ring_attention import RingAttention
 from sdpa_graph.pytorch.distributed.ring_call import ring_call
-from sdpa_graph.pytorch.distributed.tour import Tour
-from sdpa_graph.pytorch.shapes import Form
+from sdpa_graph.pytorch.ops import autograd
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -55,7 +55,7 @@ class ContextParallel:
         describes, are each padded to one with zeros.
         """
         dim = _checked_dim(tensor, dim)
-        return layout.shard(tensor, dim, cu_seqlens, self._ring.rank, self._ring.size)
+        return sharding.shard(tensor, dim, cu_seqlens, self._ring.rank, self._ring.size)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unshard(self, tensor: Tensor, dim: int, *, cu_seqlens: Tensor | None = None) -> Tensor:
@@ -67,9 +67,9 @@ class ContextParallel:
             agreement.describe({"tensor": tensor, "dim": dim, "cu_seqlens": cu_seqlens})
             dim = _checked_dim(tensor, dim)
             refuse_freed({"tensor": tensor, "cu_seqlens": cu_seqlens})
-            offsets = None if cu_seqlens is None else layout.on_host(cu_seqlens)
+            offsets = None if cu_seqlens is None else sharding.on_host(cu_seqlens)
             agreement.read({} if offsets is None else {"cu_seqlens": offsets})
-        return layout.unshard(tensor, dim, offsets, self._ring)
+        return sharding.unshard(tensor, dim, offsets, self._ring)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attention(
@@ -115,7 +115,7 @@ class ContextParallel:
             return_lse,
         ))
         # fmt: on
-        found = _RingAttention.apply(tour, call, *call.tensors.values())  # type: ignore[no-untyped-call]
+        found = _RingFunction.apply(tour, call, *call.tensors.values())  # type: ignore[no-untyped-call]
         results = form.restore(*found)
         return results if return_lse else results[0]
 
@@ -124,7 +124,7 @@ class ContextParallel:
         arguments: Sequence[Any],
         method: str = "attention",
         check: Callable[[Call, Agreement], None] | None = None,
-    ) -> tuple[Call, Form, Tour]:
+    ) -> tuple[Call, Form, RingAttention]:
         """Like `arguments.prepare`, on every rank together. Only the tour can run the call.
 
         "q", "k" and "v" are this rank's shards. The caller may replace them with FP8 tensors and
@@ -140,12 +140,16 @@ class ContextParallel:
             _tell_of_contents(agreement, named, call)
             if check is not None:
                 check(call, agreement)
-        return call, form, Tour(self._ring, agreement.number, validities + agreement.validities)
+        return (
+            call,
+            form,
+            RingAttention(self._ring, agreement.number, validities + agreement.validities),
+        )
 
 
-class _RingAttention(torch.autograd.Function):
+class _RingFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tour: Tour, call: Call, *_tensors: Tensor) -> Results:
+    def forward(ctx: Any, tour: RingAttention, call: Call, *_tensors: Tensor) -> Results:
         found = tour.forward(call)
         autograd.save(ctx, call, found)
         ctx.run = partial(_backward, tour)
@@ -157,7 +161,7 @@ class _RingAttention(torch.autograd.Function):
         return None, None, *autograd.gradients(ctx, ctx.run, needs, *incoming)
 
 
-def _backward(tour: Tour, call: Call, wanted: Sequence[str]) -> Tensors:
+def _backward(tour: RingAttention, call: Call, wanted: Sequence[str]) -> Tensors:
     tour.agree_on_backward(call, wanted, {})
     return tour.backward(call, wanted)
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from sdpa_graph.pytorch.arguments import prepare
-from sdpa_graph.pytorch.checks import is_causal_bias
+from sdpa_graph.pytorch.calls.arguments import prepare
+from sdpa_graph.pytorch.calls.checks import is_causal_bias
+from sdpa_graph.pytorch.calls.sequences import checked_scores
+from sdpa_graph.pytorch.calls.shapes import Scores
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.division import BATCH, HEADS, Axes, Division, sharded_roles
-from sdpa_graph.pytorch.ops import attend
-from sdpa_graph.pytorch.sequences import checked_scores
-from sdpa_graph.pytorch.shapes import Scores
+from sdpa_graph.pytorch.ops.dispatch import attend
 from sdpa_graph.pytorch.tracing import as_function
 
 _OPERANDS = ("query", "key", "value")

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_graph.pytorch.call import Tensors
-from sdpa_graph.pytorch.distributed.layout import chunk_sizes
-from sdpa_graph.pytorch.live_rows import Lengths
-from sdpa_graph.pytorch.requirements import require
-from sdpa_graph.pytorch.sequences import known_bound
+from sdpa_graph.pytorch.calls.call import Tensors
+from sdpa_graph.pytorch.calls.live_rows import Lengths
+from sdpa_graph.pytorch.calls.sequences import known_bound
+from sdpa_graph.pytorch.distributed.sharding import chunk_sizes
+from sdpa_graph.pytorch.runtime.requirements import require
 
 
 class Side(NamedTuple):

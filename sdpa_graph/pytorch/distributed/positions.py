@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sdpa_graph.pytorch.arguments import Mod
-from sdpa_graph.pytorch.call import Options, captured_name
+from sdpa_graph.pytorch.calls.arguments import Mod
+from sdpa_graph.pytorch.calls.call import Options, captured_name
 
 # What a call names `first_query` and `first_key`.
 ORIGINS = {"q": captured_name(0), "kv": captured_name(1)}

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
+from sdpa_graph.pytorch.runtime.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
 
 
 @dataclass(frozen=True)

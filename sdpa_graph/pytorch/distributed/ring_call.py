@@ -19,15 +19,15 @@ from torch import Tensor
 
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.arguments import prepare
-from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
-from sdpa_graph.pytorch.checks import FLOATS, check_tensor, is_causal_bias, is_dtensor
+from sdpa_graph.pytorch.calls.arguments import prepare
+from sdpa_graph.pytorch.calls.call import Call, Options, Tensors, captured_name
+from sdpa_graph.pytorch.calls.checks import FLOATS, check_tensor, is_causal_bias, is_dtensor
+from sdpa_graph.pytorch.calls.live_rows import rows_between, seen_keys
+from sdpa_graph.pytorch.calls.shapes import Form, four_axis_mask
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
-from sdpa_graph.pytorch.distributed.layout import chunks_of
 from sdpa_graph.pytorch.distributed.lengths import Side, checked_sides
 from sdpa_graph.pytorch.distributed.positions import Positions
-from sdpa_graph.pytorch.live_rows import rows_between, seen_keys
-from sdpa_graph.pytorch.shapes import Form, four_axis_mask
+from sdpa_graph.pytorch.distributed.sharding import chunks_of
 
 
 def ring_call(

@@ -8,22 +8,22 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch import launches, ops
-from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name
+from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors, gradient_name
 from sdpa_graph.pytorch.distributed.blocks import Block, Blocks, halves_of
 from sdpa_graph.pytorch.distributed.ring import Ring, Transfer
-from sdpa_graph.pytorch.merge import merge_with_residuals
+from sdpa_graph.pytorch.merge.ops import merge_with_residuals
+from sdpa_graph.pytorch.ops import dispatch, launches
 
 
 def forward(call: Call, ring: Ring) -> Tensors:
     blocks = Blocks(call, ring.rank, ring.size)
     if (only := _only_call(call, blocks, ring)) is not None:
-        return ops.forward(only)
+        return dispatch.forward(only)
 
     merged: dict[int, Sequence[Tensor]] = {}
     for step, (k, v) in enumerate(_keys_and_values(call, ring)):
         for block in blocks.at(step):
-            found = ops.forward(blocks.call(block, k, v, torch.float32))
+            found = dispatch.forward(blocks.call(block, k, v, torch.float32))
             parts = (found[name].tensor_split(len(block.rows), 2) for name in SAVED_RESULTS)
             for half, *part in zip(block.rows, *parts, strict=True):
                 if half in merged:
@@ -41,7 +41,7 @@ def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
     """The sums of dK and dV follow their keys one step behind, and end at their owner."""
     blocks = Blocks(call, ring.rank, ring.size)
     if (only := _only_call(call, blocks, ring)) is not None:
-        return ops.backward(only, wanted)
+        return dispatch.backward(only, wanted)
 
     sums = {name: _zeros_like(call.tensors[name]) for name in wanted}
     travellers = [name for name in ("k", "v") if name in wanted]
@@ -52,7 +52,7 @@ def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
         for block in blocks.at(step):
             part = blocks.call(block, k, v, torch.float32)
             names = [name for name in wanted if name in part.tensors]
-            found = ops.backward(part, names) if names else {}
+            found = dispatch.backward(part, names) if names else {}
             _keep_amaxes(amaxes, found)
             for name in names:
                 if name in travellers and step > 0:

@@ -6,11 +6,11 @@ import torch
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode
-from sdpa_graph.pytorch.declarations import Declarations
 from sdpa_graph.pytorch.fp8 import scales
 from sdpa_graph.pytorch.fp8.liveness import four_axes, live
 from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, ROWS, Recipe
 from sdpa_graph.pytorch.fp8.scales import BACKWARD_NUMBERS, FORWARD_NUMBERS, Number
+from sdpa_graph.pytorch.graphs.declarations import Declarations
 
 GRADIENTS = ("d_o", "d_lse")
 

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sdpa_graph.pytorch import launches
-from sdpa_graph.pytorch.cache import CachedGraph
-from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors
+from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors
 from sdpa_graph.pytorch.fp8 import calibration, graphs
 from sdpa_graph.pytorch.fp8.graphs import GRADIENTS, Casting, cast_name
 from sdpa_graph.pytorch.fp8.liveness import locators
@@ -23,7 +21,9 @@ from sdpa_graph.pytorch.fp8.scales import (
     FORWARD_PORTS,
     vector_output,
 )
-from sdpa_graph.pytorch.storage import has_memory, is_freed
+from sdpa_graph.pytorch.ops import launches
+from sdpa_graph.pytorch.runtime.cache import CachedGraph
+from sdpa_graph.pytorch.runtime.storage import has_memory, is_freed
 from sdpa_graph.pytorch.symbolic import presently
 
 # What forward returns. The operands are in FP8, and "forward" holds the FORWARD_NUMBERS.

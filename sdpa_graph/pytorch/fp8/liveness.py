@@ -7,10 +7,10 @@ from torch.distributed import ProcessGroup
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.pytorch.call import Call, Tensors
-from sdpa_graph.pytorch.declarations import Declarations
+from sdpa_graph.pytorch.calls.call import Call, Tensors
+from sdpa_graph.pytorch.calls.live_rows import Lengths, rows_between, seen_keys
 from sdpa_graph.pytorch.fp8.ranks import Ranks
-from sdpa_graph.pytorch.live_rows import Lengths, rows_between, seen_keys
+from sdpa_graph.pytorch.graphs.declarations import Declarations
 
 
 def locators(call: Call, ranks: Ranks, sides: tuple[str, ...]) -> Tensors:
@@ -79,7 +79,7 @@ def _in_shard(call: Call, side: str, group: ProcessGroup) -> Tensors:
 
     The keys that no query sees are zeros already.
     """
-    from sdpa_graph.pytorch.distributed.layout import chunks_of
+    from sdpa_graph.pytorch.distributed.sharding import chunks_of
 
     if (table := call.tensors.get(f"live_{side}")) is None:
         return {}

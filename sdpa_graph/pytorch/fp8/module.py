@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import nn
 
-from sdpa_graph.pytorch.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.call import Call, Results
-from sdpa_graph.pytorch.checks import check_backend
+from sdpa_graph.pytorch.calls.arguments import Mod, Window, prepare
+from sdpa_graph.pytorch.calls.call import Call, Results
+from sdpa_graph.pytorch.calls.checks import check_backend
 from sdpa_graph.pytorch.fp8 import calibration, ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from sdpa_graph.backends import torch_private
-from sdpa_graph.pytorch import autograd, flops, ops, seeds
-from sdpa_graph.pytorch.call import Call, Results, Tensors, gradient_name
+from sdpa_graph.pytorch.calls import seeds
+from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, gradient_name
 from sdpa_graph.pytorch.fp8 import launches
 from sdpa_graph.pytorch.fp8.launches import MEASUREMENTS, RESULTS
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
 from sdpa_graph.pytorch.fp8.scales import BACKWARD_NUMBERS
-from sdpa_graph.pytorch.launches import empty_gradients, empty_results
+from sdpa_graph.pytorch.ops import autograd, dispatch, flops
+from sdpa_graph.pytorch.ops.launches import empty_gradients, empty_results
 
 _RECIPE = (
     "bool is_delayed, bool is_hybrid, bool fp8_backward, int margin, bool most_recent, "
@@ -29,8 +30,8 @@ def attend(
     """O and the log-sum-exp. Forward reads `forward_scale`, and backward advances `state`."""
     tensors = call.tensors.values()
     autograd.refuse_transforms(tensors)
-    if ranks is None and ops.needs_dispatcher(tensors):
-        o, lse, *_ = attention_op(forward_scale, *state, *recipe, *ops.op_arguments(call))
+    if ranks is None and dispatch.needs_dispatcher(tensors):
+        o, lse, *_ = attention_op(forward_scale, *state, *recipe, *dispatch.op_arguments(call))
     else:
         settings = call, recipe, forward_scale, state, ranks
         o, lse = _DirectAttention.apply(settings, *tensors)  # type: ignore[no-untyped-call]
@@ -39,7 +40,7 @@ def attend(
 
 def _unpacked(arguments: Sequence[Any]) -> tuple[Recipe, Call]:
     count = len(Recipe._fields)
-    return Recipe(*arguments[:count]), ops.as_call(*arguments[count:])
+    return Recipe(*arguments[:count]), dispatch.as_call(*arguments[count:])
 
 
 def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
@@ -55,13 +56,13 @@ def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     FORWARD,
     mutates_args=(),
     schema=f"(Tensor forward_scale, Tensor amax_history, Tensor next_scale, {_RECIPE}, "
-    f"{ops.CALL_SCHEMA}) -> ({', '.join(['Tensor'] * (len(RESULTS) + 1))})",
+    f"{dispatch.CALL_SCHEMA}) -> ({', '.join(['Tensor'] * (len(RESULTS) + 1))})",
 )
 def attention_op(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     recipe, call = _unpacked(arguments[2:])
     found = _viewed(launches.forward(call, recipe, forward_scale), torch.uint8)
     o, lse, residual, *others = found.values()
-    return *ops.unaliased(call, o, lse, residual), *others, seeds.used(call)
+    return *dispatch.unaliased(call, o, lse, residual), *others, seeds.used(call)
 
 
 @attention_op.register_fake
@@ -75,7 +76,7 @@ def _(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
 @torch.library.custom_op(
     BACKWARD,
     mutates_args=(),
-    schema=f"(str wanted, Tensor stored_scale, {_RECIPE}, {ops.CALL_SCHEMA}) -> Tensor[]",
+    schema=f"(str wanted, Tensor stored_scale, {_RECIPE}, {dispatch.CALL_SCHEMA}) -> Tensor[]",
 )
 def backward_op(wanted: str, scale: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     recipe, call = _unpacked(arguments)
@@ -111,13 +112,13 @@ def record_op(*arguments: Any) -> None:
 def _backward(
     recipe: Recipe, state: State, ranks: Ranks, call: Call, wanted: Sequence[str]
 ) -> Tensors:
-    is_direct = ranks is not None or not ops.needs_dispatcher(call.tensors.values())
+    is_direct = ranks is not None or not dispatch.needs_dispatcher(call.tensors.values())
     call = call._replace(tensors=_viewed(call.tensors, E4M3 if is_direct else torch.uint8))
     if is_direct:
         given = call, wanted, recipe, state.scale, ranks
-        found = ops.profiled(BACKWARD, call.tensors.values(), launches.backward, *given)
+        found = dispatch.profiled(BACKWARD, call.tensors.values(), launches.backward, *given)
     else:
-        results = backward_op(" ".join(wanted), state.scale, *recipe, *ops.op_arguments(call))
+        results = backward_op(" ".join(wanted), state.scale, *recipe, *dispatch.op_arguments(call))
         found = dict(zip(_backward_results(wanted, recipe), results, strict=True))
     step = {"forward": call.tensors["forward"]}
     step |= {name: found[name] for name in MEASUREMENTS if recipe.fp8_backward}
@@ -157,8 +158,8 @@ def _op_gradients(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
 
 
 attention_op.register_autograd(_op_gradients, setup_context=_save_op)
-ops.count_flops(torch.ops.sdpa_graph.fp8_attention, flops.of_forward)
-ops.count_flops(torch.ops.sdpa_graph.fp8_attention_backward, flops.of_backward)
+dispatch.count_flops(torch.ops.sdpa_graph.fp8_attention, flops.of_forward)
+dispatch.count_flops(torch.ops.sdpa_graph.fp8_attention_backward, flops.of_backward)
 
 
 class _DirectAttention(torch.autograd.Function):
@@ -167,7 +168,7 @@ class _DirectAttention(torch.autograd.Function):
         call, recipe, forward_scale, state, ranks = settings
         given = call, recipe, forward_scale, ranks
         with in_step(ranks):
-            results = ops.profiled(FORWARD, call.tensors.values(), launches.forward, *given)
+            results = dispatch.profiled(FORWARD, call.tensors.values(), launches.forward, *given)
         autograd.save(ctx, call, results)
         ctx.run = partial(_backward, recipe, state, ranks)
         return results["o"], results["lse"]

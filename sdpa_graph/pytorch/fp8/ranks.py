@@ -10,9 +10,9 @@ from sdpa_graph.backends.mailbox import postponed
 from sdpa_graph.frontend.arguments import wrong_type
 
 if TYPE_CHECKING:  # importing it takes seconds
-    from sdpa_graph.pytorch.distributed.tour import Tour
+    from sdpa_graph.pytorch.distributed.ring_attention import RingAttention
 
-Ranks: TypeAlias = "Tour | None"
+Ranks: TypeAlias = "RingAttention | None"
 
 
 def check_context_parallel(given: object) -> None:

@@ -2,14 +2,14 @@
 
 import torch
 
-from sdpa_graph.pytorch import ops
 from sdpa_graph.pytorch.fp8 import calibration
 from sdpa_graph.pytorch.fp8.regions import notes_of, surrounding_regions
+from sdpa_graph.pytorch.ops import dispatch
 
 
 def forward_scale(scale: torch.Tensor) -> torch.Tensor:
     """What a forward should read in place of the state's `scale`."""
-    return scale_op(scale) if ops.needs_dispatcher([scale]) else _of_first_run(scale)
+    return scale_op(scale) if dispatch.needs_dispatcher([scale]) else _of_first_run(scale)
 
 
 def _of_first_run(scale: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
-from sdpa_graph.pytorch.declarations import Declarations
+from sdpa_graph.pytorch.graphs.declarations import Declarations
 
 Number = GraphTensor | float
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch.checks import INTEGERS, check_tensor, wrong_shape
+from sdpa_graph.pytorch.calls.checks import INTEGERS, check_tensor, wrong_shape
 from sdpa_graph.pytorch.huggingface.pattern import Packing, Pattern
-from sdpa_graph.pytorch.requirements import require
+from sdpa_graph.pytorch.runtime.requirements import require
 
 
 def packing_of(sequence_ids: Tensor) -> Packing:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sdpa_graph.pytorch.checks import check_backend
+from sdpa_graph.pytorch.calls.checks import check_backend
 from sdpa_graph.pytorch.huggingface.conventions import files_of
 
 NAME = "sdpa_graph"

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sdpa_graph as sg
-from sdpa_graph.pytorch import graphs, launches, ops
-from sdpa_graph.pytorch.cache import layout_of
-from sdpa_graph.pytorch.declarations import Declarations
+from sdpa_graph.pytorch.graphs import attention as graphs
+from sdpa_graph.pytorch.graphs.declarations import Declarations
+from sdpa_graph.pytorch.ops import dispatch, launches
+from sdpa_graph.pytorch.runtime.cache import layout_of
 
 CHUNK = 256
 
@@ -38,9 +39,11 @@ def step(parallel, shape=(1, 4, 2 * CHUNK, 64), **options):
 @pytest.fixture
 def events_of(monkeypatch):
     """A transfer is a string, and a block is its call."""
-    events, forward, backward = [], ops.forward, ops.backward
-    monkeypatch.setattr(ops, "forward", lambda call: events.append(call) or forward(call))
-    monkeypatch.setattr(ops, "backward", lambda *args: events.append(args[0]) or backward(*args))
+    events, forward, backward = [], dispatch.forward, dispatch.backward
+    monkeypatch.setattr(dispatch, "forward", lambda call: events.append(call) or forward(call))
+    monkeypatch.setattr(
+        dispatch, "backward", lambda *args: events.append(args[0]) or backward(*args)
+    )
 
     def record(rank, size, **options):
         events.clear()

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from sdpa_graph.pytorch import launches as attention_launches
 from sdpa_graph.pytorch.fp8 import launches
+from sdpa_graph.pytorch.ops import launches as attention_launches
 from tests.pytorch.fp8.support import (
     E4M3,
     assert_accurate,

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sdpa_graph.pytorch import ops as attention_ops
-from sdpa_graph.pytorch.arguments import prepare
+from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.fp8 import ops
+from sdpa_graph.pytorch.ops import dispatch as attention_ops
 from tests.pytorch.fp8.support import (
     assert_accurate,
     assert_same,

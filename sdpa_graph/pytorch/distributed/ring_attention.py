@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sdpa_graph.backends.mailbox import postponed
-from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.calls.call import Call, Tensors
 from sdpa_graph.pytorch.distributed import steps
 from sdpa_graph.pytorch.distributed.agreement import agreeing
 from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
 
 
-class Tour:
+class RingAttention:
     """A GPU's report is not raised on the way, where it would leave the other ranks waiting."""
 
     def __init__(self, ring: Ring, number: int, validities: Sequence[Tensor]) -> None:

@@ -1,8 +1,8 @@
 """Finishes checking a call that was traced, once its op runs and its symbols have values."""
 
-from sdpa_graph.pytorch import options, sequences, shapes
-from sdpa_graph.pytorch.call import Call, captured_name
-from sdpa_graph.pytorch.checks import wrong_shape
+from sdpa_graph.pytorch.calls import scalars, sequences, shapes
+from sdpa_graph.pytorch.calls.call import Call, captured_name
+from sdpa_graph.pytorch.calls.checks import wrong_shape
 from sdpa_graph.pytorch.symbolic import certainly
 
 
@@ -21,13 +21,13 @@ def settled(call: Call) -> Call:
     if given.mods:
         _check_what_mods_read(call)
 
-    left, right = options.checked_band((given.left, given.right), is_causal=False)
+    left, right = scalars.checked_band((given.left, given.right), is_causal=False)
     known = given._replace(
-        scale=options.checked_scale(given.scale),
-        dropout_p=options.dropout_in_graph(options.checked_dropout(given.dropout_p)),
+        scale=scalars.checked_scale(given.scale),
+        dropout_p=scalars.dropout_in_graph(scalars.checked_dropout(given.dropout_p)),
         left=left,
         right=right,
-        softcap=options.checked_softcap(given.softcap),
+        softcap=scalars.checked_softcap(given.softcap),
     )
     return Call(tensors, known, integers)
 

@@ -10,10 +10,10 @@ from sdpa_graph.backends.devices import CPU
 from sdpa_graph.backends.torch_interop import Allocator, allocator, made_current, new_workspace
 from sdpa_graph.backends.torch_private import current_raw_stream
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch.declarations import Declarations, Layout
-from sdpa_graph.pytorch.keeping import Keeper
-from sdpa_graph.pytorch.planning import Launch, Planner, Settings
-from sdpa_graph.pytorch.storage import FAR_FROM_NULL, check_memory
+from sdpa_graph.pytorch.graphs.declarations import Declarations, Layout
+from sdpa_graph.pytorch.runtime.keeping import Keeper
+from sdpa_graph.pytorch.runtime.planning import Launch, Planner, Settings
+from sdpa_graph.pytorch.runtime.storage import FAR_FROM_NULL, check_memory
 
 
 class CachedGraph(Generic[Settings]):

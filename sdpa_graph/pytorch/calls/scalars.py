@@ -1,7 +1,7 @@
 """Checks the numbers among a call's options. Any of them may be a symbol."""
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch.checks import checked_count, checked_number
+from sdpa_graph.pytorch.calls.checks import checked_count, checked_number
 from sdpa_graph.pytorch.symbolic import certainly, choice, is_fixed, minimum
 
 Window = tuple[int | None, int | None]

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.enums import ReductionMode
-from sdpa_graph.pytorch.declarations import Declarations
+from sdpa_graph.pytorch.graphs.declarations import Declarations
 
 # Rounding a smaller lse to fp32 changes a part's weight by less than 4e-6.
 _COARSE_LSE = 2.0**7

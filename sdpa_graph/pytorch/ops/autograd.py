@@ -13,8 +13,8 @@ from sdpa_graph.backends.torch_private import (
     is_batched,
     is_grad_tracking,
 )
-from sdpa_graph.pytorch import incoming, tracing
-from sdpa_graph.pytorch.call import (
+from sdpa_graph.pytorch import tracing
+from sdpa_graph.pytorch.calls.call import (
     DIFFERENTIABLE,
     Call,
     Options,
@@ -22,6 +22,7 @@ from sdpa_graph.pytorch.call import (
     captured_name,
     gradient_name,
 )
+from sdpa_graph.pytorch.ops import incoming_gradients
 
 Backward = Callable[[Call, Sequence[str]], Tensors]
 
@@ -69,7 +70,7 @@ def gradients(
     """One for each tensor of the call that was saved."""
     # Checkpointing lets these be read only once.
     backward = partial(_gradients, ctx.saved_call, ctx.saved_tensors, run, needs)
-    return list(incoming.run_backward(backward, d_o, d_lse))
+    return list(incoming_gradients.run_backward(backward, d_o, d_lse))
 
 
 def _gradients(

@@ -7,8 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from sdpa_graph.backends.torch_private import dispatch_modes
-from sdpa_graph.pytorch.call import Call, has_listed_keys
-from sdpa_graph.pytorch.storage import PLAIN_TENSORS
+from sdpa_graph.pytorch.calls.call import Call, has_listed_keys
+from sdpa_graph.pytorch.runtime.storage import PLAIN_TENSORS
 
 _formulas: dict[object, Callable[..., int]] = {}
 

@@ -13,7 +13,7 @@ from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.pytorch.declarations import Declarations, Layout
+from sdpa_graph.pytorch.graphs.declarations import Declarations, Layout
 
 Settings = TypeVar("Settings", bound=Hashable)
 Layouts = Mapping[str, Layout]

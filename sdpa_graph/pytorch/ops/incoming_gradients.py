@@ -11,7 +11,7 @@ from sdpa_graph.backends.torch_private import (
     is_legacy_batched,
     remove_legacy_batch_axis,
 )
-from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
+from sdpa_graph.pytorch.runtime.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
 
 Gradients = Sequence[torch.Tensor | None]
 Backward = Callable[..., Gradients]

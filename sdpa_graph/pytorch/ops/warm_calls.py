@@ -15,13 +15,20 @@ import torch
 
 from sdpa_graph.backends.torch_private import has_autocast, has_profiler
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch import foresight, launches, ops, tracing
-from sdpa_graph.pytorch.arguments import draw_seed, prepare, with_mods
-from sdpa_graph.pytorch.call import Call, Options, Results, captured_name
-from sdpa_graph.pytorch.keeping import Keeper
-from sdpa_graph.pytorch.launches import Outputs, RepeatedForward
-from sdpa_graph.pytorch.shapes import FOUR_AXES, Form
-from sdpa_graph.pytorch.storage import FAR_FROM_NULL, PLAIN_TENSORS, has_memory, is_freed, no_memory
+from sdpa_graph.pytorch import tracing
+from sdpa_graph.pytorch.calls.arguments import draw_seed, prepare, with_mods
+from sdpa_graph.pytorch.calls.call import Call, Options, Results, captured_name
+from sdpa_graph.pytorch.calls.shapes import FOUR_AXES, Form
+from sdpa_graph.pytorch.ops import dispatch, foresight, launches
+from sdpa_graph.pytorch.ops.launches import Outputs, RepeatedForward
+from sdpa_graph.pytorch.runtime.keeping import Keeper
+from sdpa_graph.pytorch.runtime.storage import (
+    FAR_FROM_NULL,
+    PLAIN_TENSORS,
+    has_memory,
+    is_freed,
+    no_memory,
+)
 
 _RENAMED = {
     "query": "q",
@@ -62,7 +69,9 @@ class _Repeat:
         return results
 
     def record(self, call: Call, addresses: list[int]) -> Results:
-        return ops.record(partial(self.run, call, addresses, True), call, *call.tensors.values())
+        return dispatch.record(
+            partial(self.run, call, addresses, True), call, *call.tensors.values()
+        )
 
 
 _repeats: dict[Hashable, _Repeat] = {}
@@ -73,8 +82,8 @@ def attend(arguments: tuple[Any, ...]) -> Results:
     """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
     if has_profiler():
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        if tensors and not ops.needs_dispatcher(tensors):
-            return ops.profiled(ops.FORWARD, tensors, _attend, arguments)
+        if tensors and not dispatch.needs_dispatcher(tensors):
+            return dispatch.profiled(dispatch.FORWARD, tensors, _attend, arguments)
     return _attend(arguments)
 
 
@@ -110,7 +119,7 @@ def _attend(arguments: tuple[Any, ...]) -> Results:
 
     if repeat is not None and repeat.shortcut is not None:
         sources, options, integers, has_views = repeat.shortcut
-        is_recorded = ops.is_recorded(tensors)
+        is_recorded = dispatch.is_recorded(tensors)
         direct = None if is_recorded else repeat.direct
         if direct is not None or (is_recorded and not has_views):
             if options.dropout_p:
@@ -125,7 +134,7 @@ def _attend(arguments: tuple[Any, ...]) -> Results:
     call, form = prepare(*arguments)
     if traced is not None:
         call = with_mods(call, traced)
-    is_recorded = ops.is_recorded(call.tensors.values())
+    is_recorded = dispatch.is_recorded(call.tensors.values())
     if repeat is None:
         results: Outputs = foresight.attend(call)
         repeat = None if key is None else _remembered(key, inputs, call, form)
@@ -155,7 +164,7 @@ def _autocast_types() -> tuple[object, ...]:
 def _remembered(key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form) -> _Repeat | None:
     if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TENSORS for x in inputs):
         return None  # the key holds such a tensor itself, and not its layout
-    if ops.needs_dispatcher(call.tensors.values()) or not launches.is_repeatable(call):
+    if dispatch.needs_dispatcher(call.tensors.values()) or not launches.is_repeatable(call):
         return None
     repeat = _Repeat(_shortcut(inputs, call, form) if form.has_features else None)
     _keeper.add(_repeats, key, repeat)

@@ -15,18 +15,19 @@ from sdpa_graph.backends.torch_private import (
     has_profiler,
     profiler_event,
 )
-from sdpa_graph.pytorch import flops, incoming, launches, seeds
-from sdpa_graph.pytorch.autograd import gradients, refuse_transforms, save
-from sdpa_graph.pytorch.call import (
+from sdpa_graph.pytorch.calls import seeds
+from sdpa_graph.pytorch.calls.call import (
     Call,
     Options,
     Results,
     Tensors,
     gradient_name,
 )
-from sdpa_graph.pytorch.launches import Outputs
-from sdpa_graph.pytorch.settling import settled
-from sdpa_graph.pytorch.storage import PLAIN_TENSORS, has_memory
+from sdpa_graph.pytorch.calls.deferred_checks import settled
+from sdpa_graph.pytorch.ops import flops, incoming_gradients, launches
+from sdpa_graph.pytorch.ops.autograd import gradients, refuse_transforms, save
+from sdpa_graph.pytorch.ops.launches import Outputs
+from sdpa_graph.pytorch.runtime.storage import PLAIN_TENSORS, has_memory
 
 CALL_SCHEMA = (
     "Tensor[] tensors, str names, SymInt[] integers, ScalarType dtype, Scalar? scale, "
@@ -156,7 +157,9 @@ def _(wanted: str, *arguments: Any) -> list[torch.Tensor]:
 @torch.library.impl(BACKWARD, "Batched")
 def _(wanted: str, tensors: list[torch.Tensor], *arguments: Any) -> list[torch.Tensor | None]:
     """A compiled backward hands the op the batch of `is_grads_batched` as it is."""
-    return list(incoming.run_backward(lambda *x: backward_op(wanted, x, *arguments), *tensors))
+    return list(
+        incoming_gradients.run_backward(lambda *x: backward_op(wanted, x, *arguments), *tensors)
+    )
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:

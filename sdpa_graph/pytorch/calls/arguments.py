@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sdpa_graph.pytorch import options, shapes, tracing
-from sdpa_graph.pytorch.call import Call, Options, Tensors, captured_name
-from sdpa_graph.pytorch.checks import (
+from sdpa_graph.pytorch import tracing
+from sdpa_graph.pytorch.calls import scalars, shapes
+from sdpa_graph.pytorch.calls.call import Call, Options, Tensors, captured_name
+from sdpa_graph.pytorch.calls.checks import (
     FLOATS,
     check_backend,
     check_flag,
@@ -15,10 +16,10 @@ from sdpa_graph.pytorch.checks import (
     checked_flag,
     is_causal_bias,
 )
-from sdpa_graph.pytorch.options import Window as Window
-from sdpa_graph.pytorch.seeds import draw_seed as draw_seed
-from sdpa_graph.pytorch.sequences import Bound, Sequences, checked_scores
-from sdpa_graph.pytorch.shapes import Form, Operands, Scores
+from sdpa_graph.pytorch.calls.scalars import Window as Window
+from sdpa_graph.pytorch.calls.seeds import draw_seed as draw_seed
+from sdpa_graph.pytorch.calls.sequences import Bound, Sequences, checked_scores
+from sdpa_graph.pytorch.calls.shapes import Form, Operands, Scores
 from sdpa_graph.pytorch.symbolic import choice, possibly, presently
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ def prepare(
     else:
         alibi = bool(checked_flag("alibi", alibi, "True, False or a tensor of slopes"))
     if type(dropout_p) is not float or possibly(dropout_p != 0):
-        dropout_p = _add_dropout(tensors, options.checked_dropout(dropout_p))
+        dropout_p = _add_dropout(tensors, scalars.checked_dropout(dropout_p))
 
     if alignment not in _ALIGNMENTS:
         raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
@@ -105,11 +106,11 @@ def prepare(
         is_bottom_right = False  # the diagonals coincide, and more kernels take this one
     fixed = Options(
         q.dtype,
-        options.checked_scale(scale),
+        scalars.checked_scale(scale),
         dropout_p,
-        *options.checked_band(window, is_causal),
+        *scalars.checked_band(window, is_causal),
         is_bottom_right,
-        options.checked_softcap(softcap),
+        scalars.checked_softcap(softcap),
         alibi,
         deterministic,
         "",
@@ -185,7 +186,7 @@ def _per_head(
 def _add_dropout(tensors: Tensors, probability: float) -> float:
     if possibly(probability == 1):
         tensors["v"] = tensors["v"] * choice(probability == 1, 0, 1)
-    probability = options.dropout_in_graph(probability)
+    probability = scalars.dropout_in_graph(probability)
     if possibly(probability > 0):
         tensors["seed"] = draw_seed(tensors["q"].device)
     return probability

@@ -10,7 +10,7 @@ saved, and then it is replayed.
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from sdpa_graph.pytorch.call import Call, Tensors
+from sdpa_graph.pytorch.calls.call import Call, Tensors
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:

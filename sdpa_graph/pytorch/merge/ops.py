@@ -10,19 +10,20 @@ from torch import Tensor
 
 from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch import incoming, merge_graphs, ops
-from sdpa_graph.pytorch.autograd import refuse_transforms
-from sdpa_graph.pytorch.cache import CachedGraph
-from sdpa_graph.pytorch.call import Results, Tensors
-from sdpa_graph.pytorch.checks import FLOATS, check_backend, check_tensor, wrong_shape
-from sdpa_graph.pytorch.residuals import empty_lse, has_residual, residual_of
+from sdpa_graph.pytorch.calls.call import Results, Tensors
+from sdpa_graph.pytorch.calls.checks import FLOATS, check_backend, check_tensor, wrong_shape
+from sdpa_graph.pytorch.merge import graphs
+from sdpa_graph.pytorch.ops import dispatch, incoming_gradients
+from sdpa_graph.pytorch.ops.autograd import refuse_transforms
+from sdpa_graph.pytorch.ops.residuals import empty_lse, has_residual, residual_of
+from sdpa_graph.pytorch.runtime.cache import CachedGraph
 from sdpa_graph.pytorch.symbolic import certainly
 
 # Each count of parts is a kernel of its own, so more than these are merged in rounds.
 _MOST_PARTS = 8
 _FORWARD_OP = "sdpa_graph::merge"
 
-_FORWARD, _BACKWARD = CachedGraph(merge_graphs.forward), CachedGraph(merge_graphs.backward)
+_FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
 
 
 def merge_attention(
@@ -42,7 +43,7 @@ def merge_attention(
     _check(outputs, lses, backend)
     outputs, lses, parts = list(outputs), list(lses), [*outputs, *lses]
     refuse_transforms(parts)
-    is_traced = ops.needs_dispatcher(parts)
+    is_traced = dispatch.needs_dispatcher(parts)
     _check_shapes(outputs, lses, _certainly_differ if is_traced else operator.ne)
     dtype = outputs[0].dtype
     for output in outputs:
@@ -52,7 +53,7 @@ def merge_attention(
         padded = [torch.nn.functional.pad(x, (0, 1)) for x in outputs]
         out, lse = merge_attention(padded, lses, backend=backend)
         return out[..., :0], lse
-    merge = _through_op if is_traced or ops.is_recorded(parts) else _directly
+    merge = _through_op if is_traced or dispatch.is_recorded(parts) else _directly
     while len(outputs) > _MOST_PARTS:
         out, lse = merge(outputs[:_MOST_PARTS], lses[:_MOST_PARTS], torch.float32, backend)
         outputs, lses = [*outputs[_MOST_PARTS:], out], [*lses[_MOST_PARTS:], lse]
@@ -62,7 +63,7 @@ def merge_attention(
 def merge_with_residuals(parts: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
     """Each part, like the result, is an O, its lse and that one's residual. It has no gradient."""
     outputs, lses, residuals = map(list, zip(*parts, strict=True))
-    run = merge_with_residuals_op if ops.needs_dispatcher(outputs) else _launch_with_residuals
+    run = merge_with_residuals_op if dispatch.needs_dispatcher(outputs) else _launch_with_residuals
     return run(outputs, lses, residuals, backend)
 
 
@@ -109,7 +110,7 @@ def _through_op(*arguments: Any) -> Results:
 
 
 def _directly(outputs: list[Tensor], lses: list[Tensor], *settings: Any) -> Results:
-    return ops.profiled(_FORWARD_OP, [*outputs, *lses], _launch, outputs, lses, [], *settings)
+    return dispatch.profiled(_FORWARD_OP, [*outputs, *lses], _launch, outputs, lses, [], *settings)
 
 
 def _named(**kinds: Sequence[Tensor]) -> Tensors:
@@ -195,7 +196,7 @@ def _gradients(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
         for given, like in zip(d_results, (outputs[0], shares[0]), strict=False)
     )
     backward = partial(merge_backward_op, outputs, shares, backend=ctx.backend)
-    gradients = list(incoming.run_backward(backward, d_out, d_lse))
+    gradients = list(incoming_gradients.run_backward(backward, d_out, d_lse))
     return gradients[:count], gradients[count:], None, None
 
 

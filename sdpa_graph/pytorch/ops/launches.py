@@ -7,9 +7,16 @@ from functools import partial
 import torch
 
 from sdpa_graph.backends.torch_interop import allocator
-from sdpa_graph.pytorch import graphs, lengths, residuals
-from sdpa_graph.pytorch.cache import CachedGraph, run
-from sdpa_graph.pytorch.call import SAVED_RESULTS, Call, Tensors, gradient_name, has_listed_keys
+from sdpa_graph.pytorch.calls.call import (
+    SAVED_RESULTS,
+    Call,
+    Tensors,
+    gradient_name,
+    has_listed_keys,
+)
+from sdpa_graph.pytorch.graphs import attention as graphs
+from sdpa_graph.pytorch.ops import lengths, residuals
+from sdpa_graph.pytorch.runtime.cache import CachedGraph, run
 from sdpa_graph.pytorch.symbolic import presently
 
 Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp

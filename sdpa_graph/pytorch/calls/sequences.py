@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from sdpa_graph.backends.torch_private import has_dispatch_mode, has_jit_trace
-from sdpa_graph.pytorch.call import Tensors
-from sdpa_graph.pytorch.checks import INTEGERS, check_tensor, checked_count, wrong_shape
-from sdpa_graph.pytorch.shapes import Scores
+from sdpa_graph.pytorch.calls.call import Tensors
+from sdpa_graph.pytorch.calls.checks import INTEGERS, check_tensor, checked_count, wrong_shape
+from sdpa_graph.pytorch.calls.shapes import Scores
 from sdpa_graph.pytorch.symbolic import certainly, minimum, presently
 
 Bound = int | torch.Tensor | None

@@ -12,8 +12,8 @@ from sdpa_graph.nodes.checks import Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.primitives import Input, Program
 from sdpa_graph.nodes.tensor import Tensor
-from sdpa_graph.pytorch.cache import run
-from sdpa_graph.pytorch.planning import Launch
+from sdpa_graph.pytorch.runtime.cache import run
+from sdpa_graph.pytorch.runtime.planning import Launch
 
 _ONE = (1, 1, 1, 1)
 

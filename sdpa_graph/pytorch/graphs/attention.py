@@ -10,9 +10,9 @@ from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.attention import SdpaFp8, SdpaFp8Backward, is_scale_port
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.call import Options, captured_name, gradient_name
-from sdpa_graph.pytorch.declarations import Declarations
-from sdpa_graph.pytorch.ports import Ports
+from sdpa_graph.pytorch.calls.call import Options, captured_name, gradient_name
+from sdpa_graph.pytorch.graphs.declarations import Declarations
+from sdpa_graph.pytorch.graphs.ports import Ports
 
 Arguments = dict[str, Any]
 Callback = Callable[..., Any]

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from sdpa_graph.pytorch import launches, ops
-from sdpa_graph.pytorch.autograd import has_gradient
-from sdpa_graph.pytorch.call import Call, Results
+from sdpa_graph.pytorch.calls.call import Call, Results
+from sdpa_graph.pytorch.ops import dispatch, launches
+from sdpa_graph.pytorch.ops.autograd import has_gradient
 
 _MAX_KINDS = 512
 _foreseen: set[Hashable] = set()
@@ -21,17 +21,17 @@ def attend(call: Call) -> Results:
     )
     if (
         not has_kernels
-        or ops.needs_dispatcher(tensors.values())
-        or not ops.is_recorded(tensors.values())
+        or dispatch.needs_dispatcher(tensors.values())
+        or not dispatch.is_recorded(tensors.values())
     ):
-        return ops.attend(call)
+        return dispatch.attend(call)
     wanted = [
         name for name, x in tensors.items() if x.requires_grad and has_gradient(name, options)
     ]
     heads = (tensors[name].shape[1::2] for name in "qkv")
     kind = options, tuple(tensors), tuple(wanted), *heads
     if not wanted or kind in _foreseen:
-        return ops.attend(call)
+        return dispatch.attend(call)
     if len(_foreseen) >= _MAX_KINDS:
         _foreseen.clear()
     _foreseen.add(kind)
@@ -39,4 +39,4 @@ def attend(call: Call) -> Results:
         with torch.no_grad():
             # An error is dropped here, since backward meets it again if it is ever called.
             pool.submit(launches.backward_builder(call, wanted))
-        return ops.attend(call)
+        return dispatch.attend(call)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from sdpa_graph.nodes.targets import MAX_FEATURES
-from sdpa_graph.pytorch.checks import wrong_shape
+from sdpa_graph.pytorch.calls.checks import wrong_shape
 from sdpa_graph.pytorch.symbolic import certainly, possibly, presently
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

@@ -7,7 +7,7 @@ from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.graph import Packing
 from sdpa_graph.nodes.sizes import gcd, never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
-from sdpa_graph.pytorch.declarations import Declarations
+from sdpa_graph.pytorch.graphs.declarations import Declarations
 
 _ONE = (1, 1, 1, 1)
 

@@ -1,0 +1,1 @@
+"""Builds core graphs from the shapes, strides and types of torch tensors."""

@@ -1,0 +1,1 @@
+"""`sdpa_graph.merge_attention`."""

@@ -1,0 +1,1 @@
+"""Runs a `Call`: eagerly or through the custom ops, forward and backward."""

@@ -1,0 +1,1 @@
+"""Plans graphs, keeps their launches, and runs them on torch tensors."""
