@@ -7,6 +7,7 @@ import torch
 
 from examples import variants
 from examples.variants import CAP, EXAMPLES, FEATURES, LENGTH, MAX_DISTANCE, SCALE
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.support import checks
 from tests.support.runners import GPU, INTERPRETER, on
 
@@ -62,7 +63,7 @@ def test_it_is_within_twice_the_error_of_plain_torch(runner, example):
 @every_example
 def test_it_takes_the_hopper_kernel_and_keeps_no_scores(example):
     graph, _ = variants.build(example, variants.random_inputs("cpu"), "reference")
-    plan = graph._plan()
+    plan = compilation_of(graph).plan.kernels
     assert all(
         s.skeleton.family == "hopper" for s in plan.stages if s.name in ("fwd", "bwd_dq_dk_dv")
     )

@@ -18,6 +18,7 @@ from sdpa_graph.bench.graph_entrants import GraphPlan
 from sdpa_graph.bench.machine import Machine
 from sdpa_graph.bench.results import FLASH, FLASH_3, OURS, Entry, Refusal, Result, Row
 from sdpa_graph.bench.workload import Workload, random_operands
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.dtypes import DataType
 
 Done = TypeVar("Done")
@@ -77,7 +78,7 @@ class Race:
             return {}
         (ours,) = ways
         assert isinstance(ours, GraphPlan)
-        stages = [stage.name for stage in ours.graph._plan().stages]
+        stages = [stage.name for stage in compilation_of(ours.graph).plan.kernels.stages]
         with self._on_gpu():
             launch = ours(self._workload(case.shape, case.kind.dtype).inputs(case.kind))
             return timing.stage_microseconds(launch, stages)

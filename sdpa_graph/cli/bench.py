@@ -22,7 +22,7 @@ from sdpa_graph.cli.options import BackendName, OneTarget, ProcessorCount, chose
 from sdpa_graph.cli.outputs import claim_outputs, saving
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.pygraph import PyGraph, compilation_of
 from sdpa_graph.terminal import say
 
 CK_HELP = "**CK's flags**, with their defaults:\n\n" + "\n".join(
@@ -177,7 +177,7 @@ def bench(
             is_right = run_board(engine, rows, rounds or ROUNDS, stages, save, chart_path)
         else:
             for case in cases:
-                engine.check_room(declare(sdpa_graph, case)[0]._inferred())
+                engine.check_room(compilation_of(declare(sdpa_graph, case)[0]).inferred)
             is_right = run_race(engine, cases, rounds or ROUNDS, stages, save)
     if not is_right:
         raise typer.Exit(FAILED)
@@ -205,4 +205,4 @@ def _race_graphs(cases: list[Case], aim: dict[str, Any]) -> Iterator[tuple[str, 
 def _print_plans(graphs: Iterator[tuple[str, PyGraph]]) -> None:
     for number, (title, graph) in enumerate(graphs):
         say("\n" * bool(number) + title)
-        print_plan(graph._plan())
+        print_plan(compilation_of(graph).plan.kernels)

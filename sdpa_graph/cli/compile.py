@@ -15,6 +15,7 @@ from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import GraphFile, ManyTargets, ProcessorCount, target_names
 from sdpa_graph.cli.outputs import writing
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.terminal import add_row, new_table, print_table, progress, say
 
 _STORE_VARIABLE = "SDPA_GRAPH_CACHE_DIR"
@@ -44,8 +45,10 @@ def compile_ahead(
         for name in names:
             start(f"compiling for {name or 'this machine'}")
             aimed = graph_file.aimed(graph, name, sm_count)
-            stages, plan = aimed.compile(), aimed._plan()
-            for binary in aimed._binaries.values():  # some may have come from the spare folder
+            stages, plan = aimed.compile(), compilation_of(aimed).plan.kernels
+            for binary in compilation_of(
+                aimed
+            ).binaries.values():  # some may have come from the spare folder
                 store.write(binary)
             add_row(table, plan.target.name, plan.target.processors, plan.family, ", ".join(stages))
     print_table(table, wrap=True)

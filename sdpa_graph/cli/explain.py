@@ -10,6 +10,7 @@ from sdpa_graph.cli.exits import reporting_failures
 from sdpa_graph.cli.options import GraphFile, OneTarget, ProcessorCount
 from sdpa_graph.cli.outputs import claim_outputs, writing
 from sdpa_graph.explain.tables import print_plan
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.terminal import progress, say
 from sdpa_graph.whole_files import write_whole
@@ -37,10 +38,10 @@ def explain(
     graph = graph_file.aimed(graph_file.load(file), target, sm_count)
     with reporting_failures(file), progress(1 + bool(svg)) as start:
         start("planning")
-        plan = graph._plan()
+        plan = compilation_of(graph).plan.kernels
         if svg:
             start("drawing")
-            picture = to_svg(diagram_of(graph._inferred(), plan.target))
+            picture = to_svg(diagram_of(compilation_of(graph).inferred, plan.target))
     if svg:
         with writing(svg):
             write_whole(svg, picture)

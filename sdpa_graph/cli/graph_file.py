@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdpa_graph.cli.exits import UNUSABLE, stop
-from sdpa_graph.frontend.pygraph import PyGraph, from_json
+from sdpa_graph.frontend.planning.targeting import Targeting
+from sdpa_graph.frontend.pygraph import PyGraph, builder_of, from_json, pygraph_of
 from sdpa_graph.nodes.errors import GraphFormatError, LossyDumpWarning
 from sdpa_graph.serialization.limits import MAX_FILE_SIZE
 from sdpa_graph.terminal import say
@@ -49,6 +50,5 @@ def load(path: Path, backend: str = "auto") -> PyGraph:
 
 def aimed(graph: PyGraph, target: str | None, sm_count: int | None) -> PyGraph:
     """A copy that plans kernels for the given card."""
-    copy = PyGraph(sm_count=sm_count, target=target and str(target), backend="triton")
-    copy._start_from(graph._declared())
-    return copy
+    targeting = Targeting.from_arguments(target and str(target), "triton", sm_count)
+    return pygraph_of(builder_of(graph).graph, targeting)

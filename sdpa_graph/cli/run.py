@@ -9,6 +9,7 @@ from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import FAILED, UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import BackendName, GraphFile, chosen_backend
 from sdpa_graph.cli.outputs import claim_outputs, writing
+from sdpa_graph.frontend.pygraph import compilation_of, executor_of
 from sdpa_graph.nodes.dtypes import INTEGERS
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.terminal import print_table, progress, say
@@ -69,7 +70,10 @@ def run(
     with reporting_failures(file), progress(3 + check) as start:
         start("building")
         loaded.build()
-        graph, names = loaded._inferred(), files.tensor_names(loaded._signature())
+        graph, names = (
+            compilation_of(loaded).inferred,
+            files.tensor_names(executor_of(loaded).signature),
+        )
 
         start("making inputs")
         inputs, drawn = _inputs(graph, names, inputs_path, seed)

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeAlias, TypeVar
 
-from sdpa_graph.frontend.arguments import as_int, as_member, wrong_type
-from sdpa_graph.frontend.building.builder import AnyDataType
+from sdpa_graph.frontend.arguments import AnyDataType, as_int, as_member, wrong_type
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.enums import HeurMode
 from sdpa_graph.frontend.pygraph import PyGraph

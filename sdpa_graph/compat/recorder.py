@@ -10,7 +10,8 @@ from sdpa_graph.frontend.building.attention import AttentionMethods
 from sdpa_graph.frontend.building.operations import OperationMethods
 from sdpa_graph.frontend.building.pointwise import PointwiseMethods
 from sdpa_graph.frontend.building.tensor import GraphTensor
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.launching.signature import Signature
+from sdpa_graph.frontend.pygraph import PyGraph, builder_of, executor_of
 
 NODE_METHODS = frozenset(
     name
@@ -41,6 +42,10 @@ class Recorder:
         self._calls: Counter[str] = Counter()
         self._node_names: set[str] = set()
 
+    @property
+    def signature(self) -> Signature:
+        return executor_of(self.graph).signature
+
     def add_node(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         add = getattr(self.graph, method)
         signature = inspect.signature(add)
@@ -63,9 +68,9 @@ class Recorder:
 
     def find(self, key: object, *, is_result: bool = False) -> GraphTensor | None:
         """By label, name, uid, array or identity. `is_result` decides what `<node>::0` means."""
-        signature = self.graph._signature()
+        signature = self.signature
         if isinstance(key, GraphTensor):
-            return key if key._graph is self.graph else None
+            return key if builder_of(self.graph).owns(key) else None
         if isinstance(key, str):
             for labels in (self._results, self._operands) if is_result else (self._operands,):
                 if key in labels:

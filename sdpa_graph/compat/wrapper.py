@@ -10,8 +10,8 @@ from sdpa_graph.compat.recorder import NODE_METHODS, Recorder, is_array
 from sdpa_graph.escaping import printable
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.launching.overrides import Layouts, Uids, read_overrides
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.launching.overrides import Shapes, Uids, read_overrides
+from sdpa_graph.frontend.pygraph import PyGraph, executor_of
 
 if TYPE_CHECKING:
     import torch
@@ -100,8 +100,8 @@ class Graph:
         handle: Handle = None,
         workspace: object = None,
         override_uids: Uids = None,
-        override_shapes: Layouts = None,
-        override_strides: Layouts = None,
+        override_shapes: Shapes = None,
+        override_strides: Shapes = None,
     ) -> Any:
         """Takes a buffer for each of `inputs`, and returns the one output or a list of them.
 
@@ -134,7 +134,7 @@ class Graph:
         graph: PyGraph,
         handle: Handle,
         workspace: object,
-        overrides: tuple[Uids, Layouts, Layouts],
+        overrides: tuple[Uids, Shapes, Shapes],
         given: dict[GraphTensor, object],
         outputs: Sequence[GraphTensor],
     ) -> list[torch.Tensor]:
@@ -147,7 +147,8 @@ class Graph:
             raise RuntimeError("workspace_alloc is False, so the call needs a workspace")
         if handle == "auto":
             handle = None  # a pygraph with no handle launches on torch's current stream
-        sized = graph._sized(graph._selected_plan(), read_overrides(*overrides))
+        executor = executor_of(graph)
+        sized = executor.sized(executor.compilation.plan, read_overrides(*overrides))
         # Calls on different streams may overlap, so each has a workspace of its own.
         size = sized.workspace_bytes if workspace is None else 0
         results, own_workspace = allocate(sized, given, outputs, size, handle)
@@ -179,7 +180,7 @@ def _found(recorder: Recorder, keys: Sequence[object], argument: str) -> list[Gr
 def _check_cover(recorder: Recorder, inputs: list[GraphTensor], outputs: list[GraphTensor]) -> None:
     """Each buffer must be listed once, and only a result can be allocated and returned."""
     names, listed = _call_names(recorder), [*inputs, *outputs]
-    results = {slot.view for slot in recorder.graph._signature().slots if slot.is_output}
+    results = {slot.view for slot in recorder.signature.slots if slot.is_output}
     faults = {
         "listed twice": [tensor for tensor in names if listed.count(tensor) > 1],
         "in neither inputs nor outputs": [tensor for tensor in names if tensor not in listed],
@@ -209,7 +210,7 @@ def _read_dict(
                     f"not {type(buffer).__name__}"
                 )
             given[tensor] = buffer
-    missing = [slot for slot in recorder.graph._signature().slots if slot.view not in given]
+    missing = [slot for slot in recorder.signature.slots if slot.view not in given]
     if inputs := [names[slot.view] for slot in missing if not slot.is_output]:
         raise RuntimeError(f"the dict has no entry for {', '.join(inputs)}")
     return given, {slot.view: names[slot.view] for slot in missing}
@@ -217,5 +218,5 @@ def _read_dict(
 
 def _call_names(recorder: Recorder) -> dict[GraphTensor, str]:
     """What to call each tensor that has a buffer."""
-    slots = recorder.graph._signature().slots
+    slots = recorder.signature.slots
     return {x.view: printable(recorder.label(x.view) or x.name or x.label) for x in slots}

@@ -4,7 +4,7 @@ import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from sdpa_graph.frontend.source import user_line
 from sdpa_graph.nodes.dtypes import DataType
@@ -12,7 +12,13 @@ from sdpa_graph.nodes.enums import PublicEnum
 from sdpa_graph.nodes.errors import Problem, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.sizes import Size
 
+if TYPE_CHECKING:
+    import torch
+
+AnyDataType: TypeAlias = "DataType | torch.dtype"
 Member = TypeVar("Member", bound=PublicEnum)
+
+NOT_SET = DataType.NOT_SET
 
 _ONLY_INTS = frozenset([int])
 _TORCH_TYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DataType if dtype.torch_name}

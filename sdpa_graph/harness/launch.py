@@ -8,7 +8,8 @@ import torch
 
 from sdpa_graph.backends.torch_interop import torch_dtype
 from sdpa_graph.explain.text import quantity
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.planning.targeting import Targeting
+from sdpa_graph.frontend.pygraph import pygraph_of
 from sdpa_graph.harness.memory import Memory
 from sdpa_graph.harness.ragged import buffer_size
 from sdpa_graph.nodes.graph import Graph
@@ -52,8 +53,7 @@ class Engine:
     def run(self, graph: Graph, inputs: Memory) -> Memory:
         """`graph` must be inferred. What lies between an output's elements comes back as zeros."""
         self.check_room(graph)
-        runnable = PyGraph(backend=self.backend)
-        runnable._start_from(graph)
+        runnable = pygraph_of(graph, Targeting.from_arguments(backend=self.backend))
         runnable.build()
         buffers = {
             at: inputs[at].to("cpu" if graph.tensors[at].is_pass_by_value else self.device)
@@ -64,5 +64,5 @@ class Engine:
             buffers[at] = torch.zeros(size, dtype=dtype, device=self.device)
         size = max(runnable.get_workspace_size(), 1)
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
-        runnable.execute({runnable._views[at]: x for at, x in buffers.items()}, workspace)
+        runnable.execute({graph.tensors[at].uid: x for at, x in buffers.items()}, workspace)
         return {at: buffers[at].cpu() for at in graph.outputs}

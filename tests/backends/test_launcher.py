@@ -4,6 +4,7 @@ import ctypes
 
 import pytest
 
+from sdpa_graph.frontend.pygraph import builder_of, compilation_of
 from tests.support.cases import BF16, Case, add_backward, rig_of
 from tests.support.recording_driver import RecordingDriver
 from tests.support.runners import FASTEST
@@ -17,11 +18,13 @@ def gpu(monkeypatch):
 def built(gpu):
     graph = rig_of(add_backward, Case(BF16, d=128), FASTEST).graph
     graph.build()
-    (executable,) = graph._selected_plan().executables.values()
+    (executable,) = compilation_of(graph).plan.executables.values()
 
     def launched(base):
         gpu.launched = []
-        executable.run({at: base + (at << 24) for at in range(len(graph._tensors))}, 2 * base, 0)
+        executable.run(
+            {at: base + (at << 24) for at in range(len(builder_of(graph).views))}, 2 * base, 0
+        )
         return gpu.launched
 
     return launched

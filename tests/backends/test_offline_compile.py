@@ -14,6 +14,7 @@ from sdpa_graph.backends.triton import compiler
 from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.frontend.planning.plans import ExecutionPlan
 from sdpa_graph.frontend.planning.targeting import Backend
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower
 from tests.frontend.graphs import doubling
@@ -118,7 +119,9 @@ def test_a_gather_by_the_scores_compiles(add_nodes):
 def test_tiles_shrink_if_the_estimate_of_shared_memory_was_too_low():
     graph = rig_of(add_forward, Case(BF16, s_q=128, d=128)).graph
     hopeful = replace(TARGETS["gfx942"], shared_memory=2**14, tile_fraction=4.0)
-    plan = ExecutionPlan(lower(graph._declared()), hopeful, Backend.TRITON, portable=True)
+    plan = ExecutionPlan(
+        lower(compilation_of(graph).declared), hopeful, Backend.TRITON, portable=True
+    )
     with pytest.raises(SharedMemoryError, match="and gfx942 has 16384"):
         compile_plan(plan.kernels)
     plan.compile()
@@ -127,7 +130,9 @@ def test_tiles_shrink_if_the_estimate_of_shared_memory_was_too_low():
 
 def test_a_hopper_kernel_that_does_not_fit_leaves_the_portable_tiles_their_size():
     rig = rig_of(add_forward, Case(BF16, s_q=4096, s_kv=4096, d=128))
-    plan = ExecutionPlan(lower(rig.graph._declared()), TARGETS["sm_90"], Backend.TRITON, False)
+    plan = ExecutionPlan(
+        lower(compilation_of(rig.graph).declared), TARGETS["sm_90"], Backend.TRITON, False
+    )
 
     def only_portable(kernels):
         if kernels.family == "hopper":
@@ -164,7 +169,7 @@ print(*sorted({"networkx", "torch", "triton"} & sys.modules.keys()))
 
 @pytest.mark.parametrize("target", [name for name, x in TARGETS.items() if x.is_nvidia])
 def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target):
-    (binary,) = compile_plan(doubling(target=target)[0]._plan())
+    (binary,) = compile_plan(compilation_of(doubling(target=target)[0]).plan.kernels)
     first = binary.assembly.partition(".entry")[2].partition("{")[2].split()[0]
     assert (first == "griddepcontrol.wait;") == (target in ("sm_90", "sm_100", "sm_120"))
     assert TARGETS[target].overlaps_launches == ("griddepcontrol" in binary.assembly)

@@ -7,6 +7,7 @@ import torch
 
 from sdpa_graph.backends import reference
 from sdpa_graph.backends.reference import ReferenceExecutable
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.passes.pipeline import lower
 from tests.support.cases import add_backward, add_forward, rig_of
 from tests.support.kinds import CAUSAL_PADDED_MQA, FP8_CAUSAL_PADDED_MQA
@@ -55,7 +56,7 @@ def test_it_runs_on_gpu_memory_and_on_the_given_stream(case, add_nodes):
     trial = Trial(case.but(layout="gapped"), runner)
     rig = rig_of(add_nodes, trial.case, runner)
     rig.load(trial.inputs())
-    program = lower(rig.graph._declared())
+    program = lower(compilation_of(rig.graph).declared)
     addresses = {
         position: rig.buffer(tensor.name).data_ptr()
         for position, tensor in enumerate(program.tensors)

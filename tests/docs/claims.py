@@ -2,6 +2,8 @@
 
 import importlib
 
+from sdpa_graph.frontend.pygraph import compilation_of
+
 
 def is_attention(result, is_causal):
     def check(names):
@@ -16,7 +18,7 @@ def is_attention(result, is_causal):
 def tanh_lands_in_the_attention_kernel(names):
     assert names.out.shape == names.q.shape
     assert names.out.abs().max() <= 1
-    assert [stage.name for stage in names.graph._plan().stages] == ["fwd"]
+    assert [stage.name for stage in compilation_of(names.graph).plan.kernels.stages] == ["fwd"]
 
 
 def graph_is_valid(names):

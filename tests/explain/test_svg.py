@@ -5,6 +5,7 @@ from sdpa_graph import data_type, from_json
 from sdpa_graph.explain.diagram import diagram_of
 from sdpa_graph.explain.layout import lay_out
 from sdpa_graph.explain.svg import to_svg
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.targets import TARGETS
 from tests.frontend.graphs import attention, attention_inputs, doubling, new_graph
 
@@ -13,7 +14,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def diagram(graph):
     graph.validate()
-    return diagram_of(graph._inferred(), TARGETS["sm_90"])
+    return diagram_of(compilation_of(graph).inferred, TARGETS["sm_90"])
 
 
 def titles_by_region(graph):

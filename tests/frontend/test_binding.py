@@ -8,6 +8,7 @@ import torch
 
 from sdpa_graph import data_type
 from sdpa_graph.frontend.launching.overlap import Footprint, ragged_limits
+from sdpa_graph.frontend.pygraph import executor_of
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.tensor import Tensor
 from tests.frontend.graphs import DIM, attention, doubling
@@ -92,7 +93,7 @@ def test_exactly_those_layouts_are_refused_that_share_a_byte():
 
 
 def test_a_ragged_tensor_has_its_buffer_up_to_whatever_it_must_not_overlap():
-    signature = packed_attention()._signature()
+    signature = executor_of(packed_attention()).signature
     memory, tokens = torch.zeros(20, 2, 8), torch.tensor([0, 2, 7], dtype=torch.int32)
 
     def rows(x, o):

@@ -9,6 +9,7 @@ import torch
 import sdpa_graph as sg
 from sdpa_graph import heur_mode
 from sdpa_graph.backends import KernelCompileError, driver
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import attention, doubling
 
 ADDRESS = 1 << 20
@@ -151,7 +152,10 @@ def test_a_hopper_plan_that_does_not_compile_warns_once_and_becomes_portable(mac
     with pytest.warns(RuntimeWarning, match="no hopper today") as warned:
         graph.build(), graph.build_plans(), graph.execute(pack, ADDRESS)
     assert len(warned) == 1
-    assert (graph.get_plan_name_at_index(0), graph._plan().family) == ("portable", "portable")
+    assert (graph.get_plan_name_at_index(0), compilation_of(graph).plan.kernels.family) == (
+        "portable",
+        "portable",
+    )
     assert machine.launches == [("portable", 0)]
 
 
@@ -188,7 +192,7 @@ def test_launches_go_to_the_stream_of_the_handle(machine):
 )
 def test_the_target(machine, gpu, options, expected):
     machine.gpu = gpu
-    target = doubling(**{"backend": "auto"} | options)[0]._plan().target
+    target = compilation_of(doubling(**{"backend": "auto"} | options)[0]).plan.kernels.target
     assert (target.name, target.processors) == expected
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import new_graph
 
 X = torch.tensor([[-7.0, -2.0, 0.5], [1.5, 3.0, 6.0], [2.0, -1.0, 4.0]])
@@ -54,7 +55,7 @@ def test_a_number_becomes_a_constant_that_needs_no_buffer():
     graph = new_graph()
     x = graph.tensor([4])
     graph.exp((x + 1) * 2**40 * 0.5, name="last").set_output(True)
-    declared = graph._declared()
+    declared = compilation_of(graph).declared
     constants = [(t.dim, t.data_type, t.value) for t in declared.tensors if t.value is not None]
     assert constants == [
         ((1,), data_type.INT32, 1),

@@ -8,6 +8,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph.backends import driver
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import attention, doubling
 from tests.support.runners import CPU, FASTEST, on
 
@@ -55,7 +56,7 @@ def test_kernels_for_a_described_gpu_travel_with_the_graph(forget_kernels, compi
     graph.deserialize(data)
     assert graph.compile() == ["pointwise"]
     assert len(compilations) == 1
-    assert graph._targeting.target().processors == 114
+    assert compilation_of(graph).targeting.target().processors == 114
 
 
 def test_the_first_form_of_a_plan_still_opens():

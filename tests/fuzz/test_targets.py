@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 import sdpa_graph as sg
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.dtypes import FP8, INTEGERS, SUPPORTED
 from sdpa_graph.nodes.operations import BITWISE, PointwiseMode
 from sdpa_graph.nodes.targets import TARGETS
@@ -30,7 +31,7 @@ KINDS = {
 
 
 def assert_compiles(graph, target):
-    plan = sg.from_json(graph.to_json(), target=target, backend="triton")._selected_plan()
+    plan = compilation_of(sg.from_json(graph.to_json(), target=target, backend="triton")).plan
     binaries = plan.compile()
     assert binaries
     for binary in binaries:
@@ -81,7 +82,7 @@ def test_a_product_of_the_two_fp8_types(target):
 def test_fp8_means_the_same_bits_on_gfx942_which_has_other_types_of_its_own():
     graph = new_graph(sg.data_type.FP8_E4M3, target="gfx942", backend="triton")
     graph.matmul(graph.tensor((64, 64)), graph.tensor((64, 64))).set_output(True)
-    (binary,) = graph._selected_plan().compile()
+    (binary,) = compilation_of(graph).plan.compile()
     matmuls = [line for line in binary.assembly.splitlines() if "v_mfma" in line]
     assert matmuls
     assert not any("fp8" in line or "bf8" in line for line in matmuls)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.harness.comparison import compare
 from tests.frontend.graphs import doubling
 
@@ -11,7 +12,9 @@ from tests.frontend.graphs import doubling
 def agrees(got, wanted, dtype=data_type.FLOAT):
     graph, x, _ = doubling()
     x.set_data_type(dtype)
-    return compare(graph._inferred(), {0: torch.tensor(got)}, {0: torch.tensor(wanted)})[0].ok
+    return compare(
+        compilation_of(graph).inferred, {0: torch.tensor(got)}, {0: torch.tensor(wanted)}
+    )[0].ok
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of, executor_of
 from sdpa_graph.harness import checks, derived, files, samples
 from sdpa_graph.harness.launch import Engine
 from sdpa_graph.harness.memory import laid_out, shaped
@@ -21,7 +22,10 @@ PACKED = PADDED.but(ragged="packed", layout="bshd")
 
 class Sampled:
     def __init__(self, pygraph, seed=0, **given):
-        self.graph, self.names = pygraph._inferred(), files.tensor_names(pygraph._signature())
+        self.graph, self.names = (
+            compilation_of(pygraph).inferred,
+            files.tensor_names(executor_of(pygraph).signature),
+        )
         self.positions = {name: at for at, name in self.names.items()}
         tensors = {self.positions[name]: values for name, values in given.items()}
         fixed = {at: laid_out(values, self.graph.tensors[at]) for at, values in tensors.items()}

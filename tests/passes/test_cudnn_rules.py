@@ -5,6 +5,7 @@ import pytest
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import builder_of
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.validate import cudnn_rules
 from tests.frontend.graphs import doubling, new_graph, required_ports
@@ -323,7 +324,7 @@ def test_no_misshapen_graph_makes_it_raise():
     draw = random.Random(0)
     for method, _, outside, *_ in EDGES * 3:
         graph = attention(method, **{key: x for key, x in outside.items() if key != "sm"})
-        for view in draw.sample(graph._views, 2):
+        for view in draw.sample(builder_of(graph).views, 2):
             sizes = draw.choices([-1, 0, 1, 1, 2, 3, 128, 128], k=draw.choice([0, 1, 3, 4, 4, 5]))
             draw.choice([view.set_dim, view.set_dim, view.set_stride])(sizes)
         target = draw.choice(list(TARGETS))

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.primitives import Input, Matmul
 from sdpa_graph.passes.expand.scores import Scores
 from sdpa_graph.passes.pipeline import lower
@@ -15,7 +16,7 @@ from tests.support.trial import Trial
 
 
 def program_of(add_nodes, case):
-    return lower(rig_of(add_nodes, case).graph._declared())
+    return lower(compilation_of(rig_of(add_nodes, case).graph).declared)
 
 
 @pytest.mark.parametrize(("add_nodes", "count"), [(add_forward, 2), (add_backward, 5)])

@@ -11,6 +11,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import METHODS, attention, doubling, new_graph, required_ports
 
 DUMPS = Path(__file__).with_name("cudnn_dumps")
@@ -40,7 +41,7 @@ def load(text, *losses):
 
 def meaning(graph):
     """Each node's options and the tensors on its ports, short of names and uids."""
-    inferred = graph._inferred()
+    inferred = compilation_of(graph).inferred
 
     def tensor(position):
         x = inferred.tensors[position]
@@ -118,7 +119,7 @@ def test_a_backward_dump_is_the_graph_that_was_dumped(version):
     [("fp8", "sdpa_fp8", [NO_SCORE_MOD]), ("fp8_backward", "sdpa_fp8_backward", [])],
 )
 def test_each_fp8_tensor_reaches_its_own_port(version, name, method, losses):
-    graph = load(dump(version, name), *losses)._declared()
+    graph = compilation_of(load(dump(version, name), *losses)).declared
     [node] = graph.nodes
     assert method == node.KIND
     names = {port: graph.tensors[at].name for port, at in node.inputs.items()}
@@ -166,7 +167,7 @@ def test_ragged_offsets_are_found_or_declared(version, losses):
 
 def test_offsets_with_neither_name_nor_uid_are_not_shared():
     text = dump("1.0", "ragged").replace('"starts"', '""').replace('_uid":20', '_uid":0')
-    graph = load(text, *["this tensor alone"] * 2)._declared()
+    graph = compilation_of(load(text, *["this tensor alone"] * 2)).declared
     assert len({tensor.ragged_offset for tensor in graph.tensors if tensor.is_ragged}) == 2
 
 

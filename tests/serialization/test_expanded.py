@@ -7,6 +7,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes import primitives
 from sdpa_graph.nodes.checks import Capacity, Check
 from sdpa_graph.nodes.expanded import attribute_names
@@ -66,7 +67,7 @@ def test_the_format_covers_every_primitive_and_attribute():
     abstract = {Value, primitives.Unary, primitives.Indexed}
     assert set(ATTRIBUTES) == {*classes, Constant, Parameter, Pointwise, Capacity, Check} - abstract
     assert all(list(saved) == attribute_names(kind) for kind, saved in ATTRIBUTES.items())
-    [node] = sg.from_json(every_primitive().to_json(expanded=True))._declared().nodes
+    [node] = compilation_of(sg.from_json(every_primitive().to_json(expanded=True))).declared.nodes
     assert {step.primitive for step in node.steps} == set(ATTRIBUTES)
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import sdpa_graph as sg
 from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.frontend.pygraph import compilation_of
 
 FOLDER = Path(__file__).parent
 SAMPLES = {
@@ -76,7 +77,7 @@ def take_through(text):
     assert json.loads(repr(graph))["json_version"] == "2.0"
     graph.check(rules="cudnn")
     if graph.check().ok and '"sdpa' not in saved.partition('"nodes"')[2]:
-        plan = graph._plan()
+        plan = compilation_of(graph).plan.kernels
         for stage in plan.stages:
             compile(emit(stage, plan.target).text, stage.name, "exec")
     elif graph.check().ok:  # planning the composites is left to the fuzzing of attention

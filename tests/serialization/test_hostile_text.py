@@ -9,6 +9,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import new_graph
 
 HOSTILE = [
@@ -41,7 +42,7 @@ def renamed(text, name):
 
 def code_of(graph):
     """The kernels' syntax trees, with each variable that a hook assigns known only by number."""
-    plan = graph._plan()
+    plan = compilation_of(graph).plan.kernels
     trees = [ast.parse(emit(stage, plan.target).text) for stage in plan.stages]
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Name):

@@ -9,6 +9,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
@@ -101,7 +102,7 @@ def contents(graph):
         ordered = {k: sorted(v.items()) if isinstance(v, dict) else v for k, v in values.items()}
         return f"{type(record).__name__} {ordered}"
 
-    declared = graph._declared()
+    declared = compilation_of(graph).declared
     return [fields(record) for record in (declared, *declared.tensors, *declared.nodes)]
 
 
@@ -113,7 +114,7 @@ def test_the_format_covers_every_kind_and_field():
     assert (
         set(NODE_FIELDS)
         == leaves(Node)
-        == {ExpandedNode, *map(type, every_kind()._declared().nodes)}
+        == {ExpandedNode, *map(type, compilation_of(every_kind()).declared.nodes)}
     )
     for kind, saved in {Tensor: TENSOR_FIELDS, **NODE_FIELDS}.items():
         assert {field.name for field in dataclasses.fields(kind)} == {*saved, "source"}
@@ -144,7 +145,9 @@ def test_numbers_are_exact_in_strict_json(number):
     graph = sg.pygraph()
     graph.tensor_scalar(number)
     json.loads(graph.to_json(), parse_constant=pytest.fail)
-    assert repr(sg.from_json(graph.to_json())._declared().tensors[0].value) == repr(number)
+    assert repr(compilation_of(sg.from_json(graph.to_json())).declared.tensors[0].value) == repr(
+        number
+    )
 
 
 @pytest.mark.parametrize(

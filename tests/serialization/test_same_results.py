@@ -5,6 +5,7 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.backends import test_attention_variants as cases
 from tests.frontend.graphs import METHODS, attention
 from tests.support import variants
@@ -60,8 +61,15 @@ def test_an_expanded_graph_has_the_same_kernels(add_nodes, case):
         sg.from_json(graph.to_json(expanded=expanded), target="sm_90") for expanded in (False, True)
     )
     assert loaded.explain() == original.explain()
-    for ours, theirs in zip(loaded._plan().stages, original._plan().stages, strict=True):
-        assert emit(ours, loaded._plan().target).text == emit(theirs, loaded._plan().target).text
+    for ours, theirs in zip(
+        compilation_of(loaded).plan.kernels.stages,
+        compilation_of(original).plan.kernels.stages,
+        strict=True,
+    ):
+        assert (
+            emit(ours, compilation_of(loaded).plan.kernels.target).text
+            == emit(theirs, compilation_of(loaded).plan.kernels.target).text
+        )
 
 
 @both_forms
@@ -74,7 +82,7 @@ def test_unnamed_tensors_keep_their_uids_and_the_names_of_their_ports(method, ex
     for port, tensor in tensors.items():
         assert loaded.query_tensor_attributes_of_uid(tensor.get_uid()).get_dim() == tensor.get_dim()
         if not tensor.get_name():
-            dtype = getattr(torch, tensor._inferred.data_type.torch_name)
+            dtype = getattr(torch, tensor.get_data_type().torch_name)
             inputs[port] = torch.rand(tensor.get_dim()).to(dtype)
     results, original = loaded(**inputs), graph(**inputs)
     assert list(results) == list(original)

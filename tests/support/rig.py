@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 import sdpa_graph
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower, make_plan
 from tests.support.memory import DENSE, Guarded, GuardedRagged
@@ -95,7 +96,7 @@ class Rig:
         self.graph.check(target).raise_problems()
         processors = self._sm_count or TARGETS[target].processors
         card = replace(TARGETS[target], processors=processors)
-        return make_plan(lower(self.graph._declared()), card, portable=portable)
+        return make_plan(lower(compilation_of(self.graph).declared), card, portable=portable)
 
     @cached_property
     def plan(self):

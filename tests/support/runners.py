@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import sdpa_graph
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.passes.pipeline import lower, make_plan
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from tests.support.hopper_model import ModelledExecutable
@@ -47,9 +48,9 @@ class ModelledRunner(Runner):
 
     def build(self, graph):
         graph.build()
-        (plan,) = graph._plans
+        (plan,) = compilation_of(graph).plans
         with self._routing():
-            plan.kernels = make_plan(lower(graph._declared()), plan.kernels.target)
+            plan.kernels = make_plan(lower(compilation_of(graph).declared), plan.kernels.target)
         assert self.plan_name in (None, plan.kernels.family)
         plan.executables = dict.fromkeys(plan.executables, ModelledExecutable(plan.kernels))
 

@@ -11,6 +11,7 @@ from sdpa_graph.bench.ck.graphs import Declaration
 from sdpa_graph.bench.ck.oracle import Deviation, deviations
 from sdpa_graph.bench.ck.problem import Problem
 from sdpa_graph.bench.ck.request import Request
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.harness.launch import Engine
 from sdpa_graph.nodes.plan import Plan
 
@@ -55,7 +56,7 @@ def run_problem(
     found: dict[str, Deviation] = defaultdict(Deviation)
     for piece in pieces:
         measured = whole if piece is problem else declare(piece).measured()
-        engine.check_room(measured.graph._inferred())
+        engine.check_room(compilation_of(measured.graph).inferred)
         start(str(problem))
         data = Data(piece, engine.device)
         dumps_dropout = request.validates and piece.dropout.probability > 0
@@ -72,4 +73,6 @@ def run_problem(
             for port, deviation in deviations(data):
                 found[port] += deviation
     verdicts = found if request.validates else None
-    return Outcome(problem, whole.graph._plan(), milliseconds, verdicts, len(pieces))
+    return Outcome(
+        problem, compilation_of(whole.graph).plan.kernels, milliseconds, verdicts, len(pieces)
+    )

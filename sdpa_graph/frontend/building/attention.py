@@ -1,16 +1,15 @@
 """The graph's four attention methods, with cuDNN frontend's arguments in its order."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
+from sdpa_graph.frontend.arguments import NOT_SET, AnyDataType
 from sdpa_graph.frontend.building.attention_options import read_options
-from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.building.builder import Builder
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
 from sdpa_graph.nodes.enums import AttentionImplementation, DiagonalAlignment
-from sdpa_graph.nodes.operations import IndexNode
-from sdpa_graph.nodes.tensor import Tensor
 
 Dropout: TypeAlias = tuple[float | GraphTensor, ...]
 ScoreMod: TypeAlias = Callable[[Any, GraphTensor], GraphTensor | float]
@@ -21,7 +20,9 @@ MaskMod: TypeAlias = Callable[
 Results: TypeAlias = list[Any]
 
 
-class AttentionMethods(Builder):
+class AttentionMethods:
+    _builder: Builder
+
     def sdpa(
         self,
         q: GraphTensor,
@@ -249,43 +250,17 @@ class AttentionMethods(Builder):
         unread = {name: value for name, value in arguments.items() if name != "self"}
         compute_data_type, name = unread.pop("compute_data_type"), unread.pop("name")
         options = read_options(kind, unread)
+        results = self._builder.add_attention(
+            kind,
+            options.inputs,
+            options.outputs,
+            {port: partial(callback, self) for port, callback in options.callbacks.items()},
+            options.has_stats,
+            compute_data_type=compute_data_type,
+            name=name,
+            **options.fields,
+        )
         ports = list(kind.OUTPUTS)
         if issubclass(kind, Sdpa):
             ports.insert(1, "Stats")
-        with self._undone_on_error():
-            results = self._add_node(
-                kind,
-                kind.KIND,
-                options.inputs,
-                compute_data_type,
-                name,
-                result_ports=[port for port in ports if port != "Stats" or options.has_stats],
-                declared_results=options.outputs,
-                **options.fields,
-            )
-            node = len(self._nodes) - 1
-            for port, callback in options.callbacks.items():
-                self._trace(node, port, callback)
         return [results.get(port) for port in ports]
-
-    def _trace(self, node: int, port: str, callback: Callable[..., Any]) -> None:
-        """Lets a callback add its nodes, between tensors that the attention node holds."""
-        arguments = [self._supplied(node, "dScore" if port == "score_mod_bprop" else "score")]
-        if port == "mask_mod":
-            scores = {"input": arguments[0]}
-            arguments = [
-                self._add_node(IndexNode, IndexNode.KIND, scores, NOT_SET, "", axis=axis)["output"]
-                for axis in range(4)
-            ]
-        self._connect(node, port, self._operand(callback(self, *arguments), f"{port}'s result"))
-
-    def _supplied(self, node: int, port: str) -> GraphTensor:
-        if port not in self._nodes[node].inputs:
-            name = f"{self._nodes[node].name}::{port}"
-            self._connect(node, port, self._add_tensor(Tensor(name=name, is_virtual=True)))
-        return self._views[self._nodes[node].inputs[port]]
-
-    def _connect(self, node: int, port: str, tensor: GraphTensor) -> None:
-        inputs = {**self._nodes[node].inputs, port: tensor._position}
-        self._nodes[node] = replace(self._nodes[node], inputs=inputs)
-        self._changed()

@@ -4,12 +4,22 @@ import builtins
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sdpa_graph.frontend.arguments import as_float, as_int, as_ints, as_member, refuse, wrong_type
-from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
+from sdpa_graph.frontend.arguments import (
+    NOT_SET,
+    AnyDataType,
+    as_float,
+    as_int,
+    as_ints,
+    as_member,
+    refuse,
+    wrong_type,
+)
+from sdpa_graph.frontend.building.builder import Builder
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.operations import (
     IndexNode,
+    MatmulNode,
     Node,
     ReductionNode,
     ReshapeNode,
@@ -18,7 +28,9 @@ from sdpa_graph.nodes.operations import (
 )
 
 
-class OperationMethods(Builder):
+class OperationMethods:
+    _builder: Builder
+
     def matmul(
         self,
         A: GraphTensor,
@@ -29,7 +41,8 @@ class OperationMethods(Builder):
     ) -> GraphTensor:
         """On a batch axis the smaller size must divide the larger, as K's heads divide Q's."""
         refuse("matmul", {"padding": as_float(padding, "padding") != 0})
-        return self._matmul(A, B, compute_data_type, name)
+        operands = {"A": A, "B": B}
+        return self._builder.add_node(MatmulNode, operands, compute_data_type, name)["output"]
 
     def reduction(
         self,
@@ -61,7 +74,7 @@ class OperationMethods(Builder):
         """
         if not isinstance(indices, list | tuple):
             raise wrong_type("indices", "a list with an index for each axis", indices)
-        return self._gather(input, indices, name)
+        return self._builder.gather(input, indices, name)
 
     def reshape(
         self, input: GraphTensor, name: str = "", reshape_mode: ReshapeMode = ReshapeMode.VIEW_ONLY
@@ -103,7 +116,7 @@ class OperationMethods(Builder):
         **fields: Any,
     ) -> GraphTensor:
         inputs = {"input": input}
-        return self._add_node(kind, kind.KIND, inputs, compute_data_type, name, **fields)["output"]
+        return self._builder.add_node(kind, inputs, compute_data_type, name, **fields)["output"]
 
 
 def _bounds(entry: object) -> tuple[int | None, ...]:

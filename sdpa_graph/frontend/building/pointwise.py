@@ -1,188 +1,197 @@
 """The graph's pointwise methods. Axes of size 1 broadcast, and an operand may be a number."""
 
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
-from sdpa_graph.frontend.arguments import as_float
-from sdpa_graph.frontend.building.builder import NOT_SET, AnyDataType, Builder
-from sdpa_graph.frontend.building.tensor import GraphTensor
+from sdpa_graph.frontend.arguments import NOT_SET, AnyDataType, as_float
+from sdpa_graph.frontend.building.builder import Builder
+from sdpa_graph.frontend.building.tensor import GraphTensor, Operand
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 
-Operand: TypeAlias = GraphTensor | float
 
+class PointwiseMethods:
+    _builder: Builder
 
-class PointwiseMethods(Builder):
+    def _pointwise(self, mode: Mode, arguments: Mapping[str, Any], method: str = "") -> GraphTensor:
+        """Takes a method's whole argument list, in which the operands follow `self`."""
+        _, *given = arguments.items()
+        count = len(mode.ports)
+        return self._builder.pointwise(
+            mode, dict(given[:count]), method=method, **dict(given[count:])
+        )
+
     def abs(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.ABS, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.ABS, locals())
 
     def ceil(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.CEIL, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.CEIL, locals())
 
     def floor(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.FLOOR, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.FLOOR, locals())
 
     def neg(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.NEG, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.NEG, locals())
 
     def exp(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.EXP, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.EXP, locals())
 
     def log(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.LOG, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.LOG, locals())
 
     def sqrt(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.SQRT, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.SQRT, locals())
 
     def rsqrt(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.RSQRT, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.RSQRT, locals())
 
     def reciprocal(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.RECIPROCAL, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.RECIPROCAL, locals())
 
     def sin(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.SIN, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.SIN, locals())
 
     def cos(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.COS, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.COS, locals())
 
     def tan(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.TAN, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.TAN, locals())
 
     def erf(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.ERF, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.ERF, locals())
 
     def identity(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.IDENTITY, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.IDENTITY, locals())
 
     def logical_not(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.LOGICAL_NOT, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.LOGICAL_NOT, locals())
 
     def tanh(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.TANH, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.TANH, locals())
 
     def sigmoid(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.SIGMOID, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.SIGMOID, locals())
 
     def elu(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.ELU, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.ELU, locals())
 
     def gelu(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.GELU, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.GELU, locals())
 
     def gelu_approx_tanh(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.GELU_APPROX_TANH, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.GELU_APPROX_TANH, locals())
 
     def softplus(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.SOFTPLUS, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.SOFTPLUS, locals())
 
     def add(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.ADD, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.ADD, locals())
 
     def sub(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.SUB, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.SUB, locals())
 
     def mul(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.MUL, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.MUL, locals())
 
     def div(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.DIV, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.DIV, locals())
 
     def add_square(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
         """a + b * b."""
-        return self._pointwise(Mode.ADD_SQUARE, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.ADD_SQUARE, locals())
 
     def logical_and(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.LOGICAL_AND, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.LOGICAL_AND, locals())
 
     def logical_or(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.LOGICAL_OR, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.LOGICAL_OR, locals())
 
     def bitwise_and(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.BITWISE_AND, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_AND, locals())
 
     def bitwise_or(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.BITWISE_OR, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_OR, locals())
 
     def bitwise_xor(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.BITWISE_XOR, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_XOR, locals())
 
     def bitwise_not(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
-        return self._pointwise(Mode.BITWISE_NOT, {"input": input}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_NOT, locals())
 
     def bitwise_left_shift(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
         """0 where the count, `b`, is negative or reaches the width."""
-        return self._pointwise(Mode.BITWISE_LEFT_SHIFT, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_LEFT_SHIFT, locals())
 
     def bitwise_right_shift(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
         """Keeps the sign, and only that where the count, `b`, is negative or reaches the width."""
-        return self._pointwise(Mode.BITWISE_RIGHT_SHIFT, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.BITWISE_RIGHT_SHIFT, locals())
 
     def max(
         self,
@@ -191,9 +200,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.MAX, {"input0": input0, "input1": input1}, compute_data_type, name
-        )
+        return self._pointwise(Mode.MAX, locals())
 
     def min(
         self,
@@ -202,9 +209,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.MIN, {"input0": input0, "input1": input1}, compute_data_type, name
-        )
+        return self._pointwise(Mode.MIN, locals())
 
     def mod(
         self,
@@ -214,15 +219,13 @@ class PointwiseMethods(Builder):
         name: str = "",
     ) -> GraphTensor:
         """The remainder with the dividend's sign, as in C."""
-        return self._pointwise(
-            Mode.MOD, {"input0": input0, "input1": input1}, compute_data_type, name
-        )
+        return self._pointwise(Mode.MOD, locals())
 
     def floor_div(
         self, a: Operand, b: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
         """The quotient, rounded down as in Python. An integer over 0 gives 0."""
-        return self._pointwise(Mode.FLOOR_DIV, {"a": a, "b": b}, compute_data_type, name)
+        return self._pointwise(Mode.FLOOR_DIV, locals())
 
     def pow(
         self,
@@ -231,9 +234,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.POW, {"input0": input0, "input1": input1}, compute_data_type, name
-        )
+        return self._pointwise(Mode.POW, locals())
 
     def cmp_eq(
         self,
@@ -242,9 +243,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_EQ, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_EQ, locals())
 
     def cmp_neq(
         self,
@@ -253,9 +252,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_NEQ, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_NEQ, locals())
 
     def cmp_gt(
         self,
@@ -264,9 +261,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_GT, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_GT, locals())
 
     def cmp_ge(
         self,
@@ -275,9 +270,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_GE, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_GE, locals())
 
     def cmp_lt(
         self,
@@ -286,9 +279,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_LT, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_LT, locals())
 
     def cmp_le(
         self,
@@ -297,9 +288,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.CMP_LE, {"input": input, "comparison": comparison}, compute_data_type, name
-        )
+        return self._pointwise(Mode.CMP_LE, locals())
 
     def tanh_backward(
         self,
@@ -308,9 +297,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.TANH_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.TANH_BACKWARD, locals())
 
     def sigmoid_backward(
         self,
@@ -319,9 +306,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.SIGMOID_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.SIGMOID_BACKWARD, locals())
 
     def elu_backward(
         self,
@@ -330,9 +315,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.ELU_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.ELU_BACKWARD, locals())
 
     def gelu_backward(
         self,
@@ -341,9 +324,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.GELU_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.GELU_BACKWARD, locals())
 
     def gelu_approx_tanh_backward(
         self,
@@ -352,9 +333,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.GELU_APPROX_TANH_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.GELU_APPROX_TANH_BACKWARD, locals())
 
     def softplus_backward(
         self,
@@ -363,9 +342,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.SOFTPLUS_BACKWARD, {"loss": loss, "input": input}, compute_data_type, name
-        )
+        return self._pointwise(Mode.SOFTPLUS_BACKWARD, locals())
 
     def binary_select(
         self,
@@ -376,12 +353,7 @@ class PointwiseMethods(Builder):
         name: str = "",
     ) -> GraphTensor:
         """`input0` where `mask` is nonzero, and `input1` elsewhere."""
-        return self._pointwise(
-            Mode.BINARY_SELECT,
-            {"input0": input0, "input1": input1, "mask": mask},
-            compute_data_type,
-            name,
-        )
+        return self._pointwise(Mode.BINARY_SELECT, locals())
 
     def bias(
         self,
@@ -390,9 +362,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.ADD, {"input": input, "bias": bias}, compute_data_type, name, "bias"
-        )
+        return self._pointwise(Mode.ADD, locals(), "bias")
 
     def scale(
         self,
@@ -401,9 +371,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.MUL, {"input": input, "scale": scale}, compute_data_type, name, "scale"
-        )
+        return self._pointwise(Mode.MUL, locals(), "scale")
 
     def relu(
         self,
@@ -414,15 +382,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.RELU,
-            {"input": input},
-            compute_data_type,
-            name,
-            negative_slope=negative_slope,
-            lower_clip=lower_clip,
-            upper_clip=upper_clip,
-        )
+        return self._pointwise(Mode.RELU, locals())
 
     def leaky_relu(
         self,
@@ -432,14 +392,7 @@ class PointwiseMethods(Builder):
         name: str = "",
     ) -> GraphTensor:
         negative_slope = as_float(negative_slope, "negative_slope")
-        return self._pointwise(
-            Mode.RELU,
-            {"input": input},
-            compute_data_type,
-            name,
-            "leaky_relu",
-            negative_slope=negative_slope,
-        )
+        return self._pointwise(Mode.RELU, locals(), "leaky_relu")
 
     def swish(
         self,
@@ -448,9 +401,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.SWISH, {"input": input}, compute_data_type, name, swish_beta=swish_beta
-        )
+        return self._pointwise(Mode.SWISH, locals())
 
     def relu_backward(
         self,
@@ -462,15 +413,7 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.RELU_BACKWARD,
-            {"loss": loss, "input": input},
-            compute_data_type,
-            name,
-            negative_slope=negative_slope,
-            lower_clip=lower_clip,
-            upper_clip=upper_clip,
-        )
+        return self._pointwise(Mode.RELU_BACKWARD, locals())
 
     def leaky_relu_backward(
         self,
@@ -481,14 +424,7 @@ class PointwiseMethods(Builder):
         name: str = "",
     ) -> GraphTensor:
         negative_slope = as_float(negative_slope, "negative_slope")
-        return self._pointwise(
-            Mode.RELU_BACKWARD,
-            {"loss": loss, "input": input},
-            compute_data_type,
-            name,
-            "leaky_relu_backward",
-            negative_slope=negative_slope,
-        )
+        return self._pointwise(Mode.RELU_BACKWARD, locals(), "leaky_relu_backward")
 
     def swish_backward(
         self,
@@ -498,10 +434,4 @@ class PointwiseMethods(Builder):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> GraphTensor:
-        return self._pointwise(
-            Mode.SWISH_BACKWARD,
-            {"loss": loss, "input": input},
-            compute_data_type,
-            name,
-            swish_beta=swish_beta,
-        )
+        return self._pointwise(Mode.SWISH_BACKWARD, locals())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from sdpa_graph.frontend.arguments import (
+    AnyDataType,
     as_data_type,
     as_flag,
     as_int,
@@ -14,17 +15,20 @@ from sdpa_graph.frontend.arguments import (
     as_name,
     refuse,
 )
-from sdpa_graph.frontend.building.operators import Operators
 from sdpa_graph.frontend.enums import TensorReordering
 from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.operations import MatmulNode
+from sdpa_graph.nodes.operations import PointwiseMode as Mode
 from sdpa_graph.nodes.tensor import Tensor
 
 if TYPE_CHECKING:
-    import torch
-
     from sdpa_graph.frontend.building.builder import Builder
 
+Operand: TypeAlias = "GraphTensor | float"
+
 UNSET_UID = -1
+
+_ROLES = ("the first operand", "the second operand", "the mask")
 
 
 def as_uid(uid: object) -> int | None:
@@ -32,29 +36,45 @@ def as_uid(uid: object) -> int | None:
     return None if number == UNSET_UID else number
 
 
-class GraphTensor(Operators):
-    """Made by a graph's methods, and hashed by identity. Setters return the tensor itself."""
+def refuse_reordering(reordering_type: TensorReordering) -> None:
+    as_member(reordering_type, TensorReordering, "reordering_type")
+    refuse("tensor", {"reordering_type": reordering_type is not TensorReordering.NONE})
 
-    def __init__(self, graph: Builder, position: int) -> None:
-        self._graph = graph
-        self._position = position
+
+class GraphTensor:
+    """Made by a graph's methods, and hashed by identity. Setters return the tensor itself.
+
+    Operators add the nodes that the graph's methods would. `==` and `!=` compare identity, because
+    tensors are dictionary keys.
+    """
+
+    # Makes `numpy_scalar * tensor` call `__rmul__`.
+    __array_ufunc__ = None
+    # Or Python would iterate by indexing, which has no end.
+    __iter__ = None
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
 
     @property
     def _declared(self) -> Tensor:
-        return self._graph._tensors[self._position]
+        return self._builder.declaration(self)
 
     @property
     def _inferred(self) -> Tensor:
-        return self._graph._inferred().tensors[self._position]
+        return self._builder.inferred.tensors[self._builder.position_of(self)]
 
     @property
     def _settled(self) -> Tensor:
         """Types and uids depend on setters that may yet be called, so they wait for `validate`."""
-        return self._inferred if self._graph._is_validated else self._declared
+        return self._inferred if self._builder.is_validated else self._declared
 
-    def _set(self, **properties: object) -> Self:
-        self._graph._update_tensor(self._position, properties)
+    def _set(self, **fields: object) -> Self:
+        self._builder.update(self, **fields)
         return self
+
+    def _apply(self, mode: Mode, *operands: Operand) -> GraphTensor:
+        return self._builder.pointwise(mode, dict(zip(_ROLES, operands, strict=False)))
 
     def __repr__(self) -> str:
         return (
@@ -71,7 +91,7 @@ class GraphTensor(Operators):
     def get_data_type(self) -> DataType:
         return self._settled.data_type
 
-    def set_data_type(self, data_type: DataType | torch.dtype) -> Self:
+    def set_data_type(self, data_type: AnyDataType) -> Self:
         return self._set(data_type=as_data_type(data_type, "data_type"))
 
     def get_dim(self) -> list[int]:
@@ -118,13 +138,111 @@ class GraphTensor(Operators):
         return TensorReordering.NONE
 
     def set_reordering_type(self, reordering_type: TensorReordering) -> Self:
-        as_member(reordering_type, TensorReordering, "reordering_type")
-        refuse("tensor", {"reordering_type": reordering_type is not TensorReordering.NONE})
+        refuse_reordering(reordering_type)
         return self
 
     def set_ragged_offset(self, ragged_offset: GraphTensor | None) -> Self:
         """Sequence b then starts `ragged_offset[b]` elements into the buffer."""
-        return self._set(ragged_offset=self._graph._offsets_position(ragged_offset))
+        return self._set(ragged_offset=self._builder.offsets_position(ragged_offset))
 
     def set_ragged_offset_multiplier(self, multiplier: int) -> Self:
         return self._set(ragged_offset_multiplier=as_int(multiplier, "ragged_offset_multiplier"))
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a graph's tensor has no truth value: use &, | and ~ for and, or and not, "
+            "binary_select for if, and `is None` to see whether there is a tensor"
+        )
+
+    def __add__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.ADD, self, other)
+
+    def __radd__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.SUB, self, other)
+
+    def __rsub__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.MUL, self, other)
+
+    def __rmul__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.DIV, self, other)
+
+    def __rtruediv__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.DIV, other, self)
+
+    def __floordiv__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.FLOOR_DIV, self, other)
+
+    def __rfloordiv__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.FLOOR_DIV, other, self)
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> GraphTensor:
+        return self._builder.gather(self, indices if isinstance(indices, tuple) else (indices,))
+
+    def __mod__(self, other: Operand) -> GraphTensor:
+        return self._floored_remainder(self, other)
+
+    def __rmod__(self, other: float) -> GraphTensor:
+        return self._floored_remainder(other, self)
+
+    def __pow__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.POW, self, other)
+
+    def __rpow__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.POW, other, self)
+
+    def __matmul__(self, other: GraphTensor) -> GraphTensor:
+        return self._builder.add_node(MatmulNode, {"A": self, "B": other})["output"]
+
+    def __neg__(self) -> GraphTensor:
+        return self._apply(Mode.NEG, self)
+
+    def __abs__(self) -> GraphTensor:
+        return self._apply(Mode.ABS, self)
+
+    def __lt__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.CMP_LT, self, other)
+
+    def __le__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.CMP_LE, self, other)
+
+    def __gt__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.CMP_GT, self, other)
+
+    def __ge__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.CMP_GE, self, other)
+
+    def __and__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.LOGICAL_AND, self, other)
+
+    def __rand__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.LOGICAL_AND, other, self)
+
+    def __or__(self, other: Operand) -> GraphTensor:
+        return self._apply(Mode.LOGICAL_OR, self, other)
+
+    def __ror__(self, other: float) -> GraphTensor:
+        return self._apply(Mode.LOGICAL_OR, other, self)
+
+    def __invert__(self) -> GraphTensor:
+        return self._apply(Mode.LOGICAL_NOT, self)
+
+    def _floored_remainder(self, dividend: Operand, divisor: Operand) -> GraphTensor:
+        """Python's remainder has the divisor's sign, where `mod` gives it the dividend's."""
+        divisor = self._builder.operand(divisor, "the divisor")
+        remainder = self._apply(Mode.MOD, dividend, divisor)
+        signs_differ = (remainder < 0) & (divisor > 0) | (remainder > 0) & (divisor < 0)
+        return self._apply(Mode.BINARY_SELECT, remainder + divisor, remainder, signs_differ)
+
+
+def inferred_declaration(tensor: GraphTensor) -> Tensor:
+    """For a tensor whose graph is not at hand."""
+    return tensor._inferred  # noqa: SLF001

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from sdpa_graph.backends.devices import DEFAULT_STREAM
+from sdpa_graph.backends.devices import DEFAULT_STREAM, current_stream
 from sdpa_graph.frontend.arguments import as_int
 
 _streams: dict[int, int] = {}
@@ -33,3 +33,13 @@ def get_stream(handle: int) -> int:
         raise RuntimeError(
             f"handle {handle!r} was destroyed, or did not come from create_handle()"
         ) from None
+
+
+def checked_handle(handle: int | None) -> int | None:
+    if handle is not None:
+        get_stream(handle)
+    return handle
+
+
+def stream_of(handle: int | None, device: int) -> int:
+    return current_stream(device) if handle is None else get_stream(handle)

@@ -7,16 +7,16 @@ from sdpa_graph.frontend.arguments import as_ints, wrong_type
 from sdpa_graph.nodes.tensor import Shape
 
 Uids: TypeAlias = Iterable[int] | None
-Layouts: TypeAlias = Iterable[Iterable[int]] | None
+Shapes: TypeAlias = Iterable[Iterable[int]] | None
 # A uid, a dim and a stride for each tensor.
 Overrides: TypeAlias = tuple[tuple[int, Shape, Shape], ...]
 
 
-def read_overrides(uids: Uids, shapes: Layouts, strides: Layouts) -> Overrides:
+def read_overrides(uids: Uids, shapes: Shapes, strides: Shapes) -> Overrides:
     if uids is None and shapes is None and strides is None:
         return ()
     numbers = as_ints(() if uids is None else uids, "override_uids")
-    dims, steps = _layouts(shapes, "override_shapes"), _layouts(strides, "override_strides")
+    dims, steps = _shapes(shapes, "override_shapes"), _shapes(strides, "override_strides")
     if not len(numbers) == len(dims) == len(steps):
         raise ValueError(
             f"override_uids, override_shapes and override_strides have {len(numbers)}, {len(dims)} "
@@ -27,10 +27,10 @@ def read_overrides(uids: Uids, shapes: Layouts, strides: Layouts) -> Overrides:
     return tuple(zip(numbers, dims, steps, strict=True))
 
 
-def _layouts(layouts: Any, argument: str) -> list[Shape]:
-    if layouts is None:
+def _shapes(shapes: Any, argument: str) -> list[Shape]:
+    if shapes is None:
         return []
-    if not isinstance(layouts, Iterable) or isinstance(layouts, str):
-        raise wrong_type(argument, "a list with a sequence of integers for each uid", layouts)
+    if not isinstance(shapes, Iterable) or isinstance(shapes, str):
+        raise wrong_type(argument, "a list with a sequence of integers for each uid", shapes)
     entry = f"each entry of {argument}"
-    return [as_ints(layout, entry) for layout in layouts]
+    return [as_ints(shape, entry) for shape in shapes]

@@ -10,6 +10,7 @@ from sdpa_graph.backends import Executable, Resizable
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.launching.overrides import Overrides
 from sdpa_graph.frontend.launching.signature import Signature
+from sdpa_graph.frontend.planning.compilation import Compilation
 from sdpa_graph.frontend.planning.plans import ExecutionPlan
 from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.frontend.planning.targeting import Backend
@@ -36,10 +37,10 @@ class Sized(NamedTuple):
 
 
 class Reshaper:
-    def __init__(self, declared: Graph, views: Sequence[GraphTensor], target_name: str) -> None:
-        self._declared, self._inferred = declared, infer(declared)
+    def __init__(self, compilation: Compilation, views: Sequence[GraphTensor]) -> None:
+        self._declared, self._inferred = compilation.declared, compilation.inferred
         self._positions = {tensor.uid: at for at, tensor in enumerate(self._inferred.tensors)}
-        self._views, self._target_name = views, target_name
+        self._views, self._target_name = views, compilation.targeting.target_name()
         self._specializations: Specializations[Sized] = Specializations()
         self.sized = lru_cache(_MAX_SHAPES)(self._sized)
 

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.frontend.arguments import as_ints, wrong_type
-from sdpa_graph.frontend.building.tensor import GraphTensor
+from sdpa_graph.frontend.building.tensor import GraphTensor, inferred_declaration
 from sdpa_graph.frontend.launching.memory import locate
 from sdpa_graph.frontend.launching.overlap import Footprint, ragged_limits, workspace_footprint
 from sdpa_graph.nodes.attention import AttentionNode
@@ -79,11 +79,18 @@ class Signature:
     def by_name(self) -> dict[str, Slot]:
         return {slot.name: slot for slot in self.slots if slot.has_own_name}
 
+    def named(self, graph: Graph) -> Graph:
+        """The graph, with each buffer's tensor under the name that it is bound by."""
+        tensors = list(graph.tensors)
+        for slot in self.slots:
+            tensors[slot.position] = replace(slot.tensor, name=slot.name)
+        return replace(graph, tensors=tuple(tensors))
+
     def resized(self, value_of: Valuation) -> Self:
         """For other values of the graph's traced sizes."""
         other = copy.copy(self)
         other.slots = tuple(slot.resized(value_of) for slot in self.slots)
-        other._placements = {}
+        other._placements = {}  # noqa: SLF001
         vars(other).pop("_footprints", None)
         return other
 
@@ -167,7 +174,7 @@ class Signature:
         twins: dict[object, Any] = {}
         for key, buffer in pack.items():
             if isinstance(key, GraphTensor):
-                twins.setdefault(_marks(key._inferred), buffer)
+                twins.setdefault(_marks(inferred_declaration(key)), buffer)
         found, missing = {}, []
         for slot in self.slots:
             for key in (slot.view, slot.uid, slot.name)[: 2 + slot.has_own_name]:

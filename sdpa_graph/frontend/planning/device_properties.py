@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from sdpa_graph.backends import driver
 from sdpa_graph.frontend.arguments import as_int
@@ -10,11 +10,11 @@ from sdpa_graph.frontend.arguments import as_int
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    _architecture: str
-    _processors: int
+    architecture: str
+    processors: int
 
     def serialize(self) -> str:
-        return json.dumps({"architecture": self._architecture, "processors": self._processors})
+        return json.dumps(asdict(self))
 
 
 def create_device_properties(device: int | str = 0) -> DeviceProperties:

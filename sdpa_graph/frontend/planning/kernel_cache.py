@@ -16,21 +16,21 @@ class KernelCache:
     """Holds each kernel of the graphs that are given it, and is asked before the store on disk."""
 
     def __init__(self) -> None:
-        self._binaries: dict[str, Binary] = {}
+        self.binaries: dict[str, Binary] = {}
 
     def serialize(self) -> str:
-        return json.dumps({"format": _FORMAT, "kernels": encode(self._binaries.values())})
+        return json.dumps({"format": _FORMAT, "kernels": encode(self.binaries.values())})
 
     def deserialize(self, json_str: str) -> None:
         """The text holds machine code, so it must come from a source that you trust."""
         if not isinstance(json_str, str):
             raise wrong_type("json_str", "the string that serialize() returned", json_str)
-        if self._binaries:
+        if self.binaries:
             raise RuntimeError("the kernel cache is in use: deserialize into a new one")
         with suppress(ValueError, RecursionError):
             match json.loads(json_str):
                 case {"format": name, "kernels": list(kernels)} if name == _FORMAT:
-                    self._binaries |= decode(kernels)
+                    self.binaries |= decode(kernels)
                     return
         raise RuntimeError("the text is not what a kernel cache of sdpa_graph serializes to")
 

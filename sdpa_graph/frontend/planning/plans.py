@@ -72,40 +72,43 @@ class ExecutionPlan:
     def _like(self, program: Program, target: Target) -> "ExecutionPlan":
         return ExecutionPlan(program, target, self.backend, self.is_portable, self._binaries)
 
-    def build(self, gpu: int | None = None) -> None:
+    def build(self, gpu: int | None = None) -> Executable:
         """Builds for a GPU, the current one by default, or for the CPU, or for both."""
         if self.backend is Backend.TRITON:
-            self._build_for_gpu(current_gpu(self._target) if gpu is None else gpu)
-        elif self.backend is Backend.INTERPRETER:
-            self._build_interpreted()
-        else:
-            self._build_reference(gpu)
+            return self._build_for_gpu(current_gpu(self._target) if gpu is None else gpu)
+        if self.backend is Backend.INTERPRETER:
+            return self._build_interpreted()
+        return self._build_reference(gpu)
 
     def compile(self) -> tuple[Binary, ...]:
         from sdpa_graph.backends.triton.compiler import compile_plan
 
         return self._with_fallback(lambda kernels: compile_plan(kernels, self._binaries))
 
-    def _build_for_gpu(self, ordinal: int) -> None:
+    def _build_for_gpu(self, ordinal: int) -> Executable:
         from sdpa_graph.backends.triton.launcher import GpuExecutable
 
         if ordinal not in self.executables:
             self.executables[ordinal] = self._with_fallback(
                 lambda kernels: GpuExecutable(kernels, ordinal, self._binaries)
             )
+        return self.executables[ordinal]
 
-    def _build_interpreted(self) -> None:
+    def _build_interpreted(self) -> Executable:
         from sdpa_graph.backends.triton.interpreter import InterpretedExecutable
 
         if not self.executables:
             self.executables[CPU] = InterpretedExecutable(self.kernels)
+        return self.executables[CPU]
 
-    def _build_reference(self, ordinal: int | None) -> None:
+    def _build_reference(self, ordinal: int | None) -> Executable:
         from sdpa_graph.backends.reference import ReferenceExecutable
 
-        for device in (_likely_device() if ordinal is None else ordinal, CPU):
+        ordinal = _likely_device() if ordinal is None else ordinal
+        for device in (ordinal, CPU):
             if device not in self.executables:
                 self.executables[device] = ReferenceExecutable(self._program, device_name(device))
+        return self.executables[ordinal]
 
     def _with_fallback(self, compile_kernels: Callable[[Plan], Compiled]) -> Compiled:
         """Plans again without the Hopper kernels, or with smaller tiles, until one compiles."""

@@ -6,15 +6,11 @@ from enum import Enum
 from sdpa_graph.backends import driver
 from sdpa_graph.frontend.arguments import as_int, wrong_type
 from sdpa_graph.frontend.planning.device_properties import DeviceProperties
-from sdpa_graph.nodes.errors import Problem, Report, cudnnGraphNotSupportedError
-from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.errors import cudnnGraphNotSupportedError
 from sdpa_graph.nodes.targets import TARGETS, Target
-from sdpa_graph.passes.validate import validate
-from sdpa_graph.passes.validate.cudnn_rules import validate_as_cudnn
 
 DEFAULT_TARGET = "sm_90"
-
-_KNOWN_TARGETS = ", ".join(TARGETS)
+KNOWN_TARGETS = ", ".join(TARGETS)
 
 
 class Backend(Enum):
@@ -34,30 +30,30 @@ class Targeting:
     @classmethod
     def from_arguments(
         cls,
-        target: str | None,
-        sm_version: int | None,
-        sm_count: int | None,
-        device: DeviceProperties | None,
-        backend: str,
+        target: str | None = None,
+        backend: str = "auto",
+        sm_count: int | None = None,
+        sm_version: int | None = None,
+        device: DeviceProperties | None = None,
     ) -> "Targeting":
         if target not in (None, *TARGETS):
-            raise ValueError(f"target must be one of {_KNOWN_TARGETS}, not {target!r}")
+            raise ValueError(f"target must be one of {KNOWN_TARGETS}, not {target!r}")
         if sm_version is not None:
             implied = f"sm_{as_int(sm_version, 'sm_version')}"
             if target not in (None, implied):
                 raise ValueError(f"sm_version={sm_version} contradicts target={target!r}")
             if implied not in TARGETS:
                 raise cudnnGraphNotSupportedError(
-                    f"sm_version={sm_version} is none of the targets {_KNOWN_TARGETS}"
+                    f"sm_version={sm_version} is none of the targets {KNOWN_TARGETS}"
                 )
             target = implied
         if device is not None:
             if not isinstance(device, DeviceProperties):
                 raise wrong_type("device_property", "from create_device_properties()", device)
-            if target not in (None, device._architecture):
-                raise ValueError(f"device_property is of {device._architecture}, not of {target}")
-            target = device._architecture
-            sm_count = device._processors if sm_count is None else sm_count
+            if target not in (None, device.architecture):
+                raise ValueError(f"device_property is of {device.architecture}, not of {target}")
+            target = device.architecture
+            sm_count = device.processors if sm_count is None else sm_count
         # cuDNN's own dumps and defaults write -1 for the whole GPU.
         processors = None if sm_count in (None, -1) else as_int(sm_count, "sm_count")
         if processors is not None and processors < 1:
@@ -94,20 +90,6 @@ class Targeting:
         """Asking starts CUDA, which a child that is forked later then cannot use."""
         needs_none = self.requested_backend in (Backend.INTERPRETER, Backend.REFERENCE)
         return None if needs_none else driver.present_device()
-
-
-def check(graph: Graph, target_name: str, rules: str = "native") -> Report:
-    if rules == "cudnn":
-        return validate_as_cudnn(graph, target_name)
-    if target_name in TARGETS:
-        return validate(graph, TARGETS[target_name])
-    unknown = Problem(
-        f"graph {graph.name!r}",
-        f"there are no kernels for {target_name!r}",
-        f'use one of the targets {_KNOWN_TARGETS}, or backend="reference"',
-        unsupported=True,
-    )
-    return Report(target_name, (unknown, *validate(graph, TARGETS[DEFAULT_TARGET]).problems))
 
 
 def current_gpu(target: Target) -> int:

@@ -1,9 +1,12 @@
-"""Raises a graph's problems, in a class that a script written for cuDNN frontend also catches."""
+"""Finds a graph's problems, and raises them in a class that scripts for cuDNN frontend catch."""
 
-from sdpa_graph.frontend.planning import targeting
+from sdpa_graph.frontend.planning.targeting import DEFAULT_TARGET, KNOWN_TARGETS
 from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.errors import InvalidGraphError, cudnnGraphNotSupportedError
+from sdpa_graph.nodes.errors import InvalidGraphError, Problem, Report, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.targets import TARGETS
+from sdpa_graph.passes.validate import validate
+from sdpa_graph.passes.validate.cudnn_rules import validate_as_cudnn
 
 
 class InvalidAndUnsupportedError(InvalidGraphError, cudnnGraphNotSupportedError):
@@ -14,8 +17,22 @@ class InvalidValueError(InvalidGraphError, RuntimeError):
     """An invalid graph for which cuDNN raises RuntimeError."""
 
 
+def check(graph: Graph, target_name: str, rules: str = "native") -> Report:
+    if rules == "cudnn":
+        return validate_as_cudnn(graph, target_name)
+    if target_name in TARGETS:
+        return validate(graph, TARGETS[target_name])
+    unknown = Problem(
+        f"graph {graph.name!r}",
+        f"there are no kernels for {target_name!r}",
+        f'use one of the targets {KNOWN_TARGETS}, or backend="reference"',
+        unsupported=True,
+    )
+    return Report(target_name, (unknown, *validate(graph, TARGETS[DEFAULT_TARGET]).problems))
+
+
 def raise_problems(graph: Graph, target_name: str) -> None:
-    report = targeting.check(graph, target_name)
+    report = check(graph, target_name)
     is_invalid = not all(problem.unsupported for problem in report.problems)
     if is_invalid and (kind := _class_in_cudnn(graph, target_name)):
         error = kind(str(report))
@@ -31,7 +48,7 @@ def _class_in_cudnn(graph: Graph, target_name: str) -> type[InvalidGraphError] |
     if len(set(uids)) < len(uids) or min(bounds, default=0) < 0:
         return InvalidValueError
     is_nvidia = target_name.startswith("sm_")
-    problems = targeting.check(graph, target_name, "cudnn").problems if is_nvidia else ()
+    problems = check(graph, target_name, "cudnn").problems if is_nvidia else ()
     if problems and all(problem.unsupported for problem in problems):
         return InvalidAndUnsupportedError
     return None

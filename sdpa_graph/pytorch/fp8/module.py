@@ -149,7 +149,7 @@ class Fp8Attention(nn.Module):
     def _attend_in_ring(
         self, parallel: "ContextParallel", arguments: tuple[Any, ...], has_score_mod: bool
     ) -> Results:
-        call, form, tour = parallel._prepare(arguments, "Fp8Attention", self._check_among_ranks)
+        call, form, tour = parallel._prepare(arguments, "Fp8Attention", self._check_among_ranks)  # noqa: SLF001
         return form.restore(*self._attend(call, has_score_mod, tour))
 
     def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:

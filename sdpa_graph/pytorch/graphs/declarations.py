@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.pygraph import PyGraph, builder_of
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.graph import Graph, Packing
 from sdpa_graph.nodes.tensor import Shape
@@ -60,8 +60,11 @@ class Declarations:
         return self.graph.tensor_scalar(number, ScalarType.RUNTIME_PARAM, name)
 
     def finished(self) -> Graph:
-        packings = {self.declared[name]._position: x for name, x in self.packings.items()}
-        return replace(self.graph._declared(), packings=packings)
+        builder = builder_of(self.graph)
+        packings = {
+            builder.position_of(self.declared[name]): x for name, x in self.packings.items()
+        }
+        return replace(builder.graph, packings=packings)
 
 
 def _settled(size: int) -> int:

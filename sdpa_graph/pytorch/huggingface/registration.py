@@ -52,7 +52,7 @@ def _replace_model_check(base: Any) -> None:
     def check(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
         if requested_attention != NAME:
             return check_other_name(model, requested_attention, *args, **kwargs)
-        if not (model._supports_attention_backend or model._can_set_attn_implementation()):
+        if not (model._supports_attention_backend or model._can_set_attn_implementation()):  # noqa: SLF001
             raise ValueError(
                 f'{type(model).__name__} cannot take attn_implementation="{NAME}": it computes '
                 'attention itself, and not through AttentionInterface. Use "eager" for it.'

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 from sdpa_graph.backends import Executable, Resizable
 from sdpa_graph.backends.store import Binary
-from sdpa_graph.frontend.enums import HeurMode
-from sdpa_graph.frontend.planning.plans import execution_plans
+from sdpa_graph.frontend.planning.compilation import Compilation
 from sdpa_graph.frontend.planning.specializations import Specializations
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.planning.targeting import Targeting
+from sdpa_graph.frontend.pygraph import PyGraph, builder_of
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.graphs.declarations import Declarations, Layout
@@ -55,13 +55,11 @@ class Planner(Generic[Settings]):
         graph = PyGraph("attention", FLOAT, FLOAT, backend=backend)
         declarations = Declarations(graph, layouts, integers)
         self._build(declarations, settings)
-        graph.validate()
-        target, runner = graph._targeting.target(), graph._targeting.backend()
-        plan, *_ = execution_plans(declarations.finished(), target, runner, [HeurMode.A], _binaries)
-        plan.build(device)
-        declared = declarations.declared
-        positions = (declared[name]._position if name in declared else -1 for name in layouts)
-        return Launch(plan.executables[device], tuple(positions))
+        targeting = Targeting.from_arguments(backend=backend)
+        executable = Compilation(declarations.finished(), targeting, _binaries).plan.build(device)
+        declared, position_of = declarations.declared, builder_of(graph).position_of
+        positions = (position_of(declared[name]) if name in declared else -1 for name in layouts)
+        return Launch(executable, tuple(positions))
 
 
 def _with_sizes(layout: Layout, sizes: Iterator[int]) -> Layout:

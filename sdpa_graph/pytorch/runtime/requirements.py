@@ -6,8 +6,7 @@ import torch
 
 from sdpa_graph.backends.torch_interop import allocator, made_current
 from sdpa_graph.frontend.planning.plans import ExecutionPlan
-from sdpa_graph.frontend.planning.targeting import Backend
-from sdpa_graph.frontend.pygraph import PyGraph
+from sdpa_graph.frontend.planning.targeting import Backend, Targeting
 from sdpa_graph.nodes.checks import Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.primitives import Input, Program
@@ -49,7 +48,7 @@ def program(message: str) -> Program:
 @lru_cache(maxsize=256)
 def _launch(message: str, gpu: int) -> Launch:
     with made_current(gpu):
-        target = PyGraph(backend="triton")._targeting.target()
+        target = Targeting.from_arguments(backend="triton").target()
         plan = ExecutionPlan(program(message), target, Backend.TRITON, portable=True)
         plan.build(gpu)
     return Launch(plan.executables[gpu], (0, 1))

@@ -9,6 +9,7 @@ import torch
 
 import sdpa_graph
 from sdpa_graph.backends.triton.emit import emit
+from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.pytorch.tracing import callbacks, trace
 from tests.pytorch.support import GPU, INTERPRETER, on
 from tests.pytorch.tracing.support import assert_matches
@@ -40,7 +41,7 @@ def planned(score_mod=None, mask_mod=None, backward=True, target="sm_90"):
         results += graph.sdpa_backward(q, k, v, o, d_o, stats, captured_gradients=wanted, **mods)
     for result in results:
         result.set_output(True)
-    plan = graph._selected_plan()
+    plan = compilation_of(graph).plan
     assert plan.kernels.stages
     return plan
 

@@ -1,0 +1,56 @@
+"""Declares an input after a number, or after an array that the caller has."""
+
+import math
+import numbers
+import sys
+from typing import Any
+
+from sdpa_graph.backends.devices import CPU
+from sdpa_graph.backends.dlpack import read_dlpack
+from sdpa_graph.frontend.arguments import as_data_type, as_float, as_int, wrong_type
+from sdpa_graph.frontend.building.tensor import GraphTensor, inferred_declaration
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.errors import cudnnGraphNotSupportedError
+from sdpa_graph.nodes.sizes import Size
+from sdpa_graph.nodes.tensor import Shape, Tensor
+from sdpa_graph.passes.validate.tensors import SCALAR_TYPES
+
+
+def scalar_declaration(
+    value: float, scalar_type: ScalarType = ScalarType.COMPILE_TIME_CONST, name: str = ""
+) -> Tensor:
+    if isinstance(value, numbers.Integral | Size):
+        value = as_int(value + 0, "value")  # a bool counts as 0 or 1
+        data_type = DataType.INT32 if -(2**31) <= value < 2**31 else DataType.INT64
+    else:
+        value, data_type = as_float(value, "value"), DataType.FLOAT
+    return Tensor(
+        name, (1,), (1,), data_type, is_pass_by_value=True, value=value, scalar_type=scalar_type
+    )
+
+
+def declaration_like(template: Any, name: str, is_virtual: bool) -> Tensor:
+    if isinstance(template, GraphTensor):
+        model = inferred_declaration(template)
+        dim, stride, data_type = model.dim, model.stride, model.data_type
+        by_value = model.is_pass_by_value
+    else:
+        dim, stride, data_type, on_host = _describe_array(template)
+        dim, stride = dim or (1,), stride or (1,)
+        by_value = on_host and math.prod(dim) == 1 and data_type in SCALAR_TYPES
+    return Tensor(name, dim, stride, data_type, is_virtual=is_virtual, is_pass_by_value=by_value)
+
+
+def _describe_array(template: Any) -> tuple[Shape, Shape, DataType, bool]:
+    """Its dim, stride and type, and whether it is on the host."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(template, torch.Tensor):
+        data_type = as_data_type(template.dtype, "the template's dtype")
+        return tuple(template.shape), template.stride(), data_type, template.is_cpu
+    if not hasattr(template, "__dlpack__"):
+        raise wrong_type("template", "a torch tensor, a DLPack array or a graph's tensor", template)
+    array = read_dlpack(template)
+    if array.data_type is None:
+        raise cudnnGraphNotSupportedError("the template's element type has no data_type")
+    return array.dim, array.stride, array.data_type, array.device == CPU
