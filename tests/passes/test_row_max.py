@@ -13,7 +13,7 @@ from tests.support.variants import Variant
 
 DOMAIN = Domain(*(runtime_axis(name, 8) for name in "bhij"))
 SOFTMAX = Softmax(slot("s", DOMAIN.i, DOMAIN.j), DOMAIN)
-PEAK, TOTAL = SOFTMAX.peak, SOFTMAX.total * SOFTMAX.unit
+PEAK, TOTAL = SOFTMAX.row_max, SOFTMAX.total * SOFTMAX.unit
 SUMS = slot("acc", DOMAIN.i, feature_axis(64)) * SOFTMAX.unit
 SHIFT = maximum(PEAK, 3.0)
 
