@@ -1,8 +1,47 @@
 """What validation finds, and the exceptions that carry it."""
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from sdpa_graph.escaping import printable
+
+
+class Code(StrEnum):
+    """The kind of a problem. Messages may be reworded, so programs look at this."""
+
+    TARGET = auto()
+    WIRING = auto()
+    NO_OUTPUT = auto()
+    CALLBACK = auto()
+    EXPANDED_STEP = auto()
+    NOT_IN_CUDNN = auto()
+
+    DIM = auto()
+    STRIDE = auto()
+    ALIGNMENT = auto()
+    DATA_TYPE = auto()
+    COMPUTE_TYPE = auto()
+    PASS_BY_VALUE = auto()
+    DUPLICATE_UID = auto()
+    SHAPE_MISMATCH = auto()
+
+    OPTION_VALUE = auto()
+    OPTION_MISSING = auto()
+    OPTION_CONFLICT = auto()
+    OPTION_UNUSED = auto()
+
+    HEAD_SIZE = auto()
+    HEAD_GROUPS = auto()
+    MASK = auto()
+    BOUND = auto()
+    BOOLEAN_BIAS = auto()
+    DROPOUT = auto()
+    RNG_DUMP_UNUSED = auto()
+    PAGES = auto()
+    MAX_KEYS_UNUSED = auto()
+    RAGGED = auto()
+    RAGGED_LENGTHS = auto()
+    MAX_TOTAL_UNUSED = auto()
 
 
 @dataclass(frozen=True)
@@ -15,8 +54,9 @@ class Problem:
     subject: str
     message: str
     fix: str
-    source: str = ""
-    unsupported: bool = False
+    source: str
+    unsupported: bool
+    code: Code
 
     def __str__(self) -> str:
         verdict = "unsupported" if self.unsupported else "invalid"
@@ -24,6 +64,20 @@ class Problem:
         if self.source:
             lines.append(f"  at {self.source}")
         return "\n".join(map(printable, lines))
+
+
+@dataclass(eq=False)
+class Subject:
+    """What a problem can be found in, and the line of the user's program that made it."""
+
+    label: str
+    source: str = ""
+
+    def invalid(self, code: Code, message: str, fix: str) -> Problem:
+        return Problem(self.label, message, fix, self.source, False, code)
+
+    def unsupported(self, code: Code, message: str, fix: str) -> Problem:
+        return Problem(self.label, message, fix, self.source, True, code)
 
 
 class InvalidGraphError(ValueError):

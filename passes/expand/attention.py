@@ -28,10 +28,10 @@ def forward(node: Sdpa, a: Scores) -> Results:
     s, sink = a.masked(a.changed), _sink(a)
 
     # A row with no visible key gives O = 0 and Stats = -inf, or the sink.
-    peak = reduce_axis(ReduceKind.MAX, s, COLUMNS)
+    row_max = reduce_axis(ReduceKind.MAX, s, COLUMNS)
     if sink is not None:
-        peak = maximum(peak, sink)
-    shift = where(equal(peak, -INFINITY), 0.0, peak)
+        row_max = maximum(row_max, sink)
+    shift = where(equal(row_max, -INFINITY), 0.0, row_max)
     e = exp(s - shift)
     total = reduce_axis(ReduceKind.SUM, e, COLUMNS)
     if sink is not None:
@@ -46,14 +46,14 @@ def forward(node: Sdpa, a: Scores) -> Results:
     o = matmul(cast(kept * headroom, weight_type), a.live("v"), summation) / (divisor * headroom)
     o = a.checked(a.scaled(o * a.dropout_scale, "scale_s", "descale_s", "descale_v"))
     stats = shift + log(total)
-    # What rounding Stats lost: beside a huge peak, that is the whole logarithm.
+    # What rounding Stats lost: beside a huge maximum, that is the whole logarithm.
     residual = where(equal(stats, -INFINITY), 0.0, (shift - stats) + log(total))
-    provenance.name(S=a.changed, masked=s, peak=peak, shift=shift, e=e, total=total)
+    provenance.name(S=a.changed, masked=s, row_max=row_max, shift=shift, e=e, total=total)
     return {
         "O": a.scaled(o, "scale_o"),
         "Stats": a.checked(stats * math.log2(math.e) if node.stats_use_log2 else stats),
         "stats_residual": residual,
-        "score_max": a.checked(peak),
+        "score_max": a.checked(row_max),
         "score_sum_exp": a.checked(total),
         "rng_dump": a.survives,
         **_amaxes(a, s=a.checked(kept / divisor * a.dropout_scale), o=o),

@@ -24,7 +24,7 @@ from sdpa_graph.nodes.dtypes import (
     SUPPORTED,
     DataType,
 )
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape, broadcasts_to
@@ -52,7 +52,9 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     ranked = ("q", "k", "v", *PAGE_TABLES.values())
     misshapen = [port for port in ranked if port in dims and len(dims[port]) != 4]
     for port in misshapen:
-        yield view.invalid(f"{port} has dim {dims[port]}, but needs 4 axes", _AXES_HINT)
+        yield view.invalid(
+            Code.SHAPE_MISMATCH, f"{port} has dim {dims[port]}, but needs 4 axes", _AXES_HINT
+        )
     if misshapen:
         return
     scores = node.score_shape(dims)
@@ -60,7 +62,9 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     yield from _pages(view, scores)
     for port, dim in dims.items():
         if dim and least(*dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
-            yield view.invalid(f"{port} has dim {dim}, but must {expected}", _AXES_HINT)
+            yield view.invalid(
+                Code.SHAPE_MISMATCH, f"{port} has dim {dim}, but must {expected}", _AXES_HINT
+            )
 
 
 def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Problem]:
@@ -76,18 +80,21 @@ def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Pr
         expected[port] = rows[0], shared, rows[1], features[port]
         if heads % shared:
             yield view.invalid(
+                Code.HEAD_GROUPS,
                 f"{heads} query heads cannot share {shared} {role} heads evenly",
                 f"use a number of {role} heads that divides {heads}; {_AXES_HINT}",
             )
     for port, dim in expected.items():
         if dims.get(port, dim) != dim:
             yield view.invalid(
+                Code.SHAPE_MISMATCH,
                 f"{port} has dim {dims[port]}, but beside q {dims['q']} it must be {dim}",
                 _AXES_HINT,
             )
     for port in "qv":
         if dims[port][-1] > MAX_FEATURES:
             yield view.unsupported(
+                Code.HEAD_SIZE,
                 f"{port} has {dims[port][-1]} features a head, and the limit is {MAX_FEATURES}",
                 f"use narrower heads; {_AXES_HINT}",
             )
@@ -96,13 +103,14 @@ def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Pr
 def _pages(view: NodeView, scores: Shape) -> Iterator[Problem]:
     batch, _, _, keys = scores
     if keys < 1:
-        yield view.invalid(f"paged_attention_max_seq_len_kv is {keys}", "use 1 or more")
+        yield view.invalid(Code.PAGES, f"paged_attention_max_seq_len_kv is {keys}", "use 1 or more")
     for port, table in PAGE_TABLES.items():
         if table in view.dims:
             dim, page_size = view.dims[table], view.dims[port][ROWS]
             pages = -(-keys // page_size)
             if dim != (batch, 1, max(dim[ROWS], pages), 1):
                 yield view.invalid(
+                    Code.PAGES,
                     f"{table} has dim {dim}, but {keys} keys in pages of {page_size} "
                     f"need {(batch, 1, pages, 1)}",
                     "give each sequence a row with an entry for each of its pages",
@@ -163,4 +171,6 @@ def type_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
         elif port == "attn_mask":
             fix += "; numbers to add to the scores go in bias"
         problem = view.unsupported if port in _OPERAND_PORTS else view.invalid
-        yield problem(f"{port} is {tensor.data_type.name}, but must be {names}", fix)
+        yield problem(
+            Code.DATA_TYPE, f"{port} is {tensor.data_type.name}, but must be {names}", fix
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, CALLBACKS, AttentionNode, SdpaBackward
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem, Subject
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.passes.validate.node_view import NodeView
 
@@ -14,10 +14,8 @@ def scope_problems(graph: Graph) -> Iterator[Problem]:
     """What comes from an attention node's scores exists only inside that node."""
     for position in graph.scoped:
         if not graph.tensors[position].is_virtual:
-            source = graph.tensors[position].source
-            yield Problem(
-                graph.label(position), "it is part of a callback, but not virtual", _FIX, source
-            )
+            tensor = Subject(graph.label(position), graph.tensors[position].source)
+            yield tensor.invalid(Code.CALLBACK, "it is part of a callback, but not virtual", _FIX)
     for node in graph.nodes:
         if isinstance(node, AttentionNode):
             for port, position in node.inputs.items():
@@ -25,7 +23,7 @@ def scope_problems(graph: Graph) -> Iterator[Problem]:
                     message = (
                         f"{port} is {graph.label(position)}, which belongs to another callback"
                     )
-                    yield Problem(node.label, message, _FIX, node.source)
+                    yield Subject(node.label, node.source).invalid(Code.CALLBACK, message, _FIX)
 
 
 def _arguments_of(graph: Graph, node: AttentionNode, port: str) -> set[int]:
@@ -53,6 +51,7 @@ def captured_problems(view: NodeView, node: SdpaBackward) -> Iterator[Problem]:
     for port in node.captured:
         if node.inputs[port] not in reached:
             yield view.invalid(
+                Code.CALLBACK,
                 f"{graph.label(node.inputs[port])} is in captured_gradients, "
                 "but reaches the scores through neither score_mod, bias nor alibi_slopes",
                 "use it in score_mod, or leave it out",

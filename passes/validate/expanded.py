@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, ROWS
 from sdpa_graph.nodes.dtypes import INT32
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.primitives import Broadcast, Input, Reshape, Slice
 from sdpa_graph.nodes.targets import Target
@@ -18,10 +19,9 @@ from sdpa_graph.passes.validate.tensors import (
     MAX_AXES,
     MAX_AXIS_SIZE,
     MAX_SPAN_BYTES,
-    type_findings,
+    data_type_problems,
 )
 
-_FIX = "expand the graph again, with to_json(expanded=True)"
 # Fusion cuts a long chain by way of memory, but neither one of scalars nor a length's.
 _MAX_SCALAR_DEPTH = 64
 _MAX_LENGTH_STEPS = 1024
@@ -40,21 +40,25 @@ def expanded_problems(view: NodeView, node: ExpandedNode, target: Target) -> Ite
         subject = f"steps[{number}], of kind {step.primitive.__name__.lower()},"
         if need := unmet_need(step, operands):
             given = ", ".join(f"{x.dtype.name} {x.shape}" for x in operands) or "none"
-            yield view.invalid(f"{subject} needs {need}; its operands are {given}", _FIX)
+            yield _unsound(view, f"{subject} needs {need}; its operands are {given}")
             return
         value = step.build(operands, ports)
         depth = 1 + max((scalar_depths[operand] for operand in step.operands), default=0)
         values.append(value)
         scalar_depths.append(0 if value.shape else depth)
         if excess := _excess(value, scalar_depths[-1]):
-            yield view.invalid(f"{subject} {excess}", _FIX)
+            yield _unsound(view, f"{subject} {excess}")
             return
     for dtype in dict.fromkeys(value.dtype for value in values if not isinstance(value, Input)):
-        for message, fix, unsupported in type_findings(Tensor(data_type=dtype), target):
-            report = view.unsupported if unsupported else view.invalid
-            yield report(f"of one of its steps, {message}", fix)
+        for problem in data_type_problems(view, Tensor(data_type=dtype), target):
+            yield replace(problem, message=f"of one of its steps, {problem.message}")
     yield from _results(view, node, values)
     yield from _lengths(view, node, values)
+
+
+def _unsound(view: NodeView, message: str) -> Problem:
+    fix = "expand the graph again, with to_json(expanded=True)"
+    return view.invalid(Code.EXPANDED_STEP, message, fix)
 
 
 def _excess(value: Value, scalar_depth: int) -> str:
@@ -69,11 +73,11 @@ def _excess(value: Value, scalar_depth: int) -> str:
 
 def _results(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Iterator[Problem]:
     if not view.graph.scoped.keys().isdisjoint(node.inputs.values()):
-        yield view.invalid("it reads a tensor that belongs to a callback", _FIX)
+        yield _unsound(view, "it reads a tensor that belongs to a callback")
     for port, tensor in view.outputs.items():
         shape = values[node.results[port]].shape
         if shape != tensor.dim or not shape:
-            yield view.invalid(f"{port} has dim {tensor.dim}, but its step gives {shape}", _FIX)
+            yield _unsound(view, f"{port} has dim {tensor.dim}, but its step gives {shape}")
 
 
 def _lengths(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Iterator[Problem]:
@@ -81,17 +85,17 @@ def _lengths(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Ite
     for port, lengths in node.lengths.items():
         tensor = view.ports.get(port)
         if tensor is None or not tensor.is_ragged or not tensor.dim:
-            yield view.invalid(f"it has lengths for {port!r}, which is no ragged tensor", _FIX)
+            yield _unsound(view, f"it has lengths for {port!r}, which is no ragged tensor")
             continue
         shape = tensor.dim[BATCH], 1, 1, 1
         for axis, number in lengths:
             length = values[number]
             if axis not in (ROWS, COLUMNS) or (length.dtype, length.shape) != (INT32, shape):
                 need = f"INT32 with dim {shape}, along axis {ROWS} or {COLUMNS}"
-                yield view.invalid(f"a length of {port} is not {need}", _FIX)
+                yield _unsound(view, f"a length of {port} is not {need}")
             elif not is_cheap(length):
                 message = f"a length of {port} is more than a little arithmetic on dense inputs"
-                yield view.invalid(message, _FIX)
+                yield _unsound(view, message)
 
 
 def _is_cheap(view: NodeView, length: Value) -> bool:

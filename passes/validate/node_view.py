@@ -1,16 +1,16 @@
 """A node together with its tensors, as the rules look at it."""
 
 from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Subject
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.sizes import least
 
 
-class NodeView:
+class NodeView(Subject):
     def __init__(self, graph: Graph, node: Node) -> None:
-        self.graph = graph
-        self.node = node
+        super().__init__(node.label, node.source)
+        self.graph, self.node = graph, node
         self.inputs = {port: graph.tensors[at] for port, at in node.inputs.items()}
         self.outputs = {port: graph.tensors[at] for port, at in node.outputs.items()}
         self.ports = self.inputs | self.outputs
@@ -26,9 +26,3 @@ class NodeView:
     def is_used(self, port: str) -> bool:
         """Whether a result is an output of the graph, or is read by another node."""
         return self.node.outputs[port] in self.graph.operands or not self.outputs[port].is_virtual
-
-    def invalid(self, message: str, fix: str) -> Problem:
-        return Problem(self.node.label, message, fix, self.node.source)
-
-    def unsupported(self, message: str, fix: str) -> Problem:
-        return Problem(self.node.label, message, fix, self.node.source, unsupported=True)

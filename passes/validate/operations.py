@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.operations import (
     BITWISE,
     GatherNode,
@@ -29,6 +29,7 @@ def common_problems(view: NodeView) -> Iterator[Problem]:
     for port, tensor in view.outputs.items():
         if port in implied and tensor.dim != implied[port]:
             yield view.invalid(
+                Code.SHAPE_MISMATCH,
                 f"{port} is declared with dim {tensor.dim}, but the inputs give {implied[port]}",
                 f"call set_dim({list(implied[port])}), or leave it unset",
             )
@@ -42,6 +43,7 @@ def common_problems(view: NodeView) -> Iterator[Problem]:
     if compute_type not in (DataType.NOT_SET, *possible):
         names = " or ".join(dtype.name for dtype in possible)
         yield view.unsupported(
+            Code.COMPUTE_TYPE,
             f"{subject} is {compute_type.name}, but must be {names}",
             "use compute_data_type=data_type.FLOAT; a result's own type sets its rounding",
         )
@@ -74,12 +76,15 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
             rank = len(view.inputs["input"].dim)
             if not -rank <= axis < rank:
                 yield view.invalid(
-                    f"axis is {axis}, but the input has {rank} axes", f"use 0 to {rank - 1}"
+                    Code.OPTION_VALUE,
+                    f"axis is {axis}, but the input has {rank} axes",
+                    f"use 0 to {rank - 1}",
                 )
         case TransposeNode(permutation=permutation):
             axes = list(range(len(view.inputs["input"].dim)))
             if sorted(permutation) != axes:
                 yield view.invalid(
+                    Code.OPTION_VALUE,
                     f"{permutation} is not a permutation of the input's {len(axes)} axes",
                     f"name each of {axes} once",
                 )
@@ -91,6 +96,7 @@ def _broadcasting(view: NodeView, ports: Iterable[str]) -> Iterator[Problem]:
     dims = [view.dims[port] for port in ports]
     if not broadcast_together(*dims):
         yield view.invalid(
+            Code.SHAPE_MISMATCH,
             f"dims {' and '.join(map(str, dims))} do not broadcast",
             "on each axis the sizes must be equal or 1",
         )
@@ -100,12 +106,15 @@ def _gather(view: NodeView, node: GatherNode) -> Iterator[Problem]:
     dim, ports = view.dims["input"], node.index_ports
     if len(ports) != len(dim):
         yield view.invalid(
-            f"there are {len(ports)} indices for dim {dim}", "give one for each axis, 0 for size 1"
+            Code.SHAPE_MISMATCH,
+            f"there are {len(ports)} indices for dim {dim}",
+            "give one for each axis, 0 for size 1",
         )
     yield from _broadcasting(view, ports)
     for port in ports:
         if (dtype := view.inputs[port].data_type) not in (*INTEGERS, DataType.UINT8):
             yield view.invalid(
+                Code.DATA_TYPE,
                 f"{port} is {dtype.name}, but an index is an integer",
                 "divide with //, or call set_data_type(data_type.INT32) on it",
             )
@@ -117,38 +126,50 @@ def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
         for port, tensor in view.inputs.items():
             if tensor.data_type not in (*INTEGERS, DataType.UINT8):
                 yield view.invalid(
+                    Code.DATA_TYPE,
                     f"{port} is {tensor.data_type.name}, but {node.mode.method} takes integers",
                     "pass compute_data_type=data_type.INT32, or for booleans use &, | and ~",
                 )
     for parameter, number in node.parameters.items():
         if parameter not in node.mode.parameters:
-            yield view.invalid(f"{node.mode.method} takes no {parameter!r}", "remove it")
+            yield view.invalid(
+                Code.OPTION_UNUSED, f"{node.mode.method} takes no {parameter!r}", "remove it"
+            )
         elif not math.isfinite(number) and (parameter, number) != ("upper_clip", math.inf):
-            yield view.invalid(f"{parameter} is {number}", "use a finite number")
+            yield view.invalid(Code.OPTION_VALUE, f"{parameter} is {number}", "use a finite number")
     lower, upper = node.parameters.get("lower_clip", 0.0), node.parameters.get("upper_clip")
     if upper is not None and lower > upper:
-        yield view.invalid(f"lower_clip {lower} is above upper_clip {upper}", "swap them")
+        yield view.invalid(
+            Code.OPTION_CONFLICT, f"lower_clip {lower} is above upper_clip {upper}", "swap them"
+        )
 
 
 def _matmul(view: NodeView) -> Iterator[Problem]:
     left, right = view.inputs["A"].dim, view.inputs["B"].dim
     if min(len(left), len(right)) < 2:
-        yield view.invalid(f"A has dim {left} and B has dim {right}", "each needs 2 axes or more")
+        yield view.invalid(
+            Code.SHAPE_MISMATCH,
+            f"A has dim {left} and B has dim {right}",
+            "each needs 2 axes or more",
+        )
         return
     if left[-1] != right[-2]:
         yield view.invalid(
+            Code.SHAPE_MISMATCH,
             f"A {left} has {left[-1]} columns, but B {right} has {right[-2]} rows",
             "transpose an operand so that they agree",
         )
     batch_axes = zip(left[-3::-1], right[-3::-1], strict=False)
     if any(max(sizes) % min(sizes) for sizes in batch_axes):
         yield view.invalid(
+            Code.SHAPE_MISMATCH,
             f"the batch axes of A {left} and B {right} do not match",
             "on each batch axis the smaller size must divide the larger",
         )
     for port, tensor in view.inputs.items():
         if tensor.data_type in (*INTEGERS, DataType.UINT8, BOOLEAN):
             yield view.unsupported(
+                Code.DATA_TYPE,
                 f"{port} is {tensor.data_type.name}, but matmul multiplies floats",
                 "convert it with identity and set_data_type",
             )
@@ -158,26 +179,33 @@ def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
     source, result = view.inputs["input"].dim, view.outputs["output"].dim
     fix = "call set_dim on the result, with 1 or another divisor on each axis to reduce"
     if node.mode is ReductionMode.NOT_SET:
-        yield view.invalid("its mode is NOT_SET", "pass a reduction_mode such as ADD or MAX")
+        yield view.invalid(
+            Code.OPTION_VALUE, "its mode is NOT_SET", "pass a reduction_mode such as ADD or MAX"
+        )
     if not result:
-        yield view.invalid("its result has no dim", fix)
+        yield view.invalid(Code.DIM, "its result has no dim", fix)
     elif len(result) != len(source) or any(
         size < 1 or whole % size for whole, size in zip(source, result, strict=True)
     ):
-        yield view.invalid(f"dim {source} cannot be reduced to {result}", fix)
+        yield view.invalid(Code.SHAPE_MISMATCH, f"dim {source} cannot be reduced to {result}", fix)
 
 
 def _slice(view: NodeView, node: SliceNode) -> Iterator[Problem]:
     dim = view.inputs["input"].dim
     if len(node.slices) > len(dim):
         yield view.invalid(
-            f"there are {len(node.slices)} slices for dim {dim}", "give at most one per axis"
+            Code.SHAPE_MISMATCH,
+            f"there are {len(node.slices)} slices for dim {dim}",
+            "give at most one per axis",
         )
     for axis, (size, bounds) in enumerate(zip(dim, node.slices, strict=False)):
         if bounds[-1] == 0:
-            yield view.invalid(f"the slice of axis {axis} has step 0", "use a nonzero step")
+            yield view.invalid(
+                Code.OPTION_VALUE, f"the slice of axis {axis} has step 0", "use a nonzero step"
+            )
         elif not range(size)[slice(*bounds)]:
             yield view.unsupported(
+                Code.OPTION_VALUE,
                 f"{slice(*bounds)} selects nothing from axis {axis} of dim {dim}",
                 "select one element or more",
             )
@@ -186,9 +214,10 @@ def _slice(view: NodeView, node: SliceNode) -> Iterator[Problem]:
 def _reshape(view: NodeView, node: ReshapeNode) -> Iterator[Problem]:
     source, result = view.inputs["input"], view.outputs["output"]
     if not result.dim:
-        yield view.invalid("its result has no dim", "call set_dim on the result")
+        yield view.invalid(Code.DIM, "its result has no dim", "call set_dim on the result")
     elif math.prod(source.dim) != math.prod(result.dim):
         yield view.invalid(
+            Code.SHAPE_MISMATCH,
             f"dim {source.dim} has {math.prod(source.dim)} elements, "
             f"but {result.dim} has {math.prod(result.dim)}",
             "keep the number of elements",
@@ -199,6 +228,7 @@ def _reshape(view: NodeView, node: ReshapeNode) -> Iterator[Problem]:
         and memory_walk(source.dim, source.stride) != memory_walk(result.dim, result.stride)
     ):
         yield view.invalid(
+            Code.STRIDE,
             f"dim {result.dim} with stride {result.stride} is not a view of "
             f"dim {source.dim} with stride {source.stride}",
             "give strides that cover the same memory, or use reshape_mode.LOGICAL",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem, Subject
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node
 
@@ -19,19 +19,20 @@ def structure_problems(graph: Graph) -> Iterator[Problem]:
     writers.update(graph.suppliers.keys())
     for position, count in writers.items():
         if count > 1:
-            yield Problem(
-                graph.label(position),
+            yield Subject(graph.label(position), graph.tensors[position].source).invalid(
+                Code.WIRING,
                 f"it is the result of {count} nodes",
                 "give each node a result tensor of its own",
-                graph.tensors[position].source,
             )
 
     if cycle := graph.cycle:
-        message = f"it depends on its own result: {graph.cycle_path}"
-        yield Problem(cycle[0].label, message, "break the cycle", cycle[0].source)
+        yield Subject(cycle[0].label, cycle[0].source).invalid(
+            Code.WIRING, f"it depends on its own result: {graph.cycle_path}", "break the cycle"
+        )
 
 
 def _port_problems(node: Node) -> Iterator[Problem]:
+    subject = Subject(node.label, node.source)
     sides = (
         (node.inputs, node.input_ports, node.OPTIONAL_INPUTS),
         (node.outputs, node.output_ports, node.OPTIONAL_OUTPUTS),
@@ -41,7 +42,7 @@ def _port_problems(node: Node) -> Iterator[Problem]:
         fix = f"its ports are {', '.join(islice(known, _MOST_PORTS_SHOWN))}"
         for port in required:
             if port not in given:
-                yield Problem(node.label, f"port {port} has no tensor", fix, node.source)
+                yield subject.invalid(Code.WIRING, f"port {port} has no tensor", fix)
         for port in given:
             if port not in known:
-                yield Problem(node.label, f"there is no port {port!r}", fix, node.source)
+                yield subject.invalid(Code.WIRING, f"there is no port {port!r}", fix)

@@ -15,9 +15,15 @@ from pathlib import Path
 
 from sdpa_graph.whole_files import write_whole
 
+FOLDER_VARIABLE = "SDPA_GRAPH_CACHE_DIR"
+
 _MAX_ENTRIES = 8192
 # What zipfile and json raise for bytes that they cannot make sense of.
 _DAMAGE = EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
+
+
+class UnwritableStoreWarning(UserWarning):
+    """Compiled kernels cannot go into the store's folder."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,8 @@ def write(binary: Binary) -> None:
                 outcome = f"go to {spare} instead"
         warnings.warn(
             f"{own} cannot be written ({error.strerror}), so compiled kernels {outcome}; "
-            "SDPA_GRAPH_CACHE_DIR sets the folder",
+            f"{FOLDER_VARIABLE} sets the folder",
+            UnwritableStoreWarning,
             stacklevel=2,
         )
 
@@ -96,7 +103,7 @@ def _prune(folder: Path) -> None:
 
 
 def _chosen_folder() -> Path | None:
-    chosen = os.environ.get("SDPA_GRAPH_CACHE_DIR")
+    chosen = os.environ.get(FOLDER_VARIABLE)
     return Path(chosen) if chosen else None
 
 

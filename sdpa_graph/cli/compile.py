@@ -11,14 +11,13 @@ from typing import Annotated
 import typer
 
 from sdpa_graph.backends import store
+from sdpa_graph.backends.store import FOLDER_VARIABLE, UnwritableStoreWarning
 from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import UNUSABLE, reporting_failures, stop
 from sdpa_graph.cli.options import GraphFile, ManyTargets, ProcessorCount, target_names
 from sdpa_graph.cli.outputs import writing
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.terminal import add_row, new_table, print_table, progress, say
-
-_STORE_VARIABLE = "SDPA_GRAPH_CACHE_DIR"
 
 
 def compile_ahead(
@@ -44,18 +43,17 @@ def compile_ahead(
     with _storing_in(folder), reporting_failures(file), progress(len(names)) as start:
         for name in names:
             start(f"compiling for {name or 'this machine'}")
-            aimed = graph_file.aimed(graph, name, sm_count)
-            stages, plan = aimed.compile(), compilation_of(aimed).plan.kernels
-            for binary in compilation_of(
-                aimed
-            ).binaries.values():  # some may have come from the spare folder
-                store.write(binary)
-            add_row(table, plan.target.name, plan.target.processors, plan.family, ", ".join(stages))
+            selected = graph_file.aimed(graph, name, sm_count)
+            for binary in compilation_of(selected).plan.compile():
+                store.write(binary)  # it may have come from the spare folder
+            plan = compilation_of(selected).plan.kernels
+            stages = ", ".join(stage.name for stage in plan.stages)
+            add_row(table, plan.target.name, plan.target.processors, plan.family, stages)
     print_table(table, wrap=True)
 
     import triton
 
-    say(f"\nCompiled with Triton {triton.__version__}. To use it, set {_STORE_VARIABLE}={folder}")
+    say(f"\nCompiled with Triton {triton.__version__}. To use it, set {FOLDER_VARIABLE}={folder}")
 
 
 @contextmanager
@@ -64,17 +62,17 @@ def _storing_in(folder: Path) -> Iterator[None]:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    earlier = os.environ.get(_STORE_VARIABLE)
-    os.environ[_STORE_VARIABLE] = str(folder)
+    earlier = os.environ.get(FOLDER_VARIABLE)
+    os.environ[FOLDER_VARIABLE] = str(folder)
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", module="sdpa_graph")
             yield
     finally:
-        del os.environ[_STORE_VARIABLE]
+        del os.environ[FOLDER_VARIABLE]
         if earlier is not None:
-            os.environ[_STORE_VARIABLE] = earlier
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        if _STORE_VARIABLE in message:
+            os.environ[FOLDER_VARIABLE] = earlier
+    for kind, message in dict.fromkeys((each.category, str(each.message)) for each in caught):
+        if kind is UnwritableStoreWarning:
             stop(message, UNUSABLE)
         say(f"warning: {message}", "yellow", stderr=True)

@@ -2,14 +2,14 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from sdpa_graph.frontend.source import user_line
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import PublicEnum
-from sdpa_graph.nodes.errors import Problem, cudnnGraphNotSupportedError
+from sdpa_graph.nodes.errors import Code, Subject, cudnnGraphNotSupportedError
 from sdpa_graph.nodes.sizes import Size
 
 if TYPE_CHECKING:
@@ -94,16 +94,10 @@ def as_data_type(value: object, argument: str) -> DataType:
     return _TORCH_TYPES[str(value)]
 
 
-def refuse(method: str, is_given: Mapping[str, bool]) -> None:
-    """Raises one error that names every argument that is given."""
-    refused = [argument for argument, given in is_given.items() if given]
-    if not refused:
-        return
+def refusal(method: str, argument: str) -> cudnnGraphNotSupportedError:
     error = cudnnGraphNotSupportedError(
-        f"{method} does not support {', '.join(refused)} in this version of sdpa_graph"
+        f"{method} does not support {argument} in this version of sdpa_graph"
     )
-    error.problems = tuple(
-        Problem(method, f"{argument} is given", "leave it out", user_line(), unsupported=True)
-        for argument in refused
-    )
-    raise error
+    call = Subject(method, user_line())
+    error.problems = (call.unsupported(Code.OPTION_VALUE, f"{argument} is given", "leave it out"),)
+    return error

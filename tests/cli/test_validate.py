@@ -48,7 +48,8 @@ def test_json_has_a_verdict_and_the_problems_for_each_target(saved):
     assert targets["gfx950"] == {"verdict": "valid", "problems": []}
     assert targets["sm_86"]["verdict"] == "unsupported"
     problem = targets["sm_86"]["problems"][0]
-    assert list(problem) == ["subject", "message", "fix", "source", "unsupported"]
+    assert list(problem) == ["subject", "message", "fix", "source", "unsupported", "code"]
+    assert problem["code"] == "target"
 
 
 def test_json_has_what_a_dump_lost_and_why_a_file_is_unreadable(tmp_path):

@@ -1,9 +1,10 @@
 import inspect
 
 import pytest
+import torch
 
 import sdpa_graph as sg
-from tests.frontend.graphs import METHODS, attention, attention_inputs, required_ports
+from tests.frontend.graphs import METHODS, attention, attention_inputs, new_graph, required_ports
 
 CUDNN_ORDER = {
     "sdpa": """q k v is_inference attn_scale bias block_mask use_alibi_mask use_padding_mask
@@ -178,3 +179,22 @@ def test_results_come_in_cudnn_order():
 def test_the_long_names_are_aliases():
     assert sg.pygraph.scaled_dot_product_flash_attention is sg.pygraph.sdpa
     assert sg.pygraph.scaled_dot_product_flash_attention_backward is sg.pygraph.sdpa_backward
+
+
+@pytest.mark.parametrize("backend", ["reference", "interpreter"])
+@pytest.mark.parametrize("side", ["q", "kv"])
+def test_the_lengths_of_one_side_need_no_flag(side, backend):
+    q, k, v = torch.randn(3, 2, 2, 16, 16, generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([5, 11], dtype=torch.int32).view(2, 1, 1, 1)
+    graph = new_graph(backend=backend)
+    given = {f"seq_len_{side}": graph.tensor_like(lengths, "lengths")}
+    o, _ = graph.sdpa(*map(graph.tensor_like, (q, k, v)), generate_stats=False, **given)
+    o.set_output(True).set_name("o")
+
+    is_live = torch.arange(16) < lengths
+    mask = is_live if side == "kv" else None
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=1.0)
+    if side == "q":
+        expected *= is_live.mT
+    for loaded in (graph, sg.from_json(repr(graph), backend=backend)):
+        torch.testing.assert_close(loaded(q=q, k=k, v=v, lengths=lengths)["o"], expected)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ import sdpa_graph as sg
 from sdpa_graph.backends import driver
 from sdpa_graph.frontend.pygraph import compilation_of
 from tests.frontend.graphs import attention, doubling
+from tests.support.recording_driver import RecordingDriver
 from tests.support.runners import CPU, FASTEST, on
 
+# Release 0.1.0 wrote this, with its kernel for sm_90. It must stay readable: never write it again.
+PLAN_VERSION_1 = Path(__file__).with_name("plan_version_1.json")
 H100 = '{"architecture": "sm_90", "processors": 114}'
 
 
@@ -59,9 +63,28 @@ def test_kernels_for_a_described_gpu_travel_with_the_graph(forget_kernels, compi
     assert compilation_of(graph).targeting.target().processors == 114
 
 
-def test_the_first_form_of_a_plan_still_opens():
-    document = {"format": "sdpa_graph plan", "version": 1, "graph": doubling()[0].to_json()}
-    document |= {"is_fallback": True, "sm_count": None, "kernels": ["of another release"]}
+def test_a_plan_that_the_first_release_stored_still_runs():
+    graph = sg.pygraph(backend="interpreter")
+    graph.deserialize(PLAN_VERSION_1.read_bytes())
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(2, h, 40, 64, generator=generator).half() for h in (4, 2, 2))
+    keys, values = (x.double().repeat_interleave(2, 1) for x in (k, v))
+    scores = (0.125 * q.double() @ keys.mT).tanh() + torch.full((40, 40), -torch.inf).triu(1)
+    expected = scores.softmax(-1) @ values
+    torch.testing.assert_close(graph(q=q, k=k, v=v)["o"].double(), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_a_stored_plan_keeps_its_choices_and_is_built_for_the_gpu(monkeypatch):
+    gpu = RecordingDriver(monkeypatch)
+    graph = sg.pygraph()
+    graph.deserialize(PLAN_VERSION_1.read_bytes())
+    assert graph.get_plan_name_at_index(0) == "portable"
+    assert compilation_of(graph).plan.kernels.target.processors == 114
+    assert (gpu.plans, len(gpu.loaded)) == (1, 1)
+
+
+def test_a_kernel_that_cannot_be_read_is_left_out_of_a_plan():
+    document = json.loads(doubling()[0].serialize(as_bytes=True)) | {"kernels": ["damaged", 3]}
     graph = sg.pygraph(backend="interpreter")
     graph.deserialize(json.dumps(document).encode())
     assert torch.equal(graph(x=torch.ones(4, 8))["y"], torch.full((4, 8), 2.0))

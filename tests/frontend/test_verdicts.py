@@ -1,9 +1,13 @@
 """Scripts for cuDNN frontend catch the classes that it raises, and declare what it accepts."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 import sdpa_graph as sg
+from sdpa_graph.nodes.errors import Code
 from tests.frontend.graphs import DIM, attention, attention_inputs, doubling
 from tests.support.runners import CPU, FASTEST, on
 
@@ -73,3 +77,47 @@ def test_an_engine_of_cudnn_has_alibi_only_under_a_causal_mask(method, engine):
     assert attention(method, options=options | {"use_causal_mask": True})[0].check().ok
     problems = attention(method, options=options)[0].check().problems
     assert [problem.unsupported for problem in problems] == [True] * (engine.name != "AUTO")
+
+
+def scores(graph):
+    return graph.tensor((2, 4, 16, 16), data_type=sg.data_type.FLOAT)
+
+
+def mask(graph):
+    return scores(graph).set_data_type(sg.data_type.BOOLEAN)
+
+
+def ragged_q(graph):
+    offsets = graph.tensor((3, 1, 1, 1), data_type=sg.data_type.INT32)
+    return {"q": graph.tensor(DIM, ragged_offset=offsets)}
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "in_cudnn"),
+    [
+        (lambda g: {"k": g.tensor((2, 3, 16, 64))}, "head_groups", "unsupported"),
+        (lambda g: {"diagonal_band_right_bound": -1}, "bound", "invalid"),
+        (lambda g: {"bias": mask(g), "dBias": scores(g)}, "boolean_bias", "unsupported"),
+        (lambda g: {"max_total_seq_len_q": 9}, "max_total_unused", "unsupported"),
+        (lambda g: {"rng_dump": scores(g)}, "rng_dump_unused", None),
+        (ragged_q, "ragged_lengths", None),
+        (lambda g: {"attn_scale": float("nan")}, "option_value", "invalid"),
+        (lambda g: {"bias": g.tensor((2, 3, 16, 16))}, "shape_mismatch", "invalid"),
+    ],
+)
+def test_a_fault_has_one_code_under_both_sets_of_rules(options, code, in_cudnn):
+    graph, arguments = attention_inputs("sdpa_backward")
+    graph.sdpa_backward(**arguments | options(graph))[0].set_output(True)
+
+    def found(rules):
+        problems = graph.check("sm_90", rules).problems
+        return [(p.code, "unsupported" if p.unsupported else "invalid") for p in problems]
+
+    assert found("native") == [(code, "invalid")]
+    assert found("cudnn") == ([(code, in_cudnn)] if in_cudnn else [])
+
+
+def test_the_manual_lists_every_code():
+    page = (Path(__file__).parents[2] / "docs/validation.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (`.*?`) \|", page.partition("### Codes")[2].partition("\n#")[0], re.M)
+    assert sorted(re.findall(r"\w+", " ".join(rows))) == sorted(Code)

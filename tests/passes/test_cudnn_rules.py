@@ -94,6 +94,7 @@ INVALID = [
     (ALL, "set without seq_len_q", PADDED | {"seq_len_q": None}, PADDED),
     (ALL, "would have no effect", BOTH_LENGTHS, PADDED),
     ((F, B, F8), "would have no effect", BOTH_LENGTHS, SCORE_MOD),
+    (ALL, "seq_len_kv would have no effect in cuDNN", {"seq_len_kv": LENGTHS}, PADDED),
     (ALL, "probability is 1.0", {"dropout": random_dropout(1.0)}, DROPOUT),
     ((B, B8), "without sink_token", {"dSink_token": tensor()}, SINK),
     ((F, B), "right bound is -1", {"right": -1}, {"right": 0}),

@@ -113,7 +113,7 @@ def lengths(graph, batch=2):
     ("options", "message"),
     [
         (lambda g: {"use_padding_mask": True, "seq_len_q": lengths(g)}, "without seq_len_kv"),
-        (lambda g: {"seq_len_q": lengths(g)}, "no effect"),
+        (lambda g: {"seq_len_q": lengths(g), "seq_len_kv": lengths(g)}, "no effect"),
         (lambda g: {"seq_len_kv": lengths(g, 3)}, r"must be \(2, 1, 1, 1\)"),
         (lambda g: {"attn_scale": math.nan}, "attn_scale is nan"),
         (lambda g: {"attn_scale": 1e39}, "attn_scale is 1e"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.errors import Problem, Report
+from sdpa_graph.nodes.errors import Code, Problem, Report, Subject
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.infer import infer
@@ -26,15 +26,15 @@ RULES = (*EXTENSIONS, *TENSOR_RULES, *OPTION_RULES)
 _NVIDIA_TARGETS = [name for name, target in TARGETS.items() if target.is_nvidia]
 
 # What the native rules call invalid, but cuDNN accepts or a rule here judges in another way.
-_LEFT_TO_CUDNN = re.compile(
-    r"\d+ query heads cannot share"
-    r"|the (left|right) bound is"
-    r"|a BOOLEAN bias"
-    r"|it is ragged, but no attention node gives the lengths"
-    r"|max_total_seq_len_\w+ is \d"
-    r"|paged_attention_max_seq_len_kv is \d+, but nothing is paged"
-    r"|rng_dump is given without dropout"
-)
+_LEFT_TO_CUDNN = {
+    Code.HEAD_GROUPS,
+    Code.BOUND,
+    Code.BOOLEAN_BIAS,
+    Code.RAGGED_LENGTHS,
+    Code.MAX_TOTAL_UNUSED,
+    Code.MAX_KEYS_UNUSED,
+    Code.RNG_DUMP_UNUSED,
+}
 
 
 def validate_as_cudnn(graph: Graph, target_name: str) -> Report:
@@ -44,7 +44,7 @@ def validate_as_cudnn(graph: Graph, target_name: str) -> Report:
     # Which graphs are invalid does not depend on the target.
     native = validate(graph, TARGETS.get(target_name, TARGETS[_NVIDIA_TARGETS[0]]))
     invalid = [problem for problem in native.problems if not problem.unsupported]
-    meaningless = [problem for problem in invalid if not _LEFT_TO_CUDNN.match(problem.message)]
+    meaningless = [problem for problem in invalid if problem.code not in _LEFT_TO_CUDNN]
     refusals = list(_refusals(infer(graph), target_name))
     if refusals and not invalid:
         if native.ok and target_name in TARGETS:
@@ -57,11 +57,10 @@ def validate_as_cudnn(graph: Graph, target_name: str) -> Report:
 
 def _refusals(graph: Graph, target_name: str) -> Iterator[Problem]:
     if _generation(target_name) is None:
-        yield Problem(
-            f"graph {graph.name!r}",
+        yield Subject(f"graph {graph.name!r}").unsupported(
+            Code.TARGET,
             f"cuDNN runs only on NVIDIA's GPUs, and {target_name!r} is not one",
             f"use a target such as {', '.join(_NVIDIA_TARGETS)}",
-            unsupported=True,
         )
         return
     for node in graph.ordered_nodes:
@@ -83,6 +82,7 @@ def _empty_inputs(view: NodeView) -> Iterator[Problem]:
     for port, tensor in view.inputs.items():
         if 0 in tensor.dim:
             yield view.unsupported(
+                Code.DIM,
                 f"{port} has dim {tensor.dim}, but cuDNN has no empty tensors",
                 "for empty sequences use a padding mask with length 0",
             )
@@ -94,7 +94,7 @@ def _broken(view: NodeView, facts: Facts, target_name: str) -> Iterator[Problem]
         applies = type(view.node) in rule.nodes and generation in rule.generations
         if applies and (found := rule.broken(facts)):
             message, fix = (text.format(n=facts, found=found) for text in (rule.message, rule.fix))
-            yield (view.unsupported if rule.unsupported else view.invalid)(message, fix)
+            yield (view.unsupported if rule.unsupported else view.invalid)(rule.code, message, fix)
 
 
 def _generation(target_name: str) -> int | None:

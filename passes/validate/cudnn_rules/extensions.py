@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from sdpa_graph.nodes.attention import PAGE_TABLES
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT
-from sdpa_graph.nodes.errors import Problem
+from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import BITWISE, GatherNode, PointwiseMode, PointwiseNode
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
@@ -30,11 +30,18 @@ def _lacks(option: str) -> Callable[[Facts], str]:
 
 EXTENSIONS = (
     *(
-        Rule(nodes, _lacks(option), "{found} is not in cuDNN's {n.node.KIND}", "leave it out")
+        Rule(
+            Code.NOT_IN_CUDNN,
+            nodes,
+            _lacks(option),
+            "{found} is not in cuDNN's {n.node.KIND}",
+            "leave it out",
+        )
         for nodes, options in _OPTIONS
         for option in options
     ),
     Rule(
+        Code.NOT_IN_CUDNN,
         F + B,
         lambda n: n.typed(
             _OPERANDS, lambda dtype: dtype not in SIXTEEN_BIT or dtype is not n.ports["q"].data_type
@@ -43,12 +50,14 @@ EXTENSIONS = (
         "make the operands all HALF or all BFLOAT16",
     ),
     Rule(
+        Code.NOT_IN_CUDNN,
         F8 + B8,
         lambda n: n.typed(_OPERANDS, lambda dtype: dtype not in FP8),
         "{found}, which is not in cuDNN's {n.node.KIND}",
         "make the operands FP8_E4M3 or FP8_E5M2",
     ),
     Rule(
+        Code.NOT_IN_CUDNN,
         ALL,
         lambda n: n.scales_per_head(),
         "{found}, but a scale or an amax for each head is not in cuDNN",
@@ -60,10 +69,13 @@ EXTENSIONS = (
 def foreign_operations(view: NodeView) -> Iterator[Problem]:
     match view.node:
         case ExpandedNode():
-            yield view.unsupported("an expanded graph is not in cuDNN", "check its original")
+            operation, fix = "an expanded graph", "check its original"
         case GatherNode():
-            yield view.unsupported("gather is not in cuDNN", "pass the gathered values as a tensor")
+            operation, fix = "gather", "pass the gathered values as a tensor"
         case PointwiseNode(mode=PointwiseMode.FLOOR_DIV):
-            yield view.unsupported("floor_div is not in cuDNN", "use div and floor")
+            operation, fix = "floor_div", "use div and floor"
         case PointwiseNode(mode=mode) if mode in BITWISE:
-            yield view.unsupported(f"{mode.method} is not in cuDNN", "pass its result as a tensor")
+            operation, fix = mode.method, "pass its result as a tensor"
+        case _:
+            return
+    yield view.unsupported(Code.NOT_IN_CUDNN, f"{operation} is not in cuDNN", fix)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
+from sdpa_graph.nodes.errors import Code
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 
 F, B, F8, B8 = (Sdpa,), (SdpaBackward,), (SdpaFp8,), (SdpaFp8Backward,)
@@ -16,6 +17,7 @@ PADDING_FIX = "pass use_padding_mask=True with seq_len_q and seq_len_kv"
 class Rule:
     """In `message` and `fix`, `n` is the node's facts, and `found` is what `broken` returned."""
 
+    code: Code
     nodes: tuple[type[AttentionNode], ...]
     broken: Callable[[Facts], object]
     message: str

@@ -11,7 +11,7 @@ from sdpa_graph.frontend.arguments import (
     as_int,
     as_ints,
     as_member,
-    refuse,
+    refusal,
     wrong_type,
 )
 from sdpa_graph.frontend.building.builder import Builder
@@ -40,7 +40,8 @@ class OperationMethods:
         name: str = "",
     ) -> GraphTensor:
         """On a batch axis the smaller size must divide the larger, as K's heads divide Q's."""
-        refuse("matmul", {"padding": as_float(padding, "padding") != 0})
+        if as_float(padding, "padding"):
+            raise refusal("matmul", "padding")
         operands = {"A": A, "B": B}
         return self._builder.add_node(MatmulNode, operands, compute_data_type, name)["output"]
 

@@ -13,7 +13,7 @@ from sdpa_graph.frontend.arguments import (
     as_ints,
     as_member,
     as_name,
-    refuse,
+    refusal,
 )
 from sdpa_graph.frontend.enums import TensorReordering
 from sdpa_graph.nodes.dtypes import DataType
@@ -37,8 +37,8 @@ def as_uid(uid: object) -> int | None:
 
 
 def refuse_reordering(reordering_type: TensorReordering) -> None:
-    as_member(reordering_type, TensorReordering, "reordering_type")
-    refuse("tensor", {"reordering_type": reordering_type is not TensorReordering.NONE})
+    if as_member(reordering_type, TensorReordering, "reordering_type") is not TensorReordering.NONE:
+        raise refusal("tensor", "reordering_type")
 
 
 class GraphTensor:

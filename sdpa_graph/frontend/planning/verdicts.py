@@ -1,8 +1,13 @@
 """Finds a graph's problems, and raises them in a class that scripts for cuDNN frontend catch."""
 
 from sdpa_graph.frontend.planning.targeting import DEFAULT_TARGET, KNOWN_TARGETS
-from sdpa_graph.nodes.attention import AttentionNode
-from sdpa_graph.nodes.errors import InvalidGraphError, Problem, Report, cudnnGraphNotSupportedError
+from sdpa_graph.nodes.errors import (
+    Code,
+    InvalidGraphError,
+    Report,
+    Subject,
+    cudnnGraphNotSupportedError,
+)
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.validate import validate
@@ -22,11 +27,10 @@ def check(graph: Graph, target_name: str, rules: str = "native") -> Report:
         return validate_as_cudnn(graph, target_name)
     if target_name in TARGETS:
         return validate(graph, TARGETS[target_name])
-    unknown = Problem(
-        f"graph {graph.name!r}",
+    unknown = Subject(f"graph {graph.name!r}").unsupported(
+        Code.TARGET,
         f"there are no kernels for {target_name!r}",
         f'use one of the targets {KNOWN_TARGETS}, or backend="reference"',
-        unsupported=True,
     )
     return Report(target_name, (unknown, *validate(graph, TARGETS[DEFAULT_TARGET]).problems))
 
@@ -34,21 +38,18 @@ def check(graph: Graph, target_name: str, rules: str = "native") -> Report:
 def raise_problems(graph: Graph, target_name: str) -> None:
     report = check(graph, target_name)
     is_invalid = not all(problem.unsupported for problem in report.problems)
-    if is_invalid and (kind := _class_in_cudnn(graph, target_name)):
+    if is_invalid and (kind := _class_in_cudnn(graph, report)):
         error = kind(str(report))
         error.problems = report.problems
         raise error
     report.raise_problems()
 
 
-def _class_in_cudnn(graph: Graph, target_name: str) -> type[InvalidGraphError] | None:
-    uids = [tensor.uid for tensor in graph.tensors if tensor.uid is not None]
-    nodes = (node for node in graph.nodes if isinstance(node, AttentionNode))
-    bounds = [bound or 0 for node in nodes for bound in (node.left_bound, node.right_bound)]
-    if len(set(uids)) < len(uids) or min(bounds, default=0) < 0:
+def _class_in_cudnn(graph: Graph, native: Report) -> type[InvalidGraphError] | None:
+    if any(problem.code in (Code.DUPLICATE_UID, Code.BOUND) for problem in native.problems):
         return InvalidValueError
-    is_nvidia = target_name.startswith("sm_")
-    problems = check(graph, target_name, "cudnn").problems if is_nvidia else ()
+    is_nvidia = native.target.startswith("sm_")
+    problems = validate_as_cudnn(graph, native.target).problems if is_nvidia else ()
     if problems and all(problem.unsupported for problem in problems):
         return InvalidAndUnsupportedError
     return None
