@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -33,6 +33,21 @@ class Provenance:
         # From an element expression to those that took its place, and to those that took it in.
         self.rewrites: dict[Value, set[Value]] = defaultdict(set)
         self.folds: dict[Value, set[Value]] = defaultdict(set)
+
+    def descendants(
+        self, elements: Iterable[Value], end: Callable[[Value], bool]
+    ) -> dict[Value, bool]:
+        """What they have become, short of any `end`, and whether by no fold on the way."""
+        pending = [(element, True) for element in elements]
+        seen = set(pending)
+        while pending:
+            element, is_whole = pending.pop()
+            if not end(element):
+                following = {(x, is_whole) for x in self.rewrites.get(element, ())}
+                following |= {(x, False) for x in self.folds.get(element, ())}
+                pending += following - seen
+                seen |= following
+        return {element: (element, True) in seen for element, _ in seen}
 
 
 _current: ContextVar[Provenance | None] = ContextVar("provenance", default=None)

@@ -3,6 +3,7 @@
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.primitives import Program
+from sdpa_graph.nodes.regions import FusedProgram
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.expand import expand
 from sdpa_graph.passes.fuse import fuse
@@ -17,4 +18,12 @@ def lower(graph: Graph) -> Program:
 
 def make_plan(program: Program, target: Target, *, portable: bool = False) -> Plan:
     """Uses the Hopper kernels wherever they apply, unless `portable` is set."""
-    return schedule(fuse(program, target, portable), target, portable)
+    return scheduled(fused(program, target, portable), target, portable)
+
+
+def fused(program: Program, target: Target, portable: bool) -> FusedProgram:
+    return fuse(program, target, portable)
+
+
+def scheduled(work: FusedProgram, target: Target, portable: bool) -> Plan:
+    return schedule(work, target, portable)

@@ -48,7 +48,7 @@ def forward(node: Sdpa, a: Scores) -> Results:
     stats = shift + log(total)
     # What rounding Stats lost: beside a huge maximum, that is the whole logarithm.
     residual = where(equal(stats, -INFINITY), 0.0, (shift - stats) + log(total))
-    provenance.name(S=a.changed, masked=s, row_max=row_max, shift=shift, e=e, total=total)
+    provenance.name(S=a.changed, m=row_max, shift=shift, e=e, total=total)
     return {
         "O": a.scaled(o, "scale_o"),
         "Stats": a.checked(stats * math.log2(math.e) if node.stats_use_log2 else stats),
@@ -74,15 +74,16 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     ds = p * (dp * a.survives * a.dropout_scale - delta)
     d_plain, results = _through_score_mod(node, a, ds)
     g = d_plain * a.attn_scale
-    provenance.name(S=a.changed, P=p, delta=delta, dP=dp, dS=ds)
 
     summation = Summation(is_repeatable=node.use_deterministic_algorithm)
     p_rounded = cast(a.scaled(kept, "scale_s"), q.dtype)
     g_rounded = cast(a.scaled(g, "scale_dP"), do.dtype)
+    dq = matmul(g_rounded, k, summation)
     dk = matmul(transposed(g_rounded), q, summation)
     dv = matmul(transposed(p_rounded), do, summation)
+    provenance.name(S=a.changed, P=p, delta=delta, dP=dp, dS=ds, dq=dq, dk=dk, dv=dv)
     gradients = {
-        "dQ": a.scaled(matmul(g_rounded, k, summation), "descale_dP", "descale_k"),
+        "dQ": a.scaled(dq, "descale_dP", "descale_k"),
         "dK": _summed_over_group(a, dk, k.shape[HEADS], "descale_dP", "descale_q"),
         "dV": _summed_over_group(a, dv, v.shape[HEADS], "descale_s", "descale_dO"),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, PAGE_TABLES, ROWS, AttentionNode
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.primitives import (
@@ -49,6 +50,7 @@ class Operands:
         if end is not None:
             row = Index(4, ROWS, x.shape[ROWS])
             x = where(row < end if count is None else (row < end) & (end - count <= row), x, 0)
+            provenance.name(**{f"live_{port}": x})
         query_type = self.ports["q"].dtype
         is_narrower_cache = port in PAGE_TABLES and query_type not in FP8
         return cast(x, query_type) if is_narrower_cache else x

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import COLUMNS, HEADS, MASK_BLOCK, ROWS, Sdpa
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32
 from sdpa_graph.nodes.enums import DiagonalAlignment
@@ -64,6 +65,7 @@ class Scores(Operands):
         return s
 
     def masked(self, x: Value, fill: float = -INFINITY) -> Value:
+        provenance.name(mask=self._keep)
         return x if self._keep is TRUE else where(self._keep, x, fill)
 
     @cached_property

@@ -9,6 +9,7 @@ from sdpa_graph.cli import graph_file
 from sdpa_graph.cli.exits import reporting_failures
 from sdpa_graph.cli.options import GraphFile, OneTarget, ProcessorCount
 from sdpa_graph.cli.outputs import claim_outputs, writing
+from sdpa_graph.explain.pictures import View
 from sdpa_graph.explain.tables import print_plan
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.plan import Plan
@@ -27,13 +28,21 @@ def explain(
     ] = False,
     svg: Annotated[
         Path | None,
-        typer.Option(metavar="OUT", help="Also draw the graph and its fused regions to this file."),
+        typer.Option(metavar="OUT", help="Also draw the plan to this file."),
+    ] = None,
+    view: Annotated[
+        View | None,
+        typer.Option(
+            help="What --svg draws: nodes by fused region, or primitives by stage and hook.",
+            show_default=View.NODES,
+        ),
     ] = None,
 ) -> None:
     """Show a graph's stages, fused nodes, workspace, FLOP and bytes."""
-    from sdpa_graph.explain.diagram import diagram_of
-    from sdpa_graph.explain.svg import to_svg
-
+    if view and not svg:
+        raise typer.BadParameter(
+            "it chooses what --svg draws, so give that too", param_hint="--view"
+        )
     claim_outputs([svg], file)
     graph = graph_file.aimed(graph_file.load(file), target, sm_count)
     with reporting_failures(file), progress(1 + bool(svg)) as start:
@@ -41,7 +50,7 @@ def explain(
         plan = compilation_of(graph).plan.kernels
         if svg:
             start("drawing")
-            picture = to_svg(diagram_of(compilation_of(graph).inferred, plan.target))
+            picture = graph.to_svg(view or View.NODES).encode()
     if svg:
         with writing(svg):
             write_whole(svg, picture)

@@ -1,4 +1,4 @@
-"""The words in a picture's boxes. The first line of each is its title."""
+"""The words in the boxes of the picture of nodes."""
 
 import math
 import textwrap
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from enum import Enum
 
+from sdpa_graph.explain.diagram import Caption
 from sdpa_graph.explain.text import addressed_bytes, counted, quantity, type_and_shape
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.expanded import ExpandedNode
@@ -13,8 +14,6 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import IndexNode, Node, PointwiseNode, ReductionNode
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.tensor import Tensor
-
-Caption = tuple[str, ...]
 
 _LIST_WIDTH = 34
 _COMMON_FIELDS = {field.name for field in fields(Node)}

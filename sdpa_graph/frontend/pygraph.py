@@ -240,6 +240,14 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
 
         return explain(self._planned().plan.kernels)
 
+    def to_svg(self, view: str = "nodes") -> str:
+        """A picture of the selected plan: "nodes" by region, or "primitives" by stage and hook."""
+        from sdpa_graph.explain.pictures import picture
+
+        compilation = self._planned()
+        plan = compilation.plan
+        return picture(compilation.inferred, plan.kernels.target, plan.is_portable, view)
+
     def compile(self) -> list[str]:
         """Compiles the selected plan into the kernel store, with no GPU, and names its stages."""
         plan = self._planned().plan

@@ -54,3 +54,13 @@ def test_the_picture_goes_neither_over_the_graph_nor_nowhere(saved, tmp_path):
         assert f"cannot write {out}: " in result.stderr
         assert cause in result.stderr
     assert path.read_bytes() == contents
+
+
+def test_the_view_chooses_the_picture_and_needs_one(saved, tmp_path):
+    path, out = saved(attention()[0]), tmp_path / "graph.svg"
+    assert cli("explain", path, "--view primitives --svg", out).exit_code == 0
+    assert "online softmax" in ElementTree.parse(out).getroot().itertext()
+    for options, cause in (("--view nodes", "--svg"), (f"--view hooks --svg {out}", "primitives")):
+        result = cli("explain", path, options)
+        assert result.exit_code == 2
+        assert cause in result.stderr

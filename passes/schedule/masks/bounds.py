@@ -69,7 +69,9 @@ class _Solver:
 
     def bounding(self, keep: Value) -> Iterator[Value]:
         """Those of its conditions that narrow the span."""
-        yield from (x for x in conjuncts(keep) if self.solve(x).some != self._whole)
+        for condition in conjuncts(keep):
+            if (bounds := self.solve(condition)).is_tight and bounds.some != self._whole:
+                yield condition
 
     def _solve(self, condition: Value, holds: bool) -> Recursion[Bounds]:
         if self._row_forms.is_fixed(condition):

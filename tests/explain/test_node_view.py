@@ -2,8 +2,8 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 from sdpa_graph import data_type, from_json
-from sdpa_graph.explain.diagram import diagram_of
 from sdpa_graph.explain.layout import lay_out
+from sdpa_graph.explain.node_view import node_diagram
 from sdpa_graph.explain.svg import to_svg
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.targets import TARGETS
@@ -14,7 +14,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def diagram(graph):
     graph.validate()
-    return diagram_of(compilation_of(graph).inferred, TARGETS["sm_90"])
+    return node_diagram(compilation_of(graph).inferred, TARGETS["sm_90"])
 
 
 def titles_by_region(graph):
@@ -25,8 +25,8 @@ def titles_by_region(graph):
         return x, y, x + width, y + height
 
     groups = ElementTree.fromstring(to_svg(diagram(graph))).findall(f"{SVG}g[@class]")
-    bands = [group for group in groups if group.get("class") == "region"]
-    boxes = [group for group in groups if group.get("class") not in ("region", "legend")]
+    bands = [group for group in groups if group.get("class") == "band"]
+    boxes = [group for group in groups if group.get("class") not in ("band", "legend")]
     for a, b in combinations(map(extent, boxes), 2):
         assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1]
 
