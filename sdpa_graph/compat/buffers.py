@@ -14,8 +14,8 @@ from sdpa_graph.backends.torch_interop import (
 )
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.launching.handles import get_stream
-from sdpa_graph.frontend.launching.memory import locate
-from sdpa_graph.frontend.launching.reshaping import Sized
+from sdpa_graph.frontend.launching.locations import locate
+from sdpa_graph.frontend.launching.overridden_plans import Sized
 from sdpa_graph.nodes.tensor import Tensor, span
 
 

@@ -29,7 +29,7 @@ from sdpa_graph.frontend.building.tensor import UNSET_UID, GraphTensor, as_uid, 
 from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode, TensorReordering
 from sdpa_graph.frontend.launching.executor import Executor
 from sdpa_graph.frontend.launching.handles import checked_handle
-from sdpa_graph.frontend.launching.overrides import Shapes, Uids, read_overrides
+from sdpa_graph.frontend.launching.overrides import Overrides, Shapes, Uids, read_overrides
 from sdpa_graph.frontend.launching.signature import Pack, as_pack
 from sdpa_graph.frontend.planning.compilation import DEFAULT_MODES, Compilation
 from sdpa_graph.frontend.planning.device_properties import DeviceProperties
@@ -111,11 +111,12 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
         return self._executor
 
     def _planned(self) -> Compilation:
-        compilation = self._current().compilation
-        if not compilation.created_plans:
+        """For a caller that goes on to use the plans."""
+        compilation = self._executor.compilation
+        if not compilation.created_plans or compilation.declared is not self._builder.graph:
             self.validate()
             log_graph(self)
-        return compilation
+        return self._executor.compilation
 
     def _plan_at(self, index: int) -> ExecutionPlan:
         plans = self._planned().plans
@@ -295,16 +296,21 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
         Keys are tensors, uids or names. Values are torch tensors, DLPack arrays or addresses, of
         which only the start counts: layouts are the declared ones, or the overrides.
         """
-        executor = self._current()
-        plans = executor.compilation.created_plans
-        if not plans or not (plan := plans[executor.compilation.selected_index]).executables:
+        compilation = self._executor.compilation
+        plans = compilation.created_plans if compilation.declared is self._builder.graph else ()
+        if not plans or not (plan := plans[compilation.selected_index]).executables:
             raise RuntimeError(
                 "the graph has no built plan: call build() first, and again after any change"
             )
-        overrides = read_overrides(override_uids, override_shapes, override_strides)
-        pack = as_pack(tensor_to_device_buffer, tensor_uids)
+        # The usual case makes neither call, which would add 3% to its cost.
+        overrides: Overrides = ()
+        if not (override_uids is None and override_shapes is None and override_strides is None):
+            overrides = read_overrides(override_uids, override_shapes, override_strides)
+        pack = tensor_to_device_buffer
+        if type(pack) is not dict or tensor_uids is not None:
+            pack = as_pack(pack, tensor_uids)
         handle = self._handle if handle is None else handle
-        executor.launch(plan, overrides, plans, pack, workspace, handle)
+        self._executor.launch(plan, overrides, plans, pack, workspace, handle)
 
     def execute_plan_at_index(
         self,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sdpa_graph.serialization.codecs import UNREAD, Codec, one_of, record_schema
-from sdpa_graph.serialization.schema import (
+from sdpa_graph.serialization.keys import (
     ENVELOPE,
     GRAPH_FIELDS,
     NODE_FIELDS,

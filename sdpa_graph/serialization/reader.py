@@ -23,8 +23,7 @@ from sdpa_graph.serialization.codecs import (
     read_record,
 )
 from sdpa_graph.serialization.cudnn.reader import read_cudnn_dump
-from sdpa_graph.serialization.parsing import parse
-from sdpa_graph.serialization.schema import (
+from sdpa_graph.serialization.keys import (
     ENVELOPE,
     GRAPH_FIELDS,
     NODE_FIELDS,
@@ -34,6 +33,7 @@ from sdpa_graph.serialization.schema import (
     kinds_of,
     known_to,
 )
+from sdpa_graph.serialization.parsing import parse
 
 _DUMP_KEYS = ("json_version", "context")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.serialization.codecs import write_record
-from sdpa_graph.serialization.schema import (
+from sdpa_graph.serialization.keys import (
     FORMAT,
     GRAPH_FIELDS,
     NODE_FIELDS,

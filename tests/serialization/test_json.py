@@ -13,7 +13,7 @@ from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
-from sdpa_graph.serialization.schema import NODE_FIELDS, TENSOR_FIELDS
+from sdpa_graph.serialization.keys import NODE_FIELDS, TENSOR_FIELDS
 from tests.frontend.graphs import attention, attention_inputs, doubling, required_ports
 
 # Users have files like these. They must stay readable, so they are never written again.

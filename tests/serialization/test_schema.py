@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from sdpa_graph.serialization.json_schema import json_schema
-from sdpa_graph.serialization.schema import VERSION
+from sdpa_graph.serialization.keys import VERSION
 from tests.frontend.graphs import doubling
 
 PUBLISHED = (files("sdpa_graph") / "graph.schema.json").read_text(encoding="utf-8")

@@ -10,9 +10,9 @@ from sdpa_graph.backends import Executable
 from sdpa_graph.backends.devices import device_name
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.launching.handles import stream_of
-from sdpa_graph.frontend.launching.memory import locate
+from sdpa_graph.frontend.launching.locations import locate
+from sdpa_graph.frontend.launching.overridden_plans import OverriddenPlans, Sized
 from sdpa_graph.frontend.launching.overrides import Overrides
-from sdpa_graph.frontend.launching.reshaping import Reshaper, Sized
 from sdpa_graph.frontend.launching.signature import Signature
 from sdpa_graph.frontend.planning.compilation import Compilation
 from sdpa_graph.frontend.planning.plans import ExecutionPlan
@@ -44,8 +44,8 @@ class Executor:
         return Signature(self.compilation.inferred, self._views)
 
     @cached_property
-    def _reshaper(self) -> Reshaper:
-        return Reshaper(self.compilation, self._views)
+    def _overridden(self) -> OverriddenPlans:
+        return OverriddenPlans(self.compilation, self._views)
 
     @cached_property
     def _torch_call(self) -> TorchCall:
@@ -54,9 +54,7 @@ class Executor:
         return TorchCall(self.signature)
 
     def sized(self, plan: ExecutionPlan, overrides: Overrides) -> Sized:
-        reshaped = (
-            self._reshaper.sized(plan, overrides, (*plan.executables,)) if overrides else None
-        )
+        reshaped = overrides and self._overridden.sized(plan, overrides, (*plan.executables,))
         return reshaped or Sized(self.signature, plan.executables, plan.workspace_bytes)
 
     def workspace_bytes(self, plan: ExecutionPlan, overrides: Overrides) -> int:
@@ -68,15 +66,16 @@ class Executor:
         self, plan: ExecutionPlan, tensors: Mapping[str, object], handle: int | None
     ) -> dict[str, torch.Tensor]:
         """Builds if need be, allocates what `tensors` lacks, and returns the outputs."""
-        given, device = self._torch_call.checked(tensors, plan.backend)
+        torch_call = self._torch_call
+        given, device = torch_call.checked(tensors, plan.backend)
         if device not in plan.executables:
-            self._torch_call.build(plan, device)
+            torch_call.build(plan, device)
             if device not in plan.executables:
                 raise _wrong_device(plan, device)
-        outputs, workspace = self._torch_call.allocated(
+        outputs, workspace = torch_call.allocated(
             given, plan.executables[device].workspace_bytes, device, stream_of(handle, device)
         )
-        self.launch(plan, (), (), given | outputs, workspace, handle, self._torch_call.ends(given))
+        self.launch(plan, (), (), given | outputs, workspace, handle, torch_call.ends(given))
         return outputs
 
     def launch(
@@ -90,14 +89,12 @@ class Executor:
         ends: Iterable[tuple[int, int]] = (),
     ) -> None:
         """`substitutes` may run if the workspace is too small. `ends` bound ragged tensors."""
-        reshaped = (
-            self._reshaper.sized(plan, overrides, (*plan.executables,)) if overrides else None
-        )
+        reshaped = overrides and self._overridden.sized(plan, overrides, (*plan.executables,))
         executables: Mapping[int, Executable]
-        if reshaped is None:
-            signature, executables = self.signature, plan.executables
-        else:
+        if reshaped:
             signature, executables, substitutes = reshaped.signature, reshaped.executables, ()
+        else:
+            signature, executables = self.signature, plan.executables
         addresses, device = signature.bind(pack)
         for position, end in ends:
             addresses[~position] = min(addresses[~position], end)
@@ -136,7 +133,7 @@ class Executor:
                 return other.executables[device]
         if self.sized(plan.frugal, overrides).workspace_bytes <= size:
             reshaped = (
-                self._reshaper.sized(plan.frugal, overrides, (device,)) if overrides else None
+                self._overridden.sized(plan.frugal, overrides, (device,)) if overrides else None
             )
             if reshaped is None:
                 plan.frugal.build(device)

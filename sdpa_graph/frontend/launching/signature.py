@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 from sdpa_graph.backends.devices import CPU, device_name
 from sdpa_graph.frontend.arguments import as_ints, wrong_type
 from sdpa_graph.frontend.building.tensor import GraphTensor, inferred_declaration
-from sdpa_graph.frontend.launching.memory import locate
+from sdpa_graph.frontend.launching.locations import locate
 from sdpa_graph.frontend.launching.overlap import Footprint, ragged_limits, workspace_footprint
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES
@@ -27,7 +27,7 @@ _MAX_PLACEMENTS = 1024
 
 def as_pack(buffers: Pack, uids: Iterable[int] | None) -> Mapping[Any, Any]:
     if uids is None:
-        if type(buffers) is not dict and not isinstance(buffers, Mapping):
+        if not isinstance(buffers, Mapping):
             expected = "a dict from tensors to buffers, or a list of them with tensor_uids"
             raise wrong_type("the first argument", expected, buffers)
         return buffers
@@ -50,6 +50,7 @@ class Slot:
     label: str
     is_output: bool
     is_ragged: bool
+    is_by_value: bool
     span_bytes: int
     alignment: int
     uid: int | None
@@ -108,7 +109,7 @@ class Signature:
             if (buffer := pack.get(slot.view)) is None and (buffer := pack.get(slot.uid)) is None:
                 if not slot.has_own_name or (buffer := pack.get(slot.name)) is None:
                     return self.bind(self._with_twins(pack))
-            # The usual case of `locate`, written out because the calls would take 1.5 us.
+            # The usual cases of `locate`, written out because the calls would take 1.5 us.
             if (
                 type(buffer) is torch_tensor
                 and buffer.dtype is dtypes.get(slot.position)
@@ -117,6 +118,8 @@ class Signature:
             ):
                 storage, home = buffer.untyped_storage(), buffer.get_device()
                 size = storage.data_ptr() + storage.nbytes() - address
+            elif type(buffer) is int:
+                address, home, size = buffer, None, None
             else:
                 address, home, size = locate(
                     buffer, slot.label, slot.tensor.data_type, slot.is_output
@@ -132,7 +135,7 @@ class Signature:
             addresses[slot.position] = address
             if slot.is_ragged:
                 addresses[~slot.position] = UNKNOWN_BYTES if size is None else size
-            if slot.tensor.is_pass_by_value:
+            if slot.is_by_value:
                 if home not in (None, CPU):
                     raise ValueError(f"{slot.label} is passed by value, so it must be on the CPU")
             elif home != device and home is not None:
@@ -233,6 +236,7 @@ def _slot(graph: Graph, position: int, view: GraphTensor, name: str, uses: Count
         label=f"tensor {name!r}" if name else graph.label(position),
         is_output=position in graph.producers,
         is_ragged=tensor.is_ragged,
+        is_by_value=tensor.is_pass_by_value,
         # How far a ragged tensor reaches is known only on the device.
         span_bytes=0 if tensor.is_ragged else tensor.span_bytes,
         alignment=tensor.data_type.itemsize if is_scalar else tensor.alignment,

@@ -34,6 +34,7 @@ class TorchCall:
             for name, x in self._slots.items()
         }
         self._ragged = {name: slot for name, slot in self._slots.items() if slot.is_ragged}
+        self._required = {n: x for n, x in self._slots.items() if x.is_ragged or not x.is_output}
         self._outputs = [name for name, slot in self._slots.items() if slot.is_output]
 
     def checked(self, arguments: Mapping[str, object], backend: Backend) -> tuple[Tensors, int]:
@@ -46,7 +47,7 @@ class TorchCall:
                 mismatches.append(f"the graph has no input or output {name!r}; it has {known}")
                 continue
             tensors[name] = x = value if isinstance(value, torch.Tensor) else _scalar(slot, value)
-            if slot.tensor.is_pass_by_value:
+            if slot.is_by_value:
                 mismatches += _mismatches(slot, x, CPU)
                 continue
             if device is None:
@@ -54,12 +55,12 @@ class TorchCall:
             if x.device != home or (x.shape, x.stride(), x.dtype) != self._layouts[name]:
                 mismatches += _mismatches(slot, x, device)  # not every difference matters
 
-        for name, slot in self._slots.items():
+        for name, slot in self._required.items():
             if name in tensors:
                 continue
             if not slot.is_output:
                 mismatches.append(f"the input {name!r} is missing")
-            elif slot.tensor.is_ragged:
+            else:
                 mismatches.append(
                     f"the output {name!r} is ragged, so its size is not known: pass it in"
                 )

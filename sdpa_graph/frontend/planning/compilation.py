@@ -56,4 +56,4 @@ class Compilation:
     @property
     def plan(self) -> ExecutionPlan:
         """The selected one."""
-        return self.plans[self.selected_index]
+        return (self.created_plans or self.plans)[self.selected_index]

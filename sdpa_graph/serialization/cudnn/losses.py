@@ -18,7 +18,7 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import MatmulNode, Node, ReshapeNode
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.serialization.codecs import malformed
-from sdpa_graph.serialization.cudnn.layout import BY_NAME
+from sdpa_graph.serialization.cudnn.keys import BY_NAME
 
 _RENAME = "give each tensor a name or a uid of its own, and dump the graph again"
 

@@ -26,7 +26,7 @@ from sdpa_graph.serialization.codecs import (
     read_object,
     read_record,
 )
-from sdpa_graph.serialization.cudnn.layout import (
+from sdpa_graph.serialization.cudnn.keys import (
     BUILD_OPTIONS,
     BY_NAME,
     BY_UID,

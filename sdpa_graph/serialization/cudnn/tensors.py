@@ -17,7 +17,7 @@ from sdpa_graph.serialization.codecs import (
     optional,
     read_record,
 )
-from sdpa_graph.serialization.cudnn.layout import BY_NAME, TENSOR_EXTRAS, TENSOR_FIELDS
+from sdpa_graph.serialization.cudnn.keys import BY_NAME, TENSOR_EXTRAS, TENSOR_FIELDS
 from sdpa_graph.serialization.limits import MAX_TENSORS
 
 _Record = dict[str, Any]

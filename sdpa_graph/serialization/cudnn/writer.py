@@ -22,7 +22,7 @@ from sdpa_graph.passes.infer import infer, with_uids
 from sdpa_graph.passes.validate.structure import structure_problems
 from sdpa_graph.passes.validate.tensors import SCALAR_TYPES
 from sdpa_graph.serialization.codecs import excerpt, write_record
-from sdpa_graph.serialization.cudnn.layout import (
+from sdpa_graph.serialization.cudnn.keys import (
     BY_UID,
     CONTEXT_FIELDS,
     FIELD_NAMES,

@@ -36,7 +36,7 @@ class Sized(NamedTuple):
     workspace_bytes: int
 
 
-class Reshaper:
+class OverriddenPlans:
     def __init__(self, compilation: Compilation, views: Sequence[GraphTensor]) -> None:
         self._declared, self._inferred = compilation.declared, compilation.inferred
         self._positions = {tensor.uid: at for at, tensor in enumerate(self._inferred.tensors)}

@@ -8,7 +8,7 @@ from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.nodes.dtypes import DataType
 
 # (address, device, bytes from the address on). A bare address tells neither of the last two.
-Memory: TypeAlias = tuple[int, int | None, int | None]
+Location: TypeAlias = tuple[int, int | None, int | None]
 
 
 _BYTES = DataType.UINT8.torch_name, DataType.INT8.torch_name
@@ -16,7 +16,7 @@ _BYTES = DataType.UINT8.torch_name, DataType.INT8.torch_name
 
 def locate(
     buffer: Any, label: str, declared: DataType | None = None, is_written: bool = False
-) -> Memory:
+) -> Location:
     """This runs for each tensor of each launch, so it asks torch as little as it can.
 
     A buffer that has a type must have the `declared` one, or be of bytes.
