@@ -118,6 +118,6 @@ def test_a_fault_has_one_code_under_both_sets_of_rules(options, code, in_cudnn):
 
 
 def test_the_manual_lists_every_code():
-    page = (Path(__file__).parents[2] / "docs/validation.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/validation.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (`.*?`) \|", page.partition("### Codes")[2].partition("\n#")[0], re.M)
     assert sorted(re.findall(r"\w+", " ".join(rows))) == sorted(Code)

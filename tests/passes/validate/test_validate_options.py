@@ -4,7 +4,7 @@ import pytest
 
 from sdpa_graph import data_type
 from tests.frontend.graphs import DIM, attention_inputs, doubling
-from tests.passes.reports import INVALID, UNSUPPORTED, assert_reported
+from tests.passes.validate.reports import INVALID, UNSUPPORTED, assert_reported
 
 SCORES = (2, 4, 16, 16)
 

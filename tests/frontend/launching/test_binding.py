@@ -12,7 +12,7 @@ from sdpa_graph.frontend.pygraph import executor_of
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES
 from sdpa_graph.nodes.tensor import Tensor
 from tests.frontend.graphs import DIM, attention, doubling
-from tests.frontend.test_execute import X, built, packed_attention
+from tests.frontend.launching.test_execute import X, built, packed_attention
 
 
 @pytest.mark.parametrize("passed_as", [torch.flatten, torch.Tensor.numpy, torch.Tensor.data_ptr])

@@ -8,7 +8,7 @@ import pytest
 import sdpa_graph as sg
 from sdpa_graph import data_type, reduction_mode
 from tests.frontend.graphs import METHODS, attention, attention_inputs, doubling, new_graph
-from tests.passes.reports import INVALID, UNSUPPORTED, assert_reported
+from tests.passes.validate.reports import INVALID, UNSUPPORTED, assert_reported
 
 
 @pytest.mark.parametrize("method", METHODS)
