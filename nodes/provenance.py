@@ -35,7 +35,7 @@ class Provenance:
         self.folds: dict[Value, set[Value]] = defaultdict(set)
 
     def descendants(
-        self, elements: Iterable[Value], end: Callable[[Value], bool]
+        self, elements: Iterable[Value], end: Callable[[Value], bool], with_folds: bool = True
     ) -> dict[Value, bool]:
         """What they have become, short of any `end`, and whether by no fold on the way."""
         pending = [(element, True) for element in elements]
@@ -44,7 +44,7 @@ class Provenance:
             element, is_whole = pending.pop()
             if not end(element):
                 following = {(x, is_whole) for x in self.rewrites.get(element, ())}
-                following |= {(x, False) for x in self.folds.get(element, ())}
+                following |= {(x, False) for x in self.folds.get(element, ()) if with_folds}
                 pending += following - seen
                 seen |= following
         return {element: (element, True) in seen for element, _ in seen}

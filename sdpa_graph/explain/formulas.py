@@ -22,6 +22,7 @@ from sdpa_graph.nodes.primitives import (
     Input,
     Matmul,
     Reduce,
+    Slice,
     Transpose,
     last_two_swapped,
 )
@@ -197,6 +198,9 @@ def _spelled(
             return first.words, first.level
         case Transpose(permutation=order) if order == last_two_swapped(len(order)):
             return (*first.within(_ATOM), Word(".T")), _ATOM
+        case Slice(x=x, ranges=ranges):
+            spans = (_span(span, size) for span, size in zip(ranges, x.shape, strict=True))
+            return (*first.within(_ATOM), Word(f"[{', '.join(spans).rstrip(':, ') or ':'}]")), _ATOM
         case Gather():
             return (*first.within(_ATOM), Word("["), *_listed(operands[1:]), Word("]")), _ATOM
         case Matmul():
@@ -211,6 +215,13 @@ def _spelled(
             return (*left, Word(" "), Word(sign, ink), Word(" "), *right), level
     name = Word(_function_name(value), Ink.PLAIN if isinstance(value, VIEWS) else ink)
     return (name, Word("("), *_listed(operands), Word(")")), _ATOM
+
+
+def _span(span: range, size: int) -> str:
+    stop = "None" if span.stop < 0 else span.stop
+    return (
+        ":" if span == range(size) else f"{span.start}:{stop}" + f":{span.step}" * (span.step != 1)
+    )
 
 
 def _listed(operands: Sequence[Formula]) -> list[Word]:

@@ -211,7 +211,10 @@ class _Search:
     def _followed(self, value: Value, is_tile: bool) -> Fates:
         if isinstance(value, VIEWS) or value in self._identities:
             return {}
-        descendants = self._record.descendants(self._record.elements.get(value, ()), is_given)
+        # A selection folds into its condition, but only one on tiles is the mask that this serves.
+        with_folds = is_tile or not value.dtype.is_float
+        elements = self._record.elements.get(value, ())
+        descendants = self._record.descendants(elements, is_given, with_folds)
         found: Fates = {}
         for element, is_whole in descendants.items():
             for site in self._holders.get(element, ()):

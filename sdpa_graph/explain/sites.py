@@ -60,8 +60,8 @@ class Site:
         return [*dict.fromkeys(x.buffer for x in self.values if isinstance(x, Store))]
 
     @cached_property
-    def is_epilogue(self) -> bool:
-        return any(isinstance(x, Slot) and x.name == "acc" for x in self.values)
+    def slot_names(self) -> set[str]:
+        return {x.name for x in self.values if isinstance(x, Slot)}
 
     @cached_property
     def takes_tiles(self) -> bool:
@@ -130,6 +130,8 @@ class Handovers:
         if source.stage < reader.stage:
             return not self._reads[reader.stage].isdisjoint(source.written)
         if reader.kind is not Kind.HOOK or source.scales_scores:
-            return reader.takes_tiles and not source.is_epilogue
+            return reader.takes_tiles and "acc" not in source.slot_names
+        if "partial" in source.slot_names and "acc" in reader.slot_names:  # a sum, and its epilogue
+            return True
         forms = (self._forms[x] for x in reader.values if x in self._forms)
         return any(root in each for each in forms for root in source.roots if not is_given(root))

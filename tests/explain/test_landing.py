@@ -1,5 +1,7 @@
 """Where primitives are said to have landed, beside what the plan's hooks hold."""
 
+from random import Random
+
 import pytest
 import torch
 
@@ -13,8 +15,10 @@ from sdpa_graph.nodes.primitives import Input, Matmul
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.nodes.values import Pointwise
 from sdpa_graph.passes.pipeline import lower, make_plan
+from tests.fuzz.random_primitives import RandomGraph
 from tests.support import by_hand
 from tests.support.cases import rig_of
+from tests.support.runners import REFERENCE
 from tests.support.variants import Variant, add_backward, add_forward
 
 FP8 = torch.float8_e4m3fn
@@ -32,6 +36,7 @@ GRAPHS = {
     "block map": (add_forward, Variant(mask="document", score_mod="relative", dropout="random")),
     "sweep": (add_backward, Variant(score_mod="softcap", bias="hij", deterministic=True, left=9)),
     "scatter": (add_backward, Variant(score_mod="relative", sink=True, alibi="built_in")),
+    "dStats": (add_backward, Variant(lengths=LENGTHS, row_outputs=True, bias="bhij")),
     "gated": (add_backward, Variant(score_mod="gated", dropout="random", causal=True)),
 }
 # No rewrite makes or removes these, so a hook has one exactly if such a primitive landed there.
@@ -79,8 +84,10 @@ def assert_agreement(graph, portable):
         there = [x for x, at in landed.fates.items() if at.get(site, Fate.DROPPED) != Fate.DROPPED]
         said, held = ([op for op in TELLING if has(op, values)] for values in (there, site.values))
         assert said == held, site.name
-        # What a primitive reads is read by its stage.
-        addressed = {buffer.position for buffer in landed.plan.stages[site.stage].buffers}
+        # What a primitive reads is read by its stage, or was gathered for it, a number a row.
+        stages = [x for x in landed.plan.stages[: site.stage] if x.name == "bwd_dot_do_o"]
+        stages = stages * (site.name in ("first", "second")) + [landed.plan.stages[site.stage]]
+        addressed = {buffer.position for stage in stages for buffer in stage.buffers}
         inputs = {x.position for value in there for x in value.operands if isinstance(x, Input)}
         assert inputs <= addressed, site.name
 
@@ -88,6 +95,12 @@ def assert_agreement(graph, portable):
         matmuls = (x for x, at in landed.fates.items() if any(s.stage == number for s in at))
         flop = sum(2 * x.depth * torch.Size(x.shape).numel() for x in matmuls if type(x) is Matmul)
         assert flop == stage.flop
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_those_of_random_graphs_agree_too(seed):
+    graph = RandomGraph(Random(seed), REFERENCE).rig.graph
+    assert_agreement(compilation_of(graph).inferred, portable=False)
 
 
 def test_a_primitive_is_in_each_stage_that_computes_it():

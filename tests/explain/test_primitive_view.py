@@ -99,8 +99,9 @@ def test_the_user_s_names_label_the_formulas():
 
 def test_an_output_that_is_only_a_view_is_shown():
     graph = new_graph()
-    graph.transpose(graph.tensor((4, 8), name="x"), [1, 0]).set_output(True).set_name("y")
-    assert read(graph.to_svg("primitives")) == {"1. pointwise": {"body": "y=x.T"}}
+    part = graph.slice(graph.tensor((4, 8), name="x"), [slice(None), slice(1, 7, 2)])
+    graph.transpose(part, [1, 0]).set_output(True).set_name("y")
+    assert read(graph.to_svg("primitives")) == {"1. pointwise": {"body": "y=x[:,1:7:2].T"}}
 
 
 def test_the_selected_plan_is_drawn():
