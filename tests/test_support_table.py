@@ -79,7 +79,7 @@ def test_an_option(label, d):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target(target):
-    wide, fp8 = table("Targets")[f"`{target}`"]
-    for dtype, cell in ((BF16, wide), (torch.float32, wide), (E4M3, fp8)):
+    _, fp8 = table("Targets")[f"`{target}`"]
+    for dtype, cell in ((BF16, "yes"), (torch.float32, "yes"), (E4M3, fp8)):
         for add_nodes in (add_forward, add_backward):
             assert rig_of(add_nodes, Variant(dtype)).graph.check(target).ok == (cell == "yes")
