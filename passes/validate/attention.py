@@ -82,7 +82,7 @@ def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     if keys is not None and not any(map(node.is_paged, PAGE_TABLES)):
         if view.inputs["k"].dim[2:3] != (keys,):
             yield view.invalid(
-                Code.MAX_KEYS_UNUSED,
+                Code.OPTION_VALUE if keys < 0 else Code.MAX_KEYS_UNUSED,
                 f"paged_attention_max_seq_len_kv is {keys}, but nothing is paged",
                 "pass a page table, or leave it out",
             )

@@ -121,3 +121,10 @@ def test_the_manual_lists_every_code():
     page = (Path(__file__).parents[3] / "docs/validation.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (`.*?`) \|", page.partition("### Codes")[2].partition("\n#")[0], re.M)
     assert sorted(re.findall(r"\w+", " ".join(rows))) == sorted(Code)
+
+
+@pytest.mark.parametrize("option", ["max_total_seq_len_q", "paged_attention_max_seq_len_kv"])
+def test_a_negative_maximum_is_invalid_in_cudnn_too(option):
+    graph, _ = attention("sdpa_fp8", options={option: -7})
+    (problem,) = graph.check("sm_90", "cudnn").problems
+    assert (problem.code, problem.unsupported) == ("option_value", False)
