@@ -31,20 +31,16 @@ def attention_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]
         yield from _residual(view, node)
     for port, needed in _NEEDS:
         if port in view.ports and needed not in view.ports:
-            yield view.invalid(
-                Code.OPTION_MISSING, f"{port} is given without {needed}", f"pass {needed} too"
-            )
+            message = f"{port} is given without {needed}"
+            yield view.invalid(Code.OPTION_MISSING, message, f"pass {needed} too")
     if isinstance(node, Sdpa):
         yield from _forward(view, node)
     elif isinstance(node, SdpaBackward):
         yield from captured_problems(view, node)
     results = [port for port in node.outputs if not port.startswith(("amax_", "Stats"))]
     if not any(map(view.is_used, results)):
-        yield view.invalid(
-            Code.NO_OUTPUT,
-            f"nothing uses {' or '.join(results)}",
-            "call set_output(True) on the results you need",
-        )
+        message = f"nothing uses {' or '.join(results)}"
+        yield view.invalid(Code.NO_OUTPUT, message, "call set_output(True) on the results you need")
 
 
 def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
@@ -56,9 +52,8 @@ def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
         if not own:
             missing.append(f"seq_len_{side}")
         elif len(own) > 1:
-            yield view.invalid(
-                Code.OPTION_CONFLICT, f"{' and '.join(own)} give the same lengths", "pass only one"
-            )
+            message = f"{' and '.join(own)} give the same lengths"
+            yield view.invalid(Code.OPTION_CONFLICT, message, "pass only one")
         if total is not None and (total < 0 or not own):
             yield view.invalid(
                 Code.OPTION_VALUE if total < 0 else Code.MAX_TOTAL_UNUSED,
@@ -66,18 +61,12 @@ def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
                 "pass the lengths and a bound of 0 or more, or leave it out",
             )
     if node.use_padding_mask and missing:
-        yield view.invalid(
-            Code.OPTION_MISSING,
-            f"use_padding_mask is set without {' and '.join(missing)}",
-            "pass both lengths",
-        )
+        message = f"use_padding_mask is set without {' and '.join(missing)}"
+        yield view.invalid(Code.OPTION_MISSING, message, "pass both lengths")
     # The flag needs both sides' lengths, so those of one side count without it.
     if not (missing or node.use_padding_mask or "score_mod" in view.inputs):
-        yield view.invalid(
-            Code.OPTION_UNUSED,
-            f"{' and '.join(given)} would have no effect",
-            "pass use_padding_mask=True",
-        )
+        message = f"{' and '.join(given)} would have no effect"
+        yield view.invalid(Code.OPTION_UNUSED, message, "pass use_padding_mask=True")
     keys = node.paged_attention_max_seq_len_kv
     if keys is not None and not any(map(node.is_paged, PAGE_TABLES)):
         if view.inputs["k"].dim[2:3] != (keys,):
@@ -90,81 +79,60 @@ def _lengths(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
 
 def _scores(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     if not abs(node.attn_scale) <= FLOAT_MAX:
-        yield view.invalid(
-            Code.OPTION_VALUE,
-            f"attn_scale is {node.attn_scale}",
-            "use a finite number that fits FLOAT",
-        )
+        message = f"attn_scale is {node.attn_scale}"
+        yield view.invalid(Code.OPTION_VALUE, message, "use a finite number that fits FLOAT")
     elif node.attn_scale != 1 and "attn_scale" in view.inputs:
-        yield view.invalid(
-            Code.OPTION_CONFLICT, "attn_scale is both a number and a tensor", "keep only one"
-        )
+        message = "attn_scale is both a number and a tensor"
+        yield view.invalid(Code.OPTION_CONFLICT, message, "keep only one")
     if "alibi_slopes" in view.inputs and not node.use_alibi_mask:
-        yield view.invalid(
-            Code.OPTION_UNUSED, "alibi_slopes would have no effect", "set use_alibi_mask"
-        )
+        message = "alibi_slopes would have no effect"
+        yield view.invalid(Code.OPTION_UNUSED, message, "set use_alibi_mask")
     # Other libraries write -1 for no bound, so a negative one is more likely a slip than meant.
     for side, bound in (("left", node.left_bound), ("right", node.right_bound)):
         if bound is not None and bound < 0:
-            yield view.invalid(
-                Code.BOUND, f"the {side} bound is {bound}", "use 0 or more, or None for no bound"
-            )
+            message = f"the {side} bound is {bound}"
+            yield view.invalid(Code.BOUND, message, "use 0 or more, or None for no bound")
     bias = view.inputs.get("bias")
     if "dBias" in view.outputs and bias and bias.data_type is BOOLEAN:
-        yield view.invalid(
-            Code.BOOLEAN_BIAS, "a BOOLEAN bias is a mask, and has no gradient", "leave out dBias"
-        )
+        message = "a BOOLEAN bias is a mask, and has no gradient"
+        yield view.invalid(Code.BOOLEAN_BIAS, message, "leave out dBias")
 
 
 def _dropout(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     p = node.dropout_probability
     has = [p is not None, "seed" in view.inputs, "offset" in view.inputs]
     if any(has) and (not all(has) or "dropout_mask" in view.inputs):
-        yield view.invalid(
-            Code.DROPOUT,
-            "its dropout is incomplete, or both random and given",
-            "pass dropout=(probability, seed, offset) or dropout=(mask, scale)",
-        )
+        message = "its dropout is incomplete, or both random and given"
+        fix = "pass dropout=(probability, seed, offset) or dropout=(mask, scale)"
+        yield view.invalid(Code.DROPOUT, message, fix)
     if p is not None and not 0 <= p < 1:
-        yield view.invalid(
-            Code.DROPOUT, f"the dropout probability is {p}", "use at least 0, and less than 1"
-        )
+        message = f"the dropout probability is {p}"
+        yield view.invalid(Code.DROPOUT, message, "use at least 0, and less than 1")
     if "rng_dump" in view.outputs and p is None and "dropout_mask" not in view.inputs:
-        yield view.invalid(
-            Code.RNG_DUMP_UNUSED,
-            "rng_dump is given without dropout",
-            "pass dropout, or leave it out",
-        )
+        message = "rng_dump is given without dropout"
+        yield view.invalid(Code.RNG_DUMP_UNUSED, message, "pass dropout, or leave it out")
 
 
 def _residual(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     """It is what a natural logarithm loses in fp32, so it completes no other form of Stats."""
     stats = view.ports.get("Stats") or view.ports.get("stats")
     if stats is None:
-        yield view.invalid(
-            Code.OPTION_MISSING, "stats_residual is given without Stats", "pass generate_stats=True"
-        )
+        message = "stats_residual is given without Stats"
+        yield view.invalid(Code.OPTION_MISSING, message, "pass generate_stats=True")
     elif stats.data_type in SIXTEEN_BIT:
-        yield view.invalid(
-            Code.DATA_TYPE,
-            f"stats_residual is given, but Stats are {stats.data_type.name}",
-            "make them FLOAT",
-        )
+        message = f"stats_residual is given, but Stats are {stats.data_type.name}"
+        yield view.invalid(Code.DATA_TYPE, message, "make them FLOAT")
     if isinstance(node, Sdpa) and node.stats_use_log2:
-        yield view.invalid(
-            Code.OPTION_CONFLICT,
-            "stats_residual and stats_use_log2 are both given",
-            "pass only one",
-        )
+        message = "stats_residual and stats_use_log2 are both given"
+        yield view.invalid(Code.OPTION_CONFLICT, message, "pass only one")
 
 
 def _forward(view: NodeView, node: Sdpa) -> Iterator[Problem]:
     controls = {"kv_splits": node.kv_splits, "kv_split_size": node.kv_split_size}
     given = {name: number for name, number in controls.items() if number is not None}
     if len(given) > 1:
-        yield view.invalid(
-            Code.OPTION_CONFLICT, "kv_splits and kv_split_size are both given", "pass only one"
-        )
+        message = "kv_splits and kv_split_size are both given"
+        yield view.invalid(Code.OPTION_CONFLICT, message, "pass only one")
     keys = node.score_shape(view.dims)[-1:] or (1,)
     for name, number in given.items():
         if number < 1:
@@ -172,20 +140,14 @@ def _forward(view: NodeView, node: Sdpa) -> Iterator[Problem]:
                 Code.OPTION_VALUE, f"{name} is {number}", "use 1 or more, or None to leave it open"
             )
         elif (number if name == "kv_splits" else keys[0] / number) > MAX_PARTS:
-            yield view.unsupported(
-                Code.OPTION_VALUE,
-                f"{name} is {number}, which makes more than {MAX_PARTS} parts",
-                "use fewer parts",
-            )
+            message = f"{name} is {number}, which makes more than {MAX_PARTS} parts"
+            yield view.unsupported(Code.OPTION_VALUE, message, "use fewer parts")
     # Off the causal triangle, cuDNN's formula would reward distance, where ours penalises it.
     is_two_sided = node.use_alibi_mask and node.right_bound != 0
     if is_two_sided and node.implementation is not AttentionImplementation.AUTO:
-        yield view.unsupported(
-            Code.MASK,
-            f"cuDNN's {node.implementation.name} engine has ALiBi only under a causal mask",
-            "pass use_causal_mask=True, or leave out implementation to add -slope * |i - j|",
-        )
+        message = f"cuDNN's {node.implementation.name} engine has ALiBi only under a causal mask"
+        fix = "pass use_causal_mask=True, or leave out implementation to add -slope * |i - j|"
+        yield view.unsupported(Code.MASK, message, fix)
     if node.stats_use_log2 and "Stats" not in view.outputs:
-        yield view.invalid(
-            Code.OPTION_UNUSED, "stats_use_log2 would have no effect", "pass generate_stats=True"
-        )
+        message = "stats_use_log2 would have no effect"
+        yield view.invalid(Code.OPTION_UNUSED, message, "pass generate_stats=True")

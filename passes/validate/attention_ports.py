@@ -52,9 +52,8 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     ranked = ("q", "k", "v", *PAGE_TABLES.values())
     misshapen = [port for port in ranked if port in dims and len(dims[port]) != 4]
     for port in misshapen:
-        yield view.invalid(
-            Code.SHAPE_MISMATCH, f"{port} has dim {dims[port]}, but needs 4 axes", _AXES_HINT
-        )
+        message = f"{port} has dim {dims[port]}, but needs 4 axes"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, _AXES_HINT)
     if misshapen:
         return
     scores = node.score_shape(dims)
@@ -62,9 +61,8 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     yield from _pages(view, scores)
     for port, dim in dims.items():
         if dim and least(*dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
-            yield view.invalid(
-                Code.SHAPE_MISMATCH, f"{port} has dim {dim}, but must {expected}", _AXES_HINT
-            )
+            message = f"{port} has dim {dim}, but must {expected}"
+            yield view.invalid(Code.SHAPE_MISMATCH, message, _AXES_HINT)
 
 
 def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Problem]:
@@ -79,18 +77,13 @@ def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Pr
         rows = (pages, page_size) if node.is_paged(port) else (batch, keys)
         expected[port] = rows[0], shared, rows[1], features[port]
         if heads % shared:
-            yield view.invalid(
-                Code.HEAD_GROUPS,
-                f"{heads} query heads cannot share {shared} {role} heads evenly",
-                f"use a number of {role} heads that divides {heads}; {_AXES_HINT}",
-            )
+            message = f"{heads} query heads cannot share {shared} {role} heads evenly"
+            fix = f"use a number of {role} heads that divides {heads}; {_AXES_HINT}"
+            yield view.invalid(Code.HEAD_GROUPS, message, fix)
     for port, dim in expected.items():
         if dims.get(port, dim) != dim:
-            yield view.invalid(
-                Code.SHAPE_MISMATCH,
-                f"{port} has dim {dims[port]}, but beside q {dims['q']} it must be {dim}",
-                _AXES_HINT,
-            )
+            message = f"{port} has dim {dims[port]}, but beside q {dims['q']} it must be {dim}"
+            yield view.invalid(Code.SHAPE_MISMATCH, message, _AXES_HINT)
     for port in "qv":
         if dims[port][-1] > MAX_FEATURES:
             yield view.unsupported(

@@ -42,11 +42,9 @@ def common_problems(view: NodeView) -> Iterator[Problem]:
         subject = "the graph's compute_data_type"
     if compute_type not in (DataType.NOT_SET, *possible):
         names = " or ".join(dtype.name for dtype in possible)
-        yield view.unsupported(
-            Code.COMPUTE_TYPE,
-            f"{subject} is {compute_type.name}, but must be {names}",
-            "use compute_data_type=data_type.FLOAT; a result's own type sets its rounding",
-        )
+        message = f"{subject} is {compute_type.name}, but must be {names}"
+        fix = "use compute_data_type=data_type.FLOAT; a result's own type sets its rounding"
+        yield view.unsupported(Code.COMPUTE_TYPE, message, fix)
 
 
 def _compute_types(node: Node) -> tuple[DataType, ...]:
@@ -75,19 +73,13 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
         case IndexNode(axis=axis):
             rank = len(view.inputs["input"].dim)
             if not -rank <= axis < rank:
-                yield view.invalid(
-                    Code.OPTION_VALUE,
-                    f"axis is {axis}, but the input has {rank} axes",
-                    f"use 0 to {rank - 1}",
-                )
+                message = f"axis is {axis}, but the input has {rank} axes"
+                yield view.invalid(Code.OPTION_VALUE, message, f"use 0 to {rank - 1}")
         case TransposeNode(permutation=permutation):
             axes = list(range(len(view.inputs["input"].dim)))
             if sorted(permutation) != axes:
-                yield view.invalid(
-                    Code.OPTION_VALUE,
-                    f"{permutation} is not a permutation of the input's {len(axes)} axes",
-                    f"name each of {axes} once",
-                )
+                message = f"{permutation} is not a permutation of the input's {len(axes)} axes"
+                yield view.invalid(Code.OPTION_VALUE, message, f"name each of {axes} once")
         case SliceNode():
             yield from _slice(view, node)
 
@@ -95,29 +87,22 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
 def _broadcasting(view: NodeView, ports: Iterable[str]) -> Iterator[Problem]:
     dims = [view.dims[port] for port in ports]
     if not broadcast_together(*dims):
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"dims {' and '.join(map(str, dims))} do not broadcast",
-            "on each axis the sizes must be equal or 1",
-        )
+        message = f"dims {' and '.join(map(str, dims))} do not broadcast"
+        fix = "on each axis the sizes must be equal or 1"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, fix)
 
 
 def _gather(view: NodeView, node: GatherNode) -> Iterator[Problem]:
     dim, ports = view.dims["input"], node.index_ports
     if len(ports) != len(dim):
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"there are {len(ports)} indices for dim {dim}",
-            "give one for each axis, 0 for size 1",
-        )
+        message = f"there are {len(ports)} indices for dim {dim}"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, "give one for each axis, 0 for size 1")
     yield from _broadcasting(view, ports)
     for port in ports:
         if (dtype := view.inputs[port].data_type) not in (*INTEGERS, DataType.UINT8):
-            yield view.invalid(
-                Code.DATA_TYPE,
-                f"{port} is {dtype.name}, but an index is an integer",
-                "divide with //, or call set_data_type(data_type.INT32) on it",
-            )
+            message = f"{port} is {dtype.name}, but an index is an integer"
+            fix = "divide with //, or call set_data_type(data_type.INT32) on it"
+            yield view.invalid(Code.DATA_TYPE, message, fix)
 
 
 def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
@@ -132,56 +117,43 @@ def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
                 )
     for parameter, number in node.parameters.items():
         if parameter not in node.mode.parameters:
-            yield view.invalid(
-                Code.OPTION_UNUSED, f"{node.mode.method} takes no {parameter!r}", "remove it"
-            )
+            message = f"{node.mode.method} takes no {parameter!r}"
+            yield view.invalid(Code.OPTION_UNUSED, message, "remove it")
         elif not math.isfinite(number) and (parameter, number) != ("upper_clip", math.inf):
             yield view.invalid(Code.OPTION_VALUE, f"{parameter} is {number}", "use a finite number")
     lower, upper = node.parameters.get("lower_clip", 0.0), node.parameters.get("upper_clip")
     if upper is not None and lower > upper:
-        yield view.invalid(
-            Code.OPTION_CONFLICT, f"lower_clip {lower} is above upper_clip {upper}", "swap them"
-        )
+        message = f"lower_clip {lower} is above upper_clip {upper}"
+        yield view.invalid(Code.OPTION_CONFLICT, message, "swap them")
 
 
 def _matmul(view: NodeView) -> Iterator[Problem]:
     left, right = view.inputs["A"].dim, view.inputs["B"].dim
     if min(len(left), len(right)) < 2:
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"A has dim {left} and B has dim {right}",
-            "each needs 2 axes or more",
-        )
+        message = f"A has dim {left} and B has dim {right}"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, "each needs 2 axes or more")
         return
     if left[-1] != right[-2]:
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"A {left} has {left[-1]} columns, but B {right} has {right[-2]} rows",
-            "transpose an operand so that they agree",
-        )
+        message = f"A {left} has {left[-1]} columns, but B {right} has {right[-2]} rows"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, "transpose an operand so that they agree")
     batch_axes = zip(left[-3::-1], right[-3::-1], strict=False)
     if any(max(sizes) % min(sizes) for sizes in batch_axes):
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"the batch axes of A {left} and B {right} do not match",
-            "on each batch axis the smaller size must divide the larger",
-        )
+        message = f"the batch axes of A {left} and B {right} do not match"
+        fix = "on each batch axis the smaller size must divide the larger"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, fix)
     for port, tensor in view.inputs.items():
         if tensor.data_type in (*INTEGERS, DataType.UINT8, BOOLEAN):
-            yield view.unsupported(
-                Code.DATA_TYPE,
-                f"{port} is {tensor.data_type.name}, but matmul multiplies floats",
-                "convert it with identity and set_data_type",
-            )
+            message = f"{port} is {tensor.data_type.name}, but matmul multiplies floats"
+            fix = "convert it with identity and set_data_type"
+            yield view.unsupported(Code.DATA_TYPE, message, fix)
 
 
 def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
     source, result = view.inputs["input"].dim, view.outputs["output"].dim
     fix = "call set_dim on the result, with 1 or another divisor on each axis to reduce"
     if node.mode is ReductionMode.NOT_SET:
-        yield view.invalid(
-            Code.OPTION_VALUE, "its mode is NOT_SET", "pass a reduction_mode such as ADD or MAX"
-        )
+        message = "its mode is NOT_SET"
+        yield view.invalid(Code.OPTION_VALUE, message, "pass a reduction_mode such as ADD or MAX")
     if not result:
         yield view.invalid(Code.DIM, "its result has no dim", fix)
     elif len(result) != len(source) or any(
@@ -193,22 +165,15 @@ def _reduction(view: NodeView, node: ReductionNode) -> Iterator[Problem]:
 def _slice(view: NodeView, node: SliceNode) -> Iterator[Problem]:
     dim = view.inputs["input"].dim
     if len(node.slices) > len(dim):
-        yield view.invalid(
-            Code.SHAPE_MISMATCH,
-            f"there are {len(node.slices)} slices for dim {dim}",
-            "give at most one per axis",
-        )
+        message = f"there are {len(node.slices)} slices for dim {dim}"
+        yield view.invalid(Code.SHAPE_MISMATCH, message, "give at most one per axis")
     for axis, (size, bounds) in enumerate(zip(dim, node.slices, strict=False)):
         if bounds[-1] == 0:
-            yield view.invalid(
-                Code.OPTION_VALUE, f"the slice of axis {axis} has step 0", "use a nonzero step"
-            )
+            message = f"the slice of axis {axis} has step 0"
+            yield view.invalid(Code.OPTION_VALUE, message, "use a nonzero step")
         elif not range(size)[slice(*bounds)]:
-            yield view.unsupported(
-                Code.OPTION_VALUE,
-                f"{slice(*bounds)} selects nothing from axis {axis} of dim {dim}",
-                "select one element or more",
-            )
+            message = f"{slice(*bounds)} selects nothing from axis {axis} of dim {dim}"
+            yield view.unsupported(Code.OPTION_VALUE, message, "select one element or more")
 
 
 def _reshape(view: NodeView, node: ReshapeNode) -> Iterator[Problem]:

@@ -24,9 +24,8 @@ SCALAR_TYPES = (FLOAT, INT32, INT64)
 def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
     if not graph.outputs:
         subject = Subject(f"graph {graph.name!r}", graph.nodes[-1].source if graph.nodes else "")
-        yield subject.invalid(
-            Code.NO_OUTPUT, "it has no output", "call set_output(True) on a node's result"
-        )
+        message = "it has no output"
+        yield subject.invalid(Code.NO_OUTPUT, message, "call set_output(True) on a node's result")
     labels, extents = _labels(graph), Extents(graph)
     users_of_uid = defaultdict(list)
     for position, tensor in enumerate(graph.tensors):
@@ -73,92 +72,71 @@ def _layout(subject: Subject, tensor: Tensor, is_result: bool) -> Iterator[Probl
         problem = subject.unsupported if min(dim) == 0 else subject.invalid
         yield problem(Code.DIM, f"dim {dim} has a size below 1", fix)
     elif any(size > MAX_AXIS_SIZE for size in dim):
-        yield subject.unsupported(
-            Code.DIM, f"dim {dim} has a size above the limit of {MAX_AXIS_SIZE}", "split that axis"
-        )
+        message = f"dim {dim} has a size above the limit of {MAX_AXIS_SIZE}"
+        yield subject.unsupported(Code.DIM, message, "split that axis")
     elif len(dim) > MAX_AXES:
-        yield subject.unsupported(
-            Code.DIM, f"dim {dim} has more axes than the limit of {MAX_AXES}", "merge some of them"
-        )
+        message = f"dim {dim} has more axes than the limit of {MAX_AXES}"
+        yield subject.unsupported(Code.DIM, message, "merge some of them")
     elif len(stride) != len(dim):
         message = f"dim {dim} has {len(dim)} axes but stride {stride} has {len(stride)}"
-        yield subject.invalid(
-            Code.STRIDE, message, "give one stride for each axis, counted in elements"
-        )
+        fix = "give one stride for each axis, counted in elements"
+        yield subject.invalid(Code.STRIDE, message, fix)
     elif any(step < 0 and size > 1 for size, step in zip(dim, stride, strict=True)):
-        yield subject.unsupported(
-            Code.STRIDE, f"stride {stride} is negative", "use strides of 0 or more"
-        )
+        message = f"stride {stride} is negative"
+        yield subject.unsupported(Code.STRIDE, message, "use strides of 0 or more")
     elif tensor.span_bytes > MAX_SPAN_BYTES:
         message = f"dim {dim} and stride {stride} span more than {MAX_SPAN_BYTES} bytes"
         yield subject.invalid(Code.STRIDE, message, "strides count elements; check them")
     elif is_result and not tensor.is_virtual and may_overlap(dim[first:], stride[first:]):
         message = f"an output with dim {dim} and stride {stride} may overwrite its own elements"
-        yield subject.invalid(
-            Code.STRIDE, message, "make each axis step over all the axes inside it"
-        )
+        fix = "make each axis step over all the axes inside it"
+        yield subject.invalid(Code.STRIDE, message, fix)
 
     if tensor.alignment < 1 or tensor.alignment & (tensor.alignment - 1):
-        yield subject.invalid(
-            Code.ALIGNMENT,
-            f"alignment {tensor.alignment} is no power of two",
-            "use 16 bytes, the default",
-        )
+        message = f"alignment {tensor.alignment} is no power of two"
+        yield subject.invalid(Code.ALIGNMENT, message, "use 16 bytes, the default")
     elif tensor.alignment < tensor.data_type.itemsize:
         message = f"alignment {tensor.alignment} is less than one {tensor.data_type.name} element"
-        yield subject.unsupported(
-            Code.ALIGNMENT, message, f"align it to {tensor.data_type.itemsize} bytes or more"
-        )
+        fix = f"align it to {tensor.data_type.itemsize} bytes or more"
+        yield subject.unsupported(Code.ALIGNMENT, message, fix)
 
 
 def data_type_problems(subject: Subject, tensor: Tensor, target: Target) -> Iterator[Problem]:
     dtype = tensor.data_type
     if dtype is DataType.NOT_SET:
         default = "intermediate_data_type" if tensor.is_virtual else "io_data_type"
-        yield subject.invalid(
-            Code.DATA_TYPE,
-            "it has no data type",
-            f"call set_data_type, or give the graph an {default}",
-        )
+        message = "it has no data type"
+        fix = f"call set_data_type, or give the graph an {default}"
+        yield subject.invalid(Code.DATA_TYPE, message, fix)
     elif dtype not in SUPPORTED:
         names = ", ".join(supported.name for supported in SUPPORTED)
-        yield subject.unsupported(
-            Code.DATA_TYPE, f"its type is {dtype.name}", f"use one of {names}"
-        )
+        message = f"its type is {dtype.name}"
+        yield subject.unsupported(Code.DATA_TYPE, message, f"use one of {names}")
     elif dtype in FP8 and not target.has_fp8:
         capable = ", ".join(name for name, other in TARGETS.items() if other.has_fp8)
         message = f"its type is {dtype.name}, and {target.name} has no FP8 arithmetic"
-        yield subject.unsupported(
-            Code.TARGET, message, f"use HALF or BFLOAT16, or one of the targets {capable}"
-        )
+        fix = f"use HALF or BFLOAT16, or one of the targets {capable}"
+        yield subject.unsupported(Code.TARGET, message, fix)
 
 
 def _role(subject: Subject, tensor: Tensor, is_result: bool) -> Iterator[Problem]:
     is_host_scalar = tensor.is_pass_by_value or tensor.value is not None
     if tensor.is_virtual and not is_result:
-        yield subject.invalid(
-            Code.WIRING, "it is virtual, but no node computes it", "call set_is_virtual(False)"
-        )
+        message = "it is virtual, but no node computes it"
+        yield subject.invalid(Code.WIRING, message, "call set_is_virtual(False)")
     if not is_host_scalar:
         return
     if is_result:
-        yield subject.invalid(
-            Code.PASS_BY_VALUE,
-            "a node's result cannot be passed by value",
-            "call set_is_pass_by_value(False)",
-        )
+        message = "a node's result cannot be passed by value"
+        yield subject.invalid(Code.PASS_BY_VALUE, message, "call set_is_pass_by_value(False)")
     elif math.prod(tensor.dim) != 1:
         message = f"it is passed by value, but dim {tensor.dim} is more than one element"
-        yield subject.invalid(
-            Code.PASS_BY_VALUE,
-            message,
-            "keep it in device memory and call set_is_pass_by_value(False)",
-        )
+        fix = "keep it in device memory and call set_is_pass_by_value(False)"
+        yield subject.invalid(Code.PASS_BY_VALUE, message, fix)
     elif tensor.data_type not in SCALAR_TYPES:
         message = f"it is passed by value with type {tensor.data_type.name}"
-        yield subject.unsupported(
-            Code.PASS_BY_VALUE, message, "host scalars are FLOAT, INT32 or INT64"
-        )
+        fix = "host scalars are FLOAT, INT32 or INT64"
+        yield subject.unsupported(Code.PASS_BY_VALUE, message, fix)
     elif tensor.value is not None and tensor.data_type is FLOAT:
         if FLOAT_MAX < abs(tensor.value) < math.inf:
             message = f"its value {tensor.value} is beyond FLOAT's limit of {FLOAT_MAX:.2g}"
