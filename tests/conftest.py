@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from sdpa_graph.backends import mailbox
+from tests.passes.verifiers import verify_every_pass
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -18,6 +19,7 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    verify_every_pass()
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     if config.getoption("numprocesses", None):
