@@ -113,6 +113,11 @@ class PairLoad(Load):
         return DataType.HALF
 
 
+@dataclass(frozen=True, eq=False)
+class Address(Load):
+    """A pointer to the element, from which a skeleton copies by itself."""
+
+
 def broadcast_into(buffer: Buffer, indices: Sequence[Value]) -> tuple[Value, ...]:
     """An axis of size 1 is addressed at 0, so the element is seen not to vary along it."""
     sized = zip(indices, buffer.shape, strict=True)

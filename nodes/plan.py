@@ -1,96 +1,25 @@
 """What `schedule` makes of fused work: stages that a back end compiles and launches in order."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
-from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Buffer, Load, Store
+from sdpa_graph.nodes.specs.feeds import TensorMap
+from sdpa_graph.nodes.specs.spec import PORTABLE, AnyHook, Hook, KernelSpec, Skeleton
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import Value, walk
+from sdpa_graph.nodes.values import walk
 
 WORKSPACE_ALIGNMENT = 256
-
-Setting: TypeAlias = int | DataType
-Results: TypeAlias = "Value | tuple[Results, ...]"
-
-
-class Skeleton(Enum):
-    """(kernel family, module, function) of a hand-written kernel that hooks complete."""
-
-    MAP = "portable", "generic", "map_kernel"
-    REDUCE_ROWS = "portable", "generic", "reduce_rows_kernel"
-    REDUCE_TILES = "portable", "generic", "reduce_tiles_kernel"
-    MATMUL = "portable", "generic", "matmul_kernel"
-    CHECK = "portable", "checks", "check_kernel"
-    CLASSIFY_TILES = "portable", "block_map", "classify_kernel"
-    LIST_TILES = "portable", "block_map", "list_kernel"
-    SWEEP = "portable", "sweep", "sweep_kernel"
-    COMBINE = "portable", "combine", "combine_kernel"
-    FORWARD = "portable", "forward", "forward_kernel"
-    BACKWARD = "portable", "backward", "backward_kernel"
-    HOPPER_FORWARD = "hopper", "forward", "forward_kernel"
-    HOPPER_BACKWARD = "hopper", "backward", "backward_kernel"
-    HOPPER_WIDE_BACKWARD = "hopper", "wide_backward", "wide_backward_kernel"
-
-    def __init__(self, family: str, module: str, function: str) -> None:
-        self.family = family
-        self.module = module
-        self.function = function
-
-
-def flatten(results: Results) -> Iterator[Value]:
-    if isinstance(results, Value):
-        yield results
-    else:
-        for result in results:
-            yield from flatten(result)
-
-
-@dataclass(frozen=True, eq=False)
-class Hook:
-    """A straight-line function that a skeleton calls.
-
-    With `interior`, it also takes EDGE, and returns those results on tiles that need no mask.
-    """
-
-    name: str
-    parameters: tuple[str, ...]
-    results: Results = ()
-    stores: tuple[Store, ...] = ()
-    interior: "Results | None" = None
-
-    @property
-    def roots(self) -> list[Value]:
-        interior = () if self.interior is None else self.interior
-        return [*self.stores, *flatten((self.results, interior))]
-
-
-@dataclass(frozen=True, eq=False)
-class TensorMap:
-    """A view of a buffer that Hopper's copy engine moves in blocks. Strides count elements."""
-
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    block: Shape
-    swizzle_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One launch. `settings` are compiled in, and `sizes` are passed at launch."""
+    """One launch."""
 
     name: str
-    skeleton: Skeleton
+    spec: KernelSpec
     programs: int
-    hooks: tuple[Hook, ...]
-    settings: Mapping[str, Setting]
-    sizes: Mapping[str, int]
-    tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
     warps: int = 4
     pipeline_depth: int = 1
     registers: int | None = None  # that a thread may have. By itself, ptxas aims for fewer.
@@ -101,9 +30,21 @@ class Stage:
     node_names: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
 
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.spec.skeleton
+
+    @cached_property
+    def hooks(self) -> dict[str, AnyHook]:
+        return self.spec.find(Hook)
+
+    @cached_property
+    def tensor_maps(self) -> dict[str, TensorMap]:
+        return self.spec.find(TensorMap)
+
     @cached_property
     def accesses(self) -> list[Load | Store]:
-        values = walk(root for hook in self.hooks for root in hook.roots)
+        values = walk(root for hook in self.hooks.values() for root in hook.roots)
         return [value for value in values if isinstance(value, Load | Store)]
 
     @cached_property
@@ -123,8 +64,9 @@ class Plan:
 
     @property
     def family(self) -> str:
-        tuned = any(stage.skeleton.family == "hopper" for stage in self.stages)
-        return "hopper" if tuned else "portable"
+        """Every plan may have portable stages, so any other family names it."""
+        families = (stage.skeleton.family for stage in self.stages)
+        return next((family for family in families if family != PORTABLE), PORTABLE)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -144,9 +86,3 @@ class Plan:
     def workspace_bytes(self) -> int:
         ends = (offset + buffer.span_bytes for buffer, offset in self.workspace_offsets.items())
         return max(ends, default=0)
-
-
-def map_results(transform: Callable[[Value], Value], results: Results) -> Results:
-    if isinstance(results, Value):
-        return transform(results)
-    return tuple(map_results(transform, result) for result in results)

@@ -107,6 +107,17 @@ class ForwardRegion:
     softmax: Softmax | None
     accumulation: Accumulation
 
+    @property
+    def is_dq(self) -> bool:
+        """Whether it is a backward pass's sum along j, in a pass of its own."""
+        products, operand = self.products, self.accumulation.operand
+        reuses_columns = len(products) > 1 and any(operand is each.columns for each in products)
+        return self.accumulation.summation.is_repeatable or reuses_columns
+
+    @property
+    def name(self) -> str:
+        return "bwd_dq" if self.is_dq else "fwd"
+
 
 @dataclass(frozen=True, eq=False)
 class BackwardRegion:

@@ -6,8 +6,6 @@ KIB = 1024
 
 # The widest head that a region takes. Past a tile's width, each further part recomputes the scores.
 MAX_FEATURES = 576
-# The same for the Hopper kernels, and the widest whose dQ they can sum beside dK and dV.
-HOPPER_MAX_FEATURES, HOPPER_ONE_PASS_FEATURES = 256, 128
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,13 @@ class Target:
         return self.name.startswith("sm_")
 
     @property
-    def is_hopper(self) -> bool:
+    def has_wgmma(self) -> bool:
         return self.name == "sm_90"
+
+    @property
+    def fp32_precision(self) -> str:
+        """Three TF32 products are as good as fp32, and far quicker to compile and to run."""
+        return "tf32x3" if self.is_nvidia else "ieee"
 
     @property
     def overlaps_launches(self) -> bool:

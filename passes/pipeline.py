@@ -1,5 +1,7 @@
 """The passes, in their one order."""
 
+from functools import partial
+
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.primitives import Program
@@ -9,6 +11,7 @@ from sdpa_graph.passes.expand import expand
 from sdpa_graph.passes.fuse import fuse
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.schedule import schedule
+from sdpa_graph.passes.schedule.families import families_for
 
 
 def lower(graph: Graph) -> Program:
@@ -17,13 +20,14 @@ def lower(graph: Graph) -> Program:
 
 
 def make_plan(program: Program, target: Target, *, portable: bool = False) -> Plan:
-    """Uses the Hopper kernels wherever they apply, unless `portable` is set."""
+    """Uses the target's tuned kernels wherever they apply, unless `portable` is set."""
     return scheduled(fused(program, target, portable), target, portable)
 
 
 def fused(program: Program, target: Target, portable: bool) -> FusedProgram:
-    return fuse(program, target, portable)
+    leading = families_for(target, portable)[0]
+    return fuse(program, target, partial(leading.prefers_two_passes, target))
 
 
 def scheduled(work: FusedProgram, target: Target, portable: bool) -> Plan:
-    return schedule(work, target, portable)
+    return schedule(work, target, families_for(target, portable))

@@ -23,19 +23,20 @@ from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.regions import RegionFinder
 from sdpa_graph.passes.fuse.spills import warn_of_scores
 from sdpa_graph.passes.fuse.sweep import Recomputed
+from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses
 
 
-def fuse(program: Program, target: Target, portable: bool = False) -> FusedProgram:
-    return _Fusion(program, target, portable).run()
+def fuse(program: Program, target: Target, prefers_two: PrefersTwoPasses) -> FusedProgram:
+    return _Fusion(program, target, prefers_two).run()
 
 
 class _Fusion:
     """Kernels are lowered last to first, so each one knows what its successors will load."""
 
-    def __init__(self, program: Program, target: Target, portable: bool) -> None:
+    def __init__(self, program: Program, target: Target, prefers_two: PrefersTwoPasses) -> None:
         self._program = program
         self._flow = Dataflow(program)
-        self._finder = RegionFinder(self._flow, target, portable)
+        self._finder = RegionFinder(self._flow, target, prefers_two)
         self._clusters = self._launch_order()
         self._tiles = self._finder.interior()
         self._placements = place(self._flow, self._clusters, self._tiles, self._folded())

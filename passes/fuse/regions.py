@@ -16,7 +16,7 @@ from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep, joined
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, cone, find_tiles, flipped
-from sdpa_graph.passes.fuse.two_passes import in_passes
+from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses, in_passes
 
 # About how many keys one program of a backward region takes.
 _KEYS_PER_PROGRAM = 128
@@ -25,7 +25,7 @@ _KEYS_PER_PROGRAM = 128
 class RegionFinder:
     """After construction, `regions` and `sweeps` hold what was found, and `reasons` why no more."""
 
-    def __init__(self, flow: Dataflow, target: Target, portable: bool) -> None:
+    def __init__(self, flow: Dataflow, target: Target, prefers_two: PrefersTwoPasses) -> None:
         self._flow = flow
         self._target = target
         self._tiles = find_tiles(flow.values, flow.cuts)
@@ -47,9 +47,7 @@ class RegionFinder:
         foldable = {value for value in flow.values if self._is_foldable(value, products)}
         for outlet in remaining:
             self._add_accumulation(outlet, foldable)
-        self.regions = [
-            part for region in self.regions for part in in_passes(region, target, portable)
-        ]
+        self.regions = [part for region in self.regions for part in in_passes(region, prefers_two)]
         self._claims = Claims(flow, self.regions)
         for position, region in enumerate(self.regions):
             if isinstance(region, Backward):

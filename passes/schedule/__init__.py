@@ -1,6 +1,8 @@
-"""Turns fused work into stages: picks a skeleton and tile sizes, and writes the hooks."""
+"""Turns fused work into stages: picks a family and tile sizes, and fills in the specs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Buffer, Store, Update
@@ -19,20 +21,20 @@ from sdpa_graph.nodes.regions import (
 )
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.schedule.auxiliary import checks, generic
-from sdpa_graph.passes.schedule.hopper import backward as hopper_backward
-from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
-from sdpa_graph.passes.schedule.hopper.limits import NotForHopperError
-from sdpa_graph.passes.schedule.loops.hook_length import is_long
-from sdpa_graph.passes.schedule.portable import backward, forward, sweep
+from sdpa_graph.passes.schedule.family import DeclinedError, Family
+from sdpa_graph.passes.schedule.portable.sweep import sweep_stage
 
 
-def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
+def schedule(fused: FusedProgram, target: Target, families: Sequence[Family]) -> Plan:
+    """Each region goes to the first of the families that takes it."""
     notes = list(fused.notes)
     screenings = [work for work in fused.work if isinstance(work, Screening)]
     by_work: dict[Work, list[Stage]] = {}
     for work in fused.work:
-        if not isinstance(work, Screening):
-            by_work |= _stages(work, fused, target, portable, notes)
+        if isinstance(work, ForwardRegion | BackwardRegion):
+            by_work |= _region_stages(work, fused, target, families, notes)
+        elif not isinstance(work, Screening):
+            by_work[work] = [_other_stage(work, target)]
 
     totals = _needing_zeros([stage for own in by_work.values() for stage in own])
     stages: list[Stage] = []
@@ -52,25 +54,30 @@ def schedule(fused: FusedProgram, target: Target, portable: bool) -> Plan:
     return Plan(target, tuple(stages), tuple(notes), messages)
 
 
-def _stages(
-    work: Work, fused: FusedProgram, target: Target, portable: bool, notes: list[str]
+def _region_stages(
+    region: ForwardRegion | BackwardRegion,
+    fused: FusedProgram,
+    target: Target,
+    families: Sequence[Family],
+    notes: list[str],
 ) -> dict[Work, list[Stage]]:
-    """Those of the best family that takes the work, and none for a screening that it hosts."""
-    screening = fused.hosts.get(work)
+    """With none for a check that the region hosts. `notes` gains why any family declined."""
+    check = fused.hosts.get(region)
 
-    def in_family(is_portable: bool) -> dict[Work, list[Stage]]:
-        family = _portable_stages if is_portable else _hopper_stages
-        if screening and (region := checks.hosting(work, screening, is_portable)):
-            return {work: family(region, target), screening: []}
-        return {work: family(work, target)}
+    def stages_in(family: Family) -> dict[Work, list[Stage]]:
+        if isinstance(region, BackwardRegion):
+            return {region: family.backward(region, target)}
+        if check and not check.spoils_all and family.hosts(region, check):
+            return {region: family.forward(checks.hosting(region, check), target), check: []}
+        return {region: family.forward(region, target)}
 
-    if target.is_hopper and not portable and isinstance(work, ForwardRegion | BackwardRegion):
+    for family, following in pairwise(families):
         try:
-            return in_family(is_portable=False)
-        except NotForHopperError as reason:
-            name = fused.node_names[work][0]
-            notes.append(f"the region of node {name!r} takes the portable kernel: {reason}")
-    return in_family(is_portable=True)
+            return stages_in(family)
+        except DeclinedError as reason:
+            name = fused.node_names[region][0]
+            notes.append(f"the region of node {name!r} takes the {following.name} kernel: {reason}")
+    return stages_in(families[-1])
 
 
 def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
@@ -83,29 +90,15 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
     return [buffer for buffer, update in first_writes.items() if update is not Update.SET]
 
 
-def _hopper_stages(work: Work, target: Target) -> list[Stage]:
-    if isinstance(work, ForwardRegion | BackwardRegion) and is_long(work):
-        raise NotForHopperError("the work on each score is too long for that kernel's tiles")
-    if isinstance(work, ForwardRegion):
-        return hopper_forward.hopper_stages(work, target)
-    assert isinstance(work, BackwardRegion)
-    return hopper_backward.hopper_stages(work, target)
-
-
-def _portable_stages(work: Work, target: Target) -> list[Stage]:
+def _other_stage(work: Sweep | Map | Reduction | Contraction | Filling, target: Target) -> Stage:
     match work:
-        case ForwardRegion():
-            return forward.portable_stages(work, target)
-        case BackwardRegion():
-            return backward.portable_stages(work, target)
         case Sweep():
-            return [sweep.sweep_stage(work, target)]
+            return sweep_stage(work, target)
         case Map():
-            return [generic.pointwise_stage(work)]
+            return generic.pointwise_stage(work)
         case Reduction():
-            return [generic.reduction_stage(work)]
+            return generic.reduction_stage(work)
         case Contraction():
-            return [generic.matmul_stage(work)]
+            return generic.matmul_stage(work, target)
         case Filling():
-            return [generic.fill_stage(work)]
-    raise TypeError(f"{type(work).__name__} is scheduled apart")
+            return generic.fill_stage(work)

@@ -70,4 +70,4 @@ def _print_source(plan: Plan) -> None:
         skeleton = stage.skeleton
         print(f"# Stage {number} of {len(plan.stages)} for {plan.target.name}: {stage.name}")
         print(f"# Skeleton: {_KERNELS}.{skeleton.family}.{skeleton.module}.{skeleton.function}\n")
-        print(emit(stage, plan.target).text, end="\n\n")
+        print(emit(stage).text, end="\n\n")

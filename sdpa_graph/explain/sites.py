@@ -9,10 +9,11 @@ from functools import cached_property
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Buffer, Load, Slot, Store, is_per_head
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Stage, flatten
+from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.primitives import Amax
 from sdpa_graph.nodes.provenance import Provenance
 from sdpa_graph.nodes.regions import BackwardRegion, ForwardRegion, Work
+from sdpa_graph.nodes.specs.spec import flatten
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 
 
@@ -44,7 +45,7 @@ class Site:
     @property
     def scales_scores(self) -> bool:
         """Scores that are only a product times a factor are scaled by the skeleton."""
-        return self.hook_name == "factor"
+        return self.hook_name == "loop.softmax.factor"
 
     @cached_property
     def values(self) -> Collection[Value]:
@@ -75,9 +76,9 @@ def sites_of(number: int, stage: Stage, work: Work | None) -> Iterator[Site]:
     if copied := [tensor_map.buffer for tensor_map in stage.tensor_maps.values()]:
         operands = [operand for operand in _operands(work) if _source(operand) in copied]
         yield Site(number, Kind.COPY_ENGINE, roots=operands, copied=copied)
-    for hook in stage.hooks:
+    for name, hook in stage.hooks.items():
         interior = None if hook.interior is None else next(flatten(hook.interior))
-        yield Site(number, Kind.HOOK, hook.name, hook.roots, interior)
+        yield Site(number, Kind.HOOK, name, hook.roots, interior)
 
 
 def _operands(work: Work | None) -> list[Value]:

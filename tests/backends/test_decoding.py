@@ -81,7 +81,7 @@ def test_results(runner, case):
 
 def test_a_page_is_looked_up_once():
     kernel = rig_of(add_forward, STEP.but(pages=(16, 16))).plan.stages[0]
-    (keys,) = (hook.results for hook in kernel.hooks if hook.name == "s_columns")
+    keys = kernel.spec.s.columns.results
     reads = [x for x in walk([keys]) if isinstance(x, Load) and x.buffer.name == "k_table"]
     assert len(reads) == 1
 

@@ -36,4 +36,4 @@ def test_results(runner, case):
 @pytest.mark.parametrize(("case", "keys"), KEYS.items(), ids=str)
 def test_only_long_plain_rows_take_the_widest_tiles(case, keys):
     (stage,) = (each for each in rig_of(add_forward, case).plan.stages if each.flop)
-    assert stage.settings["keys"] == keys
+    assert stage.spec.keys == keys

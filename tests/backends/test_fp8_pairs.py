@@ -35,7 +35,7 @@ UNPAIRED = [
 @pytest.mark.parametrize("case", PAIRED + UNPAIRED, ids=str)
 def test_results(runner, case):
     (stage,) = (each for each in rig_of(add_forward, case).plan.stages if each.flop)
-    assert stage.settings["has_pairs"] == (case in PAIRED)
+    assert (stage.spec.pairs is not None) == (case in PAIRED)
     VariantTrial(case, runner).forward()
 
 

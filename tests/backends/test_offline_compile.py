@@ -20,6 +20,7 @@ from sdpa_graph.passes.pipeline import lower
 from tests.frontend.graphs import doubling
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
+from tests.support.plans import settings_of
 from tests.support.rig import Rig
 from tests.support.variants import Variant
 
@@ -137,11 +138,11 @@ def test_a_hopper_kernel_that_does_not_fit_leaves_the_portable_tiles_their_size(
     def only_portable(kernels):
         if kernels.family == "hopper":
             raise SharedMemoryError("too large")
-        return kernels.stages[-1].settings
+        return settings_of(kernels.stages[-1])
 
     with pytest.warns(RuntimeWarning, match="too large"):
         settings = plan._with_fallback(only_portable)
-    assert settings == rig.plan_for(portable=True).stages[-1].settings
+    assert settings == settings_of(rig.plan_for(portable=True).stages[-1])
 
 
 def test_a_fresh_process_compiles_its_stages_side_by_side(tmp_path):
@@ -185,7 +186,7 @@ def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target)
 def test_each_role_of_the_hopper_forward_waits_before_it_touches_memory(add_nodes, case):
     plan = rig_of(add_nodes, case).plan_for("sm_90")
     kernel = attention_kernel(compiled(plan)).assembly.partition(".entry")[2].partition("{")[2]
-    assert kernel.count("griddepcontrol.wait") == plan.stages[-1].settings["warpgroups"] + 1
+    assert kernel.count("griddepcontrol.wait") == plan.stages[-1].spec.roles.consumers + 1
     for part in kernel.split("setmaxnreg"):  # a role begins by taking its registers
         assert not re.search(r"\w\.global\b", part.partition("griddepcontrol.wait")[0])
 

@@ -6,6 +6,7 @@ import torch
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.support.cases import BF16, E4M3, rig_of
 from tests.support.machine_code import assembler_log
+from tests.support.plans import parameters_of
 from tests.support.runners import INTERPRETER, PORTABLE, on
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_backward, add_forward
@@ -45,7 +46,8 @@ def test_decoding_keeps_two_tiles_of_the_cache_in_flight(options):
 @on(INTERPRETER, PORTABLE)
 def test_a_last_section_of_fewer_heads_is_covered(runner):
     case = Variant(BF16, 1, (5, 5, 5), 150, 150, causal=True, sm_count=3)
-    assert rig_of(add_forward, case).plan_for(portable=True).stages[-1].sizes["section"] == 2
+    stage = rig_of(add_forward, case).plan_for(portable=True).stages[-1]
+    assert parameters_of(stage)["section"] == 2
     trial = VariantTrial(case, runner)
     trial.check(trial.run(add_forward))
     trial.check(trial.run(add_backward))

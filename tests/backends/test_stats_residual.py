@@ -50,4 +50,4 @@ def test_a_row_of_huge_scores_has_the_gradients_of_even_weights(runner, case):
 @pytest.mark.parametrize("case", [PLAIN, PLAIN.but(sink=True, lengths=((9,), (9,)))], ids=str)
 def test_the_hopper_forward_still_keeps_its_peaks(case):
     (stage,) = (x for x in rig_of(add_forward, case).plan.stages if x.skeleton.family == "hopper")
-    assert stage.settings["rescales_lazily"]
+    assert stage.spec.lazy_exponentials is not None

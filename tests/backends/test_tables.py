@@ -59,9 +59,9 @@ def test_a_table_of_distances_serves_the_forward_pass(runner):
 def test_terms_are_summed_before_any_atomic(name):
     case = Variant(BF16, 8, (4, 4, 4), 4096, 4096, score_mod=name)
     (sweep,) = (each for each in rig_of(add_backward, case).plan.stages if each.name == "sweep")
-    assert [hook.name for hook in sweep.hooks if hook.stores] == ["finish"]
-    assert sweep.settings["sums_diagonals"] == (LOOKUPS[name][2] == "diagonals")
-    assert sweep.sizes["steps"] >= case.b
+    assert [name for name, hook in sweep.hooks.items() if hook.stores] == ["finish"]
+    assert sweep.spec.sums_diagonals == (LOOKUPS[name][2] == "diagonals")
+    assert sweep.spec.steps.results.number >= case.b
 
 
 @pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
@@ -79,5 +79,5 @@ def test_a_mask_inside_a_relative_bias_still_bounds_the_loop(monkeypatch):
 
     monkeypatch.setitem(SCORE_MODS, "masked", (masked, SCORE_MODS["offset"][1]))
     plan = rig_of(add_forward, Variant(BF16, s_q=512, s_kv=512, score_mod="masked")).plan
-    (bounds,) = (hook for hook in plan.stages[-1].hooks if hook.name == "bounds")
+    bounds = plan.stages[-1].spec.loop.bounds
     assert "first" in {getattr(x, "name", None) for x in walk(bounds.roots)}

@@ -104,7 +104,7 @@ def test_stats_in_base_two_and_an_unfused_multiply(runner):
     add_nodes = partial(add_forward, stats_use_log2=True, unfuse_fma=True)
     results = trial.run(add_nodes)
     trial.check(results | {"Stats": results["Stats"] * math.log(2)})
-    assert not rig_of(add_nodes, trial.case).plan.stages[-1].settings["has_plain_scores"]
+    assert not rig_of(add_nodes, trial.case).plan.stages[-1].spec.loop.softmax.has_plain_scores
 
 
 @on(*ALL)

@@ -50,17 +50,17 @@ def test_fp8_backward_has_each_scale_and_amax_in_its_hook():
     _, rows, keys, loop, conversion = stages.values()
     assert "delta=row_sum(fp32(dO)*fp32(o))*descale_dO*descale_o" in rows["body"]
     assert "live_k=<where>(t2,k,0)[allalsoin4]" in keys["body"]
-    assert "S=s<*>attn_scale<*>descale_q*descale_k" in loop["first"]
-    assert "=P~*1~~*1~<*>scale_s" in loop["first"]
-    assert "unmasked:exp2(fma(s,u[" in loop["first"]
-    assert "dP=dp<*>descale_dO*descale_v" in loop["second"]
-    assert "mask=column<->row<<=>0" in loop["bounds"]
+    assert "S=s<*>attn_scale<*>descale_q*descale_k" in loop["loop.first"]
+    assert "=P~*1~~*1~<*>scale_s" in loop["loop.first"]
+    assert "unmasked:exp2(fma(s,u[" in loop["loop.first"]
+    assert "dP=dp<*>descale_dO*descale_v" in loop["loop.second"]
+    assert "mask=column<->row<<=>0" in loop["loop.bounds"]
     assert loop["matmul"].count("@") == 5
-    watched = re.search(r"(t\d+)=dS<\*>attn_scale", loop["second"])[1]
-    assert loop["finish_amax"] == f"amax_dP=amax({watched})"
+    watched = re.search(r"(t\d+)=dS<\*>attn_scale", loop["loop.second"])[1]
+    assert loop["loop.finish_amax"] == f"amax_dP=amax({watched})"
     for name, text in (
-        ("dV", loop["finish_dv"]),
-        ("dK", loop["finish_dk"]),
+        ("dV", loop["dv.finish"]),
+        ("dK", loop["dk.finish"]),
         ("dQ", conversion["body"]),
     ):
         assert re.search(rf"{name}=e4m3\((t\d+)\*scale_{name}\)amax_{name}=amax\(\1\)", text)

@@ -7,6 +7,7 @@ import pytest
 from tests.support import kinds
 from tests.support.by_hand import SOFTMAXES, add_backward_by_hand, add_forward_by_hand
 from tests.support.cases import BF16, Case, add_backward, add_forward, rig_of
+from tests.support.plans import settings_of
 from tests.support.runners import CPU, HOPPER, cases_on
 from tests.support.trial import Trial
 
@@ -37,9 +38,13 @@ def outline(plan):
 
     Only an attention node has lengths to check, in a stage that stands in for `clear`.
     """
-    own = {"row_vectors": None, "reports": None}
+
+    def shared_settings(stage):
+        own = "feeds.row_vectors", "checks"
+        return {name: x for name, x in settings_of(stage).items() if not name.startswith(own)}
+
     return [
-        (stage.name, stage.skeleton, stage.programs, {**stage.settings, **own})
+        (stage.name, stage.skeleton, stage.programs, shared_settings(stage))
         for stage in sorted(plan.stages, key=lambda stage: stage.name)
         if stage.name not in ("check", "clear")
     ]

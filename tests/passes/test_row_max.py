@@ -67,4 +67,4 @@ def test_the_peak_shows(value):
 def test_attention_keeps_its_peaks_unless_they_are_results(options, is_kept):
     plan = rig_of(variants.add_forward, Variant(s_q=200, **options)).plan
     (stage,) = (each for each in plan.stages if each.skeleton.family == "hopper")
-    assert stage.settings["rescales_lazily"] is is_kept
+    assert (stage.spec.lazy_exponentials is not None) is is_kept

@@ -99,7 +99,7 @@ def test_causal_kernels_never_touch_tiles_above_the_diagonal(runner):
         (PLAIN.but(d=320), "its head size is 320, which is over 256"),
         (FP8_PLAIN.but(d=96), "its FP8 head size is 96, not a multiple of 64"),
         (PLAIN.but(layout="odd"), "tensor 'q' are not 16 bytes apart"),
-        (PLAIN.but(layout="bhds"), "tensor 'q' is not read in contiguous rows"),
+        (PLAIN.but(layout="bhds"), "the rows of tensor 'q' are not contiguous"),
     ],
     ids=lambda value: str(value) if not isinstance(value, str) else "",
 )

@@ -7,7 +7,7 @@ import torch
 
 from sdpa_graph.explain import explain
 from sdpa_graph.nodes.elements import Store, Update
-from sdpa_graph.nodes.plan import flatten
+from sdpa_graph.nodes.specs.spec import flatten
 from sdpa_graph.nodes.values import walk
 from tests.support.by_hand import add_squashed_weights
 from tests.support.cases import BF16, E4M3, Case, rig_of
@@ -77,7 +77,7 @@ def test_a_full_tile_reads_no_mask(add_nodes):
         return any(getattr(x, "buffer", None) is mask for x in walk(flatten(roots)))
 
     (mask,) = (buffer for buffer in kernel.buffers if buffer.name == "attn_mask")
-    hooks = [hook for hook in kernel.hooks if hook.interior is not None]
+    hooks = [hook for hook in kernel.hooks.values() if hook.interior is not None]
     assert any(reads_the_mask(hook.results) for hook in hooks)
     assert not any(reads_the_mask(hook.interior) for hook in hooks)
 
@@ -157,7 +157,6 @@ def test_a_head_group_shares_a_tile_when_decoding(portable):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"pages": (16, 16)}, "tensor 'k' is not read in contiguous rows"),
         ({"cache_dtype": E4M3}, "an operand is converted as it is read"),
         ({"dtype": torch.float32}, "its operands are FLOAT"),
     ],

@@ -79,7 +79,7 @@ def take_through(text):
     if graph.check().ok and '"sdpa' not in saved.partition('"nodes"')[2]:
         plan = compilation_of(graph).plan.kernels
         for stage in plan.stages:
-            compile(emit(stage, plan.target).text, stage.name, "exec")
+            compile(emit(stage).text, stage.name, "exec")
     elif graph.check().ok:  # planning the composites is left to the fuzzing of attention
         assert sg.from_json(graph.to_json(expanded=True), target="sm_90").check().ok
 

@@ -43,7 +43,7 @@ def renamed(text, name):
 def code_of(graph):
     """The kernels' syntax trees, with each variable that a hook assigns known only by number."""
     plan = compilation_of(graph).plan.kernels
-    trees = [ast.parse(emit(stage, plan.target).text) for stage in plan.stages]
+    trees = [ast.parse(emit(stage).text) for stage in plan.stages]
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Name):
             node.id = re.sub(r"\w*_(?=\d+$)", "", node.id)

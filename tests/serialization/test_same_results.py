@@ -66,10 +66,7 @@ def test_an_expanded_graph_has_the_same_kernels(add_nodes, case):
         compilation_of(original).plan.kernels.stages,
         strict=True,
     ):
-        assert (
-            emit(ours, compilation_of(loaded).plan.kernels.target).text
-            == emit(theirs, compilation_of(loaded).plan.kernels.target).text
-        )
+        assert emit(ours).text == emit(theirs).text
 
 
 @both_forms

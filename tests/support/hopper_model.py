@@ -23,7 +23,6 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 from sdpa_graph.backends.triton import interpreter
 from sdpa_graph.backends.triton.interpreter_patches import run_grid
 from sdpa_graph.backends.triton.kernels import gluon, hopper
-from sdpa_graph.backends.triton.request import named_tuple
 
 
 def as_tensor(data, dtype):
@@ -70,8 +69,25 @@ def allocate(dtype, shape, _layout):
     return Shared(np.full([*size, item.itemsize], 255, np.uint8).view(item).reshape(size), dtype)
 
 
+class Boxes:
+    """A swizzled block lies in memory as strips of 128 bytes or fewer, one after another."""
+
+    def __init__(self, block, shape):
+        self._block, self._box = block, shape[1:]
+        assert np.prod(shape) == block.data.size
+        assert shape[-1] * block.data.itemsize == min(128, block.data[0].nbytes)
+
+    def index(self, n):
+        *_, rows, columns = self._box
+        strip, down = divmod(_number(n), self._block.shape[0] // rows)
+        box = self._block.slice(down * rows, rows).slice(strip * columns, columns, dim=1)
+        return Shared(box.data[None, None, None], box.dtype)
+
+
 def reinterpret(memory, dtype, shape, _layout):
     size = [_number(n) for n in shape]
+    if len(size) == 6:
+        return Boxes(memory, size)
     items = memory.data.reshape(-1).view(_get_np_dtype(dtype))
     return Shared(items[: np.prod(size)].reshape(size), dtype)
 
@@ -81,14 +97,13 @@ class TensorMap:
         self._view, self._extent, self.layout = view, extent, None
         self.dtype = tl.str_to_ty(view.buffer.dtype.triton_name, None)
         self._itemsize = view.buffer.dtype.itemsize
-        nbytes = int(np.prod(view.block)) * self._itemsize
-        self.block_type = SimpleNamespace(shape=list(view.block), nbytes=nbytes)
+        self.block_type = SimpleNamespace(shape=list(view.box))
 
     def elements(self, at):
         """(the whole buffer, which of the block's elements are in bounds, and where those lie)."""
         view = self._view
-        offsets, inside = np.zeros(view.block, np.uint64), np.ones(view.block, bool)
-        axes = zip(at, np.indices(view.block), view.shape, view.strides, strict=True)
+        offsets, inside = np.zeros(view.box, np.uint64), np.ones(view.box, bool)
+        axes = zip(at, np.indices(view.box), view.shape, view.strides, strict=True)
         for first, steps, size, stride in axes:
             index = _number(first) + steps
             inside &= (index >= 0) & (index < size)
@@ -217,6 +232,14 @@ class Machine:
         block.data[inside] = memory[where]
         self._barrier(barrier).update(bytes_due=-block.data.nbytes)
 
+    def async_load(self, block, pointers, mask):
+        block.store(tl.load(pointers, mask, 0.0))
+
+    def mbarrier_arrive(self, memory, increment_count):
+        """Each thread of the warpgroup arrives."""
+        assert not increment_count
+        self._barrier(memory).update(arrived=128)
+
     def tma_store(self, tensor_map, at, block, combine=lambda _old, new: new):
         self._role.stores.append((tensor_map.elements(at), block, combine))
 
@@ -254,7 +277,7 @@ def elementwise_asm(ptx, operands):
     if "cvt" in ptx:
         fp8 = tl.float8e4nv if "e4m3" in ptx else tl.float8e5
         low, high = (x.to(fp8).handle.data.astype(np.uint16) for x in operands)
-        return as_tensor((low | high << 8).view(np.int16), tl.int16)
+        return as_tensor((low | high << 8).view(np.float16), tl.float16)
     return operands[0]  # packing, which changes no number
 
 
@@ -279,6 +302,7 @@ class Gluon:
             "allocate_shared_memory": allocate,
             "arange": lambda start, stop, _: tl.arange(start, _number(stop)),
             "convert_layout": lambda x, *_, **__: x,
+            "num_warps": lambda: None,
             "reduce": reduce,
             "to_tensor": lambda x: tl.cast(x, tl.int32),
             "zeros": lambda shape, dtype, _: tl.zeros([_number(n) for n in shape], dtype),
@@ -293,11 +317,13 @@ def modelled():
         "gl": Gluon(machine),
         "mbarrier": machine,
         "tma": machine,
+        "async_copy": machine,
+        "async_load": machine.async_load,
         "fence_async_shared": lambda: None,
-        "accumulator_layout": lambda *_: None,
-        "operand_layout": lambda *_: None,
         "reinterpret": reinterpret,
     }
+    for name in ("accumulator", "operand", "lane", "swizzled", "team"):
+        stand_ins[f"{name}_layout"] = lambda *_: None
     for name in ("tma_load", "tma_store", "tma_add", "warpgroup_mma", "warpgroup_mma_wait"):
         stand_ins[name] = getattr(machine, name)
     with ExitStack() as stack:
@@ -320,10 +346,10 @@ class ModelledExecutable(interpreter.InterpretedExecutable):
         _modules()  # before the language is patched
         super().__init__(plan)
 
-    def _launch(self, stage, skeleton, extents, args, sizes, hooks):
+    def _launch(self, stage, skeleton, extents, args, hooks):
         if not stage.tensor_maps:
-            super()._launch(stage, skeleton, extents, args, sizes, hooks)
+            super()._launch(stage, skeleton, extents, args, hooks)
             return
-        maps = {name: TensorMap(m, extents[m.buffer]) for name, m in stage.tensor_maps.items()}
+        maps = [TensorMap(each, extents[each.buffer]) for each in stage.tensor_maps.values()]
         with modelled():
-            run_grid(skeleton, stage.programs, args, sizes, named_tuple(maps), hooks)
+            run_grid(skeleton, stage.programs, args, maps, hooks)

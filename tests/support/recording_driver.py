@@ -33,10 +33,10 @@ class RecordingDriver:
             signature = [(each.type, each.multiple_of) for each in source.arguments]
             name = repr((stage.skeleton, stage.warps, source.text, signature))
             maps = stage.tensor_maps.values()
-            words = len(signature) + len(stage.sizes) + sum(1 + 2 * len(x.shape) for x in maps) + 2
+            words = len(signature) + sum(1 + 2 * len(x.shape) for x in maps) + 2
             number = self.kernels.setdefault(name, len(self.kernels))
             assembly = f".entry k({'.param ' * words})"
-            yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.block for x in maps], 0)
+            yield Binary("", f"k{number}", b"", assembly, "", 0, 0, [x.box for x in maps], 0)
 
     def prepared_launch(self, function, programs, _threads, _shared, parameters, may_start_early):
         def launch():

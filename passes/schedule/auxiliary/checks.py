@@ -7,10 +7,12 @@ from math import nan
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Scan, Store, store
 from sdpa_graph.nodes.ops import ReduceKind
-from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import ForwardRegion, Screening, Work
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.regions import ForwardRegion, Screening
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import greatest
+from sdpa_graph.nodes.specs.auxiliary import CheckSpec
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.values import (
     FALSE,
     ONE,
@@ -25,8 +27,9 @@ from sdpa_graph.nodes.values import (
 )
 from sdpa_graph.passes.schedule.auxiliary.generic import CLEARED, zeroing
 from sdpa_graph.passes.schedule.auxiliary.scans import Scans, scans_in
-from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, tile_count
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
+from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
 _WARPS = 2
@@ -44,32 +47,27 @@ def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     b, zeros = work.b, zeroing(cleared)
     # Where all sequences share a verdict, a program that finds it serves many.
     block = 1 if b in work.code.axes else _SEQUENCES_A_PROGRAM
-    hooks = Hooks(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
+    guards = Guards(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
     scans = Scans([*work.verdict, _report(work)])
-    settings = scans.add_hooks(hooks, _WARPS, verdict=scans.stores)
     table_block = min(block, _TABLED_A_PROGRAM)
-    settings |= {"block_b": block, "block_table": table_block, "block_i": CLEARED}
-    hooks.add("table", "b", stores=work.table)
-    hooks.add("clear", "i", stores=zeros.values())
     checking = tile_count(b, block)
-    sizes = {"checking": checking, "busy": checking + tile_count(b, table_block) * bool(work.table)}
-    programs = greatest(sizes["busy"], *(tile_count(i, CLEARED) for i in zeros))
-    stage = Stage("check", Skeleton.CHECK, programs, hooks.finished(), settings, sizes)
-    return replace(stage, warps=_WARPS, releases_next=True)
+    busy = checking + tile_count(b, table_block) * bool(work.table)
+    spec = CheckSpec(
+        shares=Hook((Parameter("checking", checking, INT32), Parameter("busy", busy, INT32))),
+        block_checked=block,
+        checks=scans.spec(_WARPS, verdict=scans.stores),
+        block_tabled=table_block,
+        table=Hook(stores=work.table),
+        block_cleared=CLEARED,
+        clear=Hook(stores=[*zeros.values()]),
+    )
+    programs = greatest(busy, *(tile_count(i, CLEARED) for i in zeros))
+    return Stage("check", prepared(spec, guards), programs, warps=_WARPS, releases_next=True)
 
 
-def hosting(region: Work, work: Screening, is_portable: bool) -> ForwardRegion | None:
-    """The region with the check inside it, where that costs less than a launch.
-
-    Lengths that take arithmetic are worked out anew by each hook, which only decoding can afford.
-    The Hopper kernel has no registers to spare, and mostly has a launch to share with the check.
-    """
-    assert isinstance(region, ForwardRegion)
-    scans, is_decoding = scans_in([work.code]), region.domain.i.size <= FEW_QUERIES
-    suits_portable = is_decoding or not work.table
-    suits_hopper = is_decoding and not scans and not work.table
-    if work.spoils_all or not (suits_portable if is_portable else suits_hopper):
-        return None
+def hosting(region: ForwardRegion, work: Screening) -> ForwardRegion:
+    """The region with the check inside it, which saves a launch."""
+    scans = scans_in([work.code])
     # This kernel packs nothing into workspace, so a bound on the sum of the lengths is harmless.
     sums: dict[Value, Value] = {x: _NOTHING for x in scans if x.kind is ReduceKind.SUM}
     stored = {write.buffer: simplify(write.value, sums) for write in (*work.verdict, *work.table)}

@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Store, runtime_axis, slot, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction
+from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction, flop
 from sdpa_graph.nodes.sizes import greatest, is_traced
+from sdpa_graph.nodes.specs import parameters as p
+from sdpa_graph.nodes.specs.auxiliary import MapSpec, MatmulSpec, ReductionSpec
+from sdpa_graph.nodes.specs.spec import Hook
+from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO, Parameter, Value, apply, cast, constant
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.grids import Grid, at_launch, tile_grid
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.tile_sizes import power_of_two, tile_count
 
 _TILE_ELEMENTS, _FILLED = 4096, 32768
@@ -27,42 +33,23 @@ def _blocks(domain: Domain) -> dict[Axis, int]:
     return {domain.i: min(_TILE_ELEMENTS // columns, 256), domain.j: columns}
 
 
-def tiled_stage(
-    name: str,
-    skeleton: Skeleton,
-    domain: Domain,
-    blocks: Mapping[Axis, int],
-    hooks: Hooks,
-    steps: int = 1,
-    **settings: int,
-) -> Stage:
-    """One program for each tile of the domain, or each row of tiles where j is reduced."""
-    row_tiles = tile_count(domain.i, blocks[domain.i])
-    column_tiles = tile_count(domain.j, blocks[domain.j])
-    if skeleton is Skeleton.REDUCE_ROWS:
-        steps, column_tiles = column_tiles, 1
-    return Stage(
-        name,
-        skeleton,
-        domain.b.size * domain.h.size * row_tiles * column_tiles,
-        hooks.finished(),
-        settings={"block_i": blocks[domain.i], "block_j": blocks[domain.j], **settings},
-        sizes={
-            "heads": domain.h.size,
-            "row_tiles": row_tiles,
-            "column_tiles": column_tiles,
-            "steps": steps,
-        },
-    )
+def _grid(domain: Domain, blocks: Mapping[Axis, int], whole_rows: bool = False) -> Grid:
+    rows, columns = (tile_count(axis, blocks[axis]) for axis in (domain.i, domain.j))
+    return tile_grid(domain.b.size, domain.h.size, rows, 1 if whole_rows else columns)
 
 
 def map_stage(
     name: str, domain: Domain, stores: Iterable[Value], blocks: Mapping[Axis, int] | None = None
 ) -> Stage:
     blocks = blocks or _blocks(domain)
-    hooks = Hooks(blocks)
-    hooks.add("body", "b h i d", stores=stores)
-    return tiled_stage(name, Skeleton.MAP, domain, blocks, hooks)
+    grid = _grid(domain, blocks)
+    spec = MapSpec(
+        work=grid.hook,
+        block_i=blocks[domain.i],
+        block_j=blocks[domain.j],
+        body=Hook(stores=[*stores]),
+    )
+    return Stage(name, prepared(spec, Guards(blocks)), grid.programs)
 
 
 def pointwise_stage(work: Map) -> Stage:
@@ -111,32 +98,45 @@ def fill_stage(work: Filling) -> Stage:
     return map_stage("fill", Domain(runtime_axis("b", 1), heads, rows, widest), work.stores, blocks)
 
 
+def fold_hook(kind: ReduceKind, row: Axis, columns: int) -> Hook[p.Partial]:
+    whole_tile = Axis("d", constant(columns))
+    return Hook(Fold(kind, slot("partial", whole_tile), whole_tile, row))
+
+
 def reduction_stage(work: Reduction) -> Stage:
     domain, kind = work.domain, work.kind
-    blocks = _blocks(domain)
-    hooks = Hooks(blocks)
-    partial = slot("partial", domain.i, domain.j)
-    along_rows = work.over is domain.j
-    term = hooks.within(work.term, [domain.j], kind.identity) if along_rows else work.term
-    hooks.add("identity", "", constant(kind.identity, FLOAT))
-    hooks.add("accumulate", "b h i d r partial", apply(kind.op, partial, term))
-    if along_rows:
-        whole_tile = Axis("d", constant(blocks[domain.j]))
-        hooks.add("fold", "partial", Fold(kind, slot("partial", whole_tile), whole_tile, domain.i))
-    hooks.add("finish", "b h i d acc", stores=work.stores)
-    skeleton = Skeleton.REDUCE_ROWS if along_rows else Skeleton.REDUCE_TILES
-    return tiled_stage(work.name, skeleton, domain, blocks, hooks, work.over.size)
+    i, j, blocks = domain.i, domain.j, _blocks(domain)
+    guards, along_rows = Guards(blocks), work.over is j
+    term = guards.within(work.term, [j], kind.identity) if along_rows else work.term
+    grid = _grid(domain, blocks, whole_rows=along_rows)
+    spec = ReductionSpec(
+        work=grid.hook,
+        block_i=blocks[i],
+        block_j=blocks[j],
+        steps=at_launch("steps", tile_count(j, blocks[j]) if along_rows else work.over.size),
+        identity=Hook(constant(kind.identity, FLOAT)),
+        accumulate=Hook(apply(kind.op, slot("partial", i, j), term)),
+        fold=fold_hook(kind, i, blocks[j]) if along_rows else None,
+        finish=Hook(stores=work.stores),
+    )
+    return Stage(work.name, prepared(spec, guards), grid.programs)
 
 
-def matmul_stage(work: Contraction) -> Stage:
+def matmul_stage(work: Contraction, target: Target) -> Stage:
     domain, product = work.domain, work.product
-    k = product.feature
-    blocks = {domain.i: _MATMUL_BLOCK, domain.j: _MATMUL_BLOCK, k: _MATMUL_DEPTH}
-    hooks = Hooks(blocks)
-    hooks.add("left", "b h i k", hooks.within(product.rows, [domain.i, k], 0))
-    hooks.add("right", "b h k d", hooks.within(product.columns, [k, domain.j], 0))
-    hooks.add("finish", "b h i d acc", stores=work.stores)
-    steps = tile_count(k, _MATMUL_DEPTH)
-    stage = tiled_stage("matmul", Skeleton.MATMUL, domain, blocks, hooks, steps, block_k=blocks[k])
-    flop = 2 * math.prod(axis.size for axis in (domain.b, domain.h, domain.i, domain.j, k))
-    return replace(stage, flop=flop, pipeline_depth=2)
+    i, j, k = domain.i, domain.j, product.feature
+    blocks = {i: _MATMUL_BLOCK, j: _MATMUL_BLOCK, k: _MATMUL_DEPTH}
+    guards, grid = Guards(blocks), _grid(domain, blocks)
+    spec = MatmulSpec(
+        work=grid.hook,
+        block_i=blocks[i],
+        block_j=blocks[j],
+        block_k=blocks[k],
+        fp32_precision=target.fp32_precision,
+        steps=at_launch("steps", tile_count(k, _MATMUL_DEPTH)),
+        left=Hook(guards.within(product.rows, [i, k], 0)),
+        right=Hook(guards.within(product.columns, [k, j], 0)),
+        finish=Hook(stores=work.stores),
+    )
+    work_done = flop(domain, [product])
+    return Stage("matmul", prepared(spec, guards), grid.programs, pipeline_depth=2, flop=work_done)

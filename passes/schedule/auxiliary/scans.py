@@ -5,10 +5,11 @@ from functools import reduce
 
 from sdpa_graph.nodes.elements import Scan, Slot, Store, runtime_axis
 from sdpa_graph.nodes.ops import ReduceKind
-from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.reports import MAILBOX
+from sdpa_graph.nodes.specs.auxiliary import ChecksSpec, ReportSpec, ScanSpec
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.values import FALSE, ZERO, Value, maximum, minimum, walk, where
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.masks.bounds import loop_bounds
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -44,33 +45,28 @@ class Scans:
         self._reports = [x for x in stores if isinstance(x, Store) and x.buffer is MAILBOX]
         self.stores = [write for write in stores if write not in self._reports]
 
-    def add_hooks(
-        self, hooks: Hooks, warps: int, verdict: Sequence[Value] = ()
-    ) -> dict[str, Setting]:
-        """A report has a hook of its own, so that a sound call never fetches its instructions.
+    def spec(self, warps: int, verdict: Sequence[Value] = ()) -> ChecksSpec:
+        """The stores of a `verdict` go with the search for a fault, and share its work."""
+        has_fault = self._reports[0].mask if self._reports else FALSE
+        report = ReportSpec(has_fault=Hook(has_fault, verdict), send=Hook(stores=self._reports))
+        return ChecksSpec(
+            scan=self._scan(_THREADS * warps) if self._scans else None,
+            report=report if self._reports or verdict else None,
+        )
 
-        The stores of a `verdict` go with the search for a fault, and share its work.
-        """
-        reports = bool(self._reports or verdict)
-        if reports:
-            has_fault = self._reports[0].mask if self._reports else FALSE
-            hooks.add("has_fault", "b h found", has_fault, verdict)
-            hooks.add("report", "b h found", stores=self._reports)
-        settings: dict[str, Setting] = {"reports": reports, "scans": 0}
-        if not self._scans:
-            return settings
-        width = _THREADS * warps
-        axes = dict.fromkeys((scan.over for scan in self._scans), width)
-        guard = Hooks(axes)
+    def _scan(self, width: int) -> ScanSpec:
+        guards = Guards(dict.fromkeys((scan.over for scan in self._scans), width))
         terms = {
-            scan: guard.guarded(where(scan.condition & scan.over.in_range, scan.term, 0))
+            scan: guards.guarded(where(scan.condition & scan.over.in_range, scan.term, 0))
             for scan in self._scans
         }
         maxima = [term for scan, term in terms.items() if scan not in self._sums]
-        starts, stops = zip(*map(_span, self._scans), strict=True)
-        hooks.add("scan_origin", "b h", reduce(minimum, (x.origin for x in self._scans)))
-        hooks.add("scan_count", "", reduce(maximum, (x.count for x in self._scans)))
-        hooks.add("scan_span", "b h", (reduce(minimum, starts), reduce(maximum, stops)))
         largest = reduce(maximum, maxima) if maxima else ZERO
-        hooks.add("scan_terms", "b h n", (largest, *(terms[scan] for scan in self._sums)))
-        return settings | {"scans": 1 + len(self._sums), "scan_width": width}
+        starts, stops = zip(*map(_span, self._scans), strict=True)
+        return ScanSpec(
+            width=width,
+            origin=Hook(reduce(minimum, (x.origin for x in self._scans))),
+            count=Hook(reduce(maximum, (x.count for x in self._scans))),
+            span=Hook((reduce(minimum, starts), reduce(maximum, stops))),
+            terms=Hook((largest, *(terms[scan] for scan in self._sums))),
+        )

@@ -20,7 +20,7 @@ from sdpa_graph.nodes.values import (
 )
 from sdpa_graph.passes.schedule.auxiliary.generic import map_stage
 from sdpa_graph.passes.schedule.auxiliary.workspace_rows import PackedRows
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count, whole_rows
 from sdpa_graph.passes.simplify.groups import in_groups
 from sdpa_graph.passes.simplify.identities import simplify
@@ -43,6 +43,7 @@ class Staging:
     order: RowOrder = natural_order
     group: int = 1
     packing: PackedRows | None = None
+    end: Value | None = None  # of the rows that later stages read
     _stores: list[Value] = field(default_factory=list)
     _features: dict[Axis, None] = field(default_factory=dict)
 
@@ -70,19 +71,20 @@ class Staging:
         return self.packing.start + row if self.packing else row
 
     def holds(self, row: Value) -> Value:
-        return row < self.packing.count if self.packing else TRUE
+        end = self.packing.count if self.packing else self.end
+        return TRUE if end is None else row < end
 
     def _read(self, value: Value, features: Iterable[Axis] = ()) -> Value:
         """`value` at the source row of each place. In this stage, h counts groups."""
         folded = [fold.over for fold in walk([value]) if isinstance(fold, Fold)]
         self._features |= dict.fromkeys([*features, *folded])
         h = self.domain.h
-        guarded = Hooks({self.row: self.block}).guarded(value)
+        guarded = Guards({self.row: self.block}).guarded(value)
         groups = in_groups(guarded, h, self.group, h)
         return substitute(guarded, {self.row: self.order(self._i), **groups})
 
     def _live(self, value: Value) -> Value:
-        return Hooks({self.row: self.block}).within(value, [self.row], 0)
+        return Guards({self.row: self.block}).within(value, [self.row], 0)
 
     def _fill(self, buffer: Buffer, at: tuple[Value, ...], value: Value) -> None:
         at = self.sequence, self.domain.h, *at

@@ -51,9 +51,26 @@ def pack_sequences(b: Axis, row: Axis, block: int, keep: Value) -> PackedRows | 
     return None
 
 
+def live_tiles(row: Axis, block: int, keep: Value) -> Value | None:
+    """The rows in the tiles that a loop under `keep` may read, if sequences have lengths."""
+    for condition in conjuncts(keep):
+        match condition:
+            case Pointwise(op=Op.LT, args=(x, length)) if x is row and _is_per_sequence(length):
+                return _tiles(minimum(length, row.extent), block) * block
+    return None
+
+
+def _is_per_sequence(value: Value) -> bool:
+    return [axis.name for axis in value.axes if isinstance(axis, Axis)] == ["b"]
+
+
+def _tiles(length: Value, block: int) -> Value:
+    """Even an empty sequence has one, because a kernel may read it before it looks at the mask."""
+    return maximum(ceil_div(length, block), 1)
+
+
 def _packed(b: Axis, length: Value, block: int, capacity: int) -> PackedRows:
-    # Even an empty sequence has a tile, because a kernel may read one before it looks at the mask.
-    tiles = maximum(ceil_div(length, block), 1)
+    tiles = _tiles(length, block)
     starts = scratch("first_tiles", INT32, (b.size,))
     own, earlier, one = runtime_axis("i", b.size), runtime_axis("d", b.size), runtime_axis("b", 1)
     term = where(earlier < own, cast(substitute(tiles, {b: earlier}), FLOAT), 0.0)

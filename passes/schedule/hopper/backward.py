@@ -1,190 +1,205 @@
 """Stages for a backward region on Hopper."""
 
 import math
-from collections.abc import Iterable
+from dataclasses import replace
 
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, FP8_MAX, DataType
-from sdpa_graph.nodes.elements import Axis, Update, slot
-from sdpa_graph.nodes.plan import Hook, Setting, Skeleton, Stage
+from sdpa_graph.nodes.dtypes import FLOAT, FP8, DataType
+from sdpa_graph.nodes.elements import Axis, Load, slot
+from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, Product, flop
-from sdpa_graph.nodes.targets import HOPPER_ONE_PASS_FEATURES, Target
-from sdpa_graph.nodes.values import ONE, ZERO, Value, all_of, cast, constant, maximum
+from sdpa_graph.nodes.specs.feeds import SharedBlocks, shared_bytes
+from sdpa_graph.nodes.specs.hopper import (
+    BackwardSpec,
+    KeyGradient,
+    KeyTileSpec,
+    QueryGradient,
+    WideBackwardSpec,
+)
+from sdpa_graph.nodes.specs.spec import Hook
+from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import ZERO, Value, all_of
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging, natural_order
 from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
-from sdpa_graph.passes.schedule.hooks import Hooks
-from sdpa_graph.passes.schedule.hopper.backward_tiling import fit_backward
-from sdpa_graph.passes.schedule.hopper.copies import Copies, bias_stand_in
+from sdpa_graph.passes.schedule.family import DeclinedError
+from sdpa_graph.passes.schedule.feeds import blocks_of, copied_store, find_bias
+from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
+from sdpa_graph.passes.schedule.hopper.backward_dq import query_gradient
+from sdpa_graph.passes.schedule.hopper.backward_tiling import (
+    backward_feeds,
+    deepened,
+    with_query_depth,
+)
 from sdpa_graph.passes.schedule.hopper.limits import (
+    ONE_PASS_FEATURES,
     WARPGROUP_ROWS,
-    NotForHopperError,
+    check_hooks,
     check_operands,
-    check_transposable,
+    is_heavy,
     padded_size,
     parts_of,
+    roles_of,
+    usable_memory,
 )
 from sdpa_graph.passes.schedule.hopper.row_orders import (
     accumulator_order,
-    conflict_free_order,
     paired_order,
 )
-from sdpa_graph.passes.schedule.hopper.work import Sharing, may_write
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
-from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
+from sdpa_graph.passes.schedule.loops.backward_results import epilogue, stage_name
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, prefix_length
 from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
+from sdpa_graph.passes.schedule.work_queue import TileQueue, may_write
 from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import conjuncts
 
 _MAX_ROW_VECTORS = 8
 # Unless this many of a head's key tiles run together, dQ's additions go all the way to memory.
 _NEIGHBOURS = 4
-# fp16 sums of dQ stay under 2**15, half the type's range, which leaves room for rounding.
-_HALF_SUM_LIMIT = 2.0**15
-# Past this many keys, the rounding of so many fp16 additions would show in an amax.
-_MAX_KEYS_FOR_HALF_SUMS = 2**16
-_SMALLEST_E4M3 = 2.0**-9
 
 
 def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Accumulation, Accumulation]:
     """The Hopper kernel loads four operands, and uses up to three of them twice."""
     dv, dk, dq = region.dv, region.dk, region.dq
     if len(region.products) < 2 or not (dv and dk):
-        raise NotForHopperError("it does not compute both dK and dV")
+        raise DeclinedError("it does not compute both dK and dV")
     s, dp = region.products
     reused = [(dv.operand, dp.rows), (dk.operand, s.rows)]
     if dq:
         reused += [(dq.operand, s.columns), (dq.weight, dk.weight)]
     if any(a is not b for a, b in reused):
-        raise NotForHopperError("its matmuls do not share operands as attention's do")
+        raise DeclinedError("its matmuls do not share operands as attention's do")
 
     operands = [s.rows, s.columns, dp.rows, dp.columns]
     weight_types = [accumulation.weight_type for accumulation in region.accumulations.values()]
     check_operands([*weight_types, *(x.dtype for x in operands)], [s.feature, dp.feature])
     if dv.weight_type is not s.rows.dtype or set(weight_types[1:]) != {dp.rows.dtype}:
-        raise NotForHopperError("P is not rounded to the type of Q, or dS to that of dO")
+        raise DeclinedError("P is not rounded to the type of Q, or dS to that of dO")
     return s, dp, dv, dk
 
 
-def _half_sum_scale(dq: Accumulation, domain: Domain, keys: Staging) -> Value | None:
-    """A scale under which dQ can be summed in fp16, or None if it needs fp32.
-
-    It comes from the data, never from the user's scales, so a stale one cannot spoil the amax.
-    No sum exceeds keys * 448 * amax(K), and e4m3's narrow range keeps small ones above underflow.
-    """
-    results = [write.buffer.dtype for write in dq.stores if write.update is Update.SET]
-    is_e4m3 = dq.weight_type is dq.operand.dtype is DataType.FP8_E4M3
-    is_coarse = is_e4m3 and all(dtype in FP8 for dtype in results)
-    if not is_coarse or domain.j.size > _MAX_KEYS_FOR_HALF_SUMS:
-        return None
-    largest_key = maximum(keys.amax("largest_key", dq.operand), _SMALLEST_E4M3)
-    return _HALF_SUM_LIMIT / FP8_MAX[dq.weight_type] / (largest_key * domain.j.extent)
-
-
-def hopper_stages(region: BackwardRegion, target: Target) -> list[Stage]:
+def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
+    check_hooks(region)
     operands = Precomputing(region.domain)
     region = operands.backward(region)
     s, dp, dv, dk = _attention_parts(region)
-    domain, dq = region.domain, region.dq
+    domain = region.domain
     b, i, j = domain.b, domain.i, domain.j
-    is_wide = max(s.feature.size, dp.feature.size) > HOPPER_ONE_PASS_FEATURES
-    if is_wide and (dq or region.amax is not None or s.rows.dtype in FP8):
-        raise NotForHopperError(f"in FP8 or with dQ, heads stop at {HOPPER_ONE_PASS_FEATURES}")
-    loop = BackwardLoop(region, WARPGROUP_ROWS, WARPGROUP_ROWS * (1 if is_wide else 2))
-    key_count = loop.places.tiles.own
+    is_fp8, is_wide = s.rows.dtype in FP8, max(s.feature.size, dp.feature.size) > ONE_PASS_FEATURES
+    if is_wide and (region.dq or region.amax is not None or is_fp8):
+        raise DeclinedError(f"in FP8 or with dQ, heads stop at {ONE_PASS_FEATURES}")
+    key_count = WARPGROUP_ROWS * (1 if is_wide else 2)
+    loop = BackwardLoop(region, WARPGROUP_ROWS, key_count)
     if loop.vector_count > _MAX_ROW_VECTORS:
-        raise NotForHopperError(f"it reads {loop.vector_count} numbers for each query")
+        raise DeclinedError(f"it reads {loop.vector_count} numbers for each query")
 
-    copies = Copies(domain)
-    order = accumulator_order if s.rows.dtype in FP8 else natural_order
+    order = accumulator_order if is_fp8 else natural_order
     packing = pack_sequences(b, i, WARPGROUP_ROWS, loop.keep)
     queries = Staging(domain, i, WARPGROUP_ROWS, order, packing=packing)
     packing = pack_sequences(b, j, key_count, loop.keep)
     keys = Staging(domain, j, key_count, paired_order, heads_sharing(s.columns, domain.h), packing)
-    _map_operands(copies, region, queries, keys)
-    copies.workspace("rows", queries.vectors(loop.row_vectors()), (WARPGROUP_ROWS,), queries)
+    bias = find_bias(loop.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
+    feeds = backward_feeds(region, loop, queries, keys, bias)
+    loop_spec = loop.spec(queries, lambda n: slot(f"rows[{n % loop.vector_count}]", i))
+    dq, conversion = query_gradient(region.dq, queries, keys) if region.dq else (None, None)
 
-    half_scale = _half_sum_scale(dq, domain, keys) if dq else None
-    scale, sum_type = (ONE, FLOAT) if half_scale is None else (half_scale, DataType.HALF)
-    tiling = fit_backward(region, target, loop, sum_type, copies.find_bias(loop.interior))
-    if (bias := tiling.bias) is not None:
-        copies.operand("bias", bias, i, j, (WARPGROUP_ROWS, WARPGROUP_ROWS))
+    queue = TileQueue(loop.places, domain.h.size // region.group, target, bias, _NEIGHBOURS)
+    stored_bytes = _store_bytes(region, dq, is_wide)
+
+    def leanest(bias: Load | None) -> KeyTileSpec:
+        common = KeyTileSpec(
+            roles=roles_of(2),
+            work=replace(queue, bias=bias).spec(_is_needed(loop, dv, dk, domain)),
+            has_lower_edge=loop.places.has_lower_edge,
+            feeds=replace(feeds, bias=None) if bias is None else feeds,
+            loop=loop_spec,
+            group=region.group,
+            interleaved=1,
+            dv=_key_gradient("dv", dv, j, stored_bytes),
+            dk=_key_gradient("dk", dk, j, stored_bytes),
+        )
+        if is_wide:
+            return with_query_depth(_wide(common, dv, dk), 2)
+        has_heavy_hooks = is_heavy(loop.interior, domain, bias)
+        return with_query_depth(_joint(common, dq, stored_bytes, has_heavy_hooks), 2)
+
+    spec = leanest(bias)
+    if shared_bytes(spec) > usable_memory(target):  # the hooks then load the bias themselves
+        spec, bias = leanest(None), None
     features = {each.feature: math.prod(parts_of(each.feature)) for each in (s, dp)}
-    hooks = Hooks(
-        {i: WARPGROUP_ROWS, j: key_count, **features}, stand_ins=bias_stand_in(bias, domain)
+    guards = Guards({i: WARPGROUP_ROWS, j: key_count, **features})
+    spec = prepared(deepened(spec, target), guards, domain, copied_tile=bias)
+    if loop.places.only_start_moves:
+        spec = replace(spec, interleaved=_interleaved_heads(region, spec))
+    work_done = flop(domain, [s, dp, *region.accumulations.values()])
+    return [
+        *operands.stages("bwd"),
+        *loop.places.stages,
+        *queries.stages("bwd_dot_do_o"),
+        *keys.stages("bwd_transpose_k"),
+        Stage(stage_name(region), spec, queue.programs, flop=work_done),
+        *([conversion] if conversion else []),
+    ]
+
+
+def _joint(
+    common: KeyTileSpec, dq: QueryGradient | None, stored_bytes: int, has_heavy_hooks: bool
+) -> BackwardSpec:
+    feeds, shape = common.feeds, (2, WARPGROUP_ROWS, stored_bytes)
+    plain = SharedBlocks(dtype=DataType.UINT8, shape=shape, swizzle_bytes=SWIZZLE_BYTES)
+    # Small heads leave registers free, and K and V there spare shared memory's bandwidth.
+    is_small = max(feeds.k.memory.shape[-1], feeds.v.memory.shape[-1]) == 64
+    return BackwardSpec(
+        **vars(common),
+        dq=dq,
+        store_buffers=blocks_of(dq.map, 2) if dq else plain,
+        holds_keys=is_small and not has_heavy_hooks,
+        starts_dv_early=feeds.transposed is not None and not has_heavy_hooks,
+        has_heavy_hooks=has_heavy_hooks,
     )
-    loop.add_hooks(hooks, queries, lambda n: slot(f"rows[{n % loop.vector_count}]", i))
-    conversion = []
-    if dq:
-        sums = queries.zeros("dq_sums", constant(0.0, sum_type), dq.feature)
-        copies.workspace("dq", sums, (WARPGROUP_ROWS, padded_size(dq.feature) // 2), queries)
-        hooks.add("dq_term", "u acc", cast(dq.result * scale, sum_type))
-        places = conflict_free_order if sum_type is FLOAT else natural_order
-        conversion.append(convert_stage(dq, queries, sums, scale, places))
-    settings = dict(tiling.settings)
-    for name, accumulation in (("dv", dv), ("dk", dk)):
-        settings |= _add_epilogue(hooks, copies, name, accumulation, tiling.outbox_bytes)
-    copies.add_hooks(hooks)
 
-    sharing = Sharing(loop.places, domain.h.size // region.group, target, bias, _NEIGHBOURS)
-    sharing.add_hooks(hooks, may_write((*dv.stores, *dk.stores), j) | _may_see(loop, b, j))
-    finished = hooks.finished()
-    settings |= {
-        "group": region.group,
-        "interleaved": _interleaved_heads(region, finished) if loop.places.only_start_moves else 1,
-    }
-    main = Stage(
-        stage_name(region),
-        Skeleton.HOPPER_WIDE_BACKWARD if is_wide else Skeleton.HOPPER_BACKWARD,
-        sharing.programs,
-        finished,
-        settings,
-        {"total": sharing.total, "padded_rows": queries.rows},
-        copies.maps,
-        flop=flop(domain, [s, dp, *region.accumulations.values()]),
+
+def _wide(common: KeyTileSpec, dv: Accumulation, dk: Accumulation) -> WideBackwardSpec:
+    (dv_parts, dv_width), (dk_parts, dk_width) = parts_of(dv.feature), parts_of(dk.feature)
+    return WideBackwardSpec(
+        **vars(common),
+        scores=SharedBlocks(
+            dtype=FLOAT, shape=(1, WARPGROUP_ROWS, WARPGROUP_ROWS), swizzle_bytes=0
+        ),
+        dv_parts=dv_parts,
+        dv_width=dv_width,
+        dk_parts=dk_parts,
+        dk_width=dk_width,
     )
-    preparation = [*queries.stages("bwd_dot_do_o"), *keys.stages("bwd_transpose_k")]
-    return [*operands.stages("bwd"), *loop.places.stages, *preparation, main, *conversion]
 
 
-def _add_epilogue(
-    hooks: Hooks, copies: Copies, name: str, accumulation: Accumulation, outbox_bytes: int
-) -> dict[str, Setting]:
-    parts, width = parts_of(accumulation.feature)
-    copied = copies.result(
-        name, accumulation.stores, copies.domain.j, accumulation.feature, width, outbox_bytes
-    )
-    (result,) = epilogue(accumulation, [ZERO if copied is None else copied.value])
-    others = epilogue(accumulation, (write for write in accumulation.stores if write is not copied))
-    hooks.add(f"finish_{name}", "b h j d acc", result, others)
-    return {f"copies_{name}": copied is not None, f"{name}_parts": parts, f"{name}_width": width}
+def _store_bytes(region: BackwardRegion, dq: QueryGradient | None, is_wide: bool) -> int:
+    """In a row of what dK and dV leave through: the blocks of K and V, or those of dQ's terms."""
+    s, dp = region.products
+    if is_wide:
+        return min(padded_size(s.feature), padded_size(dp.feature)) * s.rows.dtype.itemsize
+    return padded_size(s.feature) // 2 * (dq.map.buffer.dtype if dq else FLOAT).itemsize
 
 
-def _interleaved_heads(region: BackwardRegion, hooks: Iterable[Hook]) -> int:
-    """A group's heads take each tile of queries in turn, if they agree on all that is done once."""
-    once = (x for hook in hooks if hook.name in ("uniforms", "bounds", "tile") for x in hook.roots)
+def _key_gradient(name: str, gradient: Accumulation, j: Axis, row_bytes: int) -> KeyGradient:
+    stores, d = gradient.stores, gradient.feature
+    tile = WARPGROUP_ROWS, parts_of(d)[1]
+    copied, destination = copied_store(name, stores, (j, d), tile, row_bytes)
+    (result,) = epilogue(gradient, [ZERO if copied is None else copied.value])
+    others = epilogue(gradient, (write for write in stores if write is not copied))
+    return KeyGradient(finish=Hook(result, others), destination=destination)
+
+
+def _interleaved_heads(region: BackwardRegion, spec: KeyTileSpec) -> int:
+    """A group's heads share each tile of queries, if they agree on all that is done once."""
+    once = (x for hook in (spec.uniforms, spec.loop.bounds, spec.loop.tile) for x in hook.roots)
     return math.gcd(region.group, *(heads_sharing(x, region.domain.h) for x in once))
 
 
-def _may_see(loop: BackwardLoop, b: Axis, j: Axis) -> Value:
-    """False if the keys from FIRST on lie past their sequence's end."""
+def _is_needed(loop: BackwardLoop, dv: Accumulation, dk: Accumulation, domain: Domain) -> Value:
+    """False if the keys from FIRST on lie past their sequence's end, and have no gradients."""
+    b, j = domain.b, domain.j
     lengths = (prefix_length(each, j) for each in conjuncts(loop.keep) if each.axes <= {b, j})
-    return all_of(length > FIRST for length in lengths if length is not None)
-
-
-def _map_operands(copies: Copies, region: BackwardRegion, queries: Staging, keys: Staging) -> None:
-    (s, dp), i, j = region.products, region.domain.i, region.domain.j
-    d, d_v = padded_size(s.feature), padded_size(dp.feature)
-    copies.operand("q", s.rows, i, s.feature, (WARPGROUP_ROWS, d))
-    copies.operand("do", dp.rows, i, dp.feature, (WARPGROUP_ROWS, d_v))
-    # Each warpgroup makes half of dQ's features, so a swizzle must not span both halves of K.
-    copies.operand("k", s.columns, j, s.feature, (keys.block, d), swizzle_bytes=min(d, 128))
-    copies.operand("v", dp.columns, j, dp.feature, (keys.block, d_v))
-    if s.rows.dtype not in FP8:
-        return
-    if s.feature is not dp.feature:
-        raise NotForHopperError("its FP8 heads have two sizes")
-    check_transposable(s.feature)
-    turned = [("qt", s.rows, queries), ("dot", dp.rows, queries)]
-    for name, operand, staging in turned + [("kt", s.columns, keys)] * (region.dq is not None):
-        transposed = staging.transposed(name, operand, s.feature, WARPGROUP_ROWS)
-        copies.workspace(name, transposed, (d, WARPGROUP_ROWS), staging)
+    may_see = all_of(length > FIRST for length in lengths if length is not None)
+    return may_write((*dv.stores, *dk.stores), j) | may_see

@@ -1,77 +1,101 @@
-"""Fits a backward region into a Hopper processor's registers and shared memory."""
+"""Fits a backward region's feeds into a Hopper processor's shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
-from sdpa_graph.nodes.dtypes import FP8, DataType
-from sdpa_graph.nodes.elements import Load
-from sdpa_graph.nodes.plan import Setting
+from sdpa_graph.nodes.dtypes import FP8
+from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.regions import BackwardRegion
+from sdpa_graph.nodes.specs.feeds import Feed
+from sdpa_graph.nodes.specs.hopper import (
+    BackwardFeeds,
+    KeyTileSpec,
+    TransposedFeeds,
+    WideBackwardSpec,
+)
 from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import Value
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.family import DeclinedError
+from sdpa_graph.passes.schedule.feeds import dense_feed
+from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES, Rows
+from sdpa_graph.passes.schedule.feeds.staged import transposed_feed, vector_feed
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
-    Room,
-    is_heavy,
+    check_transposable,
+    grown,
     padded_size,
-    register_settings,
-    usable_memory,
 )
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 
 
-@dataclass(frozen=True)
-class BackwardTiling:
-    """`bias` is None if hooks must load it themselves."""
+def backward_feeds(
+    region: BackwardRegion, loop: BackwardLoop, queries: Staging, keys: Staging, bias: Load | None
+) -> BackwardFeeds:
+    """With one slot each."""
+    (s, dp), i, j = region.products, region.domain.i, region.domain.j
+    d, d_v = padded_size(s.feature), padded_size(dp.feature)
+    bands, square = keys.block // WARPGROUP_ROWS, (WARPGROUP_ROWS, WARPGROUP_ROWS)
+    transposed, dq_operand = None, None
+    if s.rows.dtype in FP8:
+        if s.feature is not dp.feature:
+            raise DeclinedError("its FP8 heads have two sizes")
+        transposed = TransposedFeeds(
+            q=_transposed("qt", s.rows, s.feature, queries),
+            do=_transposed("dot", dp.rows, s.feature, queries),
+        )
+        dq_operand = _transposed("kt", s.columns, s.feature, keys) if region.dq else None
+    return BackwardFeeds(
+        q=dense_feed("q", Rows.of(s.rows, i, s.feature), (WARPGROUP_ROWS, d)),
+        do=dense_feed("do", Rows.of(dp.rows, i, dp.feature), (WARPGROUP_ROWS, d_v)),
+        # Each consumer makes half of dQ's features, so a swizzle must not span both halves of K.
+        k=dense_feed(
+            "k", Rows.of(s.columns, j, s.feature), (keys.block, d), 1, min(d, SWIZZLE_BYTES)
+        ),
+        v=dense_feed("v", Rows.of(dp.columns, j, dp.feature), (keys.block, d_v)),
+        transposed=transposed,
+        dq_operand=dq_operand,
+        row_vectors=vector_feed(
+            queries.vectors(loop.row_vectors()), WARPGROUP_ROWS, loop.vector_count, queries
+        ),
+        bias=None if bias is None else dense_feed("bias", Rows(bias, i, j), square, bands),
+    )
 
-    bias: Load | None
-    outbox_bytes: int
-    settings: dict[str, Setting]
+
+def _transposed(name: str, operand: Value, d: Axis, staging: Staging) -> Feed:
+    check_transposable(d)
+    buffer = staging.transposed(name, operand, d, WARPGROUP_ROWS)
+    box = padded_size(d), WARPGROUP_ROWS
+    return transposed_feed(buffer, box, staging.block // WARPGROUP_ROWS, staging)
 
 
-def fit_backward(
-    region: BackwardRegion,
-    target: Target,
-    loop: BackwardLoop,
-    sum_type: DataType,
-    bias: Load | None,
-) -> BackwardTiling:
+def deepened(spec: KeyTileSpec, target: Target) -> KeyTileSpec:
     """Memory that is left goes to the next K, then to the next V, and then to more queries."""
-    keys, dtype = loop.places.tiles.own, region.products[0].rows.dtype
-    d, d_v = (padded_size(product.feature) for product in region.products)
-    is_fp8, row_bytes = dtype in FP8, (d + d_v) * dtype.itemsize
-    slot = WARPGROUP_ROWS * (row_bytes * (2 if is_fp8 else 1) + 4 * loop.vector_count)
-    memory = usable_memory(target) - keys * row_bytes
-    if keys == WARPGROUP_ROWS:  # each slot also has a tile of S, and results leave through K and V
-        slot += WARPGROUP_ROWS * keys * 4
-        outbox_bytes = min(d, d_v) * dtype.itemsize
-    else:
-        outbox_bytes = d // 2 * sum_type.itemsize
-        memory -= keys * outbox_bytes
-    if region.dq:  # two tiles of dS, and K transposed
-        memory -= keys * (2 * WARPGROUP_ROWS * dtype.itemsize + d * is_fp8)
-    bias_bytes = 0 if bias is None else WARPGROUP_ROWS * keys * bias.dtype.itemsize
-    if memory < 2 * (slot + bias_bytes):
-        bias, bias_bytes = None, 0
+    more_queries = (partial(with_query_depth, depth=depth) for depth in (3, 4))
+    return grown(spec, target, _with_next_k, _with_next_v, *more_queries)
 
-    room = Room(memory - 2 * (slot + bias_bytes))
-    k_depth = 1 + room.takes(keys * d * dtype.itemsize)
-    v_depth = 1 + room.takes(keys * (d_v * dtype.itemsize + d * (is_fp8 and region.dq is not None)))
-    depth = 4 if room.takes(2 * (slot + bias_bytes)) else 2 + room.takes(slot + bias_bytes)
-    has_heavy_hooks = is_heavy(loop.interior, region.domain, bias)
-    settings: dict[str, Setting] = {
-        "keys": keys,
-        "depth": depth,
-        "k_depth": k_depth,
-        "v_depth": v_depth,
-        "row_vectors": loop.vector_count,
-        "outbox_bytes": outbox_bytes,
-        "is_fp8": is_fp8,
-        "has_dq": region.dq is not None,
-        "has_amax": region.amax is not None,
-        "has_lower_edge": loop.places.has_lower_edge,
-        "has_bias": bias is not None,
-        # Small heads leave registers free, and K and V there spare shared memory's bandwidth.
-        "holds_keys": max(d, d_v) == 64 and not has_heavy_hooks,
-        "early_dv": is_fp8 and not has_heavy_hooks,
-        "has_heavy_hooks": has_heavy_hooks,
-    }
-    return BackwardTiling(bias, outbox_bytes, settings | register_settings(2))
+
+def with_query_depth(spec: KeyTileSpec, depth: int) -> KeyTileSpec:
+    if isinstance(spec, WideBackwardSpec):
+        spec = replace(spec, scores=spec.scores.with_count(depth))
+    deep, feeds, turned = partial(Feed.with_depth, depth=depth), spec.feeds, spec.feeds.transposed
+    feeds = replace(
+        feeds,
+        q=deep(feeds.q),
+        do=deep(feeds.do),
+        row_vectors=deep(feeds.row_vectors),
+        bias=feeds.bias and deep(feeds.bias),
+        transposed=turned and replace(turned, q=deep(turned.q), do=deep(turned.do)),
+    )
+    return replace(spec, feeds=feeds)
+
+
+def _with_next_k(spec: KeyTileSpec) -> KeyTileSpec:
+    return replace(spec, feeds=replace(spec.feeds, k=spec.feeds.k.with_depth(2)))
+
+
+def _with_next_v(spec: KeyTileSpec) -> KeyTileSpec:
+    """And the next K transposed, which is copied with it."""
+    feeds = spec.feeds
+    dq_operand = feeds.dq_operand and feeds.dq_operand.with_depth(2)
+    return replace(spec, feeds=replace(feeds, v=feeds.v.with_depth(2), dq_operand=dq_operand))

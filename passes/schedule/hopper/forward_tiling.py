@@ -1,46 +1,92 @@
-"""Fits a forward region into a Hopper processor's registers and shared memory."""
+"""Fits a forward region's feeds into a Hopper processor's registers and shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FP8
-from sdpa_graph.nodes.elements import Load
-from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.regions import WHOLE, ForwardRegion
+from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store
+from sdpa_graph.nodes.regions import WHOLE, ForwardRegion, Product
+from sdpa_graph.nodes.sizes import greatest
+from sdpa_graph.nodes.specs.feeds import Feed, Listed, shared_bytes
+from sdpa_graph.nodes.specs.hopper import CopiedResult, ForwardFeeds, ProductFeeds, Roles
 from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import Value
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import live_tiles, pack_sequences
+from sdpa_graph.passes.schedule.family import DeclinedError
+from sdpa_graph.passes.schedule.feeds import any_feed, blocks_of, copied_store, dense_feed
+from sdpa_graph.passes.schedule.feeds.rows import Rows, looked_up
+from sdpa_graph.passes.schedule.feeds.staged import transposed_feed
 from sdpa_graph.passes.schedule.hopper.limits import (
     HEAVY_HOOK_REGISTERS,
-    TILE_REGISTERS,
     WARPGROUP_ROWS,
-    NotForHopperError,
-    Room,
+    check_transposable,
+    grown,
     parts_of,
-    register_settings,
     registers_for,
+    roles_of,
+    tile_registers,
     usable_memory,
 )
+from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
+from sdpa_graph.passes.simplify.groups import heads_sharing
 
 _KEYS = (128, 64, 32)
 # A step's waits cost the same at any width, and are much of an FP8 step of 128 keys.
 _LONG_FP8_KEYS = 256
-# The bytes in a row of an outbox.
-_NARROW_OUTBOX, _WIDE_OUTBOX = 128, 256
-
-
-def reuses_columns(region: ForwardRegion) -> bool:
-    """As dQ does with K. The kernel then copies them once, unless it needs them transposed."""
-    operand = region.accumulation.operand
-    return operand is region.products[0].columns and operand.dtype not in FP8
+# The bytes in a row of a store buffer.
+_NARROW_STORES, _WIDE_STORES = 128, 256
+_MODEST_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class ForwardTiling:
-    warpgroups: int
+    """`staging` transposes an FP8 operand, and `copied` is the store that TMA takes over."""
+
+    roles: Roles
     keys: int
-    outbox_bytes: int
-    settings: dict[str, Setting]
+    feeds: ForwardFeeds
+    staging: Staging
+    copied: Store | None
+    defers_accumulation: bool
 
 
-def _warpgroups_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
+def fit_forward(
+    region: ForwardRegion,
+    keep: Value,
+    target: Target,
+    bias: Load | None,
+    has_heavy_hooks: bool,
+    is_long: bool,
+) -> ForwardTiling:
+    """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
+    is_plain = not has_heavy_hooks and bias is None
+    consumers, key_counts = _consumers_and_keys(region, is_long and is_plain)
+    for keys in key_counts:
+        tiling = _leanest(region, keep, bias, consumers, keys)
+        registers = _spare_registers(region, bias, tiling)
+        if registers >= 0 and shared_bytes(tiling.feeds) <= usable_memory(target):
+            break
+    else:
+        raise DeclinedError("even its smallest tiles do not fit in a processor")
+
+    def wider_stores(feeds: ForwardFeeds) -> ForwardFeeds:
+        return replace(feeds, result=_result(region, consumers, _WIDE_STORES)[1])
+
+    def next_rows(feeds: ForwardFeeds) -> ForwardFeeds:
+        """Rows that stay in shared memory are in use to the end, so the next want other slots."""
+        if all(x.held_blocks == x.rows.blocks for x in (feeds.s, feeds.dp) if x):
+            return feeds
+        s, dp = (
+            x and replace(x, rows=x.rows.with_depth(2 * consumers)) for x in (feeds.s, feeds.dp)
+        )
+        return replace(feeds, s=s or feeds.s, dp=dp)
+
+    feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * has_heavy_hooks)
+    feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
+    return replace(tiling, feeds=feeds)
+
+
+def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
     """What pays only in a long loop: it takes more code, and wastes more of an edge."""
     accumulation, softmax = region.accumulation, region.softmax
     if not is_long or not softmax:
@@ -56,50 +102,101 @@ def _warpgroups_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tup
     return 2, _KEYS
 
 
-def fit_forward(
-    region: ForwardRegion, target: Target, bias: Load | None, has_heavy_hooks: bool, is_long: bool
+def _leanest(
+    region: ForwardRegion, keep: Value, bias: Load | None, consumers: int, keys: int
 ) -> ForwardTiling:
-    """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
-    is_plain = not has_heavy_hooks and bias is None
-    warpgroups, key_counts = _warpgroups_and_keys(region, is_long and is_plain)
-    itemsize, shares = region.accumulation.operand.dtype.itemsize, reuses_columns(region)
-    products = [parts_of(product.feature) for product in region.products]
-    parts, width = parts_of(region.accumulation.feature)
-    queries, bias_size = warpgroups * WARPGROUP_ROWS, 0 if bias is None else bias.dtype.itemsize
-    row_bytes = itemsize * sum(count * each for count, each in products)
-    operand_bytes = itemsize * parts * width
-    sums, is_fp8 = registers_for(parts * width, 4), region.accumulation.weight_type in FP8
-    score_bytes = 4 * len(products) + itemsize + bias_size
+    """With the least shared memory that keeps the loop fed."""
+    domain, operand, d = region.domain, region.accumulation.operand, region.accumulation.feature
+    b, i, j = domain.b, domain.i, domain.j
 
-    for keys in key_counts:
-        slot = keys * (row_bytes + queries * bias_size + (0 if shares else operand_bytes))
-        memory = usable_memory(target) - queries * (row_bytes + _NARROW_OUTBOX)
-        memory -= 2 * slot + (keys * operand_bytes if shares else 0)
-        # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
-        defers_accumulation = is_fp8 and parts == 1 and keys < _LONG_FP8_KEYS
-        registers = TILE_REGISTERS[warpgroups] - sums * (1 + defers_accumulation)
-        registers -= registers_for(keys, score_bytes)
-        if keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
-            registers = 0
-        if memory >= 0 and registers >= 0:
-            break
-    else:
-        raise NotForHopperError("even its smallest tiles do not fit in a processor")
+    def product_feeds(product: Product) -> ProductFeeds:
+        name, feature = product.result.name, product.feature
+        parts, width = parts_of(feature)
+        rows = dense_feed(
+            f"{name}_rows", Rows.of(product.rows, i, feature), (WARPGROUP_ROWS, width), parts
+        )
+        columns = any_feed(
+            f"{name}_columns", Rows.of(product.columns, j, feature), (keys, width), parts
+        )
+        return ProductFeeds(rows=rows.with_depth(consumers), columns=columns)
 
-    settings: dict[str, Setting] = {"keys": keys, "parts": parts, "width": width, "dp_parts": 0}
-    registers -= HEAVY_HOOK_REGISTERS * has_heavy_hooks
-    holds_all = True
-    for product, (count, each) in zip(region.products, products, strict=True):
-        held = max(0, min(count, registers // registers_for(each, itemsize)))
-        registers -= held * registers_for(each, itemsize)
-        holds_all &= held == count
-        settings |= {f"{product.result.name}_parts": count, f"{product.result.name}_held": held}
+    s, *others = map(product_feeds, region.products)
+    parts, width = parts_of(d)
+    packing, group = pack_sequences(b, j, keys, keep), heads_sharing(operand, domain.h)
+    staging = Staging(domain, j, keys, accumulator_order, group, packing, live_tiles(j, keys, keep))
+    operand_feed: Feed | None = None
+    if operand.dtype in FP8:
+        check_transposable(d)
+        transposed = staging.transposed("transposed", operand, d, keys)
+        _check_workspace(transposed, operand, j)
+        operand_feed = transposed_feed(transposed, (width, keys), parts, staging)
+    elif operand is not region.products[0].columns:
+        operand_feed = any_feed("operand", Rows.of(operand, j, d), (keys, width), parts)
+    bias_feed = None
+    if bias is not None:
+        bias_feed = dense_feed("bias", Rows(bias, i, j), (WARPGROUP_ROWS, keys), consumers)
+        bias_feed = replace(bias_feed, stacked=True)
+    copied, result = _result(region, consumers, _NARROW_STORES)
+    dp = others[0] if others else None
+    feeds = ForwardFeeds(s=s, dp=dp, bias=bias_feed, operand=operand_feed, result=result)
+    roles = roles_of(consumers, gathers=bool(feeds.find(Listed)))
+    # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
+    defers = region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
+    return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, defers)
 
-    room = Room(memory)
-    is_wide = width > 64 and room.takes(queries * (_WIDE_OUTBOX - _NARROW_OUTBOX))
-    # Rows that stay in shared memory are in use to the end, so the next ones want their own slots.
-    settings["rows_depth"] = 2 if not holds_all and room.takes(queries * row_bytes) else 1
-    settings["depth"] = 4 if room.takes(2 * slot) else 2
-    settings |= {"warpgroups": warpgroups, "defers_accumulation": defers_accumulation}
-    settings |= register_settings(warpgroups)
-    return ForwardTiling(warpgroups, keys, _WIDE_OUTBOX if is_wide else _NARROW_OUTBOX, settings)
+
+def _check_workspace(transposed: Buffer, operand: Value, j: Axis) -> None:
+    """A page table may have room for far more keys than the cache holds."""
+    for cache in looked_up(operand, j):
+        if transposed.span_bytes > greatest(2 * cache.buffer.span_bytes, _MODEST_BYTES):
+            raise DeclinedError("transposed, the keys of its page table would outgrow the cache")
+
+
+def _result(
+    region: ForwardRegion, consumers: int, row_bytes: int
+) -> tuple[Store | None, CopiedResult | None]:
+    stores, d = region.accumulation.stores, region.accumulation.feature
+    tile = WARPGROUP_ROWS, parts_of(d)[1]
+    row_bytes = row_bytes if tile[1] > 64 else _NARROW_STORES
+    write, destination = copied_store("result", stores, (region.domain.i, d), tile, row_bytes)
+    if destination is None:
+        return None, None
+    buffers = blocks_of(destination.map, consumers)
+    return write, CopiedResult(destination=destination, store_buffers=buffers)
+
+
+def _with_depth(feeds: ForwardFeeds, depth: int) -> ForwardFeeds:
+    """Of the rings that each step takes a slot of. K that serves twice is held a step longer."""
+    s, dp, bias, operand = feeds.s, feeds.dp, feeds.bias, feeds.operand
+    return replace(
+        feeds,
+        s=replace(s, columns=s.columns.with_depth(depth + (operand is None))),
+        dp=dp and replace(dp, columns=dp.columns.with_depth(depth)),
+        bias=bias and bias.with_depth(depth),
+        operand=operand and operand.with_depth(depth),
+    )
+
+
+def _spare_registers(region: ForwardRegion, bias: Load | None, tiling: ForwardTiling) -> int:
+    if tiling.keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
+        return tile_registers(tiling.roles) - tile_registers(roles_of(2))
+    accumulation = region.accumulation
+    parts, width = parts_of(accumulation.feature)
+    sums = registers_for(parts * width, 4) * (1 + tiling.defers_accumulation)
+    score_bytes = 4 * len(region.products) + accumulation.operand.dtype.itemsize
+    score_bytes += 0 if bias is None else bias.dtype.itemsize
+    return tile_registers(tiling.roles) - sums - registers_for(tiling.keys, score_bytes)
+
+
+def _holding(feeds: ForwardFeeds, registers: int) -> ForwardFeeds:
+    """As many blocks of rows move to the registers as those have room for."""
+
+    def held(product: ProductFeeds) -> ProductFeeds:
+        nonlocal registers
+        memory = product.rows.memory
+        each = registers_for(memory.shape[-1], memory.dtype.itemsize)
+        count = max(0, min(product.rows.blocks, registers // each))
+        registers -= count * each
+        return replace(product, held_blocks=count)
+
+    return replace(feeds, s=held(feeds.s), dp=feeds.dp and held(feeds.dp))

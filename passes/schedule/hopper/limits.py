@@ -1,60 +1,82 @@
 """What the Hopper kernels can take, and what they have room for."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.regions import Domain
-from sdpa_graph.nodes.targets import HOPPER_MAX_FEATURES, Target
+from sdpa_graph.nodes.regions import BackwardRegion, Domain, ForwardRegion
+from sdpa_graph.nodes.specs.feeds import shared_bytes
+from sdpa_graph.nodes.specs.hopper import Roles
+from sdpa_graph.nodes.specs.spec import Spec
+from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
+from sdpa_graph.passes.schedule.family import DeclinedError
+from sdpa_graph.passes.schedule.loops.hook_length import is_long
 from sdpa_graph.passes.schedule.tile_sizes import power_of_two
 
 WARPGROUP_ROWS = 64
-# By the number of warpgroups: the registers of one of their threads, and of the copying warp's.
-_REGISTERS = {2: (240, 24), 3: (160, 32)}
-# How many of the former can hold tiles. The rest go to indices, addresses and each row's numbers.
-TILE_REGISTERS = {2: 208, 3: 128}
+# The widest head, and the widest whose dQ can be summed beside dK and dV.
+MAX_FEATURES, ONE_PASS_FEATURES = 256, 128
+# A consumer's registers for indices, addresses and each row's numbers. The rest can hold tiles.
+_SCALAR_REGISTERS = 32
 HEAVY_HOOK_REGISTERS = 32
 # Barriers, the queue, and what Triton takes for reductions.
-_RESERVED_BYTES = 1536
+RESERVED_BYTES = 1536
+
+SomeSpec = TypeVar("SomeSpec", bound=Spec)
 
 
-class NotForHopperError(Exception):
-    """Why a region takes the portable kernel."""
+def roles_of(consumers: int, gathers: bool = False) -> Roles:
+    """TMA needs one warp. Copies by cp.async need a warpgroup, with registers for addresses."""
+    consumer, producer = (160, 32) if consumers == 3 else (232, 40) if gathers else (240, 24)
+    return Roles(
+        consumers=consumers,
+        consumer_registers=consumer,
+        producer_warps=4 if gathers else 1,
+        producer_registers=producer,
+    )
 
 
-@dataclass
-class Room:
-    """Bytes of shared memory, for the first things that fit."""
+def tile_registers(roles: Roles) -> int:
+    return roles.consumer_registers - _SCALAR_REGISTERS
 
-    left: int
 
-    def takes(self, size: int) -> bool:
-        fits = size <= self.left
-        self.left -= size * fits
-        return fits
+def usable_memory(target: Target) -> int:
+    return target.shared_memory - RESERVED_BYTES
+
+
+def grown(spec: SomeSpec, target: Target, *steps: Callable[[SomeSpec], SomeSpec]) -> SomeSpec:
+    """After each of the steps that shared memory still has room for."""
+    for step in steps:
+        if shared_bytes(larger := step(spec)) <= usable_memory(target):
+            spec = larger
+    return spec
+
+
+def check_hooks(region: ForwardRegion | BackwardRegion) -> None:
+    if is_long(region):
+        raise DeclinedError("the work on each score is too long for that kernel's tiles")
 
 
 def check_operands(types: Iterable[DataType], features: Iterable[Axis]) -> None:
     dtypes, widest = set(types), max(axis.size for axis in features)
     if not (dtypes <= set(FP8) or (len(dtypes) == 1 and dtypes <= set(SIXTEEN_BIT))):
         names = " and ".join(sorted(dtype.name for dtype in dtypes))
-        raise NotForHopperError(f"its operands are {names}, not FP8 or of one 16-bit type")
-    if widest > HOPPER_MAX_FEATURES:
-        raise NotForHopperError(f"its head size is {widest}, which is over {HOPPER_MAX_FEATURES}")
+        raise DeclinedError(f"its operands are {names}, not FP8 or of one 16-bit type")
+    if widest > MAX_FEATURES:
+        raise DeclinedError(f"its head size is {widest}, which is over {MAX_FEATURES}")
 
 
 def check_transposable(d: Axis) -> None:
     if d.size != math.prod(parts_of(d)):
-        raise NotForHopperError(f"its FP8 head size is {d.size}, not a multiple of 64")
+        raise DeclinedError(f"its FP8 head size is {d.size}, not a multiple of 64")
 
 
 def padded_size(d: Axis) -> int:
-    """The copy engine fills a head up with zeros."""
+    """TMA fills a head up with zeros."""
     return max(64, power_of_two(d.size))
 
 
@@ -68,15 +90,6 @@ def parts_of(d: Axis) -> tuple[int, int]:
 def registers_for(columns: int, itemsize: int) -> int:
     """Of each thread, for a warpgroup's tile."""
     return columns * itemsize // 8
-
-
-def register_settings(warpgroups: int) -> dict[str, Setting]:
-    registers, copier_registers = _REGISTERS[warpgroups]
-    return {"registers": registers, "copier_registers": copier_registers}
-
-
-def usable_memory(target: Target) -> int:
-    return target.shared_memory - _RESERVED_BYTES
 
 
 def is_heavy(tiles: Iterable[Value], domain: Domain, bias: Load | None) -> bool:

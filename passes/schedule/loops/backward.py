@@ -7,8 +7,9 @@ from functools import cached_property
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Results, flatten, map_results
 from sdpa_graph.nodes.regions import BackwardRegion
+from sdpa_graph.nodes.specs.loops import BackwardLoopSpec
+from sdpa_graph.nodes.specs.spec import Hook, Results, flatten, map_results
 from sdpa_graph.nodes.values import (
     ONE,
     ZERO,
@@ -22,7 +23,6 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
-from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
 from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.masks.conditions import assuming, support
@@ -138,7 +138,7 @@ class BackwardLoop:
         lists = (self._vectors_of(each) + padding for each in (self._edge, self._interior))
         return [vector for each in lists for vector in each[: self.vector_count]]
 
-    def add_hooks(self, hooks: Hooks, staging: Staging, row: Callable[[int], Value]) -> None:
+    def spec(self, staging: Staging, row: Callable[[int], Value]) -> BackwardLoopSpec:
         """`row(n)` is how the loop reads the nth of `row_vectors`."""
 
         def staged(variant: _Variant, offset: int) -> tuple[Results, Results]:
@@ -151,14 +151,15 @@ class BackwardLoop:
 
         edge_first, edge_second = staged(self._edge, 0)
         first, second = staged(self._interior, self.vector_count)
-        axes = self._i, self._j
-        hooks.add("first", "u b h i j rows s", edge_first, interior=first, inside=axes)
-        hooks.add("second", "u b h i j rows s dp kept", edge_second, interior=second, inside=axes)
-        self.places.add_hooks(hooks, self._interior_is_sound(staging))
-        if (amax := self._region.amax) is not None:
-            largest = slot("largest", self._j)
-            write = store(amax.buffer, amax.indices, largest, amax.update)
-            hooks.add("finish_amax", "b h j largest", stores=[write])
+        axes, amax, largest = (self._i, self._j), self._region.amax, slot("largest", self._j)
+        writes = [] if amax is None else [store(amax.buffer, amax.indices, largest, amax.update)]
+        return BackwardLoopSpec(
+            tile=Hook(self.places.tile),
+            bounds=Hook(self.places.bounds(self._interior_is_sound(staging))),
+            first=Hook(edge_first, interior=first, inside=axes),
+            second=Hook(edge_second, interior=second, inside=axes),
+            finish_amax=Hook(stores=writes) if writes else None,
+        )
 
     def _staged(self, first: Value, second: Results) -> tuple[Results, Results]:
         """`first` runs while the second product is in flight, and hands on what both use."""

@@ -6,10 +6,10 @@ from functools import cached_property
 from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
 from sdpa_graph.nodes.elements import slot
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Setting
-from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.regions import ForwardRegion, Softmax
+from sdpa_graph.nodes.specs.loops import ForwardLoopSpec, QuickWeights, SoftmaxSpec
+from sdpa_graph.nodes.specs.spec import AnyHook, Hook
 from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, walk, where
-from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
 from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.masks.conditions import Conditions, assuming, support, visible
@@ -22,8 +22,6 @@ from sdpa_graph.passes.simplify.reassociation import (
     with_selections,
 )
 from sdpa_graph.passes.simplify.row_max import needs_true_max
-
-FINISH = "b h i d acc row_max total weight_max unit"
 
 
 def mask_conditions(region: ForwardRegion) -> Conditions:
@@ -38,7 +36,6 @@ def epilogue(region: ForwardRegion, value: Value) -> Value:
 
 @dataclass(frozen=True)
 class ForwardLoop:
-    name: str
     region: ForwardRegion
     block_i: int
     block_j: int
@@ -62,7 +59,7 @@ class ForwardLoop:
             self.always_reads,
             self.interior_end,
         )
-        return TileLoop(self.name, domain, tiles, self.may_list)
+        return TileLoop(self.region.name, domain, tiles, self.may_list)
 
     def _unmasked(self, value: Value) -> Value:
         i, j = self.region.domain.i, self.region.domain.j
@@ -85,52 +82,56 @@ class ForwardLoop:
         core, factor = split_factor(score, domain.i, domain.j)
         return factor if self.region.softmax and core is s and s not in walk([weight]) else None
 
-    def add_hooks(self, hooks: Hooks) -> dict[str, Setting]:
-        region, (score, weight) = self.region, self.interior
-        i, j, softmax = region.domain.i, region.domain.j, region.softmax
-        factor = self._plain_factor
-        if factor is not None:
-            score = region.products[0].result
+    @cached_property
+    def _mask(self) -> Value:
+        return tile_mask(self.keep, self.region.domain.j, self.region.domain.i)
 
-        hooks.add("factor", "b h", ONE if factor is None else factor)
-        self.places.add_hooks(hooks)
-        mask = tile_mask(self.keep, j, i)
-        edge = where(mask, score, -INFINITY)
-        hooks.add("score", "u b h i j s", edge, interior=score, inside=[j])
-        edge = weight if softmax and softmax.only_drops(weight) else where(mask, weight, 0.0)
+    def spec(self) -> ForwardLoopSpec:
+        region, (_, weight) = self.region, self.interior
+        softmax = region.softmax
+        edge = weight if softmax and softmax.only_drops(weight) else where(self._mask, weight, 0.0)
         if softmax:
             edge, weight = with_selections(edge), with_selections(weight)
-        hooks.add("weight", "u b h i j s dp e", edge, interior=weight, inside=[j])
-        return {
-            "has_softmax": softmax is not None,
-            "has_plain_scores": factor is not None,
-            "has_weight_max": softmax is not None
-            and softmax.weight_max in walk(region.accumulation.stores),
-            "headroom_bits": FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
-        }
+        return ForwardLoopSpec(
+            tile=Hook(self.places.tile),
+            bounds=Hook(self.places.bounds()),
+            softmax=self._softmax(softmax) if softmax else None,
+            weight=Hook(edge, interior=weight, inside=[region.domain.j]),
+            quick=None if softmax else self._quick_weights(),
+            weight_type=region.accumulation.weight_type,
+        )
 
-    def add_shortcuts(self, hooks: Hooks) -> dict[str, Setting]:
-        """Cheaper hooks for interior tiles, which hold while numbers are of moderate size.
+    def _softmax(self, softmax: Softmax) -> SoftmaxSpec:
+        region, factor = self.region, self._plain_factor
+        score = self.interior[0] if factor is None else region.products[0].result
+        edge = where(self._mask, score, -INFINITY)
+        return SoftmaxSpec(
+            has_plain_scores=factor is not None,
+            factor=Hook(ONE if factor is None else factor),
+            score=Hook(edge, interior=score, inside=[region.domain.j]),
+            headroom_bits=FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
+            has_weight_max=softmax.weight_max in walk(region.accumulation.stores),
+        )
 
-        A softmax may leave its maxima where they are. Other weights have their factors on FMAs.
-        """
+    def _quick_weights(self) -> QuickWeights:
+        domain, (_, weight) = self.region.domain, self.interior
+        fast = Reassociation(domain.i, domain.j)
+        weight = fast.contracted(fast.rewritten([weight], [])[weight])
+        is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
+        doubt = where(is_sound, 0.0, 1.0)
+        return QuickWeights(weight=Hook(weight, inside=[domain.j]), doubt=Hook(doubt))
+
+    def lazy_exponentials(self) -> AnyHook | None:
+        """For interior tiles, if the softmax may leave its row maxima where they are."""
         region, (score, weight) = self.region, self.interior
         i, j, softmax = region.domain.i, region.domain.j, region.softmax
-        if not softmax:
-            fast = Reassociation(i, j)
-            weight = fast.contracted(fast.rewritten([weight], [])[weight])
-            hooks.add("quick_weight", "u b h i j s dp", weight, inside=[j])
-            is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
-            hooks.add("doubt", "u b h i", where(is_sound, 0.0, 1.0))
-            return {"rescales_lazily": False}
-
         # FP8 has no room for a weight above the largest score's.
-        has_room = region.accumulation.weight_type not in FP8 and softmax.only_drops(weight)
-        if not has_room or needs_true_max(softmax, region.accumulation.stores):
-            return {"rescales_lazily": False}
+        if not softmax or region.accumulation.weight_type in FP8 or not softmax.only_drops(weight):
+            return None
+        if needs_true_max(softmax, region.accumulation.stores):
+            return None
         slope: Value = constant(LOG2_E)
         if self._plain_factor is not None:
             score, slope = region.products[0].result, slot("slope")
         exponent = multiply_adds(score, slope, slot("offset", i), i, j)
-        hooks.add("exponential", "u b h i j s slope offset", apply(Op.EXP2, exponent), inside=[j])
-        return {"rescales_lazily": True}
+        return Hook(apply(Op.EXP2, exponent), inside=[j])

@@ -8,7 +8,6 @@ from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk, where
-from sdpa_graph.passes.schedule.hooks import Hooks
 from sdpa_graph.passes.schedule.masks.block_map import BlockMap
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, LAST, Tiles, unsolvable
 from sdpa_graph.passes.simplify.identities import conjuncts
@@ -69,6 +68,10 @@ class TileLoop:
         start, low, high, stop = (self._map or replace(self.tiles, own=size)).bounds(TRUE)
         return start, low, high, where(self.tiles.across.extent > FIRST, stop, 0)
 
-    def add_hooks(self, hooks: Hooks, may_skip_masks: Value = TRUE) -> None:
-        hooks.add("bounds", "b h first", (self._map or self.tiles).bounds(may_skip_masks))
-        hooks.add("tile", "b h first place", self._map.tile(_PLACE) if self._map else _PLACE)
+    def bounds(self, may_skip_masks: Value = TRUE) -> tuple[Value, Value, Value, Value]:
+        return (self._map or self.tiles).bounds(may_skip_masks)
+
+    @property
+    def tile(self) -> Value:
+        """That of a place."""
+        return self._map.tile(_PLACE) if self._map else _PLACE

@@ -5,8 +5,10 @@ from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, INT32, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Slot, runtime_axis, scratch, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import WHOLE, Domain
+from sdpa_graph.nodes.specs.auxiliary import ClassifySpec, ListSpec, RangesSpec
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import (
     TRUE,
@@ -20,7 +22,9 @@ from sdpa_graph.nodes.values import (
     substitute,
     where,
 )
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.grids import tile_grid
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, Tiles
 from sdpa_graph.passes.schedule.masks.ranges import Ranges
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
@@ -130,62 +134,57 @@ class BlockMap:
         kinds, tile = _table("tile_kinds", DataType.UINT8, shape), Slot("tile", INT32, ())
 
         blocks = {along: self.tiles.step, across: self.tiles.own}
-        hooks = Hooks(blocks)
         axes = self.unsolved.axes | {along, across}
         shared = all_of(each for each in conjuncts(self.tiles.keep) if each.axes <= axes)
         start, _, _, stop = replace(self.tiles, keep=shared).bounds()
-        hooks.add("is_reached", "b h first tile", (tile >= start) & (tile < stop))
-        ranges = Ranges(self.unsolved, along, across)
-        # Repeating the last element leaves a range as it is.
-        ends: dict[Value, Value] = {a: minimum(a, a.extent - 1) for a in (along, across)}
-        hooks.add(
-            "vectors",
-            "b h i j",
-            tuple(substitute(x, ends) for x in ranges.vectors),
-            inside=(along, across),
-        )
-        hooks.add("verdict", "b h lows highs", ranges.verdict)
         inside = along.in_range & across.in_range
-        hooks.add("mask", "b h i j", (inside & self.unsolved, inside & ~self.unsolved))
         stores = [
             store(kinds, self._kind(kinds, tile, flag), cast(Slot(name, INT32, ()), kinds.dtype))
             for flag, name in ((_SHOWS, "shows"), (_HIDES, "hides"))
         ]
-        hooks.add("record", "b h first tile shows hides", stores=stores)
-        settings = {f"block_{axis.name}": size for axis, size in blocks.items()}
-        settings["owns_rows"] = across is self.domain.i
-        return kinds, Stage(
-            f"{self.name}_classify_tiles",
-            Skeleton.CLASSIFY_TILES,
-            owners.b.size * owners.h.size * programs * count,
-            hooks.finished(),
-            settings | {"has_ranges": bool(ranges.vectors)},
-            {"heads": owners.h.size, "row_tiles": programs, "column_tiles": count},
+        grid = tile_grid(owners.b.size, owners.h.size, programs, count)
+        spec = ClassifySpec(
+            work=grid.hook,
+            block_i=blocks[self.domain.i],
+            block_j=blocks[self.domain.j],
+            owns_rows=across is self.domain.i,
+            is_reached=Hook((tile >= start) & (tile < stop)),
+            ranges=self._ranges(),
+            mask=Hook((inside & self.unsolved, inside & ~self.unsolved)),
+            record=Hook(stores=stores),
         )
+        name = f"{self.name}_classify_tiles"
+        return kinds, Stage(name, prepared(spec, Guards(blocks)), grid.programs)
+
+    def _ranges(self) -> RangesSpec | None:
+        axes = self.tiles.along, self.tiles.across
+        ranges = Ranges(self.unsolved, *axes)
+        if not ranges.vectors:
+            return None
+        # Repeating the last element leaves a range as it is.
+        ends: dict[Value, Value] = {a: minimum(a, a.extent - 1) for a in axes}
+        vectors = tuple(substitute(x, ends) for x in ranges.vectors)
+        return RangesSpec(vectors=Hook(vectors, inside=axes), verdict=Hook(ranges.verdict))
 
     def _listing(self, tile: Axis, shows: Value, hides: Value) -> Stage:
         lists, counts, owners = self._lists, self._counts, self._owners
-        hooks = Hooks({tile: _STEP}, owners)
-        hooks.add("bounds", "b h first", self.tiles.bounds())
-        hooks.add("kind", "b h first tile", (shows, hides))
-        place, is_listed = (
-            Slot(name, dtype, (tile,)) for name, dtype in (("place", INT32), ("is_listed", BOOLEAN))
-        )
+        place, is_listed = Slot("place", INT32, (tile,)), Slot("is_listed", BOOLEAN, (tile,))
         entry = store(lists, self._entry(lists, self._middle + place), tile, mask=is_listed)
-        hooks.add("put", "b h first tile place is_listed", stores=[entry])
-        full, partial = Slot("full", INT32, ()), Slot("partial", INT32, ())
         totals = [
-            store(counts, self._entry(counts, _FULL), full),
-            store(counts, self._entry(counts, _PARTIAL), partial),
+            store(counts, self._entry(counts, _FULL), Slot("full_count", INT32, ())),
+            store(counts, self._entry(counts, _PARTIAL), Slot("partial_count", INT32, ())),
             store(lists, self._entry(lists, ZERO), ZERO),
         ]
-        hooks.add("finish", "b h first full partial", stores=totals)
         programs = tile_count(self.tiles.across, self.tiles.own)
-        return Stage(
-            f"{self.name}_list_tiles",
-            Skeleton.LIST_TILES,
-            owners.b.size * owners.heads * programs,
-            hooks.finished(),
-            {"own": self.tiles.own, "step": _STEP},
-            {"heads": owners.heads, "row_tiles": programs, "column_tiles": 1},
+        grid = tile_grid(owners.b.size, owners.heads, programs, 1)
+        spec = ListSpec(
+            work=grid.hook,
+            block_i=self.tiles.own,
+            block_j=_STEP,
+            bounds=Hook(self.tiles.bounds()),
+            kind=Hook((shows, hides)),
+            put=Hook(stores=[entry]),
+            finish=Hook(stores=totals),
         )
+        spec = prepared(spec, Guards({tile: _STEP}), owners)
+        return Stage(f"{self.name}_list_tiles", spec, grid.programs)

@@ -1,76 +1,82 @@
 """Stages for a backward region in the portable kernel: one pass over the keys."""
 
 from sdpa_graph.nodes.elements import Update, load, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
-from sdpa_graph.nodes.regions import BackwardRegion, flop
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, flop
+from sdpa_graph.nodes.specs.portable import BackwardSpec, KeyGradient, QueryGradient
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ONE, constant
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.grids import at_launch, ranked_grid
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
-from sdpa_graph.passes.schedule.portable.features import Features, add_operand
-from sdpa_graph.passes.schedule.portable.order import ranking
-from sdpa_graph.passes.schedule.portable.tilings import backward_tiling
+from sdpa_graph.passes.schedule.portable.features import Features, loading
+from sdpa_graph.passes.schedule.portable.tilings import backward_tiling, guards_loops
 from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
 from sdpa_graph.passes.schedule.tile_sizes import tile_count
 
 _ROW_BLOCK = 64
 
 
-def portable_stages(region: BackwardRegion, target: Target) -> list[Stage]:
+def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     operands = Precomputing(region.domain)
     region = operands.backward(region)
     domain, accumulations = region.domain, region.accumulations
     b, h, i, j = domain.b, domain.h, domain.i, domain.j
     tiling = backward_tiling(target, region)
     features = Features(region.products, list(accumulations.values()), tiling.max_features)
-    hooks = Hooks({i: tiling.block_i, j: tiling.block_j, **features.blocks})
-    settings = features.add_hooks(hooks, domain, i)
-    settings |= {f"{name}_width": 0 for name in ("dv", "dk", "dq")}
-    for name, accumulation in accumulations.items():
-        summed = j if name == "dq" else i
-        add_operand(
-            hooks, f"{name}_operand", accumulation.operand, (summed, accumulation.feature), i
+    guards = Guards({i: tiling.block_i, j: tiling.block_j, **features.blocks})
+
+    def key_gradient(each: Accumulation) -> KeyGradient:
+        return KeyGradient(
+            width=features.width(each.feature),
+            weight_type=each.weight_type,
+            operand=loading(guards, each.operand, (i, each.feature), i),
+            finish=Hook(stores=epilogue(each, each.stores)),
         )
-        settings |= {
-            f"{name}_width": features.width(accumulation.feature),
-            f"{name}_type": accumulation.weight_type,
-        }
-        if name != "dq":
-            hooks.add(
-                f"finish_{name}", "b h j d acc", stores=epilogue(accumulation, accumulation.stores)
-            )
 
     loop = BackwardLoop(region, tiling.block_i, tiling.block_j)
     queries = Staging(domain, i, _ROW_BLOCK, packing=pack_sequences(b, i, _ROW_BLOCK, loop.keep))
     head, row = (queries.sequence, h), queries.place(i)
     rows = queries.vectors(loop.row_vectors())
-    loop.add_hooks(hooks, queries, lambda n: load(rows, (*head, constant(n), row)))
-    conversion = []
+    loop_spec = loop.spec(queries, lambda n: load(rows, (*head, constant(n), row)))
+    query_gradient, conversion = None, []
     if dq := region.dq:
         sums = queries.zeros("dq_sums", constant(0.0), dq.feature)
         addition = store(sums, (*head, row, dq.feature), dq.result, Update.ADD, dq.feature.in_range)
-        # The sums are padded to whole tiles.
-        hooks.add("add_dq", "b h i d acc", stores=[addition], inside=[i])
+        query_gradient = QueryGradient(
+            width=features.width(dq.feature),
+            weight_type=dq.weight_type,
+            operand=loading(guards, dq.operand, (j, dq.feature), i),
+            add=Hook(stores=[addition], inside=[i]),  # the sums are padded to whole tiles
+        )
         conversion.append(convert_stage(dq, queries, sums, ONE))
 
-    settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j}
-    groups, key_tiles = h.size // region.group, tile_count(j, tiling.block_j)
-    programs, sizes = ranking(target, b.size, groups, key_tiles, loop.places.is_uneven)
+    shape = b.size, h.size // region.group, tile_count(j, tiling.block_j), features.slices
+    grid = ranked_grid(target, shape, loop.places.is_uneven)
+    s, dp = features.specs(guards, domain, i)
+    spec = BackwardSpec(
+        work=grid.hook,
+        block_i=tiling.block_i,
+        block_j=tiling.block_j,
+        fp32_precision=target.fp32_precision,
+        s=s,
+        dp=dp,
+        group=at_launch("group", region.group) if region.group > 1 else Hook(constant(1)),
+        dv=key_gradient(region.dv) if region.dv else None,
+        dk=key_gradient(region.dk) if region.dk else None,
+        dq=query_gradient,
+        loop=loop_spec,
+        guards_loops=guards_loops(target),
+    )
     main = Stage(
         stage_name(region),
-        Skeleton.BACKWARD,
-        programs * features.slices,
-        hooks.finished(),
-        settings
-        | {
-            "has_amax": region.amax is not None,
-            "slices": features.slices,
-            "has_groups": region.group > 1,
-        },
-        sizes | {"group": region.group},
+        prepared(spec, guards),
+        grid.programs,
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, [*region.products, *accumulations.values()]),

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import Accumulation, Domain, Product
+from sdpa_graph.nodes.specs.portable import ProductSpec
+from sdpa_graph.nodes.specs.spec import AnyHook, Hook
 from sdpa_graph.nodes.values import TRUE, Parameter, Pointwise, Value
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.tile_sizes import feature_block, tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -50,35 +51,35 @@ class Features:
             reach[d] = max(reach.get(d, 0), step * tile_count(d, step))
         return reach
 
-    def add_hooks(
-        self, hooks: Hooks, domain: Domain, streamed: Axis, end: Value | None = None
-    ) -> dict[str, Setting]:
-        """Those that load the products' operands. An absent product has no steps."""
-        settings: dict[str, Setting] = {"dp_steps": 0}
-        for product in self.products:
-            name, d = product.result.name, product.feature
-            add_operand(hooks, f"{name}_rows", product.rows, (domain.i, d), streamed)
-            add_operand(hooks, f"{name}_columns", product.columns, (domain.j, d), streamed, end)
-            settings[f"{name}_width"] = self._step(product)
-            settings[f"{name}_steps"] = tile_count(d, self._step(product))
-        return settings
+    def specs(
+        self, guards: Guards, domain: Domain, streamed: Axis, end: Value | None = None
+    ) -> tuple[ProductSpec, ProductSpec | None]:
+        """Of S, and of dP if there is one."""
+        s, *others = (
+            ProductSpec(
+                width=self._step(x),
+                steps=tile_count(x.feature, self._step(x)),
+                rows=loading(guards, x.rows, (domain.i, x.feature), streamed),
+                columns=loading(guards, x.columns, (domain.j, x.feature), streamed, end),
+            )
+            for x in self.products
+        )
+        return s, others[0] if others else None
 
 
-def add_operand(
-    hooks: Hooks,
-    name: str,
+def loading(
+    guards: Guards,
     operand: Value,
     axes: tuple[Axis, Axis],
     streamed: Axis,
     end: Value | None = None,
-) -> None:
+) -> AnyHook:
     """A hook that loads a tile of `axes`. The interior stays within `streamed` and `end`."""
-    tile = hooks.within(operand, axes, 0)
+    tile = guards.within(operand, axes, 0)
     # Where the operand is broadcast along that axis, its guard is what makes it a whole tile.
     live = tile if end is None else simplify(tile, {streamed < end: TRUE})
     is_whole = streamed in simplify(live, {streamed.in_range: TRUE}).axes
-    interior, inside = (live, [streamed]) if is_whole else (tile, [])
-    hooks.add(name, f"b h {axes[0].name} d", tile, interior=interior, inside=inside)
+    return Hook(tile, interior=live, inside=[streamed]) if is_whole else Hook(tile, interior=tile)
 
 
 def live_rows(operand: Value, row: Axis) -> Value | None:

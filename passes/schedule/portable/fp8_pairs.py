@@ -3,13 +3,13 @@
 The kernel widens the even and the odd features to fp16, and accumulates them apart.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.elements import Axis, Load, PairLoad
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Setting
 from sdpa_graph.nodes.regions import ForwardRegion
+from sdpa_graph.nodes.specs.loops import ForwardLoopSpec
 from sdpa_graph.nodes.values import Pointwise, Value, is_constant, where
 from sdpa_graph.passes.simplify.identities import simplify
 
@@ -19,23 +19,24 @@ _HALF_HEADROOM_BITS = 14
 
 @dataclass(frozen=True)
 class Pairs:
-    """`operand` has the bits of two features, and `settings` overrule the loop's."""
+    """`operand` has the bits of two features of this type."""
 
     operand: Value
-    settings: dict[str, Setting]
+    dtype: DataType
+
+    def adapted(self, loop: ForwardLoopSpec) -> ForwardLoopSpec:
+        """Weights in bf16 are rounded to fp16 instead."""
+        if loop.weight_type is not DataType.BFLOAT16 or not loop.softmax:
+            return loop
+        softmax = replace(loop.softmax, headroom_bits=_HALF_HEADROOM_BITS)
+        return replace(loop, weight_type=DataType.HALF, softmax=softmax)
 
 
 def fp8_pairs(region: ForwardRegion, width: int) -> Pairs | None:
     """For an accumulation that takes `width` features at a time, of an FP8 tensor."""
     accumulation, softmax, d = region.accumulation, region.softmax, region.accumulation.feature
-    settings: dict[str, Setting] = {}
-    if (
-        accumulation.weight_type is DataType.BFLOAT16
-        and softmax
-        and softmax.only_drops(accumulation.weight)
-    ):
-        settings = {"weight_type": DataType.HALF, "headroom_bits": _HALF_HEADROOM_BITS}
-    elif accumulation.weight_type not in (DataType.HALF, *FP8):
+    is_bounded = softmax is not None and softmax.only_drops(accumulation.weight)
+    if accumulation.weight_type not in (DataType.HALF, *FP8, *[DataType.BFLOAT16] * is_bounded):
         return None
 
     load, conditions = _unwrapped(simplify(accumulation.operand))
@@ -48,7 +49,7 @@ def fp8_pairs(region: ForwardRegion, width: int) -> Pairs | None:
     operand: Value = PairLoad(load.buffer, load.indices, load.mask)
     for condition in conditions:
         operand = where(condition, operand, 0)
-    return Pairs(operand, settings | {"paired_type": load.dtype})
+    return Pairs(operand, load.dtype)
 
 
 def _unwrapped(operand: Value) -> tuple[Value, list[Value]]:

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import INT32
-from sdpa_graph.nodes.elements import Axis, Fold, Slot, Store, Update, slot
+from sdpa_graph.nodes.elements import Axis, Fold, Slot, Store, Update
 from sdpa_graph.nodes.ops import Op, ReduceKind
-from sdpa_graph.nodes.plan import Setting, Skeleton, Stage
+from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain, Sweep, flop
 from sdpa_graph.nodes.sizes import gcd, greatest, least
+from sdpa_graph.nodes.specs.portable import SweepSpec
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
     Parameter,
@@ -21,7 +23,10 @@ from sdpa_graph.nodes.values import (
     substitute,
     walk,
 )
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.auxiliary.generic import fold_hook
+from sdpa_graph.passes.schedule.grids import Grid, at_launch, tile_grid
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.masks.bounds import Tiles
 from sdpa_graph.passes.schedule.masks.conditions import support, visible
 from sdpa_graph.passes.schedule.masks.diagonals import constant_on_diagonals
@@ -31,18 +36,16 @@ from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.factors import fold_factors
 from sdpa_graph.passes.simplify.identities import conjuncts, simplify
 
-# A program's place in the grid, and its step.
-_BATCH, _HEAD, _ROW, _COLUMN = (Slot(f"own[{n}]", INT32, ()) for n in range(4))
-_STEP = Slot("step", INT32, ())
+_STEP = Slot("r", INT32, ())
 # Summing a scatter's terms over batches leaves at least this many programs for each processor.
 _MIN_WAVES = 4
 
 
 @dataclass(frozen=True)
 class _Route:
-    """Both are (batch, head, row tile, column tile): the grid, and what a step visits."""
+    """`visit` is the (batch, head, row tile, column tile) of a step."""
 
-    grid: tuple[int, int, int, int]
+    grid: Grid
     visit: tuple[Value, Value, Value, Value]
     steps: int
     is_diagonal: bool = False
@@ -55,26 +58,30 @@ def _all_tiles(domain: Domain, tiling: Tiling) -> tuple[int, int, int, int]:
 
 def _along_rows(domain: Domain, tiling: Tiling) -> _Route:
     b, h, rows, columns = _all_tiles(domain, tiling)
-    return _Route((b, h, rows, 1), (_BATCH, _HEAD, _ROW, _STEP), columns)
+    grid = tile_grid(b, h, rows, 1)
+    return _Route(grid, (*grid.place[:3], _STEP), columns)
 
 
 def _along_diagonals(domain: Domain, tiling: Tiling) -> _Route:
     b, h, rows, columns = _all_tiles(domain, tiling)
     ratio = tiling.block_i // tiling.block_j
     below = (rows - 1) * ratio
-    column = _COLUMN - Parameter("below", below, INT32) + _STEP * ratio
-    return _Route((b, h, 1, below + columns), (_BATCH, _HEAD, _STEP, column), rows, True)
+    grid = tile_grid(b, h, 1, below + columns)
+    batch, head, _, diagonal = grid.place
+    column = diagonal - Parameter("below", below, INT32) + _STEP * ratio
+    return _Route(grid, (batch, head, _STEP, column), rows, True)
 
 
 def _through_heads(domain: Domain, tiling: Tiling, batches: int, heads: int) -> _Route:
     """The last group of batches may be short."""
     b, h, rows, columns = _all_tiles(domain, tiling)
+    grid = tile_grid(-(-b // batches), h // heads, rows, columns)
+    batch, head, row, column = grid.place
     group = Parameter("group", heads, INT32)
-    batch = _BATCH * Parameter("batches", batches, INT32) + _STEP // group
+    batch = batch * Parameter("batches", batches, INT32) + _STEP // group
     # Where h is seen to stay, what it alone loads leaves the loop.
-    head = _HEAD * group + _STEP % group if heads > 1 else _HEAD
-    grid, visit = (-(-b // batches), h // heads, rows, columns), (batch, head, _ROW, _COLUMN)
-    return _Route(grid, visit, batches * heads)
+    head = head * group + _STEP % group if heads > 1 else head
+    return _Route(grid, (batch, head, row, column), batches * heads)
 
 
 def _needed(work: Sweep) -> Value:
@@ -154,37 +161,36 @@ def sweep_stage(work: Sweep, target: Target) -> Stage:
     features = Features(work.products, (), tiling.max_features)
     i0, j0 = Axis("i0", i.extent), Axis("j0", j.extent)
     blocks = dict.fromkeys((i, i0), tiling.block_i) | dict.fromkeys((j, j0), tiling.block_j)
-    hooks = Hooks(blocks | features.blocks)
-    settings: dict[str, Setting] = features.add_hooks(hooks, domain, j)
-    hooks.add("visit", "own step", route.visit)
-    hooks.add("bounds", "b h first", Tiles(keep, j, i, tiling.block_j, tiling.block_i).bounds())
+    guards = Guards(blocks | features.blocks)
 
     identity = constant(kind.identity, term.dtype)
     if route.is_diagonal:
         term = _from_first_tile(term, {i: i0, j: j0}, i, j)
-    term = hooks.within(term, [i, j] if route.is_diagonal else [j], identity.number)
+    term = guards.within(term, [i, j] if route.is_diagonal else [j], identity.number)
     total = apply(kind.op, Slot("partial", identity.dtype, (i, j)), term)
-    hooks.add("identity", "", identity)
-    hooks.add("accumulate", "b h i j i0 j0 s dp partial", total, scatters)
-    whole_tile = Axis("d", constant(tiling.block_j))
-    hooks.add("fold", "partial", Fold(kind, slot("partial", whole_tile), whole_tile, i))
-    hooks.add("finish", "b h i j acc", stores=work.stores)
-
-    settings |= {"block_i": tiling.block_i, "block_j": tiling.block_j, "sum_type": identity.dtype}
-    _, heads, rows, columns = route.grid
+    s, dp = features.specs(guards, domain, j)
+    spec = SweepSpec(
+        work=route.grid.hook,
+        block_i=tiling.block_i,
+        block_j=tiling.block_j,
+        fp32_precision=target.fp32_precision,
+        s=s,
+        dp=dp,
+        steps=at_launch("steps", route.steps),
+        batches=at_launch("all_batches", domain.b.size),
+        visit=Hook(route.visit),
+        bounds=Hook(Tiles(keep, j, i, tiling.block_j, tiling.block_i).bounds()),
+        sum_type=identity.dtype,
+        identity=Hook(identity),
+        accumulate=Hook(total, scatters),
+        sums_diagonals=route.is_diagonal,
+        fold=fold_hook(kind, i, tiling.block_j) if work.folds else None,
+        finish=Hook(stores=work.stores),
+    )
     return Stage(
         "sweep",
-        Skeleton.SWEEP,
-        math.prod(route.grid),
-        hooks.finished(),
-        settings | {"folds": work.folds, "sums_diagonals": route.is_diagonal},
-        {
-            "heads": heads,
-            "row_tiles": rows,
-            "column_tiles": columns,
-            "steps": route.steps,
-            "batches": domain.b.size,
-        },
+        prepared(spec, guards),
+        route.grid.programs,
         warps=tiling.warps,
         pipeline_depth=tiling.pipeline_depth,
         flop=flop(domain, work.products),

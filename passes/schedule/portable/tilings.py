@@ -9,6 +9,7 @@ from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, ForwardRegion
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value, walk
+from sdpa_graph.passes.schedule.feeds.rows import looked_up
 from sdpa_graph.passes.schedule.loops.forward import mask_conditions
 from sdpa_graph.passes.schedule.loops.hook_length import is_long
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, power_of_two
@@ -65,6 +66,11 @@ _WIDTHS = (256, 128, 64, 32)
 _MIN_ROWS = 16
 
 
+def guards_loops(target: Target) -> bool:
+    """Whether a loop is first tested for being empty. With that, Triton 3.9 aborts for gfx950."""
+    return target.is_nvidia
+
+
 def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Tiling:
     """`group` heads are going to share their tiles."""
     domain, accumulation, products = region.domain, region.accumulation, len(region.products)
@@ -87,7 +93,7 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
 
     if is_long(region):
         return fit.estimated(fit.deep_enough(_LONG_FORWARD), rows)
-    is_paged = any(_is_looked_up(x, domain.j) for x in streams)
+    is_paged = any(looked_up(x, domain.j) for x in streams)
     is_unmasked = products == 1 and not loads and not mask_conditions(region)
     preferred: Sequence[Tiling] = _WGMMA_UNMASKED if is_unmasked else _WGMMA_FORWARD
     preferred, table = preferred if fit.has_wgmma else (), list(_FORWARD)
@@ -95,7 +101,7 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
         preferred = _WGMMA_FORWARD[:1] if fit.has_wgmma else ()
         block_i = max(_MIN_ROWS, power_of_two(least(domain.i.size * group, _FORWARD[0].block_i)))
         table = [replace(t, block_i=block_i, warps=4) if block_i < t.block_i else t for t in table]
-        if block_i < FEW_QUERIES and target.is_hopper and fit.itemsize == 2:
+        if block_i < FEW_QUERIES and target.has_wgmma and fit.itemsize == 2:
             preferred = [_streaming(block_i, key_bytes, has_loads=bool(loads))]
             if is_paged and block_i == _MIN_ROWS and _outnumbers_processors(target, region, group):
                 preferred.insert(0, _crowded(block_i, key_bytes))
@@ -162,11 +168,6 @@ def sweep_tiling(target: Target, work: Sweep) -> Tiling:
     return fit.exact(preferred, lambda t: rows(t) * fit.row_bytes) or fit.estimated(_SWEEP, rows)
 
 
-def _is_looked_up(operand: Value, j: Axis) -> bool:
-    """Whether its address is itself loaded, key by key."""
-    return bool(_loads((index for x in _loads([operand], j) for index in x.indices), j))
-
-
 def _loads(roots: Iterable[Value], *axes: Axis) -> list[Load]:
     return [x for x in walk(roots) if isinstance(x, Load) and x.axes.issuperset(axes)]
 
@@ -196,7 +197,7 @@ class _Fit:
     @property
     def has_wgmma(self) -> bool:
         """Whether the matrix units read the operands as they lie in shared memory."""
-        return self.target.is_hopper and self._operand_sizes == {2}
+        return self.target.has_wgmma and self._operand_sizes == {2}
 
     @property
     def itemsize(self) -> int:

@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
-from sdpa_graph.nodes.plan import Skeleton, Stage
+from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain, ForwardRegion, Softmax
 from sdpa_graph.nodes.sizes import greatest, least
+from sdpa_graph.nodes.specs.auxiliary import CombineSpec
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.values import (
     INFINITY,
     ONE,
@@ -21,7 +23,9 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.schedule.auxiliary.checks import scanned_in_parts
-from sdpa_graph.passes.schedule.hooks import Hooks
+from sdpa_graph.passes.schedule.grids import at_launch, tile_grid
+from sdpa_graph.passes.schedule.guards import Guards
+from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.loops.forward import mask_conditions
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, LAST, loop_bounds
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES, feature_block, tile_count
@@ -32,7 +36,7 @@ _KEYS_PER_ROW, _MAX_START_KEYS = 8, 512
 _COUNTS_WEIGHED = 8
 # Up to so many queries in all, a combining warp takes a slice of one, and many parts at a time.
 _FEW_TO_COMBINE = 256
-_SUMS = "acc row_max total weight_max"
+_SUMS = "acc", "row_max", "total", "weight_max"
 
 
 @dataclass(frozen=True)
@@ -147,25 +151,18 @@ def _combining(region: ForwardRegion, parts: int, sums: dict[Slot, Buffer]) -> S
     is_few = (1 if is_fixed else b.size) * h.size * i.size <= _FEW_TO_COMBINE
     step, rows, width, warps = (16, 1, 32, 1) if is_few else (4, 4 if i.size <= 4 else 8, 128, 4)
     width = min(width, feature_block(d))
-    row_tiles, slices = tile_count(i, rows), tile_count(d, width)
-    hooks = Hooks({i: rows, r: step, d: width})
+    guards = Guards({i: rows, r: step, d: width})
+    grid = tile_grid(b.size, h.size, tile_count(i, rows), tile_count(d, width))
     loads = {held.name: load(buffer, (b, h, i, r, d)) for held, buffer in sums.items()}
-    acc, row_max, total, weight_max = (loads.get(name, constant(0.0)) for name in _SUMS.split())
-    hooks.add("part", "b h i r d", (acc, hooks.within(row_max, [r], -INFINITY), total, weight_max))
+    acc, row_max, total, weight_max = (loads.get(name, constant(0.0)) for name in _SUMS)
     units: dict[Value, Value] = {region.softmax.unit: ONE} if region.softmax else {}
-    stores = [simplify(write, units) for write in region.accumulation.stores]
-    hooks.add("finish", f"b h i d {_SUMS}", stores=stores)
-    return Stage(
-        "fwd_splitkv_combine",
-        Skeleton.COMBINE,
-        b.size * h.size * row_tiles * slices,
-        hooks.finished(),
-        {"parts": step, "block_i": rows, "width": width},
-        {
-            "heads": h.size,
-            "row_tiles": row_tiles,
-            "column_tiles": slices,
-            "steps": tile_count(r, step),
-        },
-        warps=warps,
+    spec = CombineSpec(
+        work=grid.hook,
+        block_i=rows,
+        block_j=width,
+        parts=step,
+        steps=at_launch("steps", tile_count(r, step)),
+        part=Hook((acc, guards.within(row_max, [r], -INFINITY), total, weight_max)),
+        finish=Hook(stores=[simplify(write, units) for write in region.accumulation.stores]),
     )
+    return Stage("fwd_splitkv_combine", prepared(spec, guards), grid.programs, warps=warps)

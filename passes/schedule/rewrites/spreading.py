@@ -19,26 +19,22 @@ def sharers(target: Target) -> int:
 def spread(
     region: ForwardRegion,
     shares: Shares,
-    kernel: Callable[[str, ForwardRegion], list[Stage]],
+    kernel: Callable[[ForwardRegion], list[Stage]],
     copies_rows: bool,
 ) -> list[Stage]:
     """Packs and splits a region that has few queries. `kernel` gives the stages of what results."""
-    accumulation, products = region.accumulation, region.products
-    is_dq = accumulation.summation.is_repeatable or (
-        len(products) > 1 and any(accumulation.operand is each.columns for each in products)
-    )
-    name, group = "bwd_dq" if is_dq else "fwd", packable_heads(region)
+    name, group = region.name, packable_heads(region)
     remarks, combining = [], []
     if group > 1:
         region = packed(region, group)
         remarks.append(f"the queries of {group} heads in each tile")
-    if name == "fwd" and (parts := part_count(region, shares)):
+    if not region.is_dq and (parts := part_count(region, shares)):
         region, stage = split(region, parts, shares.keys)
         combining.append(stage)
         remarks.insert(0, f"the keys in {parts} part{'s' * (parts > 1)}")
-    # The copy engine needs evenly spaced rows, which packed ones are not.
+    # TMA needs evenly spaced rows, which packed ones are not.
     also = [region.products[0].rows] if copies_rows and group > 1 else []
     operands = Precomputing(region.domain, also)
-    *preparation, main = kernel(name, operands.forward(region))
+    *preparation, main = kernel(operands.forward(region))
     main = replace(main, name="fwd_splitkv" if combining else name, remarks=tuple(remarks))
     return [*operands.stages(name), *preparation, main, *combining]

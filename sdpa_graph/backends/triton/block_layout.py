@@ -10,8 +10,9 @@ from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.emit import HookSource
 from sdpa_graph.nodes.checks import Capacity
 from sdpa_graph.nodes.elements import Buffer
-from sdpa_graph.nodes.plan import Plan, Stage, TensorMap
+from sdpa_graph.nodes.plan import Plan, Stage
 from sdpa_graph.nodes.reports import MAILBOX
+from sdpa_graph.nodes.specs.feeds import TensorMap
 
 WORD = 8
 _FORMATS = {"fp32": "f4x", "i32": "i4x", "i64": "q"}
@@ -81,7 +82,6 @@ class BlockLayout:
                 self.scalars.append((places[-1], source.position, source.dtype.itemsize))
             else:
                 places.append(self._words[source] * WORD)
-        places += [self._number("i32", size) for size in stage.sizes.values()]
         for view, box in zip(stage.tensor_maps.values(), binary.boxes, strict=True):
             places.append(self._maps_at + len(self.maps) * TENSOR_MAP_BYTES)
             self.maps.append(MapPlace(view, box, self._words[view.buffer], places[-1]))

@@ -10,7 +10,7 @@ from sdpa_graph.backends import KernelCompileError, SharedMemoryError, store
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton import language_lock
 from sdpa_graph.backends.triton.emit import HookSource, emit
-from sdpa_graph.backends.triton.hook_module import skeleton_digest
+from sdpa_graph.backends.triton.hook_module import SpecView, skeleton_digest
 from sdpa_graph.backends.triton.request import Request, request_for
 from sdpa_graph.backends.triton.settings import toolchain_settings, triton_origin
 from sdpa_graph.nodes.plan import Plan, Stage
@@ -24,7 +24,7 @@ def compile_plan(
     plan: Plan, known: MutableMapping[str, Binary] | None = None
 ) -> tuple[Binary, ...]:
     """`known` holds kernels by key. It is asked before the store, and is added to."""
-    sources = [emit(stage, plan.target) for stage in plan.stages]
+    sources = [emit(stage) for stage in plan.stages]
     return compile_sources(plan, sources, {} if known is None else known)
 
 
@@ -69,12 +69,24 @@ def _compile(key: str, stage: Stage, request: Request) -> Binary:
         with language_lock.compiling():
             binary = toolchain.build(key, request)
     except Exception as error:
+        _raise_if_misread(stage, error)
         raise KernelCompileError(
             f"Triton {toolchain.VERSION} could not compile the {stage.skeleton.family} "
             f"stage {stage.name} for {request.target}: {error}"
         ) from error
     store.write(binary)
     return binary
+
+
+def _raise_if_misread(stage: Stage, error: BaseException | None) -> None:
+    """Asking for what the spec lacks is a fault in the skeleton, which no fallback may hide."""
+    while error is not None:
+        if isinstance(error, AttributeError) and isinstance(error.obj, SpecView):
+            raise TypeError(
+                f"{stage.skeleton.function} reads {error.name!r}, "
+                f"which {type(stage.spec).__name__} does not have"
+            ) from error
+        error = error.__context__
 
 
 def _check_fit(stage: Stage, binary: Binary, target: Target) -> None:

@@ -1,37 +1,20 @@
-"""Writes a stage's hooks as Triton source. Only numbers and sanitised names reach that text."""
+"""Writes a stage's spec as a module: a constant for each setting, and a function for each hook."""
 
-import math
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sdpa_graph.backends.triton.arguments import Argument, ArgumentTable
-from sdpa_graph.backends.triton.pieces import Piece, long_pieces
-from sdpa_graph.nodes.dtypes import INT32, DataType
-from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Load, PairLoad, Slot, Store, Update
-from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.plan import Hook, Results, Setting, Stage, flatten
-from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import TRUE, ZERO, Constant, Parameter, Pointwise, Value, walk
+from sdpa_graph.backends.triton.hook_body import Body, indented, type_name
+from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.specs.feeds import TensorMap
+from sdpa_graph.nodes.specs.spec import AnyHook, Hook, Language, Signature, Spec
 
 _HEADER = """\
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels{family} import lib, philox
+from sdpa_graph.backends.triton.kernels{package} import lib, philox
 """
-_MAX_NESTED_LOADS = 16
-_TYPES = {
-    "fp32": "tl.float32",
-    "fp16": "tl.float16",
-    "bf16": "tl.bfloat16",
-    "fp8e4nv": "tl.float8e4nv",
-    "fp8e5": "tl.float8e5",
-    "i32": "tl.int32",
-    "i64": "tl.int64",
-    "u8": "tl.uint8",
-    "u1": "tl.int1",
-}
 
 
 @dataclass(frozen=True)
@@ -40,183 +23,56 @@ class HookSource:
     arguments: tuple[Argument, ...]
 
 
-def emit(stage: Stage, target: Target) -> HookSource:
-    table = ArgumentTable()
-    is_hopper = stage.skeleton.family == "hopper"
-    callees: list[str] = []
-    functions = [_function(hook, table, None if is_hopper else callees) for hook in stage.hooks]
-    settings: dict[str, Setting | str] = {
-        # Only the Hopper kernels fix which rows a warp holds.
-        "amax_bands": stage.warps if is_hopper else 1,
-        # Three TF32 products are as good as fp32, and far quicker to compile and to run.
-        "fp32_precision": "tf32x3" if target.is_nvidia else "ieee",
-        # With a test for an empty loop, Triton 3.9 aborts for gfx950.
-        "guards_loops": target.is_nvidia,
-        "has_ptx": target.is_nvidia,
-        **stage.settings,
-    }
-    lines = (f"{name} = tl.constexpr({_setting(value)})" for name, value in settings.items())
-    preamble = "\n".join([_HEADER.format(family=".gluon" * is_hopper), *lines])
-    return HookSource("\n\n\n".join([preamble, *callees, *functions]) + "\n", table.arguments())
+def emit(stage: Stage) -> HookSource:
+    return _Module(stage).source()
 
 
-def _setting(value: Setting | str) -> str:
-    return _type(value) if isinstance(value, DataType) else repr(value)
+class _Module:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._is_gluon = stage.skeleton.language is Language.GLUON
+        self._table = ArgumentTable()
+        self._callees: list[str] = []
+        self._maps = 0
 
+    def source(self) -> HookSource:
+        members = "\n".join(self._members(self._stage.spec))
+        header = _HEADER.format(package=".gluon" * self._is_gluon)
+        return HookSource("\n".join([header, *self._callees, members, ""]), self._table.arguments())
 
-def _function(hook: Hook, table: ArgumentTable, callees: list[str] | None) -> str:
-    parameters = ["args", *hook.parameters]
-    lines = _Body(table, callees).lines(hook.stores, hook.results)
-    if hook.interior is not None:
-        parameters.append("EDGE: tl.constexpr")
-        interior = _Body(table, callees).lines((), hook.interior)
-        lines = ["if EDGE:", *_indented(lines), "else:", *_indented(interior)]
-    return "\n".join(
-        ["@triton.jit", f"def {hook.name}({', '.join(parameters)}):", *_indented(lines)]
-    )
+    def _members(self, spec: Spec) -> list[str]:
+        """The settings come first. A spec within another becomes a class."""
+        settings, definitions = [], []
+        for name, member in vars(spec).items():
+            if isinstance(member, Spec):
+                definitions += ["", f"class {name}:", *indented(self._members(member))]
+            elif isinstance(member, Hook):
+                definitions += ["", *self._function(name, member, spec.signatures()[name])]
+            else:
+                settings.append(f"{name} = tl.constexpr({self._setting(member)})")
+        return settings + definitions
 
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-class _Body:
-    """Straight-line code: one assignment for each value. Long runs go to `callees`, if given."""
-
-    def __init__(self, table: ArgumentTable, callees: list[str] | None) -> None:
-        self._table = table
-        self._callees = callees
-        self._pieces: dict[Value, Piece] = {}
-        self._lines: list[str] = []
-        self._names: dict[Value | Buffer, str] = {}
-
-    def lines(self, stores: tuple[Store, ...], results: Results) -> list[str]:
-        roots = [*stores, *flatten(results)]
-        self._pieces = {} if self._callees is None else long_pieces(roots)
-        self._name_deep_loads(roots)
-        for write in stores:
-            self._store(write)
-        if any(True for _ in flatten(results)):
-            returned = self._results(results)
-            self._lines.append(f"return {returned}")
-        return self._lines or ["pass"]
-
-    def _name_deep_loads(self, roots: Iterable[Value]) -> None:
-        """Naming a load names those in its address, and a long chain would exhaust the stack."""
-        depths: dict[Value, int] = {}
-        for value in walk(roots):
-            depths[value] = max(map(depths.__getitem__, value.operands), default=0)
-            depths[value] += isinstance(value, Load)
-            if depths[value] > _MAX_NESTED_LOADS:
-                self._name(value)
-                depths[value] = 0
-
-    def _results(self, results: Results) -> str:
-        if isinstance(results, Value):
-            return self._name(results)
-        parts = [self._results(result) for result in results]
-        return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
-
-    def _assign(self, hint: str, text: str) -> str:
-        # The number keeps a name apart from keywords, parameters and the other names.
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint)[:32].strip("_").lstrip("0123456789") or "x"
-        name = f"{stem}_{len(self._lines)}"
-        self._lines.append(f"{name} = {text}")
-        return name
-
-    def _argument(self, source: Buffer | Parameter) -> str:
-        if source not in self._names:
-            self._names[source] = self._assign(source.name, f"args[{self._table.position(source)}]")
-        return self._names[source]
-
-    def _name(self, root: Value) -> str:
-        def is_leaf(value: Value) -> bool:
-            return value in self._names or value in self._pieces or isinstance(value, Load)
-
-        for value in walk([root], stop=is_leaf):
-            if value not in self._names and value in self._pieces:
-                self._call(self._pieces[value])
-            elif value not in self._names:
-                self._names[value] = self._define(value)
-        return self._names[root]
-
-    def _call(self, piece: Piece) -> None:
-        assert self._callees is not None
-        given = ", ".join(map(self._name, piece.inputs))
-        name, body = f"piece_{len(self._callees)}", _Body(self._table, None)
-        body._names = {value: f"in{n}" for n, value in enumerate(piece.inputs)}
-        head = f"@triton.jit(noinline=True)\ndef {name}({', '.join(body._names.values())}):"
-        self._callees.append("\n".join([head, *_indented(body.lines((), piece.outputs))]))
-        results = self._assign(name, f"tl.map_elementwise({name}, {given})")
-        self._names |= {value: f"{results}[{n}]" for n, value in enumerate(piece.outputs)}
-
-    def _define(self, value: Value) -> str:
+    def _setting(self, value: object) -> str:
         match value:
-            case Axis(name=name) | Slot(name=name):
-                return name
-            case Parameter():
-                return self._argument(value)
-            case Constant():
-                return self._literal(value)
-            case Load(buffer=buffer) if buffer.on_host:
-                return self._argument(buffer)
-            case Load(buffer=buffer, mask=mask):
-                guard = "" if mask is TRUE else f", {self._name(mask)}, 0.0"
-                return self._assign(buffer.name, f"tl.load({self._address(value)}{guard})")
-            case Store(value=term, update=Update.ADD, mask=mask):  # gives the sum before this term
-                addition = (
-                    f'{self._address(value)}, {self._name(term)}, {self._name(mask)}, "relaxed"'
-                )
-                return self._assign(value.buffer.name, f"tl.atomic_add({addition})")
-            case Fold(kind=kind, term=term):
-                return self._assign(kind.name.lower(), kind.source.format(self._name(term)))
-            case Pointwise(op=Op.RANDOM_BITS, args=(key, Axis() as i, Axis() as j)):
-                return self._assign(
-                    "bits", f"philox.tile_bits({self._name(key)}, {i.name}, {j.name})"
-                )
-            case Pointwise(op=Op.ROUNDED, args=(Pointwise(op=Op.DIV | Op.SQRT as op, args=args),)):
-                operands = ", ".join(self._name(arg) for arg in args)
-                return self._assign("rounded", f"tl.{op.name.lower()}_rn({operands})")
-            case Pointwise(op=op, args=args):
-                names = [self._name(arg) for arg in args]
-                if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it
-                    names[0] = self._assign(
-                        "constant", f"tl.cast({names[0]}, {_type(args[0].dtype)})"
-                    )
-                text = op.source.format(*names, dtype=_type(value.dtype))
-                return self._assign(op.name.lower(), text)
-        raise TypeError(f"{type(value).__name__} is not an element expression")
+            case DataType():
+                return type_name(value)
+            case TensorMap():
+                self._maps += 1
+                return repr(self._maps - 1)
+            case tuple():
+                return repr(list(value))
+        return repr(value)
 
-    def _literal(self, value: Constant) -> str:
-        number = value.number
-        text = repr(number) if math.isfinite(number) else f'float("{number}")'
-        # Triton gives a bare literal the type of the other operand, or else of its own size.
-        is_subnormal = 0 < abs(number) < 2.0**-126
-        if value.dtype is INT32 or (value.dtype is DataType.FLOAT and not is_subnormal):
-            return f"({text})" if text.startswith("-") else text
-        if value.dtype.is_float and value.dtype is not DataType.FLOAT:
-            text = f"tl.cast({text}, tl.float32)"
-        return self._assign("constant", f"tl.cast({text}, {_type(value.dtype)})")
+    def _function(self, name: str, hook: AnyHook, signature: Signature) -> list[str]:
+        lines = self._body().lines(hook.stores, hook.results)
+        if hook.interior is not None:
+            interior = self._body().lines((), hook.interior)
+            lines = ["if EDGE:", *indented(lines), "else:", *indented(interior)]
+        parameters = (f"{x}: tl.constexpr" if x.isupper() else x for x in ("args", *signature))
+        return ["@triton.jit", f"def {name}({', '.join(parameters)}):", *indented(lines)]
 
-    def _address(self, access: Load | Store) -> str:
-        if isinstance(access, PairLoad):
-            *row, pair = access.indices
-            start = self._address(Load(access.buffer, (*row, ZERO), TRUE))
-            return f"lib.as_pairs({start}) + {self._name(pair)}"
-        offsets = self._table.offsets(access)
-        return " + ".join([self._argument(access.buffer), *map(self._name, offsets)])
-
-    def _store(self, write: Store) -> None:
-        operands = [self._address(write), self._name(write.value)]
-        if write.mask is not TRUE:
-            operands.append(self._name(write.mask))
-        function = {
-            Update.SET: "tl.store({})",
-            Update.ADD: "lib.atomic_add({})",
-            Update.AMAX: "lib.atomic_amax({}, amax_bands)",
-        }[write.update]
-        self._lines.append(function.format(", ".join(operands)))
-
-
-def _type(dtype: DataType) -> str:
-    return _TYPES[dtype.triton_name]
+    def _body(self) -> Body:
+        """Only Gluon fixes which rows a warp holds, and only Triton can map a scalar function."""
+        if self._is_gluon:
+            return Body(self._table, None, amax_bands=self._stage.warps)
+        return Body(self._table, self._callees)

@@ -4,19 +4,37 @@ import hashlib
 import importlib
 import linecache
 import weakref
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from sdpa_graph.backends.triton import kernels
-from sdpa_graph.nodes.plan import Skeleton
+from sdpa_graph.nodes.specs.spec import Skeleton
 
 _MAX_RECENT_MODULES = 32
 _alive: weakref.WeakValueDictionary[str, "HookModule"] = weakref.WeakValueDictionary()
 
 
-class HookModule:
-    """Triton tells constants apart by their text and `cache_key`, so both come from the source."""
+class SpecView:
+    """A spec as its skeleton sees it. Triton tells constants apart by their text."""
+
+    def __init__(self, name: str, members: Mapping[str, Any]) -> None:
+        from triton.language import constexpr
+
+        self._name = name
+        for field, member in members.items():
+            if isinstance(member, type):
+                setattr(self, field, constexpr(SpecView(f"{name}_{field}", vars(member))))
+            elif not field.startswith("_"):
+                setattr(self, field, member)
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+class HookModule(SpecView):
+    """That of a whole kernel. Its text and its `cache_key` both come from the source."""
 
     def __init__(self, source: str) -> None:
         self.cache_key = hashlib.sha256((skeleton_digest() + source).encode()).hexdigest()
@@ -30,11 +48,7 @@ class HookModule:
         # Each function keeps its module alive, and with that its source.
         namespace: dict[str, Any] = {"__name__": "sdpa_graph_hooks", "_module": self}
         exec(compile(source, filename, "exec"), namespace)
-        vars(self).update({key: value for key, value in namespace.items() if key[0] != "_"})
-        self._name = name
-
-    def __repr__(self) -> str:
-        return self._name
+        super().__init__(name, namespace)
 
 
 def _forget_source(filename: str, entry: object) -> None:

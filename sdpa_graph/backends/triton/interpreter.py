@@ -14,10 +14,9 @@ from sdpa_graph.backends import mailbox
 from sdpa_graph.backends.triton import language_lock
 from sdpa_graph.backends.triton.arguments import Argument
 from sdpa_graph.backends.triton.emit import emit
-from sdpa_graph.backends.triton.hook_module import HookModule, load_hooks, load_skeleton
+from sdpa_graph.backends.triton.hook_module import SpecView, load_hooks, load_skeleton
 from sdpa_graph.backends.triton.interpreter_bounds import Extent, confined
 from sdpa_graph.backends.triton.interpreter_patches import interpreted, run_grid
-from sdpa_graph.backends.triton.request import named_tuple
 from sdpa_graph.nodes.checks import Capacity
 from sdpa_graph.nodes.elements import Buffer, Store
 from sdpa_graph.nodes.plan import Plan, Stage
@@ -31,7 +30,7 @@ _NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
 class InterpretedExecutable:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._sources = [emit(stage, plan.target) for stage in plan.stages]
+        self._sources = [emit(stage) for stage in plan.stages]
         self._value_of: Valuation = as_traced
         self._workspace = plan.workspace_offsets, plan.workspace_bytes
         self._spans = {buffer: buffer.span_bytes for buffer in plan.buffers}
@@ -74,11 +73,10 @@ class InterpretedExecutable:
         with language_lock.interpreting(), interpreted():
             for stage, source, skeleton, hooks in kernels:
                 args = tuple(_bound(argument, located, number) for argument in source.arguments)
-                sizes = {name: _scalar(value_of(n), "i32") for name, n in stage.sizes.items()}
                 read = [extents[buffer] for buffer in stage.buffers]
                 written = [extents[x.buffer] for x in stage.accesses if isinstance(x, Store)]
                 with confined(stage.name, read, written):
-                    self._launch(stage, skeleton, extents, args, named_tuple(sizes), hooks)
+                    self._launch(stage, skeleton, extents, args, hooks)
         if report.value:
             raise ValueError(mailbox.message_of(report.value))
 
@@ -86,9 +84,12 @@ class InterpretedExecutable:
         run_grid(skeleton, self._value_of(stage.programs), *arguments)
 
 
-def _plain(hooks: HookModule) -> SimpleNamespace:
+def _plain(member: object) -> object:
     """Interpreted, a `constexpr` plus a tensor would be a `constexpr`, and PTX cannot run."""
-    members = {n: x.value if isinstance(x, tl.constexpr) else x for n, x in vars(hooks).items()}
+    member = member.value if isinstance(member, tl.constexpr) else member
+    if not isinstance(member, SpecView):
+        return member
+    members = {name: _plain(each) for name, each in vars(member).items()}
     return SimpleNamespace(**members | {"has_ptx": False})
 
 

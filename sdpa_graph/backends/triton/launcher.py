@@ -23,7 +23,7 @@ class GpuExecutable:
     def __init__(
         self, plan: Plan, device_ordinal: int, known: MutableMapping[str, Binary] | None = None
     ) -> None:
-        sources = [emit(stage, plan.target) for stage in plan.stages]
+        sources = [emit(stage) for stage in plan.stages]
         binaries = compile_sources(plan, sources, {} if known is None else known)
         self._driver, self._ordinal = driver(), device_ordinal
         self._residence = residence_of(device_ordinal)

@@ -1,12 +1,12 @@
 """All that the compiler is told about a stage, and so all that tells two kernels apart."""
 
-from collections import namedtuple
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sdpa_graph.backends.triton.emit import HookSource
-from sdpa_graph.nodes.plan import Skeleton, Stage, TensorMap
+from sdpa_graph.nodes.plan import Stage
+from sdpa_graph.nodes.specs.feeds import TensorMap
+from sdpa_graph.nodes.specs.spec import Skeleton
 from sdpa_graph.nodes.targets import Target
 
 # The launcher starts a kernel before the one ahead of it has drained, so every thread waits for
@@ -28,13 +28,9 @@ class Request:
 
 def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
     # The signature is explicit, or Triton would specialise the kernel on the integers' values.
-    signature: dict[str, Any] = {
-        "args": tuple(argument.type for argument in source.arguments),
-        "sizes": named_tuple(dict.fromkeys(stage.sizes, "i32")),
-    }
+    signature = {"args": tuple(argument.type for argument in source.arguments)}
     if stage.tensor_maps:
-        types = {name: _tensor_map_type(each) for name, each in stage.tensor_maps.items()}
-        signature["maps"] = named_tuple(types)
+        signature["maps"] = tuple(map(_tensor_map_type, stage.tensor_maps.values()))
     attributes = {
         (0, position): [["tt.divisibility", argument.multiple_of]]
         for position, argument in enumerate(source.arguments)
@@ -55,19 +51,12 @@ def request_for(stage: Stage, source: HookSource, target: Target) -> Request:
 
 
 def _prologue(stage: Stage) -> str:
-    # Its roles wait by themselves, so that it sets up its barriers while the check still runs.
-    if stage.skeleton is Skeleton.HOPPER_FORWARD:
+    if stage.skeleton.awaits_by_itself:
         return ""
     return " ".join([_AWAIT_EARLIER_KERNELS] + [_RELEASE_NEXT_KERNEL] * stage.releases_next)
 
 
-def named_tuple(items: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Triton hands its field names on to the kernel."""
-    fields: Any = list(items)
-    return namedtuple("Fields", fields)(*items.values())
-
-
 def _tensor_map_type(tensor_map: TensorMap) -> str:
-    dtype, block = tensor_map.buffer.dtype, list(tensor_map.block)
+    dtype, block = tensor_map.buffer.dtype, list(tensor_map.box)
     layout = f"NVMMASharedLayout({tensor_map.swizzle_bytes}, {8 * dtype.itemsize}, {len(block)})"
     return f"tensordesc<{dtype.triton_name}{block},{layout}>"

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton
 from sdpa_graph.backends.triton.request import Request
+from sdpa_graph.nodes.specs.spec import Language
 from sdpa_graph.nodes.targets import TARGETS
 
 VERSION: str = triton.__version__
@@ -87,7 +88,7 @@ def _as_tuned(gpu: GPUTarget) -> tuple[Any, dict[str, int]]:
 
 def _source(request: Request) -> Any:
     source_type = triton.compiler.ASTSource
-    if request.skeleton.family == "hopper":
+    if request.skeleton.language is Language.GLUON:
         # Imported late, so that the portable kernels survive a Gluon that has changed.
         from sdpa_graph.backends.triton.kernels.gluon.compat import GluonASTSource
 

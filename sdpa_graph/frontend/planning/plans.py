@@ -15,6 +15,7 @@ from sdpa_graph.frontend.planning.targeting import Backend, current_gpu
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.primitives import Program
+from sdpa_graph.nodes.specs.spec import PORTABLE
 from sdpa_graph.nodes.targets import Target
 
 Compiled = TypeVar("Compiled")
@@ -111,7 +112,7 @@ class ExecutionPlan:
         return self.executables[ordinal]
 
     def _with_fallback(self, compile_kernels: Callable[[Plan], Compiled]) -> Compiled:
-        """Plans again without the Hopper kernels, or with smaller tiles, until one compiles."""
+        """Plans again without the tuned kernels, or with smaller tiles, until one compiles."""
         unshrunk = self._target
         while True:
             try:
@@ -120,8 +121,10 @@ class ExecutionPlan:
                 fraction = self._target.tile_fraction
                 if isinstance(error, SharedMemoryError) and fraction > _SMALLEST_TILE_FRACTION:
                     self._target = replace(self._target, tile_fraction=fraction * _TILE_SHRINKAGE)
-                elif self.kernels.family == "hopper":
-                    message = "the Hopper kernels did not compile, so the portable ones are used"
+                elif (family := self.kernels.family) != PORTABLE:
+                    message = (
+                        f"the {family.title()} kernels did not compile, so portable ones are used"
+                    )
                     warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=1)
                     self.is_portable, self._target = True, unshrunk
                 else:
@@ -152,6 +155,6 @@ def execution_plans(
     if backend is Backend.INTERPRETER or set(modes) == {HeurMode.FALLBACK}:
         return [portable]
     best = ExecutionPlan(program, target, backend, portable=False, binaries=binaries)
-    if best.name != "hopper":
+    if best.name in (PORTABLE, "reference"):
         return [best]
     return [portable, best] if modes[0] is HeurMode.FALLBACK else [best, portable]

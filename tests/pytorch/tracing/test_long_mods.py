@@ -103,7 +103,7 @@ def test_a_long_chain_of_lookups_is_emitted():
         return score + chain(lambda x, *_: GROUPS[x], 250)(j, b, h, i, j)
 
     plan = planned(score_mod, backward=False).kernels
-    assert emit(plan.stages[-1], plan.target).text.count("tl.load") > 250
+    assert emit(plan.stages[-1]).text.count("tl.load") > 250
 
 
 def test_a_plan_that_does_keep_scores_warns():

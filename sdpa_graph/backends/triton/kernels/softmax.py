@@ -7,6 +7,9 @@ rides on the exponential's FMA. Any other score has its row max subtracted first
 import triton
 import triton.language as tl
 
+from sdpa_graph.backends.triton.kernels.state import Args, RowStats
+from sdpa_graph.nodes.specs.loops import SoftmaxSpec
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 # From here on, a rounded `row_max * slope` could be out by more than a half.
 HUGE_EXPONENT = tl.constexpr(2.0**23)
@@ -26,7 +29,9 @@ def signed(q: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exponent(row_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def _exponent(
+    row_max: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec"
+) -> tuple[tl.tensor, tl.tensor]:
     """(slope, shift) of each row's exp2(score * slope - shift).
 
     For a huge row max, the FMA's residue would overflow the exponential. Scores that large are
@@ -48,26 +53,33 @@ def or_zero(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def start(zeros: tl.tensor) -> tl.tuple:
-    """(row_max, shift, total) of rows that have seen no key."""
-    return zeros + float("-inf"), zeros + float("-inf"), zeros
+def factor_of(args: Args, b: tl.tensor, h: tl.tensor, K: "SoftmaxSpec | None") -> tl.tensor:
+    return tl.cast(1.0 if K is None else K.factor(args, b, h), tl.float32)
 
 
 @triton.jit
-def rise(rows: tl.tuple, tile_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """Takes in a tile's maxima. Returns the new state, and the old sums' decay."""
-    row_max, shift, total = rows
-    row_max = tl.maximum(row_max, tile_max)
+def start(zeros: tl.tensor, zero_sums: tl.tensor) -> RowStats:
+    """Of rows that have seen no key."""
+    return RowStats(zeros + float("-inf"), zeros + float("-inf"), zero_sums, zero_sums)
+
+
+@triton.jit
+def rise(
+    stats: RowStats, tile_max: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec"
+) -> tuple[RowStats, tl.tensor]:
+    """Takes in a tile's maxima. Also gives the decay that the sums have yet to be scaled by."""
+    row_max = tl.maximum(stats.max, tile_max)
     if K.has_plain_scores:
-        _slope, new_shift = _exponent(row_max, factor, K)
-        return (row_max, new_shift, total), tl.exp2(shift - or_zero(new_shift))
+        _slope, shift = _exponent(row_max, factor, K)
+        decay = tl.exp2(stats.shift - or_zero(shift))
     else:
-        return (row_max, row_max, total), tl.exp2((shift - or_zero(row_max)) * LOG2_E)
+        shift, decay = row_max, tl.exp2((stats.shift - or_zero(row_max)) * LOG2_E)
+    return RowStats(row_max, shift, stats.sum, stats.weight_max), decay
 
 
 @triton.jit
 def exponentials(
-    row_max: tl.tensor, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr
+    row_max: tl.tensor, scores: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec"
 ) -> tl.tensor:
     if K.has_plain_scores:
         slope, shift = _exponent(row_max, factor, K)
@@ -77,29 +89,23 @@ def exponentials(
 
 
 @triton.jit
-def advance(rows: tl.tuple, scores: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """Takes in a tile. Returns the new state, the tile's exponentials, and the old sums' decay."""
-    if K.has_softmax:
-        rows, decay = rise(rows, tl.max(scores, 1), factor, K)
-        e = exponentials(rows[0], scores, factor, K)
-        return (rows[0], rows[1], tl.fma(rows[2], decay, tl.sum(e, 1))), e, decay
-    else:
-        return rows, scores, rows[2] + 1.0
-
-
-@triton.jit
-def finish(rows: tl.tuple, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """(row_max, total, unit). Times `unit`, the largest score's weight is 1."""
-    row_max, _, total = rows
-    if K.has_plain_scores:
+def finish(
+    row_max: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec | None"
+) -> tuple[tl.tensor, tl.tensor]:
+    """(row max, unit). Times `unit`, the largest score's weight is 1."""
+    if K is None:
+        return row_max, row_max
+    elif K.has_plain_scores:
         slope, shift = _exponent(or_zero(row_max), factor, K)
-        return row_max * factor, total, tl.exp2(-tl.fma(or_zero(row_max), slope, -shift))
+        return row_max * factor, tl.exp2(-tl.fma(or_zero(row_max), slope, -shift))
     else:
-        return row_max, total, tl.where(row_max == row_max, 0.5**K.headroom_bits, row_max)
+        return row_max, tl.where(row_max == row_max, 0.5**K.headroom_bits, row_max)
 
 
 @triton.jit
-def moderate_exponent(row_max: tl.tensor, factor: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def moderate_exponent(
+    row_max: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec"
+) -> tuple[tl.tensor, tl.tensor]:
     """(slope, offset) of exp2(score * slope + offset), or a NaN offset if FMAs would spoil it."""
     slope = factor * LOG2_E
     offset = -tl.fma(row_max, slope, -1.0 * K.headroom_bits)

@@ -6,9 +6,9 @@ from typing import Any
 from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-__all__ = ["GluonASTSource", "reinterpret", "tma_add", "tma_load", "tma_store"]
+__all__ = ["GluonASTSource", "async_load", "reinterpret", "tma_add", "tma_load", "tma_store"]
 
 
 @builtin
@@ -34,6 +34,7 @@ def _release_builder() -> None:
             delattr(gluon_ir.GluonOpBuilder, name)
 
 
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _reduce_add)

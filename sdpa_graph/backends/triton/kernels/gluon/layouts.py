@@ -17,6 +17,12 @@ def operand_layout(accumulator: gl.NVMMADistributedLayout, dtype: gl.dtype) -> g
     return gl.DotOperandLayout(0, accumulator, 32 // dtype.primitive_bitwidth)
 
 
+@gluon.constexpr_function
+def lane_layout(warps: int) -> gl.BlockedLayout:
+    """An element for each lane. Up to 32 of them, each warp has its own copy."""
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
 @gluon.jit
 def column(first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     return (first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]

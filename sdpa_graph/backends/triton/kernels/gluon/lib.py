@@ -1,4 +1,4 @@
-"""`kernels.lib` for these kernels, whose weights have 16 bits at most."""
+"""`kernels.lib` for Gluon kernels, whose weights have 16 bits at most."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

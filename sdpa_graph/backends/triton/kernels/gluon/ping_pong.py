@@ -1,6 +1,6 @@
-"""Warpgroups take turns at a part of each step, so that their softmaxes fall at different times.
+"""Ping-pong: one consumer at a time passes a part of each step, so that their softmaxes alternate.
 
-Named barriers do this without shared memory. Each joins a warpgroup and the one before it.
+Named barriers do this without shared memory. Each joins a consumer and the one before it.
 """
 
 from triton.experimental import gluon
@@ -16,12 +16,12 @@ def _instruction(verb: str, barrier: int) -> str:
 
 
 @gluon.jit
-def await_turn(GROUP: gl.constexpr) -> None:
-    PTX: gl.constexpr = _instruction("sync", _FIRST_BARRIER + GROUP)
+def wait(CONSUMER: gl.constexpr) -> None:
+    PTX: gl.constexpr = _instruction("sync", _FIRST_BARRIER + CONSUMER)
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_turn(GROUP: gl.constexpr, K: gl.constexpr) -> None:
-    PTX: gl.constexpr = _instruction("arrive", _FIRST_BARRIER + (GROUP + 1) % K.warpgroups)
+def signal_next(CONSUMER: gl.constexpr, CONSUMERS: gl.constexpr) -> None:
+    PTX: gl.constexpr = _instruction("arrive", _FIRST_BARRIER + (CONSUMER + 1) % CONSUMERS)
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS, accumulator_layout
+from sdpa_graph.backends.triton.kernels.state import Parts
 
 
 @gluon.jit
@@ -14,15 +15,15 @@ def zero_tile(COLUMNS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def zero_sums(PARTS: gl.constexpr, WIDTH: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
-    sums = ()
+def zero_sums(PARTS: gl.constexpr, WIDTH: gl.constexpr, dtype: gl.constexpr) -> Parts:
+    sums: Parts = ()
     for _ in gl.static_range(PARTS):
-        sums = sums + (zero_tile(WIDTH, dtype),)  # type: ignore[assignment]
+        sums = sums + (zero_tile(WIDTH, dtype),)
     return sums
 
 
 @gluon.jit
-def begin_product(left: gl.tuple, right: gl.tuple) -> gl.base_value:
+def begin_product(left: Parts, right: Parts) -> gl.base_value:
     """Of two sets of rows."""
     total = zero_tile(right[0].shape[0], left[0].dtype)
     for part in gl.static_range(len(left)):
@@ -33,20 +34,20 @@ def begin_product(left: gl.tuple, right: gl.tuple) -> gl.base_value:
 
 @gluon.jit
 def begin_accumulation(
-    weights: gl.tensor, operand: gl.tuple, sums: gl.tuple, ADDS: gl.constexpr = True
-) -> gl.tuple:
+    weights: gl.tensor, operand: Parts, sums: Parts, ADDS: gl.constexpr = True
+) -> Parts:
     """An FP8 operand has been transposed, because wgmma cannot do that as it reads."""
-    tokens = ()
+    tokens: Parts = ()
     for part in gl.static_range(len(sums)):
         right = operand[part].permute((1, 0)) if weights.dtype.is_fp8() else operand[part]
         start = sums[part] if ADDS else gl.zeros_like(sums[part])
         token = warpgroup_mma(weights, right, start, use_acc=ADDS, is_async=True)
-        tokens = tokens + (token,)  # type: ignore[assignment]
+        tokens = tokens + (token,)
     return tokens
 
 
 @gluon.jit
-def finished(tokens: gl.tuple, LATER: gl.constexpr = 0) -> gl.tuple:
+def finished(tokens: Parts, LATER: gl.constexpr = 0) -> Parts:
     """Their results. `LATER` matmuls were begun after them, and may go on."""
     if len(tokens) == 1:
         return (warpgroup_mma_wait(LATER, deps=tokens),)

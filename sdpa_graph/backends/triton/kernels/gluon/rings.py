@@ -1,35 +1,47 @@
-"""A ring of blocks in shared memory, which the copy engine fills and warpgroups read.
+"""A ring of slots in shared memory, which the producer fills and consumers read.
 
-`count` is the number of blocks that came before the one at hand.
+`count` is the number of slots that were filled before the one at hand.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from sdpa_graph.backends.triton.kernels.gluon.layouts import opaque
-from sdpa_graph.backends.triton.kernels.gluon.memory import barriers, buffers, load_rows, matrix
+from sdpa_graph.backends.triton.kernels.gluon.memory import allocate, barriers, matrix
+from sdpa_graph.backends.triton.kernels.state import Parts
+from sdpa_graph.nodes.specs.feeds import Feed
 
 
 class Ring(NamedTuple):
-    """A tensor's sides must be powers of two, so a slot may hold its features in several blocks."""
+    """`fence` is empty if readers need none. Triton would make a tensor of a bool in a tuple."""
 
     blocks: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
+    fence: gl.tuple
+
+
+class Slot(NamedTuple):
+    """With the barrier that its copies complete."""
+
+    blocks: Parts
+    full: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def ring_of(
-    tensor_map: gl.base_value, SIZE: gl.constexpr, READERS: gl.constexpr, PARTS: gl.constexpr
-) -> Ring:
-    return Ring(buffers(tensor_map, SIZE * PARTS), barriers(SIZE, 1), barriers(SIZE, READERS))
+def ring_of(FEED: "Feed", READERS: gl.constexpr) -> Ring:
+    """With cp.async, each thread of the producer arrives, and wgmma reads by another proxy."""
+    DEPTH: gl.constexpr = FEED.memory.shape[0] // FEED.blocks
+    IS_GATHERED: gl.constexpr = FEED.source.kind == "listed"
+    blocks, full = allocate(FEED.memory), barriers(DEPTH, 128 if IS_GATHERED else 1)
+    return Ring(blocks, full, barriers(DEPTH, READERS), (1,) if IS_GATHERED else ())
 
 
 @gluon.jit
-def slot_and_phase(count: gl.tensor, SIZE: gl.constexpr) -> gl.tuple:
+def slot_and_phase(count: gl.tensor, SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     unsigned = gl.cast(count, gl.uint32)  # a signed division would delay every product
     slot = (unsigned % SIZE).to(gl.int32)
     if SIZE & (SIZE - 1):
@@ -38,51 +50,49 @@ def slot_and_phase(count: gl.tensor, SIZE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _blocks(ring: gl.tuple, slot: gl.tensor) -> gl.tuple:
-    PARTS: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
-    blocks = ()
-    for part in gl.static_range(PARTS):
-        blocks = blocks + (ring.blocks.index(slot * PARTS + part),)  # type: ignore[assignment]
+def blocks_of(memory: gl.shared_memory_descriptor, slot: gl.tensor, COUNT: gl.constexpr) -> Parts:
+    blocks: Parts = ()
+    for n in gl.static_range(COUNT):
+        blocks = blocks + (memory.index(slot * COUNT + n),)
     return blocks
 
 
 @gluon.jit
-def claim(ring: gl.tuple, count: gl.tensor, tensor_map: gl.base_value) -> gl.tuple:
-    """Waits for the readers of the turn before. Returns the barrier and the blocks for a copy."""
+def _matrices(ring: Ring, slot: gl.tensor) -> Parts:
+    COUNT: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
+    return [matrix(block) for block in blocks_of(ring.blocks, slot, COUNT)]
+
+
+@gluon.jit
+def claim(ring: Ring, count: gl.tensor, FEED: "Feed") -> Slot:
+    """Waits until the slot's last tile has been read."""
     slot, phase = slot_and_phase(count, ring.full.shape[0])
-    blocks = _blocks(ring, slot)
+    blocks = blocks_of(ring.blocks, slot, FEED.blocks)
     mbarrier.wait(ring.free.index(slot), phase ^ 1)
-    mbarrier.expect(ring.full.index(slot), len(blocks) * tensor_map.block_type.nbytes)
-    return ring.full.index(slot), blocks
+    if FEED.source.kind != "listed":
+        mbarrier.expect(ring.full.index(slot), FEED.slot_bytes)
+    return Slot(blocks, ring.full.index(slot))
 
 
 @gluon.jit
-def fill(
-    ring: gl.tuple, count: gl.tensor, tensor_map: gl.base_value, location: gl.tuple, row: gl.tensor
-) -> None:
-    full, blocks = claim(ring, count, tensor_map)
-    for part in gl.static_range(len(blocks)):
-        load_rows(tensor_map, location, row, full, blocks[part], part * blocks[0].shape[4])
-
-
-@gluon.jit
-def acquire(ring: gl.tuple, count: gl.tensor) -> gl.tuple:
+def acquire(ring: Ring, count: gl.tensor) -> Parts:
     """Waits for a slot's copy. Once the slot is released, asking for it again may hang."""
     slot, phase = slot_and_phase(count, ring.full.shape[0])
     mbarrier.wait(ring.full.index(slot), phase)
-    return [matrix(block) for block in _blocks(ring, slot)]
+    if len(ring.fence):
+        fence_async_shared()
+    return _matrices(ring, slot)
 
 
 @gluon.jit
-def acquired(ring: gl.tuple, count: gl.tensor, zero: gl.tensor) -> gl.tuple:
+def acquired(ring: Ring, count: gl.tensor, zero: gl.tensor) -> Parts:
     """What `acquire` gave, from inside a loop in which LLVM cannot tell that `zero` is 0.
 
     It would hoist the blocks' descriptors, which then spill.
     """
-    slot = slot_and_phase(count, ring.full.shape[0])[0]
-    return [matrix(block) for block in _blocks(ring, slot + zero)]
+    return _matrices(ring, slot_and_phase(count, ring.full.shape[0])[0] + zero)
 
 
 @gluon.jit
-def release(ring: gl.tuple, count: gl.tensor, is_held: gl.tensor = True) -> None:
+def release(ring: Ring, count: gl.tensor, is_held: gl.tensor = True) -> None:
     mbarrier.arrive(ring.free.index(slot_and_phase(count, ring.free.shape[0])[0]), pred=is_held)

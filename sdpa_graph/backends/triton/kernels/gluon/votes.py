@@ -23,10 +23,10 @@ def _vote(barrier: int, limit: float) -> str:
 
 
 @gluon.jit
-def any_above(per_thread: gl.tensor, LIMIT: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+def any_above(per_thread: gl.tensor, LIMIT: gl.constexpr, CONSUMER: gl.constexpr) -> gl.tensor:
     """Of a number for each thread's part of a row. NaN counts as above."""
     gl.inline_asm_elementwise(
-        _vote(_FIRST_BARRIER + GROUP, LIMIT), "=r,=r,r,r", [per_thread], gl.int32, False, 2
+        _vote(_FIRST_BARRIER + CONSUMER, LIMIT), "=r,=r,r,r", [per_thread], gl.int32, False, 2
     )
     # It changes nothing, but a warp's own vote shows ptxas that its threads agree.
     READ: gl.constexpr = (

@@ -1,7 +1,7 @@
 """A backward region on Hopper.
 
-A program takes 128 keys of one head group at a time. One warp streams the group's queries past
-them, and two warpgroups keep dK and dV in registers while the copy engine adds dQ into workspace.
+A program takes 128 keys of one head group at a time. The producer streams the group's queries past
+them, and two consumers keep dK and dV in registers while TMA adds dQ into workspace.
 """
 
 from triton.experimental import gluon
@@ -16,131 +16,139 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     row,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_amax, thread_amax
-from sdpa_graph.backends.triton.kernels.gluon.memory import send
+from sdpa_graph.backends.triton.kernels.gluon.memory import Maps
 from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
 from sdpa_graph.backends.triton.kernels.gluon.queue import receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.gluon.windows import store
 from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
+    Exchange,
     add_dq,
     allocate_exchange,
-    await_turn,
+    await_other,
     begin_dq,
 )
 from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     QUERIES,
-    allocate,
-    copy_role,
+    Shared,
+    allocate_shared,
+    producer,
     visits,
 )
-from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, accumulate, band
+from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, Sums, accumulate, band
+from sdpa_graph.backends.triton.kernels.state import Args, Piece
+from sdpa_graph.nodes.specs.hopper import BackwardSpec
 
 
 @gluon.jit
 def _take_heads(
-    args: gl.tuple,
-    sizes: gl.tuple,
-    maps: gl.tuple,
-    copied: gl.tuple,
-    exchange: gl.tuple,
-    state: gl.tuple,
-    work: gl.tuple,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-) -> gl.tuple:
-    OPERAND: gl.constexpr = operand_layout(accumulator_layout(QUERIES, maps.q.dtype), maps.q.dtype)
-    b, h, origin, step = work
-    start, low, high, stop = visits(args, b, h, origin, K)
-    u, dq_row = K.uniforms(args, b, h), K.locate_dq(args, b, h) if K.has_dq else origin
-    k, v = acquire(copied.k, step)[0], acquire(copied.v, step)[0]
-    if K.is_fp8 and K.has_dq:
-        acquire(copied.dq_operand, step)
-    held_k = band(k, GROUP).load(OPERAND) if K.holds_keys else origin
-    held_v = band(v, GROUP).load(OPERAND) if K.holds_keys else origin
-    own = Own(u, b, h, origin, step, dq_row, sizes.padded_rows, held_k, held_v)
+    args: Args,
+    maps: Maps,
+    shared: Shared,
+    exchange: Exchange,
+    state: Sums,
+    piece: Piece,
+    step: gl.tensor,
+    CONSUMER: gl.constexpr,
+    K: "BackwardSpec",
+) -> Sums:
+    OPERAND: gl.constexpr = operand_layout(
+        accumulator_layout(QUERIES, shared.q.dtype), shared.q.dtype
+    )
+    b, h, origin = piece
+    start, low, high, stop = visits(args, piece, K)
+    u, dq_row = K.uniforms(args, b, h), origin if K.dq is None else K.dq.first_row(args, b, h)
+    k, v = acquire(shared.k, step)[0], acquire(shared.v, step)[0]
+    if K.feeds.dq_operand is not None:
+        acquire(shared.dq_operand, step)
+    held_k = band(k, CONSUMER).load(OPERAND) if K.holds_keys else origin
+    held_v = band(v, CONSUMER).load(OPERAND) if K.holds_keys else origin
+    own = Own(u, b, h, origin, step, dq_row, held_k, held_v)
     # Written out, because a loop around these makes the interior spill registers.
-    state = accumulate(args, maps, copied, exchange, own, state, high, stop, GROUP, True, K)
-    state = accumulate(args, maps, copied, exchange, own, state, low, high, GROUP, False, K)
+    state = accumulate(args, maps, shared, exchange, own, state, high, stop, CONSUMER, True, K)
+    state = accumulate(args, maps, shared, exchange, own, state, low, high, CONSUMER, False, K)
     if K.has_lower_edge:
-        state = accumulate(args, maps, copied, exchange, own, state, start, low, GROUP, True, K)
+        state = accumulate(args, maps, shared, exchange, own, state, start, low, CONSUMER, True, K)
     return state
 
 
 @gluon.jit
 def _finish(
-    args: gl.tuple,
-    maps: gl.tuple,
-    work: gl.tuple,
-    state: gl.tuple,
-    outbox: gl.shared_memory_descriptor,
-    K: gl.constexpr,
+    args: Args,
+    maps: Maps,
+    piece: Piece,
+    state: Sums,
+    buffer: gl.shared_memory_descriptor,
+    K: "BackwardSpec",
 ) -> None:
-    b, group, first = work
+    b, group, first = piece
     dv, dk, largest, _count, _owed_row = state
     DV: gl.constexpr = dv.type.layout
     DK: gl.constexpr = dk.type.layout
     j, d = column(first, DV), row(0, dv.shape[1], DV)
-    dv_result = K.finish_dv(args, b, group, j, d, dv)
-    if K.copies_dv:
-        send(maps.dv, K.locate_dv(args, b, group), first, 0, dv_result, outbox)
+    dv_result = K.dv.finish(args, b, group, j, d, dv)
+    if K.dv.destination is not None:
+        store(args, maps, piece, 0, dv_result, buffer, K.dv.destination)
     j, d = column(first, DK), row(0, dk.shape[1], DK)
-    dk_result = K.finish_dk(args, b, group, j, d, dk)
-    if K.has_amax:
+    dk_result = K.dk.finish(args, b, group, j, d, dk)
+    if K.loop.finish_amax is not None:
         per_key = gl.convert_layout(row_amax(largest), gl.SliceLayout(1, DK))
-        K.finish_amax(args, b, group, j, per_key[:, None])
-    if K.copies_dk:
-        send(maps.dk, K.locate_dk(args, b, group), first, 0, dk_result, outbox)
+        K.loop.finish_amax(args, b, group, j, per_key[:, None])
+    if K.dk.destination is not None:
+        store(args, maps, piece, 0, dk_result, buffer, K.dk.destination)
 
 
 @gluon.jit
-def _math_role(
-    args: gl.tuple,
-    sizes: gl.tuple,
-    maps: gl.tuple,
-    copied: gl.tuple,
-    exchange: gl.tuple,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
+def _consumer(
+    args: Args,
+    maps: Maps,
+    shared: Shared,
+    exchange: Exchange,
+    CONSUMER: gl.constexpr,
+    K: "BackwardSpec",
 ) -> None:
-    dtype: gl.constexpr = maps.q.dtype
+    dtype: gl.constexpr = shared.q.dtype
     step, count = 0, 0
-    b, group, origin = receive(copied.queue, step)
+    b, group, origin = receive(shared.queue, step)
     while b >= 0:
-        dv = zero_tile(maps.v.block_type.shape[4], dtype)
-        dk = zero_tile(maps.k.block_type.shape[4], dtype)
-        state = (dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1))
+        dv = zero_tile(shared.v.blocks.shape[5], dtype)
+        dk = zero_tile(shared.k.blocks.shape[5], dtype)
+        state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1))
         for member in range(0, K.group, K.interleaved):
-            work = (b, group * K.group + member, origin, step)
-            state = _take_heads(args, sizes, maps, copied, exchange, state, work, GROUP, K)
-        release(copied.v, step)
+            piece = Piece(b, group * K.group + member, origin)
+            state = _take_heads(args, maps, shared, exchange, state, piece, step, CONSUMER, K)
+        release(shared.v, step)
 
-        count = state[3]
-        if K.has_dq and GROUP == 0:
+        count = state.count
+        if K.dq is not None and CONSUMER == 0:
             u = K.uniforms(args, b, group * K.group)
-            operand = acquired(copied.dq_operand, step, step >> 30)
-            await_turn(exchange, count, GROUP)
-            dq_token = begin_dq(operand, maps.do.dtype, exchange, count - 1, GROUP)
+            operand = acquired(shared.dq_operand, step, step >> 30)
+            await_other(exchange, count, CONSUMER)
+            dq_token = begin_dq(operand, shared.do.dtype, exchange, count - 1, CONSUMER)
             tma.store_wait(0)
             dq = warpgroup_mma_wait(0, deps=[dq_token])
-            add_dq(K.dq_term(args, u, dq), maps, exchange, state[4], GROUP)
-        release(copied.k, step)
-        if K.is_fp8 and K.has_dq:
-            release(copied.dq_operand, step)
-        first = origin + GROUP * WARPGROUP_ROWS
-        _finish(args, maps, (b, group, first), state, exchange.outboxes.index(GROUP), K)
+            add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, state.owed_row, CONSUMER)
+        release(shared.k, step)
+        if K.feeds.dq_operand is not None:
+            release(shared.dq_operand, step)
+        first = origin + CONSUMER * WARPGROUP_ROWS
+        _finish(
+            args, maps, Piece(b, group, first), state, exchange.store_buffers.index(CONSUMER), K
+        )
         step += 1
-        b, group, origin = receive(copied.queue, step)
+        b, group, origin = receive(shared.queue, step)
     tma.store_wait(0)
 
 
 @gluon.jit
-def backward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.constexpr) -> None:
-    copied, exchange = allocate(maps, K), allocate_exchange(maps, K)
+def backward_kernel(args: Args, maps: Maps, K: "BackwardSpec") -> None:
+    shared, exchange = allocate_shared(K.feeds), allocate_exchange(K)
     gl.warp_specialize(
         [
-            (_math_role, (args, sizes, maps, copied, exchange, 0, K)),
-            (_math_role, (args, sizes, maps, copied, exchange, 1, K)),
-            (copy_role, (args, sizes, maps, copied, K)),
+            (_consumer, (args, maps, shared, exchange, 0, K)),
+            (_consumer, (args, maps, shared, exchange, 1, K)),
+            (producer, (args, maps, shared, K)),
         ],
-        [4, 1],
-        [K.registers, K.copier_registers],
+        [4, K.roles.producer_warps],
+        [K.roles.consumer_registers, K.roles.producer_registers],
     )

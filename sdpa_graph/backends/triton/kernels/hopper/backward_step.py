@@ -1,4 +1,4 @@
-"""One step of the Hopper backward loop: 64 queries against a warpgroup's 64 keys.
+"""One step of the Hopper backward loop: 64 queries against a consumer's 64 keys.
 
 Tiles are [key, query], so P and dS are already the operands that dV and dK need.
 """
@@ -18,35 +18,52 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     streamed,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import larger, thread_amax
-from sdpa_graph.backends.triton.kernels.gluon.memory import matrix
+from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, matrix
 from sdpa_graph.backends.triton.kernels.gluon.products import begin_accumulation, begin_product
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquired, slot_and_phase
-from sdpa_graph.backends.triton.kernels.hopper.backward_dq import add_dq, begin_dq, share_ds
+from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
+    Exchange,
+    add_dq,
+    begin_dq,
+    share_ds,
+)
 from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     QUERIES,
+    Shared,
     row_vectors,
     visited,
     with_bias,
 )
+from sdpa_graph.backends.triton.kernels.state import Args, Piece, Uniforms
+from sdpa_graph.nodes.specs.hopper import BackwardSpec
 
 
 class Own(NamedTuple):
     """A head, and the keys of a program. `k` and `v` count only if `holds_keys` is set."""
 
-    u: gl.tuple
+    u: Uniforms
     b: gl.tensor
     h: gl.tensor
     origin: gl.tensor
     step: gl.tensor
     dq_row: gl.tensor
-    dq_stride: gl.tensor
     k: gl.tensor
     v: gl.tensor
 
 
+class Sums(NamedTuple):
+    """After `count` tiles. The first consumer has yet to add the last one's dQ, at `owed_row`."""
+
+    dv: gl.tensor
+    dk: gl.tensor
+    largest: gl.tensor
+    count: gl.tensor
+    owed_row: gl.tensor
+
+
 @gluon.jit
-def band(block: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
-    return block.slice(GROUP * WARPGROUP_ROWS, WARPGROUP_ROWS)
+def band(block: gl.shared_memory_descriptor, CONSUMER: gl.constexpr) -> gl.shared_memory_descriptor:
+    return block.slice(CONSUMER * WARPGROUP_ROWS, WARPGROUP_ROWS)
 
 
 @gluon.jit
@@ -59,92 +76,94 @@ def _begin_accumulation(
 
 @gluon.jit
 def accumulate(
-    args: gl.tuple,
-    maps: gl.tuple,
-    copied: gl.tuple,
-    exchange: gl.tuple,
-    own: gl.tuple,
-    state: gl.tuple,
+    args: Args,
+    maps: Maps,
+    shared: Shared,
+    exchange: Exchange,
+    own: Own,
+    state: Sums,
     start: gl.tensor,
     stop: gl.tensor,
-    GROUP: gl.constexpr,
+    CONSUMER: gl.constexpr,
     EDGE: gl.constexpr,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """The query tiles of visits `stop - 1` down to `start`. `count` tiles came before.
+    K: "BackwardSpec",
+) -> Sums:
+    """The query tiles of visits `stop - 1` down to `start`.
 
     P is rounded to the type of Q, and dS to that of dO.
     """
-    SCORES: gl.constexpr = accumulator_layout(QUERIES, maps.q.dtype)
+    SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
     b = own.b
     dv, dk, largest, count, owed_row = state
     for visit in range(stop - 1, start - 1, -1):
-        tile, member = visited(args, b, own.h, own.origin, visit, K)
+        tile, member = visited(args, Piece(b, own.h, own.origin), visit, K)
         h, zero = own.h + member, visit >> 30
-        slot, phase = slot_and_phase(count, K.depth)
-        k = own.k if K.holds_keys else band(acquired(copied.k, own.step, zero)[0], GROUP)
-        v = own.v if K.holds_keys else band(acquired(copied.v, own.step, zero)[0], GROUP)
+        slot, phase = slot_and_phase(count, shared.q.shape[0])
+        k = own.k if K.holds_keys else band(acquired(shared.k, own.step, zero)[0], CONSUMER)
+        v = own.v if K.holds_keys else band(acquired(shared.v, own.step, zero)[0], CONSUMER)
         i = streamed(tile * QUERIES, QUERIES, SCORES, EDGE)
-        j = column(own.origin + GROUP * WARPGROUP_ROWS, SCORES)
-        mbarrier.wait(copied.q_full.index(slot), phase)
+        j = column(own.origin + CONSUMER * WARPGROUP_ROWS, SCORES)
+        mbarrier.wait(shared.q_full.index(slot), phase)
         # Rows are loaded ahead of the products, which leave shared memory no time for a load.
-        rows = row_vectors(copied, slot, SCORES, K)
-        u = with_bias(own.u, copied, slot, GROUP, SCORES, K)
-        s_token = begin_product((k,), (matrix(copied.q.index(slot)),))
-        mbarrier.wait(copied.do_full.index(slot), phase)
-        dp_token = begin_product((v,), (matrix(copied.do.index(slot)),))
+        rows = row_vectors(shared, slot, SCORES, K)
+        u = with_bias(own.u, shared, slot, CONSUMER, SCORES, K)
+        s_token = begin_product((k,), (matrix(shared.q.index(slot)),))
+        mbarrier.wait(shared.do_full.index(slot), phase)
+        dp_token = begin_product((v,), (matrix(shared.do.index(slot)),))
         if K.has_heavy_hooks:  # they have no room to keep their results from one to the other
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
             s = warpgroup_mma_wait(1, deps=[s_token])
-        if EDGE and K.row_vectors > 2:  # registers have no room to hold these ahead
-            rows = row_vectors(copied, slot, SCORES, K)
-        p, kept = K.first(args, u, b, h, i, j, rows, s, EDGE)
+        if EDGE and K.feeds.row_vectors.blocks > 2:  # registers have no room to hold these ahead
+            rows = row_vectors(shared, slot, SCORES, K)
+        p, kept = K.loop.first(args, u, b, h, i, j, rows, s, EDGE)
         if not K.has_heavy_hooks:
             finish_here(p)
-        rows = row_vectors(copied, slot, SCORES, K)
-        if K.early_dv:
-            dv_token = _begin_accumulation(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
+        rows = row_vectors(shared, slot, SCORES, K)
+        if K.starts_dv_early:
+            dv_token = _begin_accumulation(p, shared.q.dtype, shared.dv_operand.index(slot), dv)
             dp = warpgroup_mma_wait(1, deps=[dp_token])
         elif not K.has_heavy_hooks:
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
-            mbarrier.wait(copied.do_full.index(slot), phase)
+            mbarrier.wait(shared.do_full.index(slot), phase)
             dp = warpgroup_mma_wait(0, deps=[dp_token])
         if EDGE:  # only now have the first hook's vectors left room for the second's
-            rows = row_vectors(copied, slot, SCORES, K)
-        ds, _same, watched, factor = K.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+            rows = row_vectors(shared, slot, SCORES, K)
+        ds, _same, watched, factor = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         if EDGE:
             finish_here(ds)
-        if K.has_dq:
-            share_ds(ds, maps.do.dtype, exchange, count, GROUP)
+        if K.dq is not None:
+            share_ds(ds, shared.do.dtype, exchange, count, CONSUMER)
 
-        dk_operand = copied.dk_operand.index(slot)
-        if not K.early_dv:
-            dv_token = _begin_accumulation(p, maps.q.dtype, copied.dv_operand.index(slot), dv)
-        if K.is_fp8 or not K.has_dq:
-            dk_token = _begin_accumulation(ds, maps.do.dtype, dk_operand, dk)
-        if K.has_amax:
+        dk_operand = shared.dk_operand.index(slot)
+        if not K.starts_dv_early:
+            dv_token = _begin_accumulation(p, shared.q.dtype, shared.dv_operand.index(slot), dv)
+        if shared.q.dtype.is_fp8() or K.dq is None:
+            dk_token = _begin_accumulation(ds, shared.do.dtype, dk_operand, dk)
+        if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
-        if K.has_dq:
-            row_at_hand = own.dq_row + member * own.dq_stride + tile * QUERIES
-            dq_row, owed_row = owed_row if GROUP == 0 else row_at_hand, row_at_hand
-            dq_operand = acquired(copied.dq_operand, own.step, zero)
-            dq_token = begin_dq(dq_operand, maps.do.dtype, exchange, count - 1 + GROUP, GROUP)
-            if K.is_fp8:
+        if K.dq is not None:
+            row_at_hand = own.dq_row + member * K.dq.head_rows(args) + tile * QUERIES
+            dq_row, owed_row = owed_row if CONSUMER == 0 else row_at_hand, row_at_hand
+            dq_operand = acquired(shared.dq_operand, own.step, zero)
+            dq_token = begin_dq(
+                dq_operand, shared.do.dtype, exchange, count - 1 + CONSUMER, CONSUMER
+            )
+            if shared.q.dtype.is_fp8():
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
-                mbarrier.arrive(copied.free.index(slot))
-                add_dq(K.dq_term(args, u, dq), maps, exchange, dq_row, GROUP)
+                mbarrier.arrive(shared.free.index(slot))
+                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
             else:
                 # dK goes last, and runs while dQ is sent off.
-                dk_token = _begin_accumulation(ds, maps.do.dtype, dk_operand, dk)
+                dk_token = _begin_accumulation(ds, shared.do.dtype, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
-                add_dq(K.dq_term(args, u, dq), maps, exchange, dq_row, GROUP)
+                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
                 dk = warpgroup_mma_wait(0, deps=[dk_token])
-                mbarrier.arrive(copied.free.index(slot))
+                mbarrier.arrive(shared.free.index(slot))
         else:
             dk, dv = warpgroup_mma_wait(0, deps=[dk_token, dv_token])
-            mbarrier.arrive(copied.free.index(slot))
+            mbarrier.arrive(shared.free.index(slot))
         count += 1
-    return dv, dk, largest, count, owed_row
+    return Sums(dv, dk, largest, count, owed_row)

@@ -1,10 +1,11 @@
-"""A forward region on Hopper: one warp copies, and each warpgroup takes 64 queries at a time."""
+"""A forward region on Hopper: a producer copies, and each consumer takes 64 queries at a time."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels.gluon import ping_pong
 from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     WARPGROUP_ROWS,
     accumulator_layout,
@@ -14,147 +15,166 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     row,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_amax, thread_amax
-from sdpa_graph.backends.triton.kernels.gluon.memory import await_earlier_kernels, send
-from sdpa_graph.backends.triton.kernels.gluon.ping_pong import await_turn, pass_turn
+from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, await_earlier_kernels
 from sdpa_graph.backends.triton.kernels.gluon.queue import receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquire
 from sdpa_graph.backends.triton.kernels.gluon.votes import any_above, prepare_votes
+from sdpa_graph.backends.triton.kernels.gluon.windows import store
 from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp8
-from sdpa_graph.backends.triton.kernels.hopper.forward_producer import allocate, copy_role
+from sdpa_graph.backends.triton.kernels.hopper.forward_producer import (
+    Shared,
+    allocate_shared,
+    producer,
+)
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import release_rows, skip
-from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import Own, last_rows
+from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import Descent, Own
+from sdpa_graph.backends.triton.kernels.state import Args, Parts, Piece, RowStats
+from sdpa_graph.nodes.specs.hopper import ForwardSpec
 
 
 @gluon.jit
-def _held(blocks: gl.tuple, COUNT: gl.constexpr, K: gl.constexpr) -> gl.tuple:
+def _held(blocks: Parts, COUNT: gl.constexpr, K: "ForwardSpec") -> Parts:
     """The first COUNT parts move to registers, which spares shared memory's bandwidth."""
     dtype: gl.constexpr = blocks[0].dtype
     LAYOUT: gl.constexpr = operand_layout(accumulator_layout(K.keys, dtype), dtype)
-    parts = ()
+    parts: Parts = ()
     for n in gl.static_range(len(blocks)):
-        parts = parts + (blocks[n].load(LAYOUT) if n < COUNT else blocks[n],)  # type: ignore[assignment]
+        parts = parts + (blocks[n].load(LAYOUT) if n < COUNT else blocks[n],)
     return parts
 
 
 @gluon.jit
 def _take_rows(
-    args: gl.tuple,
-    shared: gl.tuple,
+    args: Args,
+    shared: Shared,
     b: gl.tensor,
     h: gl.tensor,
     first: gl.tensor,
     rows_count: gl.tensor,
-    K: gl.constexpr,
+    K: "ForwardSpec",
 ) -> Own:
-    SCORES: gl.constexpr = accumulator_layout(K.keys, K.weight_type)
-    u, factor = K.uniforms(args, b, h, column(first, SCORES)), K.factor(args, b, h)
+    SCORES: gl.constexpr = accumulator_layout(K.keys, K.loop.weight_type)
+    u, factor = (
+        K.uniforms(args, b, h, column(first, SCORES)),
+        softmax.factor_of(args, b, h, K.loop.softmax),
+    )
     blocks = acquire(shared.s_rows, rows_count)
     if factor <= 0.0:
         for n in gl.static_range(len(blocks)):
             blocks[n].store(
-                softmax.signed(blocks[n].load(accumulator_layout(8, K.weight_type)), factor)
+                softmax.signed(blocks[n].load(accumulator_layout(8, K.loop.weight_type)), factor)
             )
         fence_async_shared()
-    s_rows = _held(blocks, K.s_held, K)
-    dp_rows = _held(acquire(shared.dp_rows, rows_count), K.dp_held, K) if K.has_dp else s_rows
+    s_rows = _held(blocks, K.feeds.s.held_blocks, K)
+    if K.feeds.dp is None:
+        dp_rows = s_rows
+    else:
+        dp_rows = _held(acquire(shared.dp_rows, rows_count), K.feeds.dp.held_blocks, K)
     return Own(u, b, h, first, rows_count, softmax.positive(factor), s_rows, dp_rows)
 
 
 @gluon.jit
 def _finish(
-    args: gl.tuple,
-    maps: gl.tuple,
-    own: gl.tuple,
-    sums: gl.tuple,
-    rows: gl.tuple,
-    outbox: gl.shared_memory_descriptor,
-    K: gl.constexpr,
+    args: Args,
+    maps: Maps,
+    own: Own,
+    sums: Parts,
+    stats: RowStats,
+    buffer: gl.shared_memory_descriptor,
+    K: "ForwardSpec",
 ) -> None:
+    total = gl.sum(stats.sum, 1)
+    row_max, unit = softmax.finish(stats.max, own.factor, K.loop.softmax)
+    of_rows = (row_max, total, gl.max(stats.weight_max, 1), unit)
     # The same registers, but a column such as Stats is then stored twice and not `width / 4` times.
-    NARROW: gl.constexpr = accumulator_layout(8, K.weight_type)
+    NARROW: gl.constexpr = accumulator_layout(8, K.loop.weight_type)
     for part in gl.static_range(K.parts):
         acc = gl.convert_layout(sums[part], NARROW, assert_trivial=True)
         i, d = column(own.first, NARROW), row(part * K.width, K.width, NARROW)
-        row_max, total, weight_max, unit = [beside(each, acc) for each in rows]
+        row_max, total, weight_max, unit = [beside(each, acc) for each in of_rows]
         largest = beside(row_amax(thread_amax(acc)), acc)
         result = K.finish(args, own.b, own.h, i, d, acc, row_max, total, weight_max, unit, largest)
-        if K.copies_result:
-            location = K.locate_result(args, own.b, own.h)
-            send(maps.result, location, own.first, part * K.width, result, outbox)
+        if K.feeds.result is not None:
+            piece = Piece(own.b, own.h, own.first)
+            store(args, maps, piece, part * K.width, result, buffer, K.feeds.result.destination)
 
 
 @gluon.jit
 def _own_places(
-    args: gl.tuple,
-    own: gl.tuple,
+    args: Args,
+    own: Own,
     lowest: gl.tensor,
     highest: gl.tensor,
-    GROUP: gl.constexpr,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """(start, low, high, top) among the program's. Even empty rows take `top`, as an edge."""
+    CONSUMER: gl.constexpr,
+    K: "ForwardSpec",
+) -> Descent:
+    """Among the program's, which are `lowest..highest`."""
     start, low, high, stop = K.own_bounds(args, own.b, own.h, own.first)
     top = gl.minimum(gl.maximum(stop - 1, lowest), highest)
     start = gl.minimum(gl.maximum(start, lowest), top)
     low = gl.minimum(gl.maximum(low, start), top)
     high = gl.minimum(gl.maximum(high, low), top)
-    if not K.has_softmax:  # only edges compute the weights as they are written
-        i = column(own.first, accumulator_layout(K.keys, K.weight_type))
-        doubts = gl.max(K.doubt(args, own.u, own.b, own.h, i) + (i * 0).to(gl.float32), 1)
-        high = gl.where(any_above(doubts, 0.0, GROUP), low, high)
-    return start, low, high, top
+    if K.loop.quick is not None:  # only edges compute the weights as they are written
+        i = column(own.first, accumulator_layout(K.keys, K.loop.weight_type))
+        doubts = gl.max(
+            K.loop.quick.doubt(args, own.u, own.b, own.h, i) + (i * 0).to(gl.float32), 1
+        )
+        high = gl.where(any_above(doubts, 0.0, CONSUMER), low, high)
+    return Descent(start, low, high, top)
 
 
 @gluon.jit
-def _math_role(
-    args: gl.tuple, maps: gl.tuple, shared: gl.tuple, GROUP: gl.constexpr, K: gl.constexpr
+def _consumer(
+    args: Args, maps: Maps, shared: Shared, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> None:
     await_earlier_kernels()
     step, count = 0, 0
-    if K.warpgroups == GROUP + 1:
-        pass_turn(GROUP, K)
+    if K.roles.consumers == CONSUMER + 1:
+        ping_pong.signal_next(CONSUMER, K.roles.consumers)
     b, h, origin, lowest, highest = receive(shared.queue, step)
     while b >= 0:
-        first, rows_count = origin + GROUP * WARPGROUP_ROWS, step * K.warpgroups + GROUP
+        first, rows_count = origin + CONSUMER * WARPGROUP_ROWS, step * K.roles.consumers + CONSUMER
         own = _take_rows(args, shared, b, h, first, rows_count, K)
-        places = _own_places(args, own, lowest, highest, GROUP, K)
+        places = _own_places(args, own, lowest, highest, CONSUMER, K)
         release_rows(shared, rows_count, True, K)
-        count = skip(shared, count, highest - places[-1], GROUP, K)
-        if K.weight_type.is_fp8():
-            rows, sums, count = forward_fp8.attend(args, shared, own, places, count, GROUP, K)
+        count = skip(shared, count, highest - places.top, CONSUMER, K)
+        if shared.operand.blocks.dtype.is_fp8():
+            stats, sums, count = forward_fp8.attend(args, shared, own, places, count, CONSUMER, K)
         else:
-            rows, sums, count = forward_16_bit.attend(args, shared, own, places, count, GROUP, K)
-        _finish(args, maps, own, sums, last_rows(own, rows, K), shared.outboxes.index(GROUP), K)
-        count = skip(shared, count, places[0] - lowest, GROUP, K)
+            stats, sums, count = forward_16_bit.attend(
+                args, shared, own, places, count, CONSUMER, K
+            )
+        _finish(args, maps, own, sums, stats, shared.store_buffers.index(CONSUMER), K)
+        count = skip(shared, count, places.start - lowest, CONSUMER, K)
         step += 1
         b, h, origin, lowest, highest = receive(shared.queue, step)
-    if GROUP == 0:
-        await_turn(GROUP)  # the one that is left over
+    if CONSUMER == 0:
+        ping_pong.wait(CONSUMER)  # the one that is left over
     tma.store_wait(0)
 
 
 @gluon.jit
-def forward_kernel(args: gl.tuple, sizes: gl.tuple, maps: gl.tuple, K: gl.constexpr) -> None:
+def forward_kernel(args: Args, maps: Maps, K: "ForwardSpec") -> None:
     prepare_votes()
-    shared = allocate(maps, K)
-    if K.warpgroups == 2:
+    shared = allocate_shared(K.feeds, K.roles.consumers)
+    if K.roles.consumers == 2:
         gl.warp_specialize(
             [
-                (_math_role, (args, maps, shared, 0, K)),
-                (_math_role, (args, maps, shared, 1, K)),
-                (copy_role, (args, sizes, maps, shared, K)),
+                (_consumer, (args, maps, shared, 0, K)),
+                (_consumer, (args, maps, shared, 1, K)),
+                (producer, (args, maps, shared, K)),
             ],
-            [4, 1],
-            [K.registers, K.copier_registers],
+            [4, K.roles.producer_warps],
+            [K.roles.consumer_registers, K.roles.producer_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (_math_role, (args, maps, shared, 0, K)),
-                (_math_role, (args, maps, shared, 1, K)),
-                (_math_role, (args, maps, shared, 2, K)),
-                (copy_role, (args, sizes, maps, shared, K)),
+                (_consumer, (args, maps, shared, 0, K)),
+                (_consumer, (args, maps, shared, 1, K)),
+                (_consumer, (args, maps, shared, 2, K)),
+                (producer, (args, maps, shared, K)),
             ],
-            [4, 4, 1],
-            [K.registers, K.registers, K.copier_registers],
+            [4, 4, K.roles.producer_warps],
+            [K.roles.consumer_registers, K.roles.consumer_registers, K.roles.producer_registers],
         )

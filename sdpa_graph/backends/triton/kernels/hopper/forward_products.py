@@ -3,29 +3,32 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from sdpa_graph.backends.triton.kernels.gluon import ping_pong
 from sdpa_graph.backends.triton.kernels.gluon.layouts import accumulator_layout
-from sdpa_graph.backends.triton.kernels.gluon.ping_pong import await_turn, pass_turn
 from sdpa_graph.backends.triton.kernels.gluon.products import begin_product
-from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, acquire, acquired, release
+from sdpa_graph.backends.triton.kernels.hopper.forward_producer import Shared
+from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import Own
+from sdpa_graph.backends.triton.kernels.state import Parts, Uniforms
+from sdpa_graph.nodes.specs.hopper import ForwardSpec
 
 
 @gluon.jit
-def _left(
-    parts: gl.tuple, HELD: gl.constexpr, ring: gl.tuple, count: gl.tensor, zero: gl.tensor
-) -> gl.tuple:
-    blocks, left = acquired(ring, count, zero), ()
+def _left(parts: Parts, HELD: gl.constexpr, ring: Ring, count: gl.tensor, zero: gl.tensor) -> Parts:
+    blocks = acquired(ring, count, zero)
+    left: Parts = ()
     for n in gl.static_range(len(parts)):
-        left = left + (parts[n] if n < HELD else blocks[n],)  # type: ignore[assignment]
+        left = left + (parts[n] if n < HELD else blocks[n],)
     return left
 
 
 @gluon.jit
-def begin_products(own: gl.tuple, shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> gl.tuple:
+def begin_products(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec") -> Parts:
     zero = count >> 30
-    s_rows = _left(own.s_rows, K.s_held, shared.s_rows, own.rows_count, zero)
+    s_rows = _left(own.s_rows, K.feeds.s.held_blocks, shared.s_rows, own.rows_count, zero)
     s_token = begin_product(s_rows, acquire(shared.s_columns, count))
-    if K.has_dp:
-        dp_rows = _left(own.dp_rows, K.dp_held, shared.dp_rows, own.rows_count, zero)
+    if K.feeds.dp is not None:
+        dp_rows = _left(own.dp_rows, K.feeds.dp.held_blocks, shared.dp_rows, own.rows_count, zero)
         return s_token, begin_product(dp_rows, acquire(shared.dp_columns, count))
     else:
         return (s_token,)
@@ -33,49 +36,49 @@ def begin_products(own: gl.tuple, shared: gl.tuple, count: gl.tensor, K: gl.cons
 
 @gluon.jit
 def with_bias(
-    own: gl.tuple, shared: gl.tuple, count: gl.tensor, GROUP: gl.constexpr, K: gl.constexpr
-) -> gl.tuple:
-    """The hooks' `u`, which ends with the tile that was copied for them."""
-    if K.has_bias:
+    own: Own, shared: Shared, count: gl.tensor, CONSUMER: gl.constexpr, K: "ForwardSpec"
+) -> Uniforms:
+    """They then end with the tile that was copied for the hooks."""
+    if K.feeds.bias is not None:
         SCORES: gl.constexpr = accumulator_layout(K.keys, own.s_rows[0].dtype)
-        return own.u + (acquire(shared.bias, count)[GROUP].load(SCORES),)
+        return own.u + (acquire(shared.bias, count)[CONSUMER].load(SCORES),)
     else:
         return own.u
 
 
 @gluon.jit
-def release_products(shared: gl.tuple, count: gl.tensor, K: gl.constexpr) -> None:
-    if not K.reuses_columns:
+def release_products(shared: Shared, count: gl.tensor, K: "ForwardSpec") -> None:
+    if K.feeds.operand is not None:
         release(shared.s_columns, count)
-    if K.has_dp:
+    if K.feeds.dp is not None:
         release(shared.dp_columns, count)
-    if K.has_bias:
+    if K.feeds.bias is not None:
         release(shared.bias, count)
 
 
 @gluon.jit
 def release_rows(
-    shared: gl.tuple, rows_count: gl.tensor, HELD: gl.constexpr, K: gl.constexpr
+    shared: Shared, rows_count: gl.tensor, HELD: gl.constexpr, K: "ForwardSpec"
 ) -> None:
     """Those that are wholly in registers if HELD, and else the others."""
-    if (K.s_held == K.s_parts) == HELD:
+    if (K.feeds.s.held_blocks == K.feeds.s.rows.blocks) == HELD:
         release(shared.s_rows, rows_count)
-    if K.has_dp and (K.dp_held == K.dp_parts) == HELD:
+    if K.feeds.dp is not None and (K.feeds.dp.held_blocks == K.feeds.dp.rows.blocks) == HELD:
         release(shared.dp_rows, rows_count)
 
 
 @gluon.jit
 def skip(
-    shared: gl.tuple, count: gl.tensor, tiles: gl.tensor, GROUP: gl.constexpr, K: gl.constexpr
+    shared: Shared, count: gl.tensor, tiles: gl.tensor, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> gl.tensor:
-    """Lets tiles go by that only the other warpgroups need."""
+    """Lets tiles go by that only the other consumers need."""
     for passing in range(count, count + tiles):
-        await_turn(GROUP)
-        pass_turn(GROUP, K)
+        ping_pong.wait(CONSUMER)
+        ping_pong.signal_next(CONSUMER, K.roles.consumers)
         acquire(shared.s_columns, passing)
-        if K.has_dp:
+        if K.feeds.dp is not None:
             acquire(shared.dp_columns, passing)
-        if K.has_bias:
+        if K.feeds.bias is not None:
             acquire(shared.bias, passing)
         release_products(shared, passing, K)
         acquire(shared.operand, passing)

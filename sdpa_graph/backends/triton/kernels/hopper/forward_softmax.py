@@ -1,7 +1,7 @@
 """What a Hopper forward loop does with a tile between its products and its accumulation.
 
-`rows` is (row_max, shift, totals, weight_max weights). The last two are kept for each of a row's
-four threads, so the loop needs no shuffle for them.
+The sums and the largest weights among `RowStats` are kept for each of a row's four threads, so the
+loop needs no shuffle for them.
 """
 
 from typing import NamedTuple
@@ -20,22 +20,33 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     packed,
     streamed,
 )
+from sdpa_graph.backends.triton.kernels.state import Args, Parts, RowStats, Uniforms
+from sdpa_graph.nodes.specs.hopper import ForwardSpec
 
 # How far a thread's sum over one tile may rise above a row's max, before that is moved.
 SLACK = gl.constexpr(256.0)
 
 
 class Own(NamedTuple):
-    """A warpgroup's queries, which start at `first`. `rows_count` finds them in their rings."""
+    """A consumer's queries, which start at `first`. `rows_count` finds them in their rings."""
 
-    u: gl.tuple
+    u: Uniforms
     b: gl.tensor
     h: gl.tensor
     first: gl.tensor
     rows_count: gl.tensor
     factor: gl.tensor
-    s_rows: gl.tuple
-    dp_rows: gl.tuple
+    s_rows: Parts
+    dp_rows: Parts
+
+
+class Descent(NamedTuple):
+    """A consumer's places, from `top` down to `start`. Even empty rows take `top`, as an edge."""
+
+    start: gl.tensor
+    low: gl.tensor
+    high: gl.tensor
+    top: gl.tensor
 
 
 @gluon.jit
@@ -56,142 +67,148 @@ def _row_maxima(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _indices(own: gl.tuple, tile: gl.tensor, s: gl.tensor, EDGE: gl.constexpr) -> gl.tuple:
+def _indices(
+    own: Own, tile: gl.tensor, s: gl.tensor, EDGE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     SCORES: gl.constexpr = s.type.layout
     return column(own.first, SCORES), streamed(tile * s.shape[1], s.shape[1], SCORES, EDGE)
 
 
 @gluon.jit
-def first_rows(s: gl.tensor) -> gl.tuple:
+def first_stats(s: gl.tensor) -> RowStats:
     zeros = gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, s.type.layout))
-    row_max, shift, _ = softmax.start(zeros)
-    nothing = _thread_sums(gl.zeros_like(s))
-    return row_max, shift, nothing, nothing
+    return softmax.start(zeros, _thread_sums(gl.zeros_like(s)))
 
 
 @gluon.jit
 def score(
-    args: gl.tuple,
-    own: gl.tuple,
-    u: gl.tuple,
+    args: Args,
+    own: Own,
+    u: Uniforms,
     s: gl.tensor,
     tile: gl.tensor,
     EDGE: gl.constexpr,
-    K: gl.constexpr,
+    K: "ForwardSpec",
 ) -> gl.tensor:
-    if K.has_softmax:
+    if K.loop.softmax is not None:
         i, j = _indices(own, tile, s, EDGE)
-        return K.score(args, u, own.b, own.h, i, j, s, EDGE)
+        return K.loop.softmax.score(args, u, own.b, own.h, i, j, s, EDGE)
     else:
         return s
 
 
 @gluon.jit
-def rise(own: gl.tuple, rows: gl.tuple, scores: gl.tensor, K: gl.constexpr) -> gl.tuple:
-    """Takes in a tile's maxima. Returns (rows, the old sums' decay)."""
-    if K.has_softmax:
-        row_max, shift, totals, weight_max = rows
-        risen, decay = softmax.rise((row_max, shift, totals), _row_maxima(scores), own.factor, K)
-        return (risen[0], risen[1], totals, weight_max), decay
+def rise(
+    own: Own, stats: RowStats, scores: gl.tensor, K: "ForwardSpec"
+) -> tuple[RowStats, gl.tensor]:
+    """Takes in a tile's maxima, and gives the old sums' decay."""
+    if K.loop.softmax is not None:
+        return softmax.rise(stats, _row_maxima(scores), own.factor, K.loop.softmax)
     else:
-        return rows, gl.zeros_like(rows[0]) + 1.0
+        return stats, gl.zeros_like(stats.max) + 1.0
+
+
+@gluon.jit
+def with_sums(stats: RowStats, sums: gl.tensor) -> RowStats:
+    return RowStats(stats.max, stats.shift, sums, stats.weight_max)
 
 
 @gluon.jit
 def exponentiate(
-    own: gl.tuple, rows: gl.tuple, scores: gl.tensor, decay: gl.tensor, K: gl.constexpr
-) -> gl.tuple:
-    """The rest of the softmax: (rows, exponentials)."""
-    if K.has_softmax:
-        row_max, shift, totals, weight_max = rows
-        e = softmax.exponentials(row_max, scores, own.factor, K)
-        return (
-            row_max,
-            shift,
-            gl.fma(totals, beside(decay, totals), _thread_sums(e)),
-            weight_max,
-        ), e
+    own: Own, stats: RowStats, scores: gl.tensor, decay: gl.tensor, K: "ForwardSpec"
+) -> tuple[RowStats, gl.tensor]:
+    """The rest of the softmax."""
+    if K.loop.softmax is not None:
+        e = softmax.exponentials(stats.max, scores, own.factor, K.loop.softmax)
+        return with_sums(stats, gl.fma(stats.sum, beside(decay, stats.sum), _thread_sums(e))), e
     else:
-        return rows, scores
+        return stats, scores
 
 
 @gluon.jit
-def exponentiate_as_before(
-    args: gl.tuple,
-    own: gl.tuple,
-    u: gl.tuple,
-    rows: gl.tuple,
+def exponentiate_lazily(
+    args: Args,
+    own: Own,
+    u: Uniforms,
+    stats: RowStats,
     s: gl.tensor,
     tile: gl.tensor,
-    K: gl.constexpr,
-) -> gl.tuple:
+    K: "ForwardSpec",
+) -> tuple[gl.tensor, gl.tensor]:
     """An interior tile's exponentials under the maxima so far, and each thread's sums of them."""
+    assert K.loop.softmax is not None
+    assert K.lazy_exponentials is not None
     i, j = _indices(own, tile, s, False)
-    slope, offset = softmax.moderate_exponent(rows[0], own.factor, K)
-    e = K.exponential(args, u, own.b, own.h, i, j, s, slope, offset[:, None])
+    slope, offset = softmax.moderate_exponent(stats.max, own.factor, K.loop.softmax)
+    e = K.lazy_exponentials(args, u, own.b, own.h, i, j, s, slope, offset[:, None])
     return e, _thread_sums(e)
 
 
 @gluon.jit
 def exponentiate_again(
-    args: gl.tuple,
-    own: gl.tuple,
-    u: gl.tuple,
-    rows: gl.tuple,
+    args: Args,
+    own: Own,
+    u: Uniforms,
+    stats: RowStats,
     s: gl.tensor,
     tile: gl.tensor,
     first_try: gl.tensor,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """Moves the maxima of the rows whose sums were too large. Returns (rows, exponentials, decay).
+    K: "ForwardSpec",
+) -> tuple[RowStats, gl.tensor, gl.tensor]:
+    """Moves the maxima of the rows whose sums were too large. Gives exponentials and a decay too.
 
     The other rows get the very same numbers again, so that no row's bits depend on its neighbours.
     """
+    assert K.loop.softmax is not None
     excess = gl.max(gl.where(first_try <= SLACK, 0, 1), 1)
     moves = gl.convert_layout(excess, gl.SliceLayout(1, s.type.layout), assert_trivial=True) > 0
     scores = score(args, own, u, s, tile, False, K)
-    risen, decay = rise(own, rows, scores, K)
-    row_max, shift = gl.where(moves, risen[0], rows[0]), gl.where(moves, risen[1], rows[1])
-    e, decay = softmax.exponentials(row_max, scores, own.factor, K), gl.where(moves, decay, 1.0)
-    if not K.has_plain_scores:
-        e = gl.where(moves[:, None], e, exponentiate_as_before(args, own, u, rows, s, tile, K)[0])
-    totals = gl.fma(rows[2], beside(decay, rows[2]), _thread_sums(e))
-    return (row_max, shift, totals, rows[3]), e, decay
+    risen, decay = rise(own, stats, scores, K)
+    row_max, shift = (
+        gl.where(moves, risen.max, stats.max),
+        gl.where(moves, risen.shift, stats.shift),
+    )
+    e = softmax.exponentials(row_max, scores, own.factor, K.loop.softmax)
+    decay = gl.where(moves, decay, 1.0)
+    if not K.loop.softmax.has_plain_scores:
+        e = gl.where(moves[:, None], e, exponentiate_lazily(args, own, u, stats, s, tile, K)[0])
+    sums = gl.fma(stats.sum, beside(decay, stats.sum), _thread_sums(e))
+    return RowStats(row_max, shift, sums, stats.weight_max), e, decay
 
 
 @gluon.jit
 def weigh(
-    args: gl.tuple,
-    own: gl.tuple,
-    u: gl.tuple,
-    exponentiated: gl.tuple,
-    products: gl.tuple,
+    args: Args,
+    own: Own,
+    u: Uniforms,
+    products: Parts,
+    e: gl.tensor,
     tile: gl.tensor,
     EDGE: gl.constexpr,
-    K: gl.constexpr,
-) -> gl.tuple:
-    """(rows, fp32 weights)."""
-    rows, e, decay = exponentiated
-    row_max, shift, totals, weight_max = rows
+    K: "ForwardSpec",
+) -> gl.tensor:
     i, j = _indices(own, tile, e, EDGE)
     s, dp = products[0], products[-1]
-    if K.has_softmax or EDGE:
-        weights = K.weight(args, u, own.b, own.h, i, j, s, dp, e, EDGE)
+    if K.loop.quick is not None and not EDGE:
+        return K.loop.quick.weight(args, u, own.b, own.h, i, j, s, dp)
     else:
-        weights = K.quick_weight(args, u, own.b, own.h, i, j, s, dp)
-    if K.has_weight_max:
-        weight_max = gl.maximum(weight_max * beside(decay, weight_max), _thread_maxima(weights))
-    return (row_max, shift, totals, weight_max), weights
+        return K.loop.weight(args, u, own.b, own.h, i, j, s, dp, e, EDGE)
 
 
 @gluon.jit
-def rounded(weights: gl.tensor, K: gl.constexpr) -> gl.tensor:
-    return packed(as_operand(weights, K.weight_type, accumulator_layout(K.width, K.weight_type)))
+def with_weights(
+    stats: RowStats, weights: gl.tensor, decay: gl.tensor, K: "ForwardSpec"
+) -> RowStats:
+    if K.loop.softmax is not None and K.loop.softmax.has_weight_max:
+        decayed = stats.weight_max * beside(decay, stats.weight_max)
+        return RowStats(
+            stats.max, stats.shift, stats.sum, gl.maximum(decayed, _thread_maxima(weights))
+        )
+    else:
+        return stats
 
 
 @gluon.jit
-def last_rows(own: gl.tuple, rows: gl.tuple, K: gl.constexpr) -> gl.tuple:
-    """What the epilogue is told of each row: (row_max, total, weight_max weight, unit)."""
-    row_max, shift, totals, weight_max = rows
-    row_max, total, unit = softmax.finish((row_max, shift, gl.sum(totals, 1)), own.factor, K)
-    return row_max, total, gl.max(weight_max, 1), unit
+def rounded(weights: gl.tensor, K: "ForwardSpec") -> gl.tensor:
+    TYPE: gl.constexpr = K.loop.weight_type
+    return packed(as_operand(weights, TYPE, accumulator_layout(K.width, TYPE)))

@@ -1,99 +1,123 @@
 """A backward region: each program takes a tile of keys through the queries of a head group.
 
-Tiles are [key, query]. An accumulation that the region lacks has no width.
+Tiles are [key, query].
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import lib
-from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
-from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
+from sdpa_graph.backends.triton.kernels.portable.tiles import (
+    Operands,
+    column,
+    dot,
+    product,
+    row,
+    through,
+)
+from sdpa_graph.backends.triton.kernels.state import Args, Places, Uniforms
+from sdpa_graph.nodes.specs.portable import BackwardSpec, KeyGradient, QueryGradient
+
+
+class Own(NamedTuple):
+    """A program's keys, for one head, and the `slice` of the results' features that it takes."""
+
+    u: Uniforms
+    b: tl.tensor
+    h: tl.tensor
+    first: tl.tensor
+    slice: tl.tensor
+    s_columns: tl.tensor
+    dp_columns: tl.tensor
+    dq_operand: tl.tensor
+
+
+class Sums(NamedTuple):
+    dv: tl.tensor
+    dk: tl.tensor
+    largest: tl.tensor
 
 
 @triton.jit
-def _features(WIDTH: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """The slice of an accumulation's features that this program takes."""
-    return row(tl.program_id(0) % K.slices * WIDTH, WIDTH)
+def _features(own_slice: tl.tensor, GRADIENT: "KeyGradient | QueryGradient") -> tl.tensor:
+    return row(own_slice * GRADIENT.width, GRADIENT.width)
 
 
 @triton.jit
-def _dq_term(weight: tl.tensor, operand: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    zeros = tl.zeros([K.block_i, K.dq_width], tl.float32)
+def _zeros(GRADIENT: "KeyGradient | None", K: "BackwardSpec") -> tl.tensor:
+    return tl.zeros([K.block_j, 1 if GRADIENT is None else GRADIENT.width], tl.float32)
+
+
+@triton.jit
+def _dq_term(
+    weight: tl.tensor, operand: tl.tensor, DQ: "QueryGradient", K: "BackwardSpec"
+) -> tl.tensor:
+    zeros = tl.zeros([K.block_i, DQ.width], tl.float32)
     if operand.dtype.is_fp8():
         # ptxas 12.8 can move an FP8 conversion past one of two uses. Negated, this one is not dK's.
-        return -dot(tl.trans((-weight).to(K.dq_type)), operand, zeros, K)
+        return -dot(tl.trans((-weight).to(DQ.weight_type)), operand, zeros, K.fp32_precision)
     else:
-        return dot(tl.trans(weight.to(K.dq_type)), operand, zeros, K)
+        return dot(tl.trans(weight.to(DQ.weight_type)), operand, zeros, K.fp32_precision)
 
 
 @triton.jit
 def _step(
-    args: tl.tuple,
-    own: tl.tuple,
-    sums: tl.tuple,
-    place: tl.tensor,
-    EDGE: tl.constexpr,
-    K: tl.constexpr,
-) -> tl.tuple:
-    u, b, h, first, s_columns, dp_columns, dq_operand = own
+    args: Args, own: Own, sums: Sums, place: tl.tensor, EDGE: tl.constexpr, K: "BackwardSpec"
+) -> Sums:
+    u, b, h, j = own.u, own.b, own.h, column(own.first, K.block_j)
     dv, dk, largest = sums
-    j = column(first, K.block_j)
-    first_query = K.tile(args, b, h, first, place) * K.block_i
+    first_query = K.loop.tile(args, b, h, own.first, place) * K.block_i
     queries, i = column(first_query, K.block_i), row(first_query, K.block_i)
-    at = (args, b, h, j, queries)
-    s = held_product(s_columns, at, K.s_columns, K.s_rows, K.s_steps, EDGE, K)
-    dp = s
-    if K.dp_steps:
-        dp = held_product(dp_columns, at, K.dp_columns, K.dp_rows, K.dp_steps, EDGE, K)
-    dv_weight, kept = K.first(args, u, b, h, i, j, 0, s, EDGE)
-    if K.dv_width:
-        dv_operand = K.dv_operand(args, b, h, queries, _features(K.dv_width, K), EDGE)
-        dv = dot(dv_weight.to(K.dv_type), dv_operand, dv, K)
-    dk_weight, dq_weight, watched, factor = K.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
+    at = Operands(b, h, j, queries)
+    s = product(args, at, own.s_columns, K.s, True, EDGE, K.fp32_precision)
+    dp = (
+        s if K.dp is None else product(args, at, own.dp_columns, K.dp, True, EDGE, K.fp32_precision)
+    )
+    dv_weight, kept = K.loop.first(args, u, b, h, i, j, 0, s, EDGE)
+    if K.dv is not None:
+        dv_operand = K.dv.operand(args, b, h, queries, _features(own.slice, K.dv), EDGE)
+        dv = dot(dv_weight.to(K.dv.weight_type), dv_operand, dv, K.fp32_precision)
+    dk_weight, dq_weight, watched, factor = K.loop.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
 
     # dQ's product comes first, so that its atomics go out while the last product runs.
-    if K.dq_width:
-        dq = _dq_term(dq_weight, dq_operand, K)
-    if K.dk_width:
-        dk_operand = K.dk_operand(args, b, h, queries, _features(K.dk_width, K), EDGE)
-        dk = dot(dk_weight.to(K.dk_type), dk_operand, dk, K)
-    if K.dq_width:
-        K.add_dq(args, b, h, queries, _features(K.dq_width, K), dq)
-    if K.has_amax:
+    if K.dq is not None:
+        dq = _dq_term(dq_weight, own.dq_operand, K.dq, K)
+    if K.dk is not None:
+        dk_operand = K.dk.operand(args, b, h, queries, _features(own.slice, K.dk), EDGE)
+        dk = dot(dk_weight.to(K.dk.weight_type), dk_operand, dk, K.fp32_precision)
+    if K.dq is not None:
+        K.dq.add(args, b, h, queries, _features(own.slice, K.dq), dq)
+    if K.loop.finish_amax is not None:
         tile_largest = lib.row_max(tl.abs(watched)) * factor
         largest = tl.maximum(largest, tile_largest, tl.PropagateNan.ALL)
-    return dv, dk, largest
+    return Sums(dv, dk, largest)
 
 
 @triton.jit
-def backward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    b, group, tile = ranked_tile(tl.program_id(0) // K.slices, sizes)
-    first, first_head = tile * K.block_j, group * sizes.group
+def backward_kernel(args: Args, K: "BackwardSpec") -> None:
+    b, group, tile, own_slice = K.work(args, tl.program_id(0))
+    first, first_head = tile * K.block_j, group * K.group(args)
     j = column(first, K.block_j)
-    s_columns = K.s_columns(args, b, first_head, j, row(0, K.s_width), True)
+    s_columns = K.s.columns(args, b, first_head, j, row(0, K.s.width), True)
     dp_columns, dq_operand = s_columns, s_columns
-    if K.dp_steps:
-        dp_columns = K.dp_columns(args, b, first_head, j, row(0, K.dp_width), True)
-    if K.dq_width:
-        dq_operand = K.dq_operand(args, b, first_head, j, _features(K.dq_width, K), True)
+    if K.dp is not None:
+        dp_columns = K.dp.columns(args, b, first_head, j, row(0, K.dp.width), True)
+    if K.dq is not None:
+        dq_operand = K.dq.operand(args, b, first_head, j, _features(own_slice, K.dq), True)
 
-    sums = (
-        tl.zeros([K.block_j, K.dv_width if K.dv_width else 1], tl.float32),
-        tl.zeros([K.block_j, K.dk_width if K.dk_width else 1], tl.float32),
-        tl.zeros([K.block_j], tl.float32),
-    )
-    for member in range(sizes.group if K.has_groups else 1):
+    sums = Sums(_zeros(K.dv, K), _zeros(K.dk, K), tl.zeros([K.block_j], tl.float32))
+    for member in range(K.group(args)):
         h = first_head + member
-        own = (K.uniforms(args, b, h), b, h, first, s_columns, dp_columns, dq_operand)
-        places = K.bounds(args, b, h, first)
-        sums = through(_step, args, own, sums, places, False, K)
-        sums = through(_step, args, own, sums, places, True, K)
+        own = Own(K.uniforms(args, b, h), b, h, first, own_slice, s_columns, dp_columns, dq_operand)
+        start, low, high, stop = K.loop.bounds(args, b, h, first)
+        sums = through(_step, args, own, sums, Places(start, low, high, stop), False, K)
+        sums = through(_step, args, own, sums, Places(start, low, high, stop), True, K)
 
-    dv, dk, largest = sums
-    if K.dv_width:
-        K.finish_dv(args, b, group, j, _features(K.dv_width, K), dv)
-    if K.dk_width:
-        K.finish_dk(args, b, group, j, _features(K.dk_width, K), dk)
-    if K.has_amax:
-        K.finish_amax(args, b, group, j, largest[:, None])
+    if K.dv is not None:
+        K.dv.finish(args, b, group, j, _features(own_slice, K.dv), sums.dv)
+    if K.dk is not None:
+        K.dk.finish(args, b, group, j, _features(own_slice, K.dk), sums.dk)
+    if K.loop.finish_amax is not None:
+        K.loop.finish_amax(args, b, group, j, sums.largest[:, None])

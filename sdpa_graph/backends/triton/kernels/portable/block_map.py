@@ -3,16 +3,17 @@
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels.portable.order import own_tile
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
+from sdpa_graph.backends.triton.kernels.state import Args
+from sdpa_graph.nodes.specs.auxiliary import ClassifySpec, ListSpec
 
 _BAND = tl.constexpr(16)
 
 
 @triton.jit
 def _examined(
-    args: tl.tuple, b: tl.tensor, h: tl.tensor, first_row: tl.tensor, j: tl.tensor, K: tl.constexpr
-) -> tl.tuple:
+    args: Args, b: tl.tensor, h: tl.tensor, first_row: tl.tensor, j: tl.tensor, K: "ClassifySpec"
+) -> tuple[tl.tensor, tl.tensor]:
     """A band of rows at a time, which takes few registers, so that many programs run at once."""
     shown = tl.zeros([_BAND, K.block_j], tl.int1)
     hidden = shown
@@ -23,8 +24,8 @@ def _examined(
 
 
 @triton.jit
-def classify_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    b, h, owner, tile = own_tile(sizes)
+def classify_kernel(args: Args, K: "ClassifySpec") -> None:
+    b, h, owner, tile = K.work(args, tl.program_id(0))
     if K.owns_rows:
         first, first_row, first_column = owner * K.block_i, owner * K.block_i, tile * K.block_j
     else:
@@ -32,10 +33,10 @@ def classify_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
     if K.is_reached(args, b, h, first, tile):
         j = row(first_column, K.block_j)
         shows, hides = tl.cast(1, tl.int32), tl.cast(1, tl.int32)
-        if K.has_ranges:
-            vectors = K.vectors(args, b, h, column(first_row, K.block_i), j)
+        if K.ranges is not None:
+            vectors = K.ranges.vectors(args, b, h, column(first_row, K.block_i), j)
             lows, highs = [tl.min(x) for x in vectors], [tl.max(x) for x in vectors]
-            may_show, may_hide = K.verdict(args, b, h, lows, highs)
+            may_show, may_hide = K.ranges.verdict(args, b, h, lows, highs)
             shows, hides = tl.cast(may_show, tl.int32), tl.cast(may_hide, tl.int32)
         if shows + hides == 2:
             shows, hides = _examined(args, b, h, first_row, j, K)
@@ -43,14 +44,14 @@ def classify_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
 
 
 @triton.jit
-def list_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+def list_kernel(args: Args, K: "ListSpec") -> None:
     """Full tiles take the places from -1 down, and partial ones those from 0 up."""
-    b, h, owner, _ = own_tile(sizes)
-    first = owner * K.own
+    b, h, owner, _ = K.work(args, tl.program_id(0))
+    first = owner * K.block_i
     start, low, high, stop = K.bounds(args, b, h, first)
     full, partial = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    for lowest in range(start, stop, K.step):
-        tile = lowest + tl.arange(0, K.step)
+    for lowest in range(start, stop, K.block_j):
+        tile = lowest + tl.arange(0, K.block_j)
         shows, hides = K.kind(args, b, h, first, tile)
         is_listed = (tile < stop) & shows
         is_full = is_listed & (hides == 0) & (tile >= low) & (tile < high)

@@ -1,29 +1,30 @@
 """Checks of lengths, starts and page ids."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
+from sdpa_graph.backends.triton.kernels.state import Args
+from sdpa_graph.nodes.specs.auxiliary import CheckSpec, ChecksSpec, ScanSpec
 
+# One to take the largest of, then any to sum.
+Terms: TypeAlias = tl.tuple
 # The first step, which is mostly the only one, has an entry for each thread. Later ones have more.
 _WIDER = tl.constexpr(4)
 
 
 @triton.jit
 def _step(
-    args: tl.tuple,
-    b: tl.tensor,
-    h: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    K: tl.constexpr,
-) -> tl.tuple:
-    terms = K.scan_terms(args, b, h, row(first, WIDTH))
+    args: Args, b: tl.tensor, h: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, K: "ScanSpec"
+) -> Terms:
+    terms = K.terms(args, b, h, row(first, WIDTH))
     return [term + tl.zeros([1, WIDTH], tl.int32) for term in terms]
 
 
 @triton.jit
-def _combined(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+def _combined(left: Terms, right: Terms) -> Terms:
     both = (tl.maximum(left[0], right[0]),)
     for n in tl.static_range(1, len(left)):
         both = both + (left[n] + right[n],)  # type: ignore[assignment]
@@ -31,7 +32,7 @@ def _combined(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _reduced(terms: tl.tuple) -> tl.tuple:
+def _reduced(terms: Terms) -> Terms:
     found = (tl.max(terms[0]),)
     for n in tl.static_range(1, len(terms)):
         found = found + (tl.sum(terms[n]),)  # type: ignore[assignment]
@@ -39,21 +40,19 @@ def _reduced(terms: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def begin_scan(args: tl.tuple, b: tl.tensor, h: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def begin_scan(args: Args, b: tl.tensor, h: tl.tensor, K: "ChecksSpec") -> Terms:
     """The first step, whose loads wait for no other."""
-    if K.scans:
-        return _step(args, b, h, K.scan_origin(args, b, h), K.scan_width, K)
+    if K.scan is not None:
+        return _step(args, b, h, K.scan.origin(args, b, h), K.scan.width, K.scan)
     else:
         return (0,)
 
 
 @triton.jit
-def _other_steps(
-    args: tl.tuple, b: tl.tensor, h: tl.tensor, begun: tl.tuple, K: tl.constexpr
-) -> tl.tuple:
-    WIDTH: tl.constexpr = _WIDER * K.scan_width
-    start, stop = K.scan_span(args, b, h)
-    start = tl.maximum(start, K.scan_origin(args, b, h) + K.scan_width)
+def _other_steps(args: Args, b: tl.tensor, h: tl.tensor, begun: Terms, K: "ScanSpec") -> Terms:
+    WIDTH: tl.constexpr = _WIDER * K.width
+    start, stop = K.span(args, b, h)
+    start = tl.maximum(start, K.origin(args, b, h) + K.width)
     terms = [tl.zeros([1, WIDTH], term.dtype) for term in begun]
     for first in tl.range(start, stop, WIDTH, num_stages=1):
         terms = _combined(terms, _step(args, b, h, first, WIDTH, K))
@@ -61,18 +60,16 @@ def _other_steps(
 
 
 @triton.jit
-def conclude(
-    args: tl.tuple, b: tl.tensor, h: tl.tensor, begun: tl.tuple, K: tl.constexpr
-) -> tl.tuple:
-    """Reports any fault. Gives the largest of the first terms, and the sum of each other."""
+def conclude(args: Args, b: tl.tensor, h: tl.tensor, begun: Terms, K: "ChecksSpec") -> Terms:
+    """Reports any fault, and gives the reduced terms."""
     found = begun
-    if K.scans:
+    if K.scan is not None:
         found = _reduced(begun)
-        if K.scan_count(args) > K.scan_width:
-            found = _combined(found, _other_steps(args, b, h, begun, K))
-    if K.reports:
-        if K.has_fault(args, b, h, found):
-            K.report(args, b, h, found)
+        if K.scan.count(args) > K.scan.width:
+            found = _combined(found, _other_steps(args, b, h, begun, K.scan))
+    if K.report is not None:
+        if K.report.has_fault(args, b, h, found):
+            K.report.send(args, b, h, found)
     return found
 
 
@@ -85,12 +82,13 @@ def _sequences(program: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def check_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+def check_kernel(args: Args, K: "CheckSpec") -> None:
     """The next kernel waits for the slowest program, so verdicts and tables have their own."""
     program = tl.program_id(0)
-    K.clear(args, column(program * K.block_i, K.block_i))
-    if program < sizes.checking:
-        b = _sequences(program, K.block_b)
-        conclude(args, b, 0, begin_scan(args, b, 0, K), K)
-    elif program < sizes.busy:
-        K.table(args, _sequences(program - sizes.checking, K.block_table))
+    K.clear(args, column(program * K.block_cleared, K.block_cleared))
+    checking, busy = K.shares(args)
+    if program < checking:
+        b = _sequences(program, K.block_checked)
+        conclude(args, b, 0, begin_scan(args, b, 0, K.checks), K.checks)
+    elif program < busy:
+        K.table(args, _sequences(program - checking, K.block_tabled))

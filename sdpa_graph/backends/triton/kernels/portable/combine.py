@@ -3,20 +3,20 @@
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels.portable.order import own_tile
-from sdpa_graph.backends.triton.kernels.portable.tiles import column, row
+from sdpa_graph.backends.triton.kernels.portable.tiles import own_tile, row
 from sdpa_graph.backends.triton.kernels.softmax import LOG2_E, or_zero
+from sdpa_graph.backends.triton.kernels.state import Args
+from sdpa_graph.nodes.specs.auxiliary import CombineSpec
 
 
 @triton.jit
-def combine_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
+def combine_kernel(args: Args, K: "CombineSpec") -> None:
     """One pass, so that a step's loads are all in flight together. An empty part changes no bit."""
-    b, h, row_tile, own_slice = own_tile(sizes)
-    i, d = column(row_tile * K.block_i, K.block_i), row(own_slice * K.width, K.width)
+    b, h, i, d = own_tile(args, K)
     zeros = tl.zeros([K.block_i, 1], tl.float32)
-    acc, row_max = tl.zeros([K.block_i, K.width], tl.float32), zeros - float("inf")
+    acc, row_max = tl.zeros([K.block_i, K.block_j], tl.float32), zeros - float("inf")
     total, weight_max = zeros, zeros
-    for step in range(sizes.steps):
+    for step in range(K.steps(args)):
         parts = row(step * K.parts, K.parts)[:, :, None]
         sums, maxima, totals, weights = K.part(args, b, h, i[:, None, :], parts, d[:, None, :])
         new_max = tl.maximum(row_max, tl.max(maxima, 1))

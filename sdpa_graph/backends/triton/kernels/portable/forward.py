@@ -1,92 +1,118 @@
 """A forward region: each program takes a tile of queries through the keys that it can see."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels import softmax
 from sdpa_graph.backends.triton.kernels.portable import pairs
 from sdpa_graph.backends.triton.kernels.portable.checks import begin_scan, conclude
-from sdpa_graph.backends.triton.kernels.portable.order import ranked_tile, through
-from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, held_product, row
+from sdpa_graph.backends.triton.kernels.portable.tiles import (
+    Operands,
+    column,
+    dot,
+    product,
+    row,
+    through,
+)
+from sdpa_graph.backends.triton.kernels.state import Args, Parts, Places, RowStats, Uniforms
+from sdpa_graph.nodes.specs.portable import ForwardSpec
+
+
+class Own(NamedTuple):
+    """A program's queries, and the features `d` of the operand that it takes."""
+
+    u: Uniforms
+    b: tl.tensor
+    h: tl.tensor
+    first: tl.tensor
+    d: tl.tensor
+    s_rows: tl.tensor
+    dp_rows: tl.tensor
+    factor: tl.tensor
+    sign: tl.tensor
+
+
+class State(NamedTuple):
+    stats: RowStats
+    acc: "tl.tensor | Parts"
 
 
 @triton.jit
 def _step(
-    args: tl.tuple,
-    own: tl.tuple,
-    state: tl.tuple,
-    place: tl.tensor,
-    EDGE: tl.constexpr,
-    K: tl.constexpr,
-) -> tl.tuple:
-    u, b, h, first, d, q, dp_rows, factor, sign = own
-    rows, weight_max, acc = state
-    i, first_key = column(first, K.block_i), K.tile(args, b, h, first, place) * K.block_j
-    keys, j = column(first_key, K.block_j), row(first_key, K.block_j)
-    at = (args, b, h, i, keys)
-    s = held_product(q, at, K.s_rows, K.s_columns, K.s_steps, EDGE, K)
-    if EDGE and K.has_plain_scores:
-        s *= sign
-    dp = s
-    if K.dp_steps:
-        dp = held_product(dp_rows, at, K.dp_rows, K.dp_columns, K.dp_steps, EDGE, K)
-    rows, e, decay = softmax.advance(rows, K.score(args, u, b, h, i, j, s, EDGE), factor, K)
-    if EDGE or K.has_softmax:
-        weight = K.weight(args, u, b, h, i, j, s, dp, e, EDGE)
+    args: Args, own: Own, state: State, place: tl.tensor, EDGE: tl.constexpr, K: "ForwardSpec"
+) -> State:
+    u, b, h, stats = own.u, own.b, own.h, state.stats
+    first_key = K.loop.tile(args, b, h, own.first, place) * K.block_j
+    i, keys, j = (
+        column(own.first, K.block_i),
+        column(first_key, K.block_j),
+        row(first_key, K.block_j),
+    )
+    at = Operands(b, h, i, keys)
+    s = product(args, at, own.s_rows, K.s, False, EDGE, K.fp32_precision)
+    dp = s if K.dp is None else product(args, at, own.dp_rows, K.dp, False, EDGE, K.fp32_precision)
+    if K.loop.softmax is not None:
+        if EDGE and K.loop.softmax.has_plain_scores:
+            s *= own.sign
+        scores = K.loop.softmax.score(args, u, b, h, i, j, s, EDGE)
+        stats, decay = softmax.rise(stats, tl.max(scores, 1), own.factor, K.loop.softmax)
+        e = softmax.exponentials(stats.max, scores, own.factor, K.loop.softmax)
+        row_sum, weight_max = tl.fma(stats.sum, decay, tl.sum(e, 1)), stats.weight_max
+        weight = K.loop.weight(args, u, b, h, i, j, s, dp, e, EDGE)
+        if K.loop.softmax.has_weight_max:
+            weight_max = tl.maximum(weight_max * decay, tl.max(weight, 1))
+        stats = RowStats(stats.max, stats.shift, row_sum, weight_max)
     else:
-        weight = K.quick_weight(args, u, b, h, i, j, s, dp)
-    if K.has_weight_max:
-        weight_max = tl.maximum(weight_max * decay, tl.max(weight, 1))
-    weight, v = weight.to(K.weight_type), K.v(args, b, h, keys, d, EDGE)
-    if K.has_pairs:
-        return rows, weight_max, pairs.accumulation(weight, v, acc, decay[:, None], K)
+        decay = stats.sum + 1.0
+        if K.loop.quick is not None and not EDGE:
+            weight = K.loop.quick.weight(args, u, b, h, i, j, s, dp)
+        else:
+            weight = K.loop.weight(args, u, b, h, i, j, s, dp, s, EDGE)
+    weight, operand = weight.to(K.loop.weight_type), K.operand(args, b, h, keys, own.d, EDGE)
+    if K.pairs is not None:
+        return State(stats, pairs.accumulate(weight, operand, state.acc, decay[:, None], K.pairs))
     else:
-        return rows, weight_max, dot(weight, v, acc * decay[:, None], K)
+        return State(stats, dot(weight, operand, state.acc * decay[:, None], K.fp32_precision))
 
 
 @triton.jit
-def forward_kernel(args: tl.tuple, sizes: tl.tuple, K: tl.constexpr) -> None:
-    b, h, rank = ranked_tile(tl.program_id(0) // K.slices, sizes)
-    # Last rows first: under a causal mask they have the most work.
-    first = (sizes.tiles - 1 - rank) * K.block_i
-    own_slice = tl.program_id(0) % K.slices
-    i, d = column(first, K.block_i), row(own_slice * K.v_width, K.v_width)
-    q = K.s_rows(args, b, h, i, row(0, K.s_width), True)
-    scanned = begin_scan(args, b, h, K)
-    dp_rows = K.dp_rows(args, b, h, i, row(0, K.dp_width), True) if K.dp_steps else q
-    u, factor = K.uniforms(args, b, h), tl.cast(K.factor(args, b, h), tl.float32)
+def forward_kernel(args: Args, K: "ForwardSpec") -> None:
+    b, h, tile, own_slice = K.work(args, tl.program_id(0))
+    first = tile * K.block_i
+    i, d = column(first, K.block_i), row(own_slice * K.width, K.width)
+    s_rows = K.s.rows(args, b, h, i, row(0, K.s.width), True)
+    scanned = begin_scan(args, b, h, K.checks)
+    dp_rows = s_rows if K.dp is None else K.dp.rows(args, b, h, i, row(0, K.dp.width), True)
+    u, factor = K.uniforms(args, b, h), softmax.factor_of(args, b, h, K.loop.softmax)
     sign = tl.where(factor < 0.0, -1.0, tl.where(factor == 0.0, 0.0, 1.0))
     factor = softmax.positive(factor)
-    if K.has_pairs:
-        v_d = row(own_slice * (K.v_width // 2), K.v_width // 2)
-        acc = (tl.zeros([K.block_i, K.v_width // 2], tl.float32),) * 2
+    if K.pairs is not None:
+        operand_d = row(own_slice * (K.width // 2), K.width // 2)
+        acc = (tl.zeros([K.block_i, K.width // 2], tl.float32),) * 2
     else:
-        v_d, acc = d, tl.zeros([K.block_i, K.v_width], tl.float32)
-    own = (u, b, h, first, v_d, q, dp_rows, factor, sign)
+        operand_d, acc = d, tl.zeros([K.block_i, K.width], tl.float32)
+    own = Own(u, b, h, first, operand_d, s_rows, dp_rows, factor, sign)
 
     zeros = tl.zeros([K.block_i], tl.float32)
-    state = (softmax.start(zeros), zeros, acc)
-    start, low, high, stop = K.bounds(args, b, h, first)
+    state = State(softmax.start(zeros, zeros), acc)
+    start, low, high, stop = K.loop.bounds(args, b, h, first)
     if K.has_interior:
         # Only edges give the scores their factor's sign, or take weights as they are written.
-        if K.has_softmax:
-            high = tl.where(sign > 0.0, high, low)
-        else:
-            doubt = tl.max(zeros[:, None] + K.doubt(args, u, b, h, i))
+        if K.loop.quick is not None:
+            doubt = tl.max(zeros[:, None] + K.loop.quick.doubt(args, u, b, h, i))
             high = tl.where(doubt == 0.0, high, low)
-        state = through(_step, args, own, state, (start, low, high, stop), False, K)
+        else:
+            high = tl.where(sign > 0.0, high, low)
+        state = through(_step, args, own, state, Places(start, low, high, stop), False, K)
     else:
         high = low
-    rows, weight_max, acc = through(_step, args, own, state, (start, low, high, stop), True, K)
-    if K.has_pairs:
-        acc = tl.interleave(acc[0], acc[1])
-    row_max, total, unit = softmax.finish(rows, factor, K)
-    row_max, total, weight_max, unit = (
-        row_max[:, None],
-        total[:, None],
-        weight_max[:, None],
-        unit[:, None],
-    )
-    K.finish(
-        args, b, h, i, d, acc, row_max, total, weight_max, unit, conclude(args, b, h, scanned, K)
-    )
+    stats, sums = through(_step, args, own, state, Places(start, low, high, stop), True, K)
+    if K.pairs is not None:
+        sums = tl.interleave(sums[0], sums[1])
+    row_max, unit = softmax.finish(stats.max, factor, K.loop.softmax)
+    row_max, unit = row_max[:, None], unit[:, None]
+    total, weight_max = stats.sum[:, None], stats.weight_max[:, None]
+    found = conclude(args, b, h, scanned, K.checks)
+    K.finish(args, b, h, i, d, sums, row_max, total, weight_max, unit, found)

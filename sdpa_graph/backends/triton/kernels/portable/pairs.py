@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels.portable.tiles import dot
+from sdpa_graph.backends.triton.kernels.state import Parts
+from sdpa_graph.nodes.specs.portable import PairsSpec
 
 # Of two keys' pairs in one register. Left to itself, LLVM takes four times the instructions.
 _UNZIP = """{{
@@ -15,23 +16,23 @@ _UNZIP_E4M3, _UNZIP_E5M2 = tl.constexpr(_UNZIP.format("e4m3")), tl.constexpr(_UN
 
 
 @triton.jit
-def _unzipped(pairs: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def _unzipped(pairs: tl.tensor, K: "PairsSpec") -> Parts:
     """The even and the odd features, in fp16."""
     if K.has_ptx:
-        PTX: tl.constexpr = _UNZIP_E4M3 if K.paired_type.is_fp8e4nv() else _UNZIP_E5M2
+        PTX: tl.constexpr = _UNZIP_E4M3 if K.dtype == tl.float8e4nv else _UNZIP_E5M2
         return tl.inline_asm_elementwise(PTX, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
     else:
         bits = pairs.to(tl.uint16, bitcast=True)
-        even = bits.to(tl.uint8).to(K.paired_type, bitcast=True)
-        odd = (bits >> 8).to(tl.uint8).to(K.paired_type, bitcast=True)
+        even = bits.to(tl.uint8).to(K.dtype, bitcast=True)
+        odd = (bits >> 8).to(tl.uint8).to(K.dtype, bitcast=True)
         return even.to(tl.float16), odd.to(tl.float16)
 
 
 @triton.jit
-def accumulation(
-    weights: tl.tensor, pairs: tl.tensor, sums: tl.tuple, decay: tl.tensor, K: tl.constexpr
-) -> tl.tuple:
+def accumulate(
+    weights: tl.tensor, pairs: tl.tensor, sums: Parts, decay: tl.tensor, K: "PairsSpec"
+) -> Parts:
     """`sums` has the even and the odd features' too."""
     even, odd = _unzipped(pairs, K)
     left = weights.to(tl.float16)
-    return dot(left, even, sums[0] * decay, K), dot(left, odd, sums[1] * decay, K)
+    return tl.dot(left, even, sums[0] * decay), tl.dot(left, odd, sums[1] * decay)

@@ -1,0 +1,160 @@
+"""Paged and listed keys in the Hopper forward kernel. Memory that is not live holds NaN."""
+
+import pytest
+import torch
+
+from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.explain import explain
+from tests.backends.test_hopper_code import innermost_matmul_loops
+from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
+from tests.support.machine_code import assembler_log, instructions
+from tests.support.rig import Rig
+from tests.support.runners import FASTEST, FASTEST_MODELLED, HOPPER, MODELLED, cases_on, on
+from tests.support.variant_trial import VariantTrial
+from tests.support.variants import Variant, add_backward, add_forward
+
+CHUNK = Variant(
+    BF16,
+    b=3,
+    heads=(2, 1, 1),
+    s_q=90,
+    s_kv=330,
+    d=128,
+    lengths=((90, 0, 33), (329, 50, 7)),
+    causal=True,
+    bottom_right=True,
+    layout="bshd",
+    sm_count=2,
+)
+PREFILL = Variant(
+    BF16,
+    b=4,
+    heads=(8, 2, 2),
+    s_q=700,
+    s_kv=6000,
+    d=128,
+    lengths=((700, 1, 513, 129), (6000, 3001, 513, 4096)),
+    causal=True,
+    bottom_right=True,
+    layout="bshd",
+)
+
+
+def kinds(case):
+    feeds = rig_of(add_forward, case).plan.stages[-1].spec.feeds
+    return feeds.s.columns.source.kind, feeds.operand.source.kind
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("dense", "dense")),
+        ({"pages": (16, 256)}, ("paged", "paged")),
+        ({"pages": (48, 0)}, ("paged", "dense")),
+        ({"pages": (1, 100)}, ("listed", "listed")),
+        ({"pages": (16, 16), "dtype": E4M3}, ("paged", "staged")),
+        # One box may not have dead rows at both ends.
+        ({"pages": (16, 64), "left": 40}, ("paged", "listed")),
+    ],
+    ids=str,
+)
+def test_pages_take_tma_if_they_hold_whole_boxes(options, expected):
+    assert kinds(PREFILL.but(**options)) == expected
+
+
+PAGE_SIZES = [CHUNK.but(pages=pages) for pages in [(1, 16), (16, 7), (48, 128), (256, 24)]]
+HEADS = [
+    CHUNK.but(pages=(32, 2), d=64, dtype=FP16, layout="bhsd"),
+    CHUNK.but(pages=(3, 16), d=72, d_v=40),
+    CHUNK.but(pages=(16, 5), d=192, d_v=256),
+    CHUNK.but(pages=(4, 64), d=256, d_v=192),
+]
+FP8 = [
+    CHUNK.but(pages=(16, 16), dtype=E4M3),
+    CHUNK.but(pages=(1, 1), dtype=E5M2, d=64, per_head=True),
+    CHUNK.but(pages=(64, 6), dtype=E4M3, d=64, has_totals=True),
+    CHUNK.but(pages=(2, 32), dtype=E4M3, d=256, left=70),
+]
+OPTIONS = [
+    CHUNK.but(pages=(16, 1), left=20, sink=True),
+    CHUNK.but(pages=(48, 256), left=130, alibi="built_in"),
+    CHUNK.but(pages=(1, 16), ragged="packed", prefix_sums=True, score_mod="softcap"),
+    CHUNK.but(pages=(16, 1), mask="document", dropout="random"),
+    CHUNK.but(pages=(1, 32), bias="hij", s_kv=336, causal=False),
+    CHUNK.but(pages=(16, 4), mask="blocks", score_mod="relative"),
+    CHUNK.but(pages=(16, 1), lengths=None, causal=False, b=1),
+    CHUNK.but(pages=(8, 16), s_q=3, lengths=((3, 0, 2), (329, 50, 7)), splits=3),
+    CHUNK.but(pages=(512, 512), b=1, lengths=((90,), (200,))),
+]
+LARGE = [
+    *(PREFILL.but(pages=(size, size)) for size in (1, 16, 64, 100, 256)),
+    *(PREFILL.but(pages=(size, size), d=64) for size in (1, 16)),
+    *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 16)),
+    PREFILL.but(pages=(16, 16), left=1000),
+]
+
+
+@cases_on(([MODELLED, HOPPER], [*PAGE_SIZES, *HEADS, *FP8, *OPTIONS]), ([HOPPER], LARGE))
+def test_paged_forward(runner, case):
+    VariantTrial(case, runner, is_strict=True).forward()
+
+
+@on(MODELLED, HOPPER)
+def test_a_window_narrower_than_a_tile_is_copied_row_by_row(runner):
+    case = CHUNK.but(left=9, ragged="gaps")
+    assert kinds(case) == ("listed", "listed")
+    VariantTrial(case, runner, is_strict=True).forward()
+
+
+@on(FASTEST_MODELLED, FASTEST)
+def test_a_pass_for_dq_reads_pages_too(runner):
+    case = CHUNK.but(pages=(16, 1), deterministic=True)
+    (dq,) = (x for x in rig_of(add_backward, case).plan.stages if x.name == "bwd_dq")
+    assert dq.spec.feeds.dp.columns.source.kind == "listed"
+    VariantTrial(case, runner, is_strict=True).backward()
+
+
+@on(MODELLED, HOPPER)
+def test_keys_that_a_graph_gathers_by_itself_are_listed(runner):
+    rig, generator = Rig(runner), torch.Generator().manual_seed(0)
+    q, pool = rig.input("q", (1, 1, 70, 64), BF16), rig.input("pool", (500, 64), BF16)
+    chosen = rig.input("chosen", (1, 1, 150), torch.int32)
+    d = rig.graph.gen_index(rig.input("like", (1, 1, 1, 64)), 3)
+    keys = pool[rig.graph.reshape(chosen).set_dim((1, 1, 150, 1)), d]
+    rig.output("O", rig.graph.sdpa(q, keys, keys, generate_stats=False)[0], (1, 1, 70, 64))
+    assert rig.plan.stages[-1].spec.feeds.s.columns.source.kind == "listed"
+
+    values = {
+        "q": torch.randn(1, 1, 70, 64, generator=generator).to(BF16).double() / 8,
+        "pool": torch.randn(500, 64, generator=generator).to(BF16).double(),
+        "chosen": torch.randint(500, (1, 1, 150), generator=generator),
+        "like": torch.zeros(1, 1, 1, 64),
+    }
+    rows = values["pool"][values["chosen"]]
+    exact = (values["q"] @ rows.mT).softmax(-1) @ rows
+    torch.testing.assert_close(rig.run(values)["O"].cpu(), exact, rtol=0, atol=4e-3)
+
+
+def test_a_table_far_larger_than_its_fp8_cache_takes_no_workspace_to_match():
+    rig, case = Rig(), PREFILL.but(dtype=E4M3, pages=(16, 16), s_kv=2**20)
+    pages = {name: rig.input(name, (1000, 2, 16, 128), E4M3) for name in "kv"}
+    add_forward(rig, case)
+    assert pages["v"].get_dim()[0] == 1000
+    assert rig.plan.workspace_bytes < 2**24
+    assert "would outgrow the cache" in explain(rig.plan)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("size", "instruction"), [(16, "UTMALDG"), (1, "LDGSTS.E.BYPASS.128")])
+def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
+    def loops(case):
+        binary = compile_plan(rig_of(add_forward, case).plan)[-1]
+        assert "Performance Loss" not in assembler_log(binary, tmp_path)
+        code = instructions(binary, tmp_path)
+        return innermost_matmul_loops(code), code.values()
+
+    (dense, _), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
+    assert sum(instruction in text for text in code) >= 32
+    for ours, theirs in zip(paged, dense, strict=True):
+        assert len(ours) <= 1.05 * len(theirs)
+        assert not any("LDL" in text or "STL" in text for text in ours)
