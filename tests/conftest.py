@@ -39,7 +39,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(10_000, 5, 5)
+        gc.set_threshold(20_000, 10, 10)
         gc.enable()
 
 

@@ -1,7 +1,7 @@
 """Data for a variant, what the oracle makes of it, and the verdict on a run."""
 
 import math
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -193,7 +193,8 @@ class VariantTrial:
     def inputs(self):
         """Every input of either direction by name, with NaN wherever nothing is live."""
         case, (_, _, i, j), (len_q, len_kv) = self.case, self._indices, self._lengths
-        self.backward_results()  # calibrates the scales
+        if case.is_fp8:
+            self.backward_results()  # calibrates the scales
         o, stats = self._saved
         values = self.values | {"o": o, "stats": stats} | self.scales
         for name in (*OPERANDS, "o", "stats", "dStats"):
@@ -224,8 +225,15 @@ class VariantTrial:
         amaxes = {f"amax_{name}": x.abs().amax(axes, keepdim=True) for name, x in watched.items()}
         return amaxes if self.case.is_fp8 else {}
 
+    @cached_property
+    def _unrounded(self):
+        return forward_formulas(self.problem)
+
     def forward_results(self, rounds=False, tile=None):
-        results = forward_formulas(self.problem, self.case.dtype if rounds else None, tile)
+        if rounds:
+            results = forward_formulas(self.problem, self.case.dtype, tile)
+        else:
+            results = dict(self._unrounded)
         weights = results.pop("weights")
         self._calibrate("s", weights)
         o = results["O"] * self._factor(weights, "scale_s", "descale_s")
@@ -236,7 +244,7 @@ class VariantTrial:
     def _saved(self):
         """O and Stats for backward. They come from the oracle, so the directions fail apart."""
         self.forward_results()
-        results = forward_formulas(self.problem)
+        results = self._unrounded
         return self._stored("O", results["O"], True), rounded(results["Stats"], torch.float32)
 
     def backward_results(self, rounds=False):
@@ -283,9 +291,10 @@ class VariantTrial:
     def check(self, results):
         if "O" in results:
             exact = self.forward_results()
-            emulations = [self.forward_results(True, tile) for tile in KEY_TILES]
+            emulations = [cache(partial(self.forward_results, True, tile)) for tile in KEY_TILES]
         else:
-            exact, emulations = self.backward_results(), [self.backward_results(True)]
+            exact = self.backward_results()
+            emulations = [cache(partial(self.backward_results, True))]
         for name, got in results.items():
             if name == "rng_dump":
                 assert torch.equal(got, (self.problem.dropout > 0).double()), name
@@ -300,27 +309,34 @@ class VariantTrial:
 
     def _check_error(self, name, got, exact, emulations):
         assert got.isfinite().all(), f"{name} is not finite"
-        source = name.removeprefix("amax_").replace("o", "O")
-        baselines = [emulation[name] for emulation in emulations]
-        if self.case.dtype.itemsize == 2 and self.case.cache_dtype is None:
-            plain = self.plain[ORACLE_NAMES.get(name, name)]
-            is_alone = self._is_strict and name != "d_sink_token"
-            baselines = [plain] if is_alone else [plain, *baselines]
-        budget = 2 * max(checks.largest_error(each, exact[name]) for each in baselines)
+        error = checks.largest_error(got, exact[name])
+        limits = partial(self._limits, name, exact, emulations)
+        assert any(error <= x for x in limits()), f"{name}: {error:.3g} is over {max(limits()):.3g}"
+
+    def _limits(self, name, exact, emulations):
+        """An error may be as large as any of these. The cheap ones come first."""
         size = exact[name].abs().max().item()
+        if self.case.dtype is torch.float32:
+            yield FP32_TOLERANCE * max(1.0, size)
+            return
+        yield checks.CANCELLATION_NOISE * max(1.0, size)
+        if self.case.is_fp8:
+            yield size * (
+                checks.AMAX_TOLERANCE if name.startswith("amax") else checks.FP8_SUM_NOISE
+            )
+        source = name.removeprefix("amax_").replace("o", "O")
         if name.startswith("amax") and source in exact:
             # An amax is as far off as the element that sets it, which may be any.
             scale = self._factor(exact[source], f"scale_{name.removeprefix('amax_')}")
-            errors = ((each[source] - exact[source]) / scale for each in emulations)
-            budget = 2 * max(error.abs().max().item() for error in errors)
-        floor = checks.CANCELLATION_NOISE * max(1.0, size)
-        if self.case.dtype is torch.float32:
-            budget, floor = 0.0, FP32_TOLERANCE * max(1.0, size)
-        elif self.case.is_fp8:
-            noise = checks.AMAX_TOLERANCE if name.startswith("amax") else checks.FP8_SUM_NOISE
-            floor = max(floor, noise * size)
-        error = checks.largest_error(got, exact[name])
-        assert error <= max(budget, floor), f"{name}: {error:.3g} is over {max(budget, floor):.3g}"
+            for emulation in emulations:
+                yield 2 * ((emulation()[source] - exact[source]) / scale).abs().max().item()
+            return
+        if self.case.dtype.itemsize == 2 and self.case.cache_dtype is None:
+            yield 2 * checks.largest_error(self.plain[ORACLE_NAMES.get(name, name)], exact[name])
+            if self._is_strict and name != "d_sink_token":
+                return
+        for emulation in emulations:
+            yield 2 * checks.largest_error(emulation()[name], exact[name])
 
     def _check_unseen_rows(self, results):
         keep = self.problem.keep
