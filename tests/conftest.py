@@ -29,6 +29,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+    # Inductor's C++ compiles in half the time without vector instructions, and needs no probing.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
 @pytest.hookimpl(wrapper=True)
