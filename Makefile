@@ -8,14 +8,21 @@ PINS := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')$(wildcard /dev/kfd
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: run test lint
+# The tests start a hundred processes, and each would compile the package's source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-slow lint
 
 run: $(VENV)/.package
 	$(BIN)/python examples/fp8_attention.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.test $(VENV)/.dev
 	$(BIN)/ruff check

@@ -23,14 +23,16 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     if config.getoption("numprocesses", None):
-        # The workers already fill the cores. They inherit these, and so does all that they start.
-        os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        # The workers already fill the cores. They inherit this, and so does all that they start.
+        os.environ["OMP_NUM_THREADS"] = "1"
     # A graph that Inductor cached brings back the guards of whichever checkout traced it.
     cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
     # Inductor's C++ compiles in half the time without vector instructions, and needs no probing.
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+    # Its pool would import torch anew, and the ranks of a process group may start no processes.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

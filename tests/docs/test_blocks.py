@@ -9,13 +9,17 @@ from tests.docs.commands import STAND_INS, STATUSES, lines
 from tests.docs.folder import furnish
 from tests.docs.pages import PAGES, blocks
 from tests.docs.running import read
+from tests.support.sweeps import slow
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 PYTHON = [block for block in BLOCKS if block.info == "python"]
+# Their commands race, train or download, or start a group of processes.
+SLOW_PAGES = ("bench.md", "distributed.md", "fp8.md", "performance.md")
 
 
 def each_page_of(chosen):
     pages = sorted({block.page for block in chosen})
+    pages = [slow(page) if page.name in SLOW_PAGES else page for page in pages]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 

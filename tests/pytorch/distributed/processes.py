@@ -1,5 +1,6 @@
 """A group of processes on loopback that starts once, and then runs any function on every rank."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -14,7 +15,10 @@ import torch.distributed as dist
 
 TIME_LIMIT = 600
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-_SLOW_IMPORTS = ["pytest", "sdpa_graph.pytorch.distributed.dtensor"]
+_SLOW_IMPORTS = [
+    *("pytest", "sdpa_graph.pytorch.distributed.dtensor"),
+    *("torch._dynamo", "torch._inductor.compile_fx", "sdpa_graph.backends.triton.interpreter"),
+]
 
 
 class Processes:
@@ -70,7 +74,7 @@ class Processes:
 
 def _serve(pipe, store, backend, rank, size):
     os.environ |= LOOPBACK
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a daemon may start no processes
+    gc.freeze()  # a collection would copy every page of the imports
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, timedelta(seconds=TIME_LIMIT), size, rank)
     while True:
