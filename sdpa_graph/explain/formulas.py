@@ -168,7 +168,7 @@ def _tensor_names(graph: Graph) -> dict[int, str]:
 
 def _labels(graph: Graph, landings: Landings) -> dict[Value, str]:
     """The user's name for a node's result or for the node comes before any of the compiler's."""
-    names = {
+    names: dict[Value, str] = {
         value: element.name
         for value, elements in landings.record.elements.items()
         for element in elements

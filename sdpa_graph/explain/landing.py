@@ -110,7 +110,7 @@ def _identities(record: Provenance) -> dict[Value, _Identity]:
     def results(value: Value) -> set[Value]:
         return {simple[x] for x in record.elements.get(value, ())}
 
-    identities = {}
+    identities: dict[Value, _Identity] = {}
     for value, elements in record.elements.items():
         outcomes = {fates.get(x) for x in elements if _is(x, _op(value))}
         if isinstance(value, Pointwise) and outcomes and None not in outcomes:
@@ -192,8 +192,10 @@ class _Search:
         followed = self._followed(value, is_tile)
         is_mask = is_tile and _is(value, Op.SELECT) and {*followed.values()} == {Fate.FOLDED}
         if is_mask:  # It was followed by its condition, which other masks may share.
-            wanting = [site for site in followed if any(site in at for at in readers.values())]
-            followed = dict.fromkeys(wanting or [*followed][:1], Fate.FOLDED)
+            reading = [site for site in followed if any(site in at for at in readers.values())]
+            masked = {site for x in value.operands[1:] for site in self._followed(x, is_tile=True)}
+            masking = reading or [site for site in followed if site in masked] or [*followed][:1]
+            followed = dict.fromkeys(masking, Fate.FOLDED)
 
         fates = dict(followed)
         for reader, sites in readers.items():

@@ -139,7 +139,7 @@ class _Canvas:
 
     def draw(self) -> str:
         root, diagram = self._root, self._diagram
-        _add(root, "title").text = printable(diagram.title[0])
+        _add(root, "title").text = _shown(diagram.title[0])
         _add(root, "rect", width="100%", height="100%", fill="white")
         _write(root, diagram.title, _MARGIN, _PADDING, "start")
         rows_of = defaultdict(list)

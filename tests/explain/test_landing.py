@@ -16,6 +16,7 @@ from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.nodes.values import Pointwise
 from sdpa_graph.passes.pipeline import lower, make_plan
 from tests.fuzz.random_primitives import RandomGraph
+from tests.passes.test_fuse_variants import add_sigmoid_attention
 from tests.support import by_hand
 from tests.support.cases import rig_of
 from tests.support.runners import REFERENCE
@@ -29,6 +30,7 @@ GRAPHS = {
     "fp8 backward": (add_backward, Variant(FP8, d=128, heads=(4, 2, 2))),
     "by hand": (by_hand.add_forward_by_hand, Variant(causal=True, lengths=LENGTHS)),
     "fp8 backward by hand": (by_hand.add_backward_by_hand, Variant(FP8, d=128, causal=True)),
+    "no softmax": (add_sigmoid_attention, Variant(causal=True)),
     "unfusable": (by_hand.add_squashed_weights, Variant()),
     "paged and split": (add_forward, Variant(pages=(16, 16), **DECODING)),
     "fp8 cache": (add_forward, Variant(cache_dtype=FP8, score_mod="softcap", **DECODING)),
