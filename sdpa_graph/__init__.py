@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from sdpa_graph.pytorch.function import attention
     from sdpa_graph.pytorch.huggingface import register_transformers
     from sdpa_graph.pytorch.merge.ops import merge_attention
+    from sdpa_graph.pytorch.runtime.recording import record
 
 __version__ = "0.1.0"
 
@@ -76,6 +77,7 @@ __all__ = [
     "jit",
     "merge_attention",
     "pygraph",
+    "record",
     "reduction_mode",
     "register_transformers",
     "reshape_mode",
@@ -91,6 +93,7 @@ _WITH_TORCH = {
     "Fp8Attention": "fp8",
     "attention": "function",
     "merge_attention": "merge.ops",
+    "record": "runtime.recording",
     "register_transformers": "huggingface",
 }
 

@@ -46,5 +46,12 @@ def allocator(device: int, stream: int | None = None) -> Allocator:
     return allocate
 
 
+def allocator_beside(tensor: torch.Tensor) -> Allocator:
+    """On its device, which may be the meta one."""
+    if tensor.is_meta:
+        return lambda shape, stride, dtype: tensor.new_empty_strided(shape, stride, dtype=dtype)
+    return allocator(tensor.get_device())
+
+
 def new_workspace(size: int, allocate: Allocator) -> torch.Tensor | None:
     return allocate((size,), (1,), torch.uint8) if size else None

@@ -4,6 +4,7 @@ A name that only saves time has a stand-in, which is slower and never wrong. Any
 own feature when that is used. Each is torch's own object, so it costs nothing and Dynamo knows it.
 """
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -101,6 +102,17 @@ profiler_event: Callable[[str, list[Any]], AbstractContextManager[object]] = _op
     "torch._C:_profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
 )
 
+
+def apply_without_functorch(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less the Python wrapper that takes several microseconds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether it stands for a tensor in a trace. By its mark, as its class has a private home."""
+    return hasattr(tensor, "fake_mode")
+
+
 OP_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
 _DELAYED, _HOOKS = "delayed FP8 scaling", "torch._C:_autograd._{}_saved_tensors_default_hooks"
@@ -125,6 +137,27 @@ def saved_tensor_hooks() -> list[tuple[Callable[..., Any], Callable[..., Any]]]:
     for pair in reversed(hooks):
         _push_hooks(*pair)
     return hooks
+
+
+def allow_changes(proxy: Any) -> None:
+    """Gives a traced tensor the mark that Dynamo gives what an autograd function puts on `ctx`."""
+    proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+def checkpoint_frames(pack: Callable[..., Any]) -> tuple[list[object], list[object]]:
+    """The frame of the checkpoint whose hook this is: (if in its first run, if in a later one)."""
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return [], []
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        return [cells["frame"].cell_contents], []
+    return [], [cells["target_frame_ref"].cell_contents()] if "target_frame_ref" in cells else []
+
+
+def will_be_partitioned(graph: torch.fx.Graph) -> bool:
+    """Into a forward and a backward, by the partitioner's own test."""
+    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 
 
 def was_written(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import sdpa_graph
+from sdpa_graph.pytorch import signatures
+from sdpa_graph.pytorch.calls.arguments import prepare
 
 REFERENCE = pytest.param("reference", "cpu", id="reference")
 INTERPRETER = pytest.param("interpreter", "cpu", id="interpreter")
@@ -20,6 +22,11 @@ def on(*places):
 
 def randn(*shape, dtype=torch.bfloat16, device="cpu", requires_grad=True):
     return torch.randn(shape).to(device, dtype).requires_grad_(requires_grad)
+
+
+def call_of(*args, **kwargs):
+    """The checked `Call` for these arguments of `attention`."""
+    return prepare(signatures.bind(signatures.attention, args, kwargs))[0]
 
 
 def standard_slopes(heads):

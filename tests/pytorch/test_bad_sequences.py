@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdpa_graph import attention
 from sdpa_graph.backends import mailbox
-from sdpa_graph.pytorch.runtime.requirements import require
+from sdpa_graph.pytorch.ops.requirements import require
 from tests.pytorch.support import (
     DEVICES,
     GPU,

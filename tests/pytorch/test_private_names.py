@@ -13,7 +13,7 @@ import torch
 
 import sdpa_graph
 from sdpa_graph.backends import torch_private
-from sdpa_graph.pytorch.ops import warm_calls
+from sdpa_graph.pytorch.runtime.cache import LAUNCHES
 from tests.pytorch.support import DEVICES, assert_matches_float64, randn
 
 SOURCE = Path(torch_private.__file__)
@@ -62,7 +62,7 @@ def lose(monkeypatch):
                 for user in [x for key, x in sys.modules.items() if key.startswith("sdpa_graph.")]:
                     if vars(user).get(name) is old:
                         monkeypatch.setattr(user, name, new)
-        monkeypatch.setattr(warm_calls, "_repeats", {})
+        LAUNCHES.clear()
         torch._dynamo.reset()
 
     return lose

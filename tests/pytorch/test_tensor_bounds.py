@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph import attention
-from sdpa_graph.pytorch.calls.arguments import prepare
-from tests.pytorch.support import DEVICES, assert_matches_float64, randn
+from tests.pytorch.support import DEVICES, assert_matches_float64, call_of, randn
 from tests.pytorch.test_torch_features import assert_same, ints, with_gradients
 
 # Of the operands, and of the bounds.
@@ -40,7 +39,7 @@ def test_a_bound_may_change_in_place_between_calls(device, home):
 
 def test_a_bound_on_the_cpu_is_read():
     bounds = {"max_seqlen": torch.tensor(11), "max_seqlen_kv": ints(12, "cpu")}
-    call, _ = prepare(*randn(3, 30, 2, 16), cu_seqlens=ints([0, 9, 20, 30], "cpu"), **bounds)
+    call = call_of(*randn(3, 30, 2, 16), cu_seqlens=ints([0, 9, 20, 30], "cpu"), **bounds)
     assert call.integers == (11, 12)
 
 

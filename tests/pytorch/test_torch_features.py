@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdpa_graph
 from sdpa_graph import attention
-from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.ops import dispatch, launches
-from sdpa_graph.pytorch.runtime import cache
-from tests.pytorch.support import DEVICES, randn
+from sdpa_graph.pytorch.ops.schema import op_arguments
+from sdpa_graph.pytorch.runtime.planning import Launch
+from tests.pytorch.support import DEVICES, call_of, randn
 
 on_devices = pytest.mark.parametrize("device", DEVICES)
 
@@ -51,30 +51,30 @@ def ints(numbers, device):
 
 
 CALLS = {
-    "causal": lambda d: prepare(*operands(d), is_causal=True),
-    "bias_sinks_dropout": lambda d: prepare(
+    "causal": lambda d: call_of(*operands(d), is_causal=True),
+    "bias_sinks_dropout": lambda d: call_of(
         *operands(d), randn(80, 80, device=d), 0.25, sinks=randn(2, device=d)
     ),
-    "packed": lambda d: prepare(*randn(3, 50, 2, 64, device=d), cu_seqlens=ints([0, 9, 44], d)),
-    "narrow_values": lambda d: prepare(*operands(d)[:2], randn(2, 1, 80, 16, device=d)),
-    "no_keys": lambda d: prepare(operands(d)[0], *operands(d, length=0)[1:]),
+    "packed": lambda d: call_of(*randn(3, 50, 2, 64, device=d), cu_seqlens=ints([0, 9, 44], d)),
+    "narrow_values": lambda d: call_of(*operands(d)[:2], randn(2, 1, 80, 16, device=d)),
+    "no_keys": lambda d: call_of(operands(d)[0], *operands(d, length=0)[1:]),
 }
 
 
 @on_devices
 @pytest.mark.parametrize("case", CALLS)
 def test_opcheck(device, case):
-    call, _ = CALLS[case](device)
+    call = CALLS[case](device)
     leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in call.tensors.items()}
     call = call._replace(tensors=leaves, options=call.options._replace(deterministic=True))
-    report = torch.library.opcheck(torch.ops.sdpa_graph.attention, dispatch.op_arguments(call))
+    report = torch.library.opcheck(torch.ops.sdpa_graph.attention, op_arguments(call))
     assert set(report.values()) == {"SUCCESS"}
 
     call = call._replace(tensors={name: x.detach() for name, x in leaves.items()})
     results = dispatch.forward(call)
     call = call._replace(tensors=call.tensors | results | {"d_o": results["o"].clone()})
     wanted = " ".join(name for name, x in leaves.items() if x.requires_grad)
-    arguments = wanted, *dispatch.op_arguments(call)
+    arguments = wanted, *op_arguments(call)
     report = torch.library.opcheck(torch.ops.sdpa_graph.attention_backward, arguments)
     assert set(report.values()) == {"SUCCESS"}
 
@@ -261,10 +261,9 @@ def test_checkpointing_keeps_the_dropout_mask(device, options, forwards, monkeyp
         function(*leaves).float().square().sum().backward()
         return [x.grad for x in leaves]
 
-    inputs, calls, run = operands(device), [], cache.run
+    inputs, calls, run = operands(device), [], Launch.run
     wanted = gradients(dropped)
-    for module in (cache, launches):
-        monkeypatch.setattr(module, "run", lambda *x: calls.append(x) or run(*x))
+    monkeypatch.setattr(Launch, "run", lambda *x: calls.append(x) or run(*x))
     assert_same(gradients(partial(checkpoint.checkpoint, dropped, **options)), wanted)
     assert len(calls) == forwards + 1
 

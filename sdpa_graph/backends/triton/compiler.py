@@ -28,13 +28,19 @@ def compile_plan(
     return compile_sources(plan, sources, {} if known is None else known)
 
 
+def is_stored(plan: Plan) -> bool:
+    """Whether `compile_plan` would find every kernel in the store."""
+    requests = (request_for(x, emit(x), plan.target) for x in plan.stages)
+    return all(store.read(_key(request, _compiler())) for request in requests)
+
+
 def compile_sources(
     plan: Plan, sources: Sequence[HookSource], known: MutableMapping[str, Binary]
 ) -> tuple[Binary, ...]:
     """`compile_plan`, for a caller that has emitted the stages' hooks itself."""
     requests = map(partial(request_for, target=plan.target), plan.stages, sources)
     keys, found, missing = [], {}, {}
-    compiler = skeleton_digest(), _triton_digest(), toolchain_settings()
+    compiler = _compiler()
     for stage, request in zip(plan.stages, requests, strict=True):
         keys.append(key := _key(request, compiler))
         if binary := known.get(key) or store.read(key):
@@ -50,6 +56,11 @@ def compile_sources(
     for stage, key in zip(plan.stages, keys, strict=True):
         _check_fit(stage, found[key], plan.target)
     return tuple(found[key] for key in keys)
+
+
+def _compiler() -> object:
+    """All that a kernel depends on besides its request."""
+    return skeleton_digest(), _triton_digest(), toolchain_settings()
 
 
 def _key(request: Request, compiler: object) -> str:

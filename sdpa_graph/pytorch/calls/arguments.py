@@ -1,149 +1,85 @@
 """Turns the arguments of `attention` into a checked `Call`. Dynamo can trace all of it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls import scalars, shapes
-from sdpa_graph.pytorch.calls.call import Call, Options, Tensors, captured_name
+from sdpa_graph.pytorch.calls import scalars, sequences, shapes
+from sdpa_graph.pytorch.calls.call import Call, Tensors, captured_name
 from sdpa_graph.pytorch.calls.checks import (
     FLOATS,
     check_backend,
-    check_flag,
     check_tensor,
     checked_flag,
     is_causal_bias,
 )
-from sdpa_graph.pytorch.calls.scalars import Window as Window
-from sdpa_graph.pytorch.calls.seeds import draw_seed as draw_seed
-from sdpa_graph.pytorch.calls.sequences import Bound, Sequences, checked_scores
+from sdpa_graph.pytorch.calls.options import SCALAR_OPTIONS, SCORE_OPTIONS, Options
+from sdpa_graph.pytorch.calls.seeds import draw_seed
 from sdpa_graph.pytorch.calls.shapes import Form, Operands, Scores
+from sdpa_graph.pytorch.signatures import Arguments
 from sdpa_graph.pytorch.symbolic import choice, possibly, presently
 
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
-
-Mod = Callable[..., Any]
-
-_MASK_TYPES = (torch.bool, *FLOATS)
 _ALIGNMENTS = (None, "top_left", "bottom_right")
 
 
-def prepare(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    window: Window | None = None,
-    alignment: str | None = None,
-    softcap: float | None = None,
-    alibi: bool | torch.Tensor = False,
-    sinks: torch.Tensor | None = None,
-    seqlens_q: torch.Tensor | None = None,
-    seqlens_kv: torch.Tensor | None = None,
-    cu_seqlens: torch.Tensor | None = None,
-    cu_seqlens_kv: torch.Tensor | None = None,
-    max_seqlen: Bound = None,
-    max_seqlen_kv: Bound = None,
-    page_table: torch.Tensor | None = None,
-    score_mod: Mod | None = None,
-    mask_mod: "Mod | BlockMask | None" = None,
-    deterministic: bool = False,
-    backend: str = "auto",
-    return_lse: bool = False,
-) -> tuple[Call, Form]:
-    """`Form.restore` gives the call's results the caller's shapes."""
-    check_flag("return_lse", return_lse)
-    is_causal = checked_flag("is_causal", is_causal)
-    enable_gqa = checked_flag("enable_gqa", enable_gqa)
-    deterministic = possibly(checked_flag("deterministic", deterministic))
-    operands, device = _typed(query, key, value)
-    if backend != "auto":
-        check_backend(backend, device)
-    is_packed, is_paged = cu_seqlens is not None, page_table is not None
+def prepare(arguments: Arguments, mods: tracing.Mods | None = None) -> tuple[Call, Form]:
+    """`Form.restore` gives the results the caller's shapes. `mods` were traced beforehand."""
+    fields = {"backend": arguments["backend"], "alibi": _has_alibi(arguments["alibi"]), "mods": ""}
+    for name, option in SCALAR_OPTIONS.items():
+        fields[name] = option.check(name, arguments[name])
+    tensors, integers, scores, form = _given_tensors(arguments)
+    fields["dtype"] = tensors["q"].dtype
+    fields["left"], fields["right"], fields["bottom_right"] = _band(arguments, scores)
+    fields["dropout_p"] = _add_dropout(tensors, arguments["dropout_p"])
+    if arguments["score_mod"] is not None or arguments["mask_mod"] is not None:
+        mods = _traced_mods(arguments, scores, tensors["q"].device)
+    if mods is not None:
+        tensors.update(captured_by(mods))
+        fields["mods"], integers = mods.program, (*integers, *mods.integers)
+    return Call(tensors, Options(**fields), integers), form
+
+
+def prepare_tensors(arguments: Arguments, mods: tracing.Mods | None) -> Tensors:
+    """Those of `prepare`, for a caller that knows the rest of the call."""
+    tensors = _given_tensors(arguments)[0]
+    _add_dropout(tensors, arguments["dropout_p"])
+    return tensors if mods is None else tensors | captured_by(mods)
+
+
+def captured_by(mods: tracing.Mods) -> Tensors:
+    return {captured_name(n): tensor for n, tensor in enumerate(mods.tensors)}
+
+
+def _given_tensors(arguments: Arguments) -> tuple[Tensors, tuple[int, ...], Scores, Form]:
+    (q, k, v), form = _operands(arguments)
+    tensors: Tensors = {"q": q, "k": k, "v": v}
+    integers = sequences.add_sequences(tensors, arguments)
+    scores = sequences.checked_scores(tensors, integers)
+    if arguments["attn_mask"] is not None and arguments["cu_seqlens"] is not None:
+        raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
+    for option in SCORE_OPTIONS:
+        given = arguments[argument := option.argument]
+        if given is not None and not _stands_for_flags(argument, given):
+            check_tensor(argument, given, option.dtypes, q.device)
+            tensors[option.name] = option.extent.fit(argument, given, scores, form)
+    return tensors, integers, scores, form
+
+
+def _operands(arguments: Arguments) -> tuple[Operands, Form]:
+    enable_gqa = checked_flag("enable_gqa", arguments["enable_gqa"])
+    operands = _typed(arguments["query"], arguments["key"], arguments["value"])
+    if arguments["backend"] != "auto":
+        check_backend(arguments["backend"], operands[0].device)
+    is_packed, is_paged = arguments["cu_seqlens"] is not None, arguments["page_table"] is not None
     if is_packed or is_paged:
         operands, form = shapes.listed_operands(operands, enable_gqa, is_packed, is_paged)
     else:
         operands, form = shapes.dense_operands(operands, enable_gqa)
-    (q, k, v), form = shapes.with_features(operands, form)
-
-    tensors: Tensors = {"q": q, "k": k, "v": v}
-    integers = (0, 0)
-    given = seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv, max_seqlen, max_seqlen_kv, page_table
-    if _has_any(given):
-        sequences = Sequences(*given)
-        tensors.update(sequences.tensors(q, k))
-        integers = sequences.longest(q, k, attn_mask)
-    scores = checked_scores(tensors, integers)
-
-    if attn_mask is not None:
-        if is_packed:
-            raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
-        if is_causal_bias(attn_mask):
-            is_causal, alignment = True, _alignment_of(attn_mask, alignment, *scores[2:])
-        else:
-            check_tensor("attn_mask", attn_mask, _MASK_TYPES, device)
-            tensors["mask"] = shapes.four_axis_mask(attn_mask, form, scores)
-    if sinks is not None:
-        tensors["sinks"] = _per_head("sinks", sinks, scores, device)
-    if isinstance(alibi, torch.Tensor):
-        tensors["slopes"], alibi = _per_head("alibi", alibi, scores, device), True
-    else:
-        alibi = bool(checked_flag("alibi", alibi, "True, False or a tensor of slopes"))
-    if type(dropout_p) is not float or possibly(dropout_p != 0):
-        dropout_p = _add_dropout(tensors, scalars.checked_dropout(dropout_p))
-
-    if alignment not in _ALIGNMENTS:
-        raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
-    is_bottom_right = is_paged if alignment is None else alignment == "bottom_right"
-    if is_packed and not _has_any((seqlens_q, seqlens_kv, cu_seqlens_kv, page_table)):
-        is_bottom_right = False  # the diagonals coincide, and more kernels take this one
-    fixed = Options(
-        q.dtype,
-        scalars.checked_scale(scale),
-        dropout_p,
-        *scalars.checked_band(window, is_causal),
-        is_bottom_right,
-        scalars.checked_softcap(softcap),
-        alibi,
-        deterministic,
-        "",
-        backend,
-        bool(return_lse),
-    )
-    call = Call(tensors, fixed, integers)
-    if score_mod is not None or mask_mod is not None:
-        if is_packed and tracing.is_block_mask(mask_mod):
-            raise ValueError("a BlockMask cannot go with cu_seqlens: give mask_mod a function")
-        mask_mod = tracing.as_function(mask_mod, *scores[2:])
-        call = with_mods(call, tracing.trace(score_mod, mask_mod, device))
-    return call, form
+    return shapes.with_features(operands, form)
 
 
-def with_mods(call: Call, mods: tracing.Mods) -> Call:
-    captured = {captured_name(n): tensor for n, tensor in enumerate(mods.tensors)}
-    # Dynamo 2.11 loses the result of `_replace` at a graph break.
-    fields = dict(zip(Options._fields, call.options, strict=True))
-    fixed = Options(**{**fields, "mods": mods.program})  # type: ignore[arg-type]
-    return Call({**call.tensors, **captured}, fixed, (*call.integers, *mods.integers))
-
-
-def _has_any(arguments: tuple[object, ...]) -> bool:
-    for argument in arguments:  # noqa: SIM110 (a generator takes three times as long)
-        if argument is not None:
-            return True
-    return False
-
-
-def _typed(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-) -> tuple[Operands, torch.device]:
+def _typed(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Operands:
     """The operands in the one type that autocast, or else the caller, gives them."""
     check_tensor("query", query, FLOATS)
     device = query.device
@@ -155,12 +91,41 @@ def _typed(
             raise ValueError(f"query is on {device}, which is neither a GPU nor the CPU")
         if torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
-            return (query.to(dtype), key.to(dtype), value.to(dtype)), device
+            return query.to(dtype), key.to(dtype), value.to(dtype)
     dtype = query.dtype
     if key.dtype != dtype or value.dtype != dtype:
         name, other = ("key", key) if key.dtype != dtype else ("value", value)
         raise TypeError(f"{name} has dtype {other.dtype}, but query has {dtype}")
-    return (query, key, value), device
+    return query, key, value
+
+
+def _stands_for_flags(argument: str, given: object) -> bool:
+    """`alibi` may be True or False, and `attn_mask` a CausalBias."""
+    if argument == "alibi":
+        return type(given) is bool or not isinstance(given, torch.Tensor)
+    return argument == "attn_mask" and is_causal_bias(given)
+
+
+def _has_alibi(alibi: object) -> bool:
+    if type(alibi) is bool:
+        return alibi
+    expected = "True, False or a tensor of slopes"
+    return isinstance(alibi, torch.Tensor) or bool(checked_flag("alibi", alibi, expected))
+
+
+def _band(arguments: Arguments, scores: Scores) -> tuple[int | None, int | None, bool]:
+    """`left`, `right` and `bottom_right`."""
+    is_causal = checked_flag("is_causal", arguments["is_causal"])
+    mask, alignment = arguments["attn_mask"], arguments["alignment"]
+    if mask is not None and is_causal_bias(mask):
+        is_causal, alignment = True, _alignment_of(mask, alignment, *scores[2:])
+    if alignment not in _ALIGNMENTS:
+        raise ValueError(f'alignment must be "top_left" or "bottom_right", not {alignment!r}')
+    left, right = scalars.checked_band(arguments["window"], is_causal)
+    if alignment is None:
+        return left, right, arguments["page_table"] is not None
+    # Where the diagonals coincide, more kernels take the top left one.
+    return left, right, alignment == "bottom_right" and not sequences.sides_are_alike(arguments)
 
 
 def _alignment_of(bias: Any, alignment: str | None, queries: int, keys: int) -> str:
@@ -175,18 +140,20 @@ def _alignment_of(bias: Any, alignment: str | None, queries: int, keys: int) -> 
     return own
 
 
-def _per_head(
-    name: str, tensor: torch.Tensor, scores: Scores, device: torch.device
-) -> torch.Tensor:
-    check_tensor(name, tensor, FLOATS, device)
-    shapes.check_per_head(name, tensor, scores)
-    return tensor
-
-
 def _add_dropout(tensors: Tensors, probability: float) -> float:
+    if type(probability) is float and not possibly(probability != 0):
+        return probability
+    probability = scalars.checked_dropout(probability)
     if possibly(probability == 1):
         tensors["v"] = tensors["v"] * choice(probability == 1, 0, 1)
     probability = scalars.dropout_in_graph(probability)
     if possibly(probability > 0):
         tensors["seed"] = draw_seed(tensors["q"].device)
     return probability
+
+
+def _traced_mods(arguments: Arguments, scores: Scores, device: torch.device) -> tracing.Mods:
+    mask_mod = arguments["mask_mod"]
+    if arguments["cu_seqlens"] is not None and tracing.is_block_mask(mask_mod):
+        raise ValueError("a BlockMask cannot go with cu_seqlens: give mask_mod a function")
+    return tracing.trace(arguments["score_mod"], tracing.as_function(mask_mod, *scores[2:]), device)

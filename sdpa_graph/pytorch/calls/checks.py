@@ -1,7 +1,7 @@
 """Checks on single arguments. Each error names the argument.
 
 Here and in the modules that check shapes, a mistake is raised only once it is certain. So a trace
-is tied to no size, and `settling` finds what is left when the op runs.
+is tied to no size, and `deferred_checks` finds what is left when the op runs.
 """
 
 from collections.abc import Collection
@@ -50,11 +50,6 @@ def check_tensor(
         )
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}, but must be dense")
-
-
-def check_flag(name: str, flag: object) -> None:
-    if type(flag) is not bool:
-        checked_flag(name, flag)
 
 
 def checked_flag(name: str, flag: object, expected: str = "True or False") -> bool:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_graph.pytorch.calls.call import Options
+from sdpa_graph.pytorch.calls.options import Options
 
 # Of every sequence, or as (batch,) of each.
 Lengths = Tensor | int

@@ -1,10 +1,9 @@
-"""Checks the numbers among a call's options. Any of them may be a symbol."""
+"""Checks the numbers and flags among a call's options. Any of them may be a symbol."""
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch.calls.checks import checked_count, checked_number
-from sdpa_graph.pytorch.symbolic import certainly, choice, is_fixed, minimum
-
-Window = tuple[int | None, int | None]
+from sdpa_graph.pytorch.calls.checks import checked_count, checked_flag, checked_number
+from sdpa_graph.pytorch.signatures import Window
+from sdpa_graph.pytorch.symbolic import certainly, choice, is_fixed, minimum, possibly
 
 # No sequence is this long. A symbol cannot be None, so this stands for it until the op runs.
 _UNBOUNDED = 2**31 - 1
@@ -30,17 +29,26 @@ def _or_none(keys: int) -> int | None:
     return None if is_fixed(keys) and keys == _UNBOUNDED else keys
 
 
-def checked_scale(scale: float | None) -> float | None:
-    return None if scale is None else checked_number("scale", scale)
+def checked_scale(name: str, scale: float | None) -> float | None:
+    return None if scale is None else checked_number(name, scale)
 
 
-def checked_softcap(softcap: float | None) -> float | None:
+def checked_softcap(name: str, softcap: float | None) -> float | None:
     if softcap is None:
         return None
-    softcap = checked_number("softcap", softcap)
+    softcap = checked_number(name, softcap)
     if certainly(softcap <= 0):
-        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
+        raise ValueError(f"{name} is {softcap}, but must be positive, or None for no cap")
     return softcap
+
+
+def is_set(name: str, flag: object) -> bool:
+    return flag if type(flag) is bool else bool(checked_flag(name, flag))
+
+
+def possibly_set(name: str, flag: object) -> bool:
+    """For a flag that is never wrong to set, so a trace need not be tied to it."""
+    return possibly(checked_flag(name, flag))
 
 
 def checked_dropout(probability: float) -> float:

@@ -10,6 +10,7 @@ saved, and then it is replayed.
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from sdpa_graph.backends.torch_private import will_be_partitioned
 from sdpa_graph.pytorch.calls.call import Call, Tensors
 
 
@@ -46,10 +47,10 @@ def _draw_and_mark(like: torch.Tensor) -> torch.Tensor:
 
 
 def _mark_draws() -> None:
-    """In the graph that is being traced, if any."""
+    """In the graph that is being traced, if it is partitioned. In any other, torch refuses them."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    if (mode := get_proxy_mode()) is None or not _will_be_partitioned(graph := mode.tracer.graph):
+    if (mode := get_proxy_mode()) is None or not will_be_partitioned(graph := mode.tracer.graph):
         return
     for draw in graph.find_nodes(
         op="call_function", target=torch.ops.sdpa_graph.random_seed.default
@@ -57,11 +58,6 @@ def _mark_draws() -> None:
         draw.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         for copy in draw.users:
             copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def _will_be_partitioned(graph: torch.fx.Graph) -> bool:
-    """By the partitioner's own test. In any other graph, torch refuses such a mark."""
-    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 
 
 # Inductor would replace `randint`, and lose its mark.

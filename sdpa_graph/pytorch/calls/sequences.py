@@ -1,79 +1,81 @@
 """Checks the arguments that say where each sequence lies and how long it is."""
 
-from typing import NamedTuple
-
 import torch
 
 from sdpa_graph.backends.torch_private import has_dispatch_mode, has_jit_trace
 from sdpa_graph.pytorch.calls.call import Tensors
 from sdpa_graph.pytorch.calls.checks import INTEGERS, check_tensor, checked_count, wrong_shape
+from sdpa_graph.pytorch.calls.options import SEQUENCE_OPTIONS
 from sdpa_graph.pytorch.calls.shapes import Scores
+from sdpa_graph.pytorch.signatures import Arguments
 from sdpa_graph.pytorch.symbolic import certainly, minimum, presently
 
 Bound = int | torch.Tensor | None
 
+BOUNDS = ("max_seqlen", "max_seqlen_kv")
+_ARGUMENTS = (*(option.argument for option in SEQUENCE_OPTIONS), *BOUNDS)
 _VECTORS = ("cu_seqlens_kv", 1), ("seqlens_q", 0), ("seqlens_kv", 0)  # with entries past the batch
 
 
-class Sequences(NamedTuple):
-    seqlens_q: torch.Tensor | None
-    seqlens_kv: torch.Tensor | None
-    cu_seqlens: torch.Tensor | None
-    cu_seqlens_kv: torch.Tensor | None
-    max_seqlen: Bound
-    max_seqlen_kv: Bound
-    page_table: torch.Tensor | None
+def add_sequences(tensors: Tensors, arguments: Arguments) -> tuple[int, int]:
+    """Adds the SEQUENCE_OPTIONS that are given, whose sizes `checked_scores` checks.
 
-    def tensors(self, query: torch.Tensor, key: torch.Tensor) -> Tensors:
-        """By their names in a call. `checked_scores` checks their sizes."""
-        self._check_combination()
-        tensors: Tensors = {}
-        if (starts := self.cu_seqlens) is not None:
-            tensors["cu_seqlens_q"] = _integers("cu_seqlens", starts, query)
-        if self.page_table is not None:
-            tensors["page_table"] = _integers("page_table", self.page_table, query)
-        elif self.cu_seqlens_kv is not None:
-            tensors["cu_seqlens_kv"] = _integers("cu_seqlens_kv", self.cu_seqlens_kv, query)
-        elif starts is not None:
-            if presently(key.shape[2] != query.shape[2]):
-                raise ValueError(
-                    f"key has {key.shape[2]} tokens and query has {query.shape[2]}, "
-                    "so cu_seqlens cannot serve both: pass cu_seqlens_kv"
-                )
-            tensors["cu_seqlens_kv"] = starts
-        for name, lengths in (("seqlens_q", self.seqlens_q), ("seqlens_kv", self.seqlens_kv)):
-            if lengths is not None:
-                tensors[name] = _integers(name, lengths, query)
-        return tensors
+    Returns the most queries and the most keys of a packed or paged sequence, or else 0.
+    """
+    for name in _ARGUMENTS:
+        if arguments[name] is not None:
+            break
+    else:
+        return 0, 0
+    _check_combination(arguments)
+    query, key = tensors["q"], tensors["k"]
+    for option in SEQUENCE_OPTIONS:
+        if (tensor := arguments[option.argument]) is not None:
+            check_tensor(option.argument, tensor, option.dtypes, query.device)
+            tensors[option.name] = tensor
+    if "cu_seqlens_q" in tensors and "cu_seqlens_kv" not in tensors and "page_table" not in tensors:
+        if presently(key.shape[2] != query.shape[2]):
+            raise ValueError(
+                f"key has {key.shape[2]} tokens and query has {query.shape[2]}, "
+                "so cu_seqlens cannot serve both: pass cu_seqlens_kv"
+            )
+        tensors["cu_seqlens_kv"] = tensors["cu_seqlens_q"]
+    return _longest(arguments, query, key)
 
-    def longest(self, query: torch.Tensor, key: torch.Tensor, mask: object) -> tuple[int, int]:
-        """The most queries and the most keys of a packed or paged sequence, or else 0."""
-        queries = keys = 0
-        if self.cu_seqlens is not None:
-            queries = _at_most(known_bound("max_seqlen", self.max_seqlen), query.shape[2])
-        bound = known_bound("max_seqlen_kv", self.max_seqlen_kv)
-        if self.page_table is not None:
-            if bound is None and self.max_seqlen_kv is not None:
-                bound = _columns(mask)  # which are as many as the bound that cannot be read
-            keys = _at_most(bound, _pages_a_sequence(self.page_table) * key.shape[2])
-        elif self.cu_seqlens_kv is not None or self.max_seqlen_kv is not None:
-            keys = _at_most(bound, key.shape[2])
-        else:
-            keys = queries
-        return queries, keys
 
-    def _check_combination(self) -> None:
-        is_packed, is_paged = self.cu_seqlens is not None, self.page_table is not None
-        if self.max_seqlen is not None and not is_packed:
-            raise ValueError("max_seqlen is given without cu_seqlens")
-        if self.max_seqlen_kv is not None and not (is_packed or is_paged):
-            raise ValueError("max_seqlen_kv is given without cu_seqlens or page_table")
-        if self.cu_seqlens_kv is not None and not is_packed:
-            raise ValueError("cu_seqlens_kv is given without cu_seqlens")
-        if is_paged and self.cu_seqlens_kv is not None:
-            raise ValueError("cu_seqlens_kv is given with page_table: pass seqlens_kv instead")
-        if is_paged and self.seqlens_kv is None:
-            raise ValueError("page_table needs seqlens_kv, the number of keys in each sequence")
+def sides_are_alike(arguments: Arguments) -> bool:
+    """Whether `cu_seqlens` alone describes the queries and the keys."""
+    given = [x.argument for x in SEQUENCE_OPTIONS if arguments[x.argument] is not None]
+    return given == ["cu_seqlens"]
+
+
+def _check_combination(arguments: Arguments) -> None:
+    is_packed, is_paged = arguments["cu_seqlens"] is not None, arguments["page_table"] is not None
+    if arguments["max_seqlen"] is not None and not is_packed:
+        raise ValueError("max_seqlen is given without cu_seqlens")
+    if arguments["max_seqlen_kv"] is not None and not (is_packed or is_paged):
+        raise ValueError("max_seqlen_kv is given without cu_seqlens or page_table")
+    if arguments["cu_seqlens_kv"] is not None and not is_packed:
+        raise ValueError("cu_seqlens_kv is given without cu_seqlens")
+    if is_paged and arguments["cu_seqlens_kv"] is not None:
+        raise ValueError("cu_seqlens_kv is given with page_table: pass seqlens_kv instead")
+    if is_paged and arguments["seqlens_kv"] is None:
+        raise ValueError("page_table needs seqlens_kv, the number of keys in each sequence")
+
+
+def _longest(arguments: Arguments, query: torch.Tensor, key: torch.Tensor) -> tuple[int, int]:
+    queries = 0
+    if arguments["cu_seqlens"] is not None:
+        queries = _at_most(known_bound("max_seqlen", arguments["max_seqlen"]), query.shape[2])
+    given, table = arguments["max_seqlen_kv"], arguments["page_table"]
+    bound = known_bound("max_seqlen_kv", given)
+    if table is not None:
+        if bound is None and given is not None:
+            bound = _columns(arguments["attn_mask"])  # as many as the bound that cannot be read
+        return queries, _at_most(bound, _pages_a_sequence(table) * key.shape[2])
+    if arguments["cu_seqlens_kv"] is not None or given is not None:
+        return queries, _at_most(bound, key.shape[2])
+    return queries, queries
 
 
 def known_bound(name: str, bound: Bound) -> int | None:
@@ -105,11 +107,6 @@ def checked_scores(tensors: Tensors, integers: tuple[int, ...]) -> Scores:
             if vector.ndim != 1 or certainly(vector.shape[0] != batch + extra):
                 raise wrong_shape(name, vector, f"must be ({batch + extra},)")
     return batch, heads, queries, keys
-
-
-def _integers(name: str, tensor: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    check_tensor(name, tensor, INTEGERS, query.device)
-    return tensor
 
 
 def _pages_a_sequence(table: torch.Tensor) -> int:

@@ -90,9 +90,11 @@ def with_features(operands: Operands, form: Form) -> tuple[Operands, Form]:
     return (query, key, value), form
 
 
-def four_axis_mask(mask: torch.Tensor, form: Form, scores: tuple[int, ...]) -> torch.Tensor:
+def fitted_per_score(name: str, mask: torch.Tensor, scores: Scores, form: Form) -> torch.Tensor:
+    """With four axes."""
     whole = scores if form.leading is None else (*form.leading, *scores[2:])
-    check_mask(mask, whole)
+    if not _may_broadcast(mask.shape, whole):
+        raise wrong_shape(name, mask, f"must broadcast to the scores' {whole}")
     if mask.ndim == len(whole) == 4:
         return mask
     shape = (1,) * (3 - mask.ndim) + tuple(mask.shape)
@@ -101,16 +103,12 @@ def four_axis_mask(mask: torch.Tensor, form: Form, scores: tuple[int, ...]) -> t
     return _flattened(mask, list(whole[:-3]), shape[-3:])
 
 
-def check_mask(mask: torch.Tensor, scores: tuple[int, ...]) -> None:
-    if not _may_broadcast(mask.shape, scores):
-        raise wrong_shape("attn_mask", mask, f"must broadcast to the scores' {scores}")
-
-
-def check_per_head(name: str, tensor: torch.Tensor, scores: Scores) -> None:
+def fitted_per_head(name: str, tensor: torch.Tensor, scores: Scores, _form: Form) -> torch.Tensor:
     (batch, heads, _, _), shape = scores, tensor.shape
     if not (shape and possibly(shape[-1] == heads) and _may_broadcast(shape[:-1], (batch,))):
         expected = f"must be ({heads},) or ({batch}, {heads}): one for each head"
         raise wrong_shape(name, tensor, expected)
+    return tensor
 
 
 def check_four_axes(operands: Operands, is_packed: bool, is_paged: bool) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sdpa_graph.backends.mailbox import postponed, raise_pending
 from sdpa_graph.pytorch.distributed.ring import Ring
-from sdpa_graph.pytorch.runtime.requirements import require
+from sdpa_graph.pytorch.ops.requirements import require
 
 _RULE = "the ranks of the group must make the same call"
 _SUMMARY = struct.Struct("<16sqq")  # a report's digest and its length, and the rank's own count

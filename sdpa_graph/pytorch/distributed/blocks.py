@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors
+from sdpa_graph.pytorch.calls.options import EXTRA_KEYS
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
 from sdpa_graph.pytorch.distributed.sharding import chunks_of
 
@@ -78,9 +79,9 @@ class Blocks:
         if "seed" in whole:  # the indices repeat from block to block, and a mask must not
             tensors["seed"] = whole["seed"] + (chunks["q"] * 2 * self._ranks + chunks["kv"])
         if not block.is_diagonal:
-            tensors.pop("sinks", None)
+            tensors = {name: x for name, x in tensors.items() if name not in EXTRA_KEYS}
         right = options.right if block.is_diagonal and not options.mods else None
-        options = options._replace(dtype=dtype, left=None, right=right, returns_lse=False)
+        options = options._replace(dtype=dtype, left=None, right=right, return_lse=False)
         return Call(tensors, options, integers)
 
     def of_mask(self, mask: Tensor, block: Block) -> Tensor:

@@ -1,10 +1,8 @@
 """`sdpa_graph.ContextParallel`."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import count, takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,21 +10,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from sdpa_graph.frontend.arguments import wrong_type
-from sdpa_graph.pytorch.calls.arguments import Mod, Window, prepare
-from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, captured_name
+from sdpa_graph.pytorch import signatures
+from sdpa_graph.pytorch.calls.call import Call, captured_names
 from sdpa_graph.pytorch.calls.shapes import Form
 from sdpa_graph.pytorch.distributed import sharding
 from sdpa_graph.pytorch.distributed.agreement import Agreement, agreeing, checksum
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
-from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
+from sdpa_graph.pytorch.distributed.ring import Ring
 from sdpa_graph.pytorch.distributed.ring_attention import RingAttention
 from sdpa_graph.pytorch.distributed.ring_call import ring_call
 from sdpa_graph.pytorch.ops import autograd
+from sdpa_graph.pytorch.runtime.storage import refuse_freed
+from sdpa_graph.pytorch.signatures import Arguments, bind
 
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
-
-_NAMES = tuple(inspect.signature(prepare).parameters)
 _SHARDS = ("query", "key", "value")
 
 
@@ -71,99 +67,38 @@ class ContextParallel:
             agreement.read({} if offsets is None else {"cu_seqlens": offsets})
         return sharding.unshard(tensor, dim, offsets, self._ring)
 
+    @signatures.implements(signatures.context_parallel_attention)
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        *,
-        window: Window | None = None,
-        alignment: Literal["top_left", "bottom_right"] | None = None,
-        softcap: float | None = None,
-        alibi: bool | Tensor = False,
-        sinks: Tensor | None = None,
-        seqlens_q: Tensor | None = None,
-        seqlens_kv: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        cu_seqlens_kv: Tensor | None = None,
-        max_seqlen: int | Tensor | None = None,
-        max_seqlen_kv: int | Tensor | None = None,
-        page_table: Tensor | None = None,
-        score_mod: Mod | None = None,
-        mask_mod: "Mod | BlockMask | None" = None,
-        deterministic: bool = False,
-        return_lse: bool = False,
-        backend: str = "auto",
-    ) -> Any:
-        """This rank's shard of `sdpa_graph.attention`, from its shards of the three operands.
-
-        Every other argument describes the whole sequence, and is the same on all ranks. The
-        gradient of such a tensor is this rank's term of a sum over the ranks. `page_table` is
-        refused.
-        """
-        # fmt: off
-        call, form, tour = self._prepare((
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
-            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
-            max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic, backend,
-            return_lse,
-        ))
-        # fmt: on
-        found = _RingFunction.apply(tour, call, *call.tensors.values())  # type: ignore[no-untyped-call]
-        results = form.restore(*found)
-        return results if return_lse else results[0]
-
-    def _prepare(
-        self,
-        arguments: Sequence[Any],
-        method: str = "attention",
-        check: Callable[[Call, Agreement], None] | None = None,
-    ) -> tuple[Call, Form, RingAttention]:
-        """Like `arguments.prepare`, on every rank together. Only the tour can run the call.
-
-        "q", "k" and "v" are this rank's shards. The caller may replace them with FP8 tensors and
-        add scales, which must be the same on all ranks. `ring_call` describes the other tensors.
-        What `check` raises, or tells the agreement, is compared with the rest.
-        """
-        named = dict(zip(_NAMES, arguments, strict=True))
-        with agreeing(self._ring, method, named["query"]) as agreement:
-            agreement.describe({**named, "autocast": _autocast(named)})
-            refuse_freed(named)
-            call, form, validities = ring_call(named, self._ring.rank, self._ring.size)
-            autograd.refuse_transforms(call.tensors.values())
-            _tell_of_contents(agreement, named, call)
-            if check is not None:
-                check(call, agreement)
-        return (
-            call,
-            form,
-            RingAttention(self._ring, agreement.number, validities + agreement.validities),
-        )
+    def attention(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(partial(signatures.context_parallel_attention, self), args, kwargs)
+        call, form, ranks = prepare_in_ring(self, arguments, "attention")
+        forward, tensors = partial(ranks.forward, call), call.tensors.values()
+        results = form.restore(*autograd.apply(forward, ranks.agreed_backward, call, *tensors))
+        return results if arguments["return_lse"] else results[0]
 
 
-class _RingFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tour: RingAttention, call: Call, *_tensors: Tensor) -> Results:
-        found = tour.forward(call)
-        autograd.save(ctx, call, found)
-        ctx.run = partial(_backward, tour)
-        return found["o"], found["lse"]
+def prepare_in_ring(
+    parallel: ContextParallel,
+    arguments: Arguments,
+    method: str,
+    check: Callable[[Call, Agreement], None] | None = None,
+) -> tuple[Call, Form, RingAttention]:
+    """Like `prepare`, on every rank together. Only the `RingAttention` can run the call.
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
-        return None, None, *autograd.gradients(ctx, ctx.run, needs, *incoming)
-
-
-def _backward(tour: RingAttention, call: Call, wanted: Sequence[str]) -> Tensors:
-    tour.agree_on_backward(call, wanted, {})
-    return tour.backward(call, wanted)
+    "q", "k" and "v" are this rank's shards. The caller may replace them with FP8 tensors and add
+    scales, which must be the same on all ranks. `ring_call` describes the other tensors. What
+    `check` raises, or tells the agreement, is compared with the rest.
+    """
+    ring = parallel._ring  # noqa: SLF001 (it is no part of the public class)
+    with agreeing(ring, method, arguments["query"]) as agreement:
+        agreement.describe({**arguments, "autocast": _autocast(arguments)})
+        refuse_freed(arguments)
+        call, form, validities = ring_call(arguments, ring.rank, ring.size)
+        autograd.refuse_transforms(call.tensors.values())
+        _tell_of_contents(agreement, arguments, call)
+        if check is not None:
+            check(call, agreement)
+    return call, form, RingAttention(ring, agreement.number, validities + agreement.validities)
 
 
 def _autocast(arguments: Mapping[str, Any]) -> torch.dtype | None:
@@ -183,7 +118,7 @@ def _tell_of_contents(agreement: Agreement, arguments: Mapping[str, Any], call: 
     shared = {n: x for n, x in arguments.items() if isinstance(x, Tensor) and n not in _SHARDS}
     if "mask" in tensors and tensors["mask"].shape[2] != 1:
         del shared["attn_mask"]  # a rank reads only the rows of its own queries
-    captured = takewhile(tensors.__contains__, map(captured_name, count(len(ORIGINS))))
+    captured = captured_names(tensors)[len(ORIGINS) :]
     shared |= {f"tensor {n} of score_mod and mask_mod": tensors[x] for n, x in enumerate(captured)}
     refuse_freed(shared)
     agreement.read(shared)

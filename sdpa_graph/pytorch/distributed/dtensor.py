@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.calls.checks import is_causal_bias
+from sdpa_graph.pytorch.calls.options import PER_SCORE, TENSOR_OPTIONS
 from sdpa_graph.pytorch.calls.sequences import checked_scores
 from sdpa_graph.pytorch.calls.shapes import Scores
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
@@ -38,7 +39,7 @@ def attend_sharded(arguments: dict[str, Any]) -> Any:
         name: division.local(name, x, axes.get(name, {})) if _holds_data(x) else x
         for name, x in arguments.items()
     }
-    call, form = prepare(**{**local, **_shifted_mods(arguments, division)})
+    call, form = prepare({**local, **_shifted_mods(arguments, division)})
     for name, tensor in list(call.tensors.items()):
         if isinstance(tensor, DTensor):
             call.tensors[name] = division.local("a tensor that a mod reads", tensor, {})
@@ -67,7 +68,7 @@ def _checked_scores(arguments: dict[str, Any]) -> Scores:
         for name, x in arguments.items()
     }
     stand_ins.update({"dropout_p": 0.0, "score_mod": None, "mask_mod": None})
-    call, _ = prepare(**stand_ins)
+    call, _ = prepare(stand_ins)
     return checked_scores(call.tensors, call.integers)
 
 
@@ -84,18 +85,12 @@ def _axes(arguments: dict[str, Any]) -> dict[str, Axes]:
     if rank == 4 and not is_packed:
         rows[BATCH] = -4
     keys = rows if arguments["page_table"] is None else {HEADS: -3}
-    per_head = {BATCH: -2, HEADS: -1}
-    return {
-        "query": rows,
-        "key": keys,
-        "value": keys,
-        "attn_mask": rows,
-        "sinks": per_head,
-        "alibi": per_head,
-        "page_table": {BATCH: -2},
-        "seqlens_q": {BATCH: -1},
-        "seqlens_kv": {BATCH: -1},
-    }
+    axes = {"query": rows, "key": keys, "value": keys}
+    for argument, _, extent, *_ in TENSOR_OPTIONS:
+        own = (BATCH, extent.batch_axis), (HEADS, extent.head_axis)
+        found = {role: axis for role, axis in own if axis is not None}
+        axes[argument] = rows if extent is PER_SCORE else found
+    return axes
 
 
 def _division(arguments: dict[str, Any], axes: dict[str, Axes], sizes: dict[str, int]) -> Division:

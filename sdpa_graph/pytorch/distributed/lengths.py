@@ -13,7 +13,7 @@ from sdpa_graph.pytorch.calls.call import Tensors
 from sdpa_graph.pytorch.calls.live_rows import Lengths
 from sdpa_graph.pytorch.calls.sequences import known_bound
 from sdpa_graph.pytorch.distributed.sharding import chunk_sizes
-from sdpa_graph.pytorch.runtime.requirements import require
+from sdpa_graph.pytorch.ops.requirements import require
 
 
 class Side(NamedTuple):

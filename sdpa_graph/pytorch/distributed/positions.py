@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sdpa_graph.pytorch.calls.arguments import Mod
-from sdpa_graph.pytorch.calls.call import Options, captured_name
+from sdpa_graph.pytorch.calls.call import captured_name
+from sdpa_graph.pytorch.calls.options import Options
+from sdpa_graph.pytorch.signatures import Mod
 
 # What a call names `first_query` and `first_key`.
 ORIGINS = {"q": captured_name(0), "kv": captured_name(1)}

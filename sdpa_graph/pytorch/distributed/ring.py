@@ -1,13 +1,13 @@
 """How tensors move between the ranks of a process group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sdpa_graph.pytorch.runtime.storage import PLAIN_TENSORS, has_memory, is_freed, no_memory
+from sdpa_graph.pytorch.runtime.storage import has_memory
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Ring:
     def pass_on(self, tensors: Sequence[Tensor]) -> Transfer:
         """Starts sending to the next rank, and receiving as much from the previous one."""
         device = tensors[0].device
+        if device.type == "meta":  # there is nothing to send
+            return Transfer([], [], [x.new_empty(x.shape) for x in tensors], device)
         outgoing = [self._outgoing(tensor) for tensor in tensors]
         incoming = [torch.empty_like(tensor) for tensor in outgoing]
         operations = [
@@ -63,6 +65,8 @@ class Ring:
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, in the order of the ranks."""
+        if tensor.is_meta:
+            return [tensor] * self.size
         own = self._outgoing(tensor)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         if own.numel():
@@ -84,10 +88,10 @@ class Ring:
         store = self.group.get_group_store()
         members = [f"sdpa_graph/{rank}" for rank in dist.get_process_group_ranks(self.group)]
         own = members[self.rank]
-        turn = store.add(f"{own}/turns", 1)
-        store.set(f"{own}/{turn}", message)  # type: ignore[arg-type]
-        messages = store.multi_get([f"{member}/{turn}" for member in members])
-        store.delete_key(f"{own}/{turn - 1}")  # all have read it, since they have come this far
+        number = store.add(f"{own}/count", 1)
+        store.set(f"{own}/{number}", message)  # type: ignore[arg-type]
+        messages = store.multi_get([f"{member}/{number}" for member in members])
+        store.delete_key(f"{own}/{number - 1}")  # all have read it, since they have come this far
         return messages
 
     def _outgoing(self, tensor: Tensor) -> Tensor:
@@ -106,13 +110,6 @@ class Ring:
                 f"{' and '.join(self._backends)}"
             )
         return device
-
-
-def refuse_freed(arguments: Mapping[str, object]) -> None:
-    """A ring reads its tensors before any launch could refuse them."""
-    for name, x in arguments.items():
-        if isinstance(x, Tensor) and type(x) in PLAIN_TENSORS and is_freed(x):
-            raise no_memory(name, x)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One call's way round the ring, forward and backward, once the ranks have agreed on it."""
+"""Ring attention for one call, forward and backward, once the ranks have agreed on it."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from sdpa_graph.backends.mailbox import postponed
 from sdpa_graph.pytorch.calls.call import Call, Tensors
 from sdpa_graph.pytorch.distributed import steps
 from sdpa_graph.pytorch.distributed.agreement import agreeing
-from sdpa_graph.pytorch.distributed.ring import Ring, refuse_freed
+from sdpa_graph.pytorch.distributed.ring import Ring
+from sdpa_graph.pytorch.runtime.storage import refuse_freed
 
 
 class RingAttention:
@@ -26,7 +27,7 @@ class RingAttention:
         return self._ring.group
 
     def forward(self, call: Call) -> Tensors:
-        """Like `ops.forward`, on every rank together."""
+        """Like `dispatch.forward`, on every rank together."""
         with postponed():
             return self._all_marked(steps.forward(call, self._ring))
 
@@ -40,13 +41,17 @@ class RingAttention:
             refuse_freed(call.tensors)
 
     def backward(self, call: Call, wanted: Sequence[str]) -> Tensors:
-        """Like `ops.backward`, on every rank together. An amax is the largest of this rank's.
+        """Like `dispatch.backward`, on every rank together. An amax is the largest of this rank's.
 
         "d_q", "d_k" and "d_v" are complete, in the options' dtype. Other gradients are this
         rank's terms.
         """
         with postponed():
             return self._all_marked(steps.backward(call, wanted, self._ring))
+
+    def agreed_backward(self, call: Call, wanted: Sequence[str]) -> Tensors:
+        self.agree_on_backward(call, wanted, {})
+        return self.backward(call, wanted)
 
     def marked(self, result: Tensor) -> Tensor:
         """Makes it NaN, in place, if the GPU found the call's lengths or replicas to be wrong."""

@@ -20,10 +20,11 @@ from torch import Tensor
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch import tracing
 from sdpa_graph.pytorch.calls.arguments import prepare
-from sdpa_graph.pytorch.calls.call import Call, Options, Tensors, captured_name
+from sdpa_graph.pytorch.calls.call import Call, Tensors, captured_name
 from sdpa_graph.pytorch.calls.checks import FLOATS, check_tensor, is_causal_bias, is_dtensor
 from sdpa_graph.pytorch.calls.live_rows import rows_between, seen_keys
-from sdpa_graph.pytorch.calls.shapes import Form, four_axis_mask
+from sdpa_graph.pytorch.calls.options import PER_HEAD, SCORE_OPTIONS, Options
+from sdpa_graph.pytorch.calls.shapes import Form, fitted_per_score
 from sdpa_graph.pytorch.distributed.alibi import standard_slopes
 from sdpa_graph.pytorch.distributed.lengths import Side, checked_sides
 from sdpa_graph.pytorch.distributed.positions import Positions
@@ -37,7 +38,7 @@ def ring_call(
     _refuse_unsupported(arguments)
     mask, score_mod, mask_mod = (arguments[x] for x in ("attn_mask", "score_mod", "mask_mod"))
     whole_only = dict.fromkeys(("attn_mask", "score_mod", "mask_mod"))
-    (tensors, options, _), form = prepare(**{**arguments, **whole_only})
+    (tensors, options, _), form = prepare({**arguments, **whole_only})
     q, starts = tensors["q"], tensors.get("cu_seqlens_q")
     batch, is_packed = len(q) if starts is None else len(starts) - 1, starts is not None
     has_equal_chunks = not is_packed or starts is tensors["cu_seqlens_kv"]
@@ -92,6 +93,10 @@ def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
         raise ValueError("attn_mask cannot go with cu_seqlens: use mask_mod or score_mod")
     if tracing.is_block_mask(arguments["mask_mod"]) and arguments["cu_seqlens"] is not None:
         raise ValueError("mask_mod cannot be a BlockMask with cu_seqlens: pass a function")
+    for option in SCORE_OPTIONS:  # a block takes its part of the mask, and the others whole
+        is_divisible = option.extent is PER_HEAD or option.name == "mask"
+        if arguments[option.argument] is not None and not is_divisible:
+            raise NotImplementedError(f"{option.argument} cannot go with context parallel")
     for name, argument in arguments.items():
         if is_dtensor(argument):
             raise TypeError(f"{name} is a DTensor, but context parallel takes its to_local()")
@@ -102,7 +107,7 @@ def _checked_mask(mask: Tensor, tensors: Tensors, form: Form, ranks: int) -> Ten
     check_tensor("attn_mask", mask, (torch.bool, *FLOATS), tensors["q"].device)
     is_sharded = mask.ndim > 1 and mask.shape[-2] == queries
     rows, columns = queries if is_sharded else ranks * queries, ranks * tensors["k"].shape[2]
-    return four_axis_mask(mask, form, (batch, heads, rows, columns))
+    return fitted_per_score("attn_mask", mask, (batch, heads, rows, columns), form)
 
 
 def _cut(tensors: Tensors, side: str, lengths: Side, batch: int, ranks: int) -> None:

@@ -44,7 +44,7 @@ def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
         return dispatch.backward(only, wanted)
 
     sums = {name: _zeros_like(call.tensors[name]) for name in wanted}
-    travellers = [name for name in ("k", "v") if name in wanted]
+    circulating = [name for name in ("k", "v") if name in wanted]
     amaxes: Tensors = {}
     arriving: Transfer | None = None
     for step, (k, v) in enumerate(_keys_and_values(call, ring)):
@@ -55,18 +55,18 @@ def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
             found = dispatch.backward(part, names) if names else {}
             _keep_amaxes(amaxes, found)
             for name in names:
-                if name in travellers and step > 0:
+                if name in circulating and step > 0:
                     terms.append((block, name, found[gradient_name(name)]))
                 else:
                     _add(sums[name], found[gradient_name(name)], name, block, blocks)
-        if travellers and step > 0:
+        if circulating and step > 0:
             # Only now are the earlier ranks' sums needed, so they had the whole step to come.
-            so_far = arriving.wait() if arriving else [_zeros_like(sums[n]) for n in travellers]
+            so_far = arriving.wait() if arriving else [_zeros_like(sums[n]) for n in circulating]
             for block, name, term in terms:
-                _add(so_far[travellers.index(name)], term, name, block, blocks)
+                _add(so_far[circulating.index(name)], term, name, block, blocks)
             arriving = ring.pass_on(so_far)
 
-    for name, of_other_ranks in zip(travellers, arriving.wait() if arriving else (), strict=False):
+    for name, of_other_ranks in zip(circulating, arriving.wait() if arriving else (), strict=False):
         sums[name] += of_other_ranks
     gradients = launches.empty_gradients(call, wanted)
     for name, total in sums.items():

@@ -24,16 +24,18 @@ class _Mirror:
 
 # By storage, which is all that a custom op is sure to share with the module.
 _MIRRORS = WeakIdKeyDictionary()
-# The rows that were known to have a history when a copy was made. It never gains another.
-_OF_COPIES = WeakIdKeyDictionary()
+# The rows with a history where no GPU is asked: of a copy, which gains none, and of a meta state.
+_KNOWN_ROWS = WeakIdKeyDictionary()
 
 
 def has_history(scale: torch.Tensor, rows: Iterable[str], waits: bool = False) -> bool:
     """Ranks that must give one answer `waits` for the last step's news, until all of it is good."""
     if scale.is_cpu:
         return _filled(scale).issuperset(rows)
-    if (known := _OF_COPIES.get(scale.untyped_storage())) is not None:
+    if (known := _KNOWN_ROWS.get(scale.untyped_storage())) is not None:
         return bool(known.issuperset(rows))
+    if scale.is_meta:
+        return False
     mirror = _MIRRORS.get(scale.untyped_storage())
     if mirror is not None and mirror.known.issuperset(rows):
         return True
@@ -46,19 +48,27 @@ def has_history(scale: torch.Tensor, rows: Iterable[str], waits: bool = False) -
         mirror.copied.synchronize()
     mirror.known = _filled(mirror.scale)
     mirror.is_lacking = not mirror.known.issuperset(rows)
-    refresh(scale)
+    _refresh(scale)
     return not mirror.is_lacking
 
 
 def copy_of(scale: torch.Tensor) -> torch.Tensor:
     """For a forward, which asks only about the operands."""
     copy = scale.clone()
-    if scale.is_cuda:
-        _OF_COPIES[copy.untyped_storage()] = set(OPERANDS if has_history(scale, OPERANDS) else ())
+    if not scale.is_cpu:
+        _KNOWN_ROWS[copy.untyped_storage()] = set(OPERANDS if has_history(scale, OPERANDS) else ())
     return copy
 
 
-def refresh(scale: torch.Tensor) -> None:
+def note_step(scale: torch.Tensor, rows: Iterable[str]) -> None:
+    """The state has been advanced. A meta one is taken to have a history in those rows now."""
+    if scale.is_meta:
+        _KNOWN_ROWS[scale.untyped_storage()] = set(rows)
+    else:
+        _refresh(scale)
+
+
+def _refresh(scale: torch.Tensor) -> None:
     """Starts a copy of the scales, if the host is still waiting for one of them."""
     mirror = None if scale.is_cpu else _MIRRORS.get(scale.untyped_storage())
     if mirror is not None and mirror.is_lacking and not torch.cuda.is_current_stream_capturing():
@@ -68,8 +78,9 @@ def refresh(scale: torch.Tensor) -> None:
 
 def forget(scale: torch.Tensor) -> None:
     """For a state that is being overwritten."""
-    if scale.is_cuda:
+    if not scale.is_cpu:
         _MIRRORS.pop(scale.untyped_storage(), None)
+        _KNOWN_ROWS.pop(scale.untyped_storage(), None)
 
 
 def _filled(scale: torch.Tensor) -> set[str]:

@@ -68,7 +68,7 @@ def quantise_gradient(declarations: Declarations, casting: Casting) -> None:
 def dequantise_operands(declarations: Declarations, _: None) -> None:
     numbers = scales.read(declarations, "forward", FORWARD_NUMBERS)
     for name in OPERANDS:
-        if name in declarations.layouts:
+        if name in declarations.given:
             x = live(declarations, name) * numbers[f"descale_{name}"]
             declarations.output(cast_name(name), x, *four_axes(declarations, cast_name(name)))
 
@@ -89,7 +89,7 @@ def advance_history(declarations: Declarations, recipe: Recipe) -> None:
         amaxes += backward["amax_d_o"], of_d_s if recipe.is_delayed else share
     amaxes += [0.0] * (len(ROWS) - len(amaxes))
 
-    steps = int(declarations.layouts["amax_history"].shape[1])
+    steps = int(declarations.given["amax_history"].shape[1])
     table, column = ((len(ROWS), steps), (steps, 1)), ((len(ROWS), 1), (1, 1))
     old = declarations.input("amax_history", *table)
     row, age = graph.gen_index(old, 0), graph.gen_index(old, 1)
@@ -111,19 +111,19 @@ def cast_name(name: str) -> str:
 
 def _amaxes(declarations: Declarations, names: tuple[str, ...]) -> dict[str, GraphTensor]:
     """A tensor that is empty is not given."""
-    if "amaxes" in declarations.layouts:
+    if "amaxes" in declarations.given:
         return scales.read(declarations, "amaxes", names)
     graph = declarations.graph
     return {
         name: graph.reduction(live(declarations, name), ReductionMode.AMAX).set_dim((1, 1, 1, 1))
-        if name in declarations.layouts
+        if name in declarations.given
         else graph.tensor_scalar(0.0)
         for name in names
     }
 
 
 def _cast(declarations: Declarations, name: str, scale: GraphTensor) -> None:
-    if name in declarations.layouts:
+    if name in declarations.given:
         scaled = live(declarations, name) * scale
         declarations.output(cast_name(name), scaled, *four_axes(declarations, cast_name(name)))
 
@@ -157,7 +157,7 @@ def _bound_on_d_s(
 def _scale_of_d_s(declarations: Declarations, recipe: Recipe, bound: GraphTensor) -> GraphTensor:
     """The call has an "amax_dP" once a trial run of backward has measured it."""
     graph = declarations.graph
-    is_measured = "amax_dP" in declarations.layouts
+    is_measured = "amax_dP" in declarations.given
     amax = declarations.input("amax_dP") if is_measured else bound
     own = scales.scale_for(graph, amax, recipe.target("d_s"))
     if not recipe.reads_history("d_s"):

@@ -1,6 +1,6 @@
 """One FP8 forward and one FP8 backward, on real tensors.
 
-Both only read the state, and `record` follows backward with the whole step. So a forward that is
+Both only read the state, and `advance` follows backward with the whole step. So a forward that is
 recomputed, or that no backward follows, leaves no trace.
 """
 
@@ -13,7 +13,7 @@ from sdpa_graph.pytorch.fp8 import calibration, graphs
 from sdpa_graph.pytorch.fp8.graphs import GRADIENTS, Casting, cast_name
 from sdpa_graph.pytorch.fp8.liveness import locators
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step, largest_of
-from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, Recipe, State
+from sdpa_graph.pytorch.fp8.recipe import E4M3, OPERANDS, ROWS, Recipe, State
 from sdpa_graph.pytorch.fp8.scales import (
     BACKWARD_NUMBERS,
     BACKWARD_PORTS,
@@ -31,11 +31,11 @@ RESULTS = (*SAVED_RESULTS, *OPERANDS, "forward")
 # What an FP8 backward returns after the gradients. "backward" holds the BACKWARD_NUMBERS.
 MEASUREMENTS = ("backward", "amax_dP")
 
-_MEASURE = CachedGraph(graphs.measure)
-_QUANTISE_OPERANDS = CachedGraph(graphs.quantise_operands)
-_QUANTISE_GRADIENT = CachedGraph(graphs.quantise_gradient)
-_DEQUANTISE_OPERANDS = CachedGraph(graphs.dequantise_operands)
-_ADVANCE_HISTORY = CachedGraph(graphs.advance_history)
+_MEASURE = CachedGraph("fp8_measure", graphs.measure)
+_QUANTISE_OPERANDS = CachedGraph("fp8_quantise_operands", graphs.quantise_operands)
+_QUANTISE_GRADIENT = CachedGraph("fp8_quantise_gradient", graphs.quantise_gradient)
+_DEQUANTISE_OPERANDS = CachedGraph("fp8_dequantise_operands", graphs.dequantise_operands)
+_ADVANCE_HISTORY = CachedGraph("fp8_advance_history", graphs.advance_history)
 
 
 def empty_operands(call: Call) -> Tensors:
@@ -56,9 +56,9 @@ def forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks = None
         return ranks.forward(call._replace(tensors=tensors)) | results
     if recipe.fp8_backward:
         tensors["amax_s"] = numbers[FORWARD_NUMBERS.index("amax_s")]
-    found = launches.named(launches.forward(call._replace(tensors=tensors), for_backward=True))
+    found = launches.forward(call._replace(tensors=tensors), for_backward=True)
     has_lengths = not tensors.keys().isdisjoint(("cu_seqlens_q", "seqlens_q", "seqlens_kv"))
-    if has_lengths and recipe.records and recipe.reads_history("d_s"):
+    if has_lengths and recipe.is_training and recipe.reads_history("d_s"):
         # Bad lengths give NaN, and may have let dead rows into the amaxes.
         numbers[FORWARD_NUMBERS.index("amax_s")].add_(_nan_or_zero(found["lse"]))
     return found | results
@@ -81,13 +81,13 @@ def backward(
         return _attend_backward(_dequantised(call, numbers), wanted, ranks)
 
 
-def record(step: Tensors, recipe: Recipe, state: State, backend: str) -> None:
+def advance(step: Tensors, recipe: Recipe, state: State, backend: str) -> None:
     """Advances the state. `step` has "forward", and the MEASUREMENTS if there are any."""
     new_history = torch.empty_like(state.amax_history)
     _ADVANCE_HISTORY(recipe, step | state._asdict() | {"new_history": new_history}, (), backend)
     # Unseen by autograd, as a checkpoint that Dynamo has traced saves the buffers as its inputs.
     state.amax_history.data.copy_(new_history)
-    calibration.refresh(state.scale)
+    calibration.note_step(state.scale, ROWS if recipe.fp8_backward else OPERANDS)
 
 
 def _backward_in_fp8(
@@ -151,7 +151,7 @@ def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
 
 def _in_memory(x: torch.Tensor) -> torch.Tensor:
     """A ring's call skips the dispatcher, which would bring out lazy negatives and zeros."""
-    return x.resolve_neg() if has_memory(x) or is_freed(x) else x.clone()
+    return x.resolve_neg() if has_memory(x) or is_freed(x) or x.is_meta else x.clone()
 
 
 def _nan_or_zero(x: torch.Tensor) -> torch.Tensor | float:

@@ -23,13 +23,13 @@ def locators(call: Call, ranks: Ranks, sides: tuple[str, ...]) -> Tensors:
 
 def four_axes(declarations: Declarations, name: str) -> tuple[Shape, Shape]:
     """(dim, stride) of a tensor that has a row, or one number, for each query or each key."""
-    layout = declarations.layouts[name]
+    layout = declarations.given[name]
     batch, heads, rows, features = (*layout.shape, 1)[:4]
     return (batch, int(heads), rows, int(features)), (*layout.stride, 1)[:4]
 
 
 def live(declarations: Declarations, name: str) -> GraphTensor:
-    graph, given = declarations.graph, declarations.layouts
+    graph, given = declarations.graph, declarations.given
     dim, stride = four_axes(declarations, name)
     x, side = declarations.input(name, dim, stride), "kv" if name in ("k", "v") else "q"
     if (mask := f"is_live_{side}") in given:

@@ -1,13 +1,14 @@
 """`sdpa_graph.Fp8Attention`."""
 
-import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import nn
 
-from sdpa_graph.pytorch.calls.arguments import Mod, Window, prepare
+from sdpa_graph.pytorch import signatures
+from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.calls.call import Call, Results
 from sdpa_graph.pytorch.calls.checks import check_backend
 from sdpa_graph.pytorch.fp8 import calibration, ops
@@ -15,14 +16,11 @@ from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
 from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
 from sdpa_graph.pytorch.fp8.recomputation import forward_scale
 from sdpa_graph.pytorch.nested import attend_nested
+from sdpa_graph.pytorch.signatures import Arguments, bind
 
 if TYPE_CHECKING:  # importing them takes seconds
-    from torch.nn.attention.flex_attention import BlockMask
-
     from sdpa_graph.pytorch.distributed import ContextParallel
     from sdpa_graph.pytorch.distributed.agreement import Agreement
-
-_NAMES = tuple(inspect.signature(prepare).parameters)
 
 
 class Fp8Attention(nn.Module):
@@ -72,61 +70,22 @@ class Fp8Attention(nn.Module):
         for buffer in self.buffers():
             calibration.forget(buffer.zero_())
 
-    def forward(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        attn_mask: torch.Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        *,
-        window: Window | None = None,
-        alignment: Literal["top_left", "bottom_right"] | None = None,
-        softcap: float | None = None,
-        alibi: bool | torch.Tensor = False,
-        sinks: torch.Tensor | None = None,
-        seqlens_q: torch.Tensor | None = None,
-        seqlens_kv: torch.Tensor | None = None,
-        cu_seqlens: torch.Tensor | None = None,
-        cu_seqlens_kv: torch.Tensor | None = None,
-        max_seqlen: int | torch.Tensor | None = None,
-        max_seqlen_kv: int | torch.Tensor | None = None,
-        page_table: torch.Tensor | None = None,
-        score_mod: Mod | None = None,
-        mask_mod: "Mod | BlockMask | None" = None,
-        deterministic: bool = False,
-        return_lse: bool = False,
-    ) -> Any:
-        """The arguments and the results are those of `attention`."""
-        arguments: tuple[Any, ...] = (
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window,
-            alignment, softcap, alibi, sinks, seqlens_q, seqlens_kv, cu_seqlens, cu_seqlens_kv,
-            max_seqlen, max_seqlen_kv, page_table, score_mod, mask_mod, deterministic,
-            self._backend, return_lse,
-        )  # fmt: skip
-        has_score_mod = score_mod is not None
-        if self._ranks is not None:
-            attend = self._attend_in_ring
-            if torch.compiler.is_compiling():
-                attend = torch.compiler.disable(attend)  # the ring runs between compiled graphs
-            results = attend(self._ranks, arguments, has_score_mod)
-            return results if return_lse else results[0]
+    @signatures.implements(signatures.fp8_attention_forward)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(partial(signatures.fp8_attention_forward, self), args, kwargs)
+        query = arguments["query"]
+        if self._ranks is None and isinstance(query, torch.Tensor) and query.layout is torch.jagged:
+            del arguments["backend"]
+            return attend_nested(self.forward, arguments)
 
-        if page_table is not None:
-            raise ValueError(
-                "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
-                "every call: use attention"
-            )
-        if isinstance(query, torch.Tensor) and query.layout is torch.jagged:
-            named = zip(_NAMES, arguments, strict=True)
-            return attend_nested(self.forward, {name: x for name, x in named if name != "backend"})
-        call, form = prepare(*arguments)
-        self._check(call)
-        results = form.restore(*self._attend(call, has_score_mod, None))
-        return results if return_lse else results[0]
+        arguments["backend"] = self._backend
+        if self._ranks is None:
+            results = self._attend_alone(arguments)
+        elif torch.compiler.is_compiling():  # the ring runs between compiled graphs
+            results = torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
+        else:
+            results = self._attend_in_ring(self._ranks, arguments)
+        return results if arguments["return_lse"] else results[0]
 
     def extra_repr(self) -> str:
         recipe = self._recipe
@@ -141,16 +100,29 @@ class Fp8Attention(nn.Module):
             shown["margin"] = recipe.margin
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
-    def _attend(self, call: Call, has_score_mod: bool, ranks: Ranks) -> Results:
-        recipe = self._recipe._replace(has_score_mod=has_score_mod, records=self.training)
+    def _attend_alone(self, arguments: Arguments) -> Results:
+        if arguments["page_table"] is not None:
+            raise ValueError(
+                "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
+                "every call: use attention"
+            )
+        call, form = prepare(arguments)
+        self._check(call)
+        return form.restore(*self._attend(call, arguments, None))
+
+    def _attend_in_ring(self, parallel: "ContextParallel", arguments: Arguments) -> Results:
+        from sdpa_graph.pytorch.distributed.context_parallel import prepare_in_ring
+
+        call, form, ranks = prepare_in_ring(
+            parallel, arguments, "Fp8Attention", self._check_among_ranks
+        )
+        return form.restore(*self._attend(call, arguments, ranks))
+
+    def _attend(self, call: Call, arguments: Arguments, ranks: Ranks) -> Results:
+        has_score_mod = arguments["score_mod"] is not None
+        recipe = self._recipe._replace(has_score_mod=has_score_mod, is_training=self.training)
         scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
         return ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
-
-    def _attend_in_ring(
-        self, parallel: "ContextParallel", arguments: tuple[Any, ...], has_score_mod: bool
-    ) -> Results:
-        call, form, tour = parallel._prepare(arguments, "Fp8Attention", self._check_among_ranks)  # noqa: SLF001
-        return form.restore(*self._attend(call, has_score_mod, tour))
 
     def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:
         """Keys that one rank has scaled are descaled by another."""

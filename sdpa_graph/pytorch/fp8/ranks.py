@@ -30,7 +30,7 @@ def in_step(ranks: Ranks) -> AbstractContextManager[None]:
 
 def largest_of(ranks: Ranks, amaxes: torch.Tensor) -> torch.Tensor:
     """As integers, magnitudes keep their order and NaN comes last. As floats, NaN may be lost."""
-    if ranks is None:
+    if ranks is None or amaxes.is_meta:
         return amaxes
     amaxes = ranks.marked(amaxes).abs()
     dist.all_reduce(amaxes.view(-1).view(torch.int32), dist.ReduceOp.MAX, ranks.group)

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     most_recent: bool
     # These two belong to a call, and not to the module.
     has_score_mod: bool = False
-    records: bool = True
+    is_training: bool = True
 
     def dtype(self, row: str) -> torch.dtype:
         return E5M2 if self.is_hybrid and row not in OPERANDS else E4M3

@@ -4,12 +4,12 @@ import torch
 
 from sdpa_graph.pytorch.fp8 import calibration
 from sdpa_graph.pytorch.fp8.regions import notes_of, surrounding_regions
-from sdpa_graph.pytorch.ops import dispatch
+from sdpa_graph.pytorch.ops.interception import define_op, needs_dispatcher
 
 
 def forward_scale(scale: torch.Tensor) -> torch.Tensor:
     """What a forward should read in place of the state's `scale`."""
-    return scale_op(scale) if dispatch.needs_dispatcher([scale]) else _of_first_run(scale)
+    return scale_op(scale) if needs_dispatcher([scale]) else _of_first_run(scale)
 
 
 def _of_first_run(scale: torch.Tensor) -> torch.Tensor:
@@ -31,12 +31,14 @@ def _of_first_run(scale: torch.Tensor) -> torch.Tensor:
     return scale
 
 
-# A compiled graph may itself be recomputed, so this must run at each call and never be replayed.
-@torch.library.custom_op(
-    "sdpa_graph::fp8_forward_scale", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def scale_op(scale: torch.Tensor) -> torch.Tensor:
+def _copy_for_forward(scale: torch.Tensor) -> torch.Tensor:
     return calibration.copy_of(_of_first_run(scale))
 
 
-scale_op.register_fake(torch.empty_like)
+# A compiled graph may itself be recomputed, so this must run at each call and never be replayed.
+scale_op = define_op(
+    "sdpa_graph::fp8_forward_scale",
+    _copy_for_forward,
+    torch.empty_like,
+    tags=(torch.Tag.cudagraph_unsafe,),
+)

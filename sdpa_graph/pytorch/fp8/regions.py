@@ -6,13 +6,13 @@ function (reentrant checkpoints and compiled graphs), or the frame behind a chec
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch.utils.checkpoint
 from torch.autograd.function import FunctionCtx
 
 from sdpa_graph.backends.torch_private import (
+    checkpoint_frames,
     current_node,
     is_in_compiled_autograd,
     saved_tensor_hooks,
@@ -29,11 +29,9 @@ class Regions(NamedTuple):
 def surrounding_regions() -> Regions:
     regions = Regions(list(_function_contexts()), [])
     for pack, _ in saved_tensor_hooks():
-        variables = _checkpoint_variables(pack)
-        if "frame" in variables:
-            regions.entered.append(variables["frame"])
-        elif "target_frame_ref" in variables:
-            regions.repeated.append(variables["target_frame_ref"]())
+        entered, repeated = checkpoint_frames(pack)
+        regions.entered.extend(entered)
+        regions.repeated.extend(repeated)
     if (node := current_node()) is not None or is_in_compiled_autograd():
         regions.repeated.append(node)
     return regions
@@ -55,11 +53,3 @@ def _function_contexts() -> Iterator[FunctionCtx]:
             if isinstance(ctx := frame.f_locals.get(code.co_varnames[0]), FunctionCtx):
                 yield ctx
         frame = frame.f_back
-
-
-def _checkpoint_variables(hook: Callable[..., Any]) -> dict[str, Any]:
-    if getattr(hook, "__module__", None) != torch.utils.checkpoint.__name__:
-        return {}
-    hook = inspect.unwrap(hook)
-    cells = zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdpa_graph.pytorch.calls.checks import INTEGERS, check_tensor, wrong_shape
 from sdpa_graph.pytorch.huggingface.pattern import Packing, Pattern
-from sdpa_graph.pytorch.runtime.requirements import require
+from sdpa_graph.pytorch.ops.requirements import require
 
 
 def packing_of(sequence_ids: Tensor) -> Packing:

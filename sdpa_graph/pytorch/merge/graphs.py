@@ -28,7 +28,7 @@ def forward(declarations: Declarations, count: int) -> None:
     rows("out", _mean(graph, shares, [rows(f"out_{n}") for n in range(count)]))
     lse = rows("lse", shift + log_total)
     rows("residual", graph.binary_select(0.0, (shift - lse) + log_total, all_are_empty))
-    if "share_0" in declarations.layouts:
+    if "share_0" in declarations.given:
         for n, share in enumerate(shares):
             rows(f"share_{n}", share)
 
@@ -67,7 +67,7 @@ def _mean(
 
 def _rows(declarations: Declarations, name: str, result: GraphTensor | None = None) -> GraphTensor:
     """Declares a tensor with its longest leading axis last, which is the one kernels tile."""
-    layout, leading = declarations.layouts[name], declarations.layouts["out_0"].shape[:-1]
+    layout, leading = declarations.given[name], declarations.given["out_0"].shape[:-1]
     shape, stride, rank = (*layout.shape, 1), (*layout.stride, 1), len(leading)
     longest = max(range(rank), key=leading.__getitem__, default=0)
     order = sorted(range(rank), key=lambda axis: axis == longest)

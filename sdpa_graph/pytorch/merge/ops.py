@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_graph.backends.torch_interop import allocator
+from sdpa_graph.backends.torch_interop import allocator_beside
 from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch.calls.call import Results, Tensors
 from sdpa_graph.pytorch.calls.checks import FLOATS, check_backend, check_tensor, wrong_shape
 from sdpa_graph.pytorch.merge import graphs
-from sdpa_graph.pytorch.ops import dispatch, incoming_gradients
-from sdpa_graph.pytorch.ops.autograd import refuse_transforms
+from sdpa_graph.pytorch.ops import incoming_gradients
+from sdpa_graph.pytorch.ops.autograd import needs_grad, refuse_transforms
+from sdpa_graph.pytorch.ops.interception import define_op, needs_dispatcher, profiled
 from sdpa_graph.pytorch.ops.residuals import empty_lse, has_residual, residual_of
 from sdpa_graph.pytorch.runtime.cache import CachedGraph
 from sdpa_graph.pytorch.symbolic import certainly
@@ -23,7 +24,8 @@ from sdpa_graph.pytorch.symbolic import certainly
 _MOST_PARTS = 8
 _FORWARD_OP = "sdpa_graph::merge"
 
-_FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
+_FORWARD = CachedGraph("merge", graphs.forward)
+_BACKWARD = CachedGraph("merge_backward", graphs.backward)
 
 
 def merge_attention(
@@ -43,7 +45,7 @@ def merge_attention(
     _check(outputs, lses, backend)
     outputs, lses, parts = list(outputs), list(lses), [*outputs, *lses]
     refuse_transforms(parts)
-    is_traced = dispatch.needs_dispatcher(parts)
+    is_traced = needs_dispatcher(parts)
     _check_shapes(outputs, lses, _certainly_differ if is_traced else operator.ne)
     dtype = outputs[0].dtype
     for output in outputs:
@@ -53,7 +55,7 @@ def merge_attention(
         padded = [torch.nn.functional.pad(x, (0, 1)) for x in outputs]
         out, lse = merge_attention(padded, lses, backend=backend)
         return out[..., :0], lse
-    merge = _through_op if is_traced or dispatch.is_recorded(parts) else _directly
+    merge = _through_op if is_traced or needs_grad(parts) else _directly
     while len(outputs) > _MOST_PARTS:
         out, lse = merge(outputs[:_MOST_PARTS], lses[:_MOST_PARTS], torch.float32, backend)
         outputs, lses = [*outputs[_MOST_PARTS:], out], [*lses[_MOST_PARTS:], lse]
@@ -63,7 +65,7 @@ def merge_attention(
 def merge_with_residuals(parts: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
     """Each part, like the result, is an O, its lse and that one's residual. It has no gradient."""
     outputs, lses, residuals = map(list, zip(*parts, strict=True))
-    run = merge_with_residuals_op if dispatch.needs_dispatcher(outputs) else _launch_with_residuals
+    run = merge_with_residuals_op if needs_dispatcher(outputs) else _launch_with_residuals
     return run(outputs, lses, residuals, backend)
 
 
@@ -110,7 +112,7 @@ def _through_op(*arguments: Any) -> Results:
 
 
 def _directly(outputs: list[Tensor], lses: list[Tensor], *settings: Any) -> Results:
-    return dispatch.profiled(_FORWARD_OP, [*outputs, *lses], _launch, outputs, lses, [], *settings)
+    return profiled(_FORWARD_OP, [*outputs, *lses], _launch, outputs, lses, [], *settings)
 
 
 def _named(**kinds: Sequence[Tensor]) -> Tensors:
@@ -126,7 +128,7 @@ def _launch(
 ) -> Results:
     """It also fills in `shares`, if there are any: each part's fraction of the total weight."""
     out, like = torch.empty_like(outputs[0], dtype=dtype), torch.empty_like(lses[0], device="meta")
-    lse = empty_lse(like.shape, like.stride(), allocator(out.get_device()))
+    lse = empty_lse(like.shape, like.stride(), allocator_beside(out))
     if out.numel():
         # An lse is too large to be its own residual, so the graph takes it for none.
         residuals = [residual_of(x) if has_residual(x) else x for x in lses]
@@ -200,14 +202,9 @@ def _gradients(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
     return gradients[:count], gradients[count:], None, None
 
 
-merge_op = torch.library.custom_op(_FORWARD_OP, _launch_with_shares, mutates_args=())
-merge_op.register_fake(_empty_with_shares)
+merge_op = define_op(_FORWARD_OP, _launch_with_shares, _empty_with_shares)
 merge_op.register_autograd(_gradients, setup_context=_save)
-merge_backward_op = torch.library.custom_op(
-    "sdpa_graph::merge_backward", _launch_backward, mutates_args=()
+merge_backward_op = define_op("sdpa_graph::merge_backward", _launch_backward, _empty_gradients)
+merge_with_residuals_op = define_op(
+    "sdpa_graph::merge_with_residuals", _launch_with_residuals, _empty_with_residual
 )
-merge_backward_op.register_fake(_empty_gradients)
-merge_with_residuals_op = torch.library.custom_op(
-    "sdpa_graph::merge_with_residuals", _launch_with_residuals, mutates_args=()
-)
-merge_with_residuals_op.register_fake(_empty_with_residual)

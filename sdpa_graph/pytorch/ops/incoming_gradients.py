@@ -39,7 +39,7 @@ def run_backward(backward: Backward, *incoming: torch.Tensor | None) -> Gradient
 
 def _is_unreadable(x: torch.Tensor | None) -> bool:
     """A subclass answers for itself, through the dispatcher."""
-    return x is not None and type(x) in PLAIN_TENSORS and not has_memory(x)
+    return x is not None and type(x) in PLAIN_TENSORS and not (has_memory(x) or x.is_meta)
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

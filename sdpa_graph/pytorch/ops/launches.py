@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from sdpa_graph.backends.torch_interop import allocator
+from sdpa_graph.backends.torch_interop import allocator, allocator_beside
 from sdpa_graph.pytorch.calls.call import (
     SAVED_RESULTS,
     Call,
@@ -14,15 +14,22 @@ from sdpa_graph.pytorch.calls.call import (
     gradient_name,
     has_listed_keys,
 )
+from sdpa_graph.pytorch.calls.options import EXTRA_KEYS
+from sdpa_graph.pytorch.calls.shapes import FOUR_AXES, Form
 from sdpa_graph.pytorch.graphs import attention as graphs
+from sdpa_graph.pytorch.graphs.declarations import GraphCall
 from sdpa_graph.pytorch.ops import lengths, residuals
-from sdpa_graph.pytorch.runtime.cache import CachedGraph, run
+from sdpa_graph.pytorch.runtime.cache import LAUNCHES, CachedGraph, key_of
+from sdpa_graph.pytorch.runtime.planning import Launch
 from sdpa_graph.pytorch.symbolic import presently
 
 Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
-RepeatedForward = Callable[[list[int]], Outputs]
+Forward = Callable[
+    [list[int]], Tensors
+]  # gives them by name, from the addresses of a call's tensors
 
-_FORWARD, _BACKWARD = CachedGraph(graphs.forward), CachedGraph(graphs.backward)
+_FORWARD = CachedGraph("attention", graphs.forward)
+_BACKWARD = CachedGraph("attention_backward", graphs.backward)
 _OF_QUERIES = ("q", "d_o", "d_lse")
 _OPERANDS = (*_OF_QUERIES, "k", "v")
 
@@ -50,11 +57,11 @@ def empty_results(call: Call, for_backward: bool = False) -> Outputs:
 
 def new_results(call: Call, for_backward: bool = False) -> Outputs:
     """`empty_results`, but a log-sum-exp that the caller is given has its residual with it."""
-    if not call.options.returns_lse:
+    if not call.options.return_lse:
         return empty_results(call, for_backward)
     o = _empty_output(call)
     like = torch.empty(o.shape[:3], device="meta")
-    lse = residuals.empty_lse(like.shape, like.stride(), allocator(o.get_device()))
+    lse = residuals.empty_lse(like.shape, like.stride(), allocator_beside(o))
     return o, lse, residuals.residual_of(lse)
 
 
@@ -70,7 +77,18 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
     return gradients
 
 
-def forward(call: Call, for_backward: bool = False) -> Outputs:
+def forward(call: Call, for_backward: bool = False) -> Tensors:
+    """The SAVED_RESULTS, or only O and the log-sum-exp."""
+    key, addresses = key_of(call.tensors, [call.options, call.integers, for_backward])
+    run: Forward | None = LAUNCHES.get(key)
+    if run is None:
+        if key is None or not is_one_launch(call):
+            return named(_irregular_forward(call, for_backward))
+        LAUNCHES.add(key, run := prepared_forward(call, for_backward))
+    return run(addresses)
+
+
+def _irregular_forward(call: Call, for_backward: bool) -> Outputs:
     results = new_results(call, for_backward)
     if not _has_queries(call):
         _clear(*results)
@@ -83,38 +101,58 @@ def forward(call: Call, for_backward: bool = False) -> Outputs:
     return results
 
 
-def is_repeatable(call: Call) -> bool:
+def is_one_launch(call: Call) -> bool:
     """Whether `forward` neither copies, makes up nor reads any tensor."""
     is_plain = _has_queries(call) and _has_keys(call) and not _reads_lengths(call)
     return is_plain and _in_rows(call.tensors) is call.tensors
 
 
-def repeated_forward(call: Call, results: Outputs, returned: Outputs) -> RepeatedForward:
-    """A repeatable `forward`, for tensors with the same layouts.
+def prepared_forward(
+    call: Call, for_backward: bool, form: Form = FOUR_AXES, wanted: Sequence[str] = ()
+) -> Forward:
+    """For a call that `is_one_launch`, and any other whose tensors have the same metadata.
 
-    It takes their addresses, and gives O and the log-sum-exp the layouts that are `returned`.
+    Its results are in that form already. `wanted` is what a backward is likely to ask for.
     """
-    tensors, options, integers = call
-    if options.returns_lse:
-        results = *results[:2], residuals.residual_of(results[1])
-    launch = _FORWARD.launch_for(options, tensors | named(results), integers, options.backend)
-    o_layout, lse_layout = ((tuple(x.shape), x.stride(), x.dtype) for x in returned[:2])
-    has_residual, device = len(results) == len(SAVED_RESULTS), tensors["q"].get_device()
+    results = new_results(call, for_backward)
+    launch = _planned_forward(call, results, wanted)
+    o_like, lse_like = ((tuple(x.shape), x.stride(), x.dtype) for x in form.restore(*results[:2]))
+    has_residual, return_lse = len(results) == len(SAVED_RESULTS), call.options.return_lse
+    device = launch.call.device
 
-    def repeat(addresses: list[int]) -> Outputs:
+    def run(addresses: list[int]) -> Tensors:
         allocate = allocator(device)
-        o = allocate(*o_layout)
-        if options.returns_lse:
-            lse = residuals.empty_lse(*lse_layout[:2], allocate)
-            outputs: Outputs = o, lse, residuals.residual_of(lse)
-        elif has_residual:
-            outputs = o, allocate(*lse_layout), allocate(*lse_layout)
+        found = {"o": allocate(*o_like)}
+        if return_lse:
+            found["lse"] = residuals.empty_lse(*lse_like[:2], allocate)
+            found["lse_residual"] = residuals.residual_of(found["lse"])
         else:
-            outputs = o, allocate(*lse_layout)
-        run(launch, [*addresses, *map(torch.Tensor.data_ptr, outputs)], device, allocate)
-        return outputs
+            found["lse"] = allocate(*lse_like)
+            if has_residual:
+                found["lse_residual"] = allocate(*lse_like)
+        launch.run([*addresses, *map(torch.Tensor.data_ptr, found.values())], allocate)
+        return found
 
-    return repeat
+    return run
+
+
+def _planned_forward(call: Call, results: Outputs, wanted: Sequence[str]) -> Launch:
+    """If it has to compile, the backward that is most likely to follow compiles beside it."""
+    tensors, options, integers = call
+    own = _FORWARD.describe(options, tensors | named(results), integers, options.backend)
+    if not wanted:
+        return _FORWARD.plan(own)
+    with ThreadPoolExecutor(1) as pool:
+        # An error is dropped here, since backward meets it again if it is ever called.
+        return _FORWARD.plan(
+            own, lambda: pool.submit(_BACKWARD.plan, _likely_backward(call, results, wanted))
+        )
+
+
+def _likely_backward(call: Call, results: Outputs, wanted: Sequence[str]) -> GraphCall:
+    call = call._replace(tensors=call.tensors | named(results) | {"d_o": results[0]})
+    tensors, options, integers = _with_gradients(call, empty_gradients(call, wanted))
+    return _BACKWARD.describe(options, tensors, integers, options.backend)
 
 
 def _clear(o: torch.Tensor, lse: torch.Tensor, residual: torch.Tensor | None = None) -> None:
@@ -129,8 +167,9 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
     if not (_has_queries(call) and _has_keys(call)):
         for gradient in gradients.values():
             gradient.zero_()
-        if "sinks" in wanted and _has_queries(call):
-            gradients["d_sinks"] = backward(_with_one_hidden_key(call), ["sinks"])["d_sinks"]
+        if _has_queries(call) and (of_rows := [name for name in wanted if name in EXTRA_KEYS]):
+            found = backward(_with_one_hidden_key(call), of_rows)
+            gradients |= {name: found[name] for name in map(gradient_name, of_rows)}
         _require_no_rows(call, gradients.values())
         return gradients
 
@@ -140,16 +179,6 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
         for name, pages in _of_keys(gradients).items():
             _add_to_pages(pages.zero_(), tensors[name], tensors["page_table"])
     return gradients
-
-
-def backward_builder(call: Call, wanted: Sequence[str]) -> Callable[[], object]:
-    """Builds, on any thread, the backward that a forward call is most likely to be followed by."""
-    if not (_has_queries(call) and _has_keys(call)):
-        return lambda: None
-    results = named(empty_results(call, for_backward=True))
-    call = call._replace(tensors=call.tensors | results | {"d_o": results["o"]})
-    tensors, options, integers = _with_gradients(call, empty_gradients(call, wanted))
-    return partial(_BACKWARD.launch_for, options, tensors, integers, options.backend)
 
 
 def _with_gradients(call: Call, gradients: Tensors) -> Call:
@@ -190,8 +219,10 @@ def _require_no_rows(call: Call, results: Iterable[torch.Tensor]) -> None:
 def _reads_lengths(call: Call) -> bool:
     """The reference back end holds as many scores as the bounds allow, and may synchronise."""
     tensors, backend = call.tensors, call.options.backend
-    is_reference = backend == "reference" or (backend == "auto" and tensors["q"].is_cpu)
-    return is_reference and ("cu_seqlens_q" in tensors or "page_table" in tensors)
+    if "cu_seqlens_q" not in tensors and "page_table" not in tensors:
+        return False
+    q = tensors["q"]
+    return q.is_cpu if backend == "auto" else backend == "reference" and not q.is_meta
 
 
 def _fitted(call: Call) -> Call:
@@ -203,7 +234,14 @@ def _with_one_hidden_key(call: Call) -> Call:
     tensors, (most_queries, *_) = call.tensors, call.integers
     q, starts = tensors["q"], tensors.get("cu_seqlens_q")
     batch = len(q) if starts is None else len(starts) - 1
-    of_queries = (*_OF_QUERIES, *SAVED_RESULTS, "sinks", "seqlens_q", "cu_seqlens_q", "descale_q")
+    of_queries = (
+        *_OF_QUERIES,
+        *SAVED_RESULTS,
+        *EXTRA_KEYS,
+        "seqlens_q",
+        "cu_seqlens_q",
+        "descale_q",
+    )
     kept = {name: tensors[name] for name in of_queries if name in tensors}
     kept |= {name: q.new_zeros((batch, 1, 1, tensors[name].shape[3])) for name in "kv"}
     kept["seqlens_kv"] = q.new_zeros(batch, dtype=torch.int32)

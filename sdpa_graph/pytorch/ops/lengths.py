@@ -5,7 +5,7 @@ from typing import cast
 import torch
 
 from sdpa_graph.pytorch.calls.call import Call
-from sdpa_graph.pytorch.runtime.requirements import require
+from sdpa_graph.pytorch.ops.requirements import require
 
 # Bounds are rounded up to this, so that a growing sequence seldom needs a new graph.
 _BOUND_STEP = 32

@@ -1,13 +1,11 @@
-"""Repeats a call that has been seen, with no more work than allocating and launching.
+"""The warm path of `attention`: a call like an earlier one only allocates and launches.
 
-Checking arguments and laying out results depend on the tensors' layouts and not on their contents,
-and they take longer than the launch.
+Checking arguments and laying out results depend on the tensors' metadata and not on their contents,
+and they take longer than the launch. So a first call only makes its `_WarmCall`, and then takes the
+same path as every later one.
 """
 
-import inspect
-import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,144 +13,116 @@ import torch
 
 from sdpa_graph.backends.torch_private import has_autocast, has_profiler
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls.arguments import draw_seed, prepare, with_mods
-from sdpa_graph.pytorch.calls.call import Call, Options, Results, captured_name
+from sdpa_graph.pytorch import signatures, tracing
+from sdpa_graph.pytorch.calls.arguments import captured_by, prepare, prepare_tensors
+from sdpa_graph.pytorch.calls.call import Call, Results, Tensors
+from sdpa_graph.pytorch.calls.options import ARGUMENT_OF, Options
+from sdpa_graph.pytorch.calls.seeds import draw_seed
 from sdpa_graph.pytorch.calls.shapes import FOUR_AXES, Form
-from sdpa_graph.pytorch.ops import dispatch, foresight, launches
-from sdpa_graph.pytorch.ops.launches import Outputs, RepeatedForward
-from sdpa_graph.pytorch.runtime.keeping import Keeper
+from sdpa_graph.pytorch.ops import autograd, dispatch, launches
+from sdpa_graph.pytorch.ops.interception import needs_dispatcher, profiled
+from sdpa_graph.pytorch.runtime.cache import LAUNCHES
 from sdpa_graph.pytorch.runtime.storage import (
     FAR_FROM_NULL,
     PLAIN_TENSORS,
     has_memory,
-    is_freed,
-    no_memory,
+    refuse_freed,
 )
+from sdpa_graph.pytorch.signatures import Arguments, bind
+from sdpa_graph.pytorch.tracing import Mods
 
-_RENAMED = {
-    "query": "q",
-    "key": "k",
-    "value": "v",
-    "attn_mask": "mask",
-    "alibi": "slopes",
-    "cu_seqlens": "cu_seqlens_q",
-}
-_PARAMETERS = inspect.signature(prepare).parameters
-_PLACES = {_RENAMED.get(name, name): at for at, name in enumerate(_PARAMETERS)}
-_SCORE_MOD, _MASK_MOD = _PLACES["score_mod"], _PLACES["mask_mod"]
+_NO_MODS = {"score_mod": None, "mask_mod": None}
+_SCALARS = frozenset({bool, int, float, str})
 
 
-class _Shortcut(NamedTuple):
-    """For a call whose tensors all start where the caller's do, and so need not be made."""
-
-    sources: dict[str, int]  # each one's place among the caller's tensors, which a seed follows
+class _WarmCall(NamedTuple):
+    forward: launches.Forward  # of the addresses of the call's tensors
+    form: Form | None  # what is left to do to its results
+    # Where each of those tensors is among the caller's, which a seed follows. None if `prepare`
+    # must make them: by a cast, a copy, or a view that autograd has to see.
+    sources: dict[str, int] | None
     options: Options
     integers: tuple[int, ...]
-    has_views: bool  # which autograd must see
 
 
-@dataclass(slots=True)
-class _Repeat:
-    """A call that autograd records has another kernel, so each launch waits until it is needed."""
-
-    shortcut: _Shortcut | None
-    # For a shortcut that is not recorded. Its results have the caller's shapes.
-    direct: RepeatedForward | None = None
-    forwards: dict[bool, RepeatedForward] = field(default_factory=dict)
-
-    def run(self, call: Call, addresses: list[int], for_backward: bool) -> Outputs:
-        if (forward := self.forwards.get(for_backward)) is not None:
-            return forward(addresses)
-        results = launches.forward(call, for_backward)
-        self.forwards[for_backward] = launches.repeated_forward(call, results, results)
-        return results
-
-    def record(self, call: Call, addresses: list[int]) -> Results:
-        return dispatch.record(
-            partial(self.run, call, addresses, True), call, *call.tensors.values()
-        )
-
-
-_repeats: dict[Hashable, _Repeat] = {}
-_keeper = Keeper()
-
-
-def attend(arguments: tuple[Any, ...]) -> Results:
-    """Takes the arguments of `prepare`. Nothing may be intercepting torch's ops."""
+def attend(args: tuple[Any, ...], kwargs: Arguments) -> Results:
+    """`args` starts with the operands. Nothing may be intercepting torch's ops."""
     if has_profiler():
-        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        if tensors and not dispatch.needs_dispatcher(tensors):
-            return dispatch.profiled(dispatch.FORWARD, tensors, _attend, arguments)
-    return _attend(arguments)
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if tensors and not needs_dispatcher(tensors):
+            return profiled(dispatch.FORWARD, tensors, _attend, args, kwargs)
+    return _attend(args, kwargs)
 
 
-def _attend(arguments: tuple[Any, ...]) -> Results:
-    inputs, traced = arguments, None
-    score_mod, mask_mod = arguments[_SCORE_MOD], arguments[_MASK_MOD]
-    if (score_mod is not None or mask_mod is not None) and isinstance(arguments[0], torch.Tensor):
-        traced = tracing.trace(score_mod, mask_mod, arguments[0].device)
-        arguments = (*arguments[:_SCORE_MOD], None, None, *arguments[_MASK_MOD + 1 :])
-        inputs = (*arguments, *traced.tensors, traced.program, *traced.integers)
-
-    facts: list[Any] = [has_autocast() and _autocast_types()]
-    tensors, addresses, all_have_memory = [], [], True
+def _attend(args: tuple[Any, ...], kwargs: Arguments) -> Results:
+    mods = None
+    score_mod, mask_mod = kwargs.get("score_mod"), kwargs.get("mask_mod")
+    if (score_mod is not None or mask_mod is not None) and isinstance(args[0], torch.Tensor):
+        mods, kwargs = tracing.trace(score_mod, mask_mod, args[0].device), kwargs | _NO_MODS
+    warm: _WarmCall | None
     try:
-        for x in inputs:
-            if x is None:
-                facts.append(x)
-            elif (kind := type(x)) in PLAIN_TENSORS:
-                tensors.append(x)
-                addresses.append(address := x.data_ptr())
-                facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
-                if address <= FAR_FROM_NULL and not has_memory(x):
-                    all_have_memory = False
-            else:  # 1, 1.0 and True are equal, but the checks tell them apart
-                facts += (*map(type, x),) if isinstance(x, tuple) else kind, x
-        key: Hashable = tuple(facts)
-        repeat = _repeats.get(key)
-    except (RuntimeError, TypeError):  # a tensor that is not dense, or a list
-        key = repeat = None
-    if not all_have_memory:
-        _refuse_freed(inputs)
-        key = repeat = None
+        key, tensors, needs_grad = _describe(args, kwargs, mods)
+        warm = LAUNCHES.get(key)
+    except (RuntimeError, TypeError):  # a tensor that is not dense, or an argument with no hash
+        key = warm = None
+    if key is None:
+        return _attend_without_key(args, kwargs, mods)
 
-    if repeat is not None and repeat.shortcut is not None:
-        sources, options, integers, has_views = repeat.shortcut
-        is_recorded = dispatch.is_recorded(tensors)
-        direct = None if is_recorded else repeat.direct
-        if direct is not None or (is_recorded and not has_views):
-            if options.dropout_p:
-                tensors.append(draw_seed(tensors[0].device))
-                addresses.append(tensors[-1].data_ptr())
-            located = [addresses[at] for at in sources.values()]
-            if direct is not None:
-                return direct(located)[:2]  # type: ignore[return-value]
-            call = Call({name: tensors[at] for name, at in sources.items()}, options, integers)
-            return repeat.record(call, located)
-
-    call, form = prepare(*arguments)
-    if traced is not None:
-        call = with_mods(call, traced)
-    is_recorded = dispatch.is_recorded(call.tensors.values())
-    if repeat is None:
-        results: Outputs = foresight.attend(call)
-        repeat = None if key is None else _remembered(key, inputs, call, form)
+    if warm is None:
+        call, form = prepare(bind(signatures.attention, args, kwargs), mods)
+        if needs_dispatcher(call.tensors.values()) or not launches.is_one_launch(call):
+            return form.restore(*dispatch.attend(call))
+        warm = _warm_call(call, form, needs_grad, _by_argument(args, kwargs, mods))
+        LAUNCHES.add(key, warm)
+        named = call.tensors
+    elif warm.sources is None:
+        named = prepare_tensors(bind(signatures.attention, args, kwargs), mods)
     else:
-        located = [x.data_ptr() for x in call.tensors.values()]
-        results = repeat.record(call, located) if is_recorded else repeat.run(call, located, False)
-    returned = form.restore(*results[:2])
-    if repeat is not None and repeat.shortcut is not None and not is_recorded:
-        repeat.direct = launches.repeated_forward(call, results, returned)
-    return returned
+        if warm.options.dropout_p:
+            tensors.append(draw_seed(tensors[0].device))
+        named = {name: tensors[at] for name, at in warm.sources.items()}
+
+    addresses = [*map(torch.Tensor.data_ptr, named.values())]
+    if needs_grad:
+        forward, call = partial(warm.forward, addresses), Call(named, warm.options, warm.integers)
+        o, lse = autograd.apply_directly(forward, dispatch.backward, call, *named.values())
+    else:
+        results = warm.forward(addresses)
+        o, lse = results["o"], results["lse"]
+    return (o, lse) if warm.form is None else warm.form.restore(o, lse)
 
 
-def _refuse_freed(inputs: tuple[Any, ...]) -> None:
-    """Before a cast or a copy reads one."""
-    names = itertools.chain(_PARAMETERS, itertools.repeat("a tensor that a mod captures"))
-    for name, x in zip(names, inputs, strict=False):
-        if type(x) in PLAIN_TENSORS and is_freed(x):
-            raise no_memory(name, x)
+def _describe(
+    args: tuple[Any, ...], kwargs: Arguments, mods: Mods | None
+) -> tuple[Hashable, list[torch.Tensor], bool]:
+    """All that `prepare` depends on, the tensors, and `needs_grad`.
+
+    There is no key if some tensor needs the dispatcher to bring out its values.
+    """
+    facts: list[Any] = [len(args), *kwargs, has_autocast() and _autocast_types()]
+    values, tensors = [*args, *kwargs.values()], []
+    if mods is not None:
+        values += mods.tensors
+        facts += mods.program, *mods.integers
+    for x in values:
+        if x is None:
+            facts.append(x)
+        elif (kind := type(x)) in PLAIN_TENSORS:
+            tensors.append(x)
+            address = x.data_ptr()
+            facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
+            if address <= FAR_FROM_NULL and not has_memory(x):
+                return None, [], False
+        elif kind in _SCALARS:  # 1, 1.0 and True are equal, but the checks tell them apart
+            facts += kind, x
+        elif isinstance(x, (tuple, list)):
+            facts += (*map(type, x),), (*x,)
+        elif isinstance(x, torch.Tensor):
+            return None, [], False
+        else:
+            facts += kind, x
+    facts.append(needs_grad := autograd.needs_grad(tensors))
+    return tuple(facts), tensors, needs_grad
 
 
 def _autocast_types() -> tuple[object, ...]:
@@ -161,29 +131,44 @@ def _autocast_types() -> tuple[object, ...]:
     )
 
 
-def _remembered(key: Hashable, inputs: tuple[Any, ...], call: Call, form: Form) -> _Repeat | None:
-    if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TENSORS for x in inputs):
-        return None  # the key holds such a tensor itself, and not its layout
-    if dispatch.needs_dispatcher(call.tensors.values()) or not launches.is_repeatable(call):
-        return None
-    repeat = _Repeat(_shortcut(inputs, call, form) if form.has_features else None)
-    _keeper.add(_repeats, key, repeat)
-    return repeat
+def _attend_without_key(args: tuple[Any, ...], kwargs: Arguments, mods: Mods | None) -> Results:
+    arguments = bind(signatures.attention, args, kwargs)
+    refuse_freed(arguments)  # before a cast or a copy reads one
+    for tensor in mods.tensors if mods else ():
+        refuse_freed({"a tensor that a mod captures": tensor})
+    call, form = prepare(arguments, mods)
+    return form.restore(*dispatch.attend(call))
 
 
-def _shortcut(inputs: tuple[Any, ...], call: Call, form: Form) -> _Shortcut | None:
-    captured = range(len(inputs) - len(_PARAMETERS))
-    places = _PLACES | {captured_name(n): len(_PARAMETERS) + n for n in captured}
-    if inputs[places["cu_seqlens_kv"]] is None:
-        places["cu_seqlens_kv"] = places["cu_seqlens_q"]
-    given = [at for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
-    sources, has_views = {}, form != FOUR_AXES
-    for name, x in call.tensors.items():
+def _by_argument(args: tuple[Any, ...], kwargs: Arguments, mods: Mods | None) -> Tensors:
+    """The caller's tensors, in the order of `_describe`."""
+    given = dict(zip(signatures.NAMES, args, strict=False)) | kwargs
+    given |= captured_by(mods) if mods else {}
+    return {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+
+
+def _warm_call(call: Call, form: Form, needs_grad: bool, given: Tensors) -> _WarmCall:
+    """Without autograd, results are allocated in the caller's shapes, which saves their views."""
+    is_folded = form == FOUR_AXES or (form.has_features and not needs_grad)
+    wanted = autograd.wanted_by(call) if needs_grad else ()
+    forward = launches.prepared_forward(call, needs_grad, form if is_folded else FOUR_AXES, wanted)
+    sources = _sources(call, given, takes_views=not needs_grad)
+    return _WarmCall(forward, None if is_folded else form, sources, call.options, call.integers)
+
+
+def _sources(call: Call, given: Tensors, takes_views: bool) -> dict[str, int] | None:
+    """By name and not by identity, since a tensor that is given twice may later be two."""
+    places = {argument: at for at, argument in enumerate(given)}
+    sources = {}
+    for name, tensor in call.tensors.items():
         if name == "seed":
             sources[name] = len(given)
-        elif x.data_ptr() == inputs[places[name]].data_ptr():
-            sources[name] = given.index(places[name])
-            has_views |= x is not inputs[places[name]]
-        else:  # a cast or a copy
+            continue
+        argument = ARGUMENT_OF.get(name, name)
+        if argument == "cu_seqlens_kv" and argument not in given:
+            argument = "cu_seqlens"
+        source = given[argument]
+        if tensor is not source and not (takes_views and tensor.data_ptr() == source.data_ptr()):
             return None
-    return _Shortcut(sources, call.options, call.integers, has_views)
+        sources[name] = places[argument]
+    return sources

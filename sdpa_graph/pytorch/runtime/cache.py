@@ -1,108 +1,104 @@
-"""Runs graphs on torch tensors, and keeps them for the next call."""
+"""Runs graphs on torch tensors, and keeps their launches for the next call."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from sdpa_graph.backends.devices import CPU
-from sdpa_graph.backends.torch_interop import Allocator, allocator, made_current, new_workspace
-from sdpa_graph.backends.torch_private import current_raw_stream
+from sdpa_graph.backends.torch_interop import allocator, made_current
+from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
-from sdpa_graph.pytorch.graphs.declarations import Declarations, Layout
-from sdpa_graph.pytorch.runtime.keeping import Keeper
-from sdpa_graph.pytorch.runtime.planning import Launch, Planner, Settings
-from sdpa_graph.pytorch.runtime.storage import FAR_FROM_NULL, check_memory
+from sdpa_graph.pytorch.graphs.declarations import Declarations, GraphCall, metadata_of
+from sdpa_graph.pytorch.runtime.planning import Launch, OnCompile, Planner
+from sdpa_graph.pytorch.runtime.recording import note
+from sdpa_graph.pytorch.runtime.storage import FAR_FROM_NULL, check_memory, has_memory
+
+Settings = TypeVar("Settings", bound=Hashable)
+Tensors = Mapping[str, torch.Tensor]
+
+_MAX_LAUNCHES = 4096
+
+
+class LaunchCache(dict[Hashable, Any]):
+    """Any thread may read it while another adds to it.
+
+    An entry keeps its plan and kernels alive, so the cache starts afresh once a planner has dropped
+    some plans. Entries of the remaining plans are quick to make again.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._evictions = Specializations.evictions
+
+    def add(self, key: Hashable, entry: object) -> None:
+        with self._lock:
+            if self._evictions != Specializations.evictions:
+                self._evictions = Specializations.evictions
+                self.clear()
+            elif len(self) >= _MAX_LAUNCHES:
+                del self[next(iter(self))]
+            self[key] = entry
+
+
+LAUNCHES = LaunchCache()
+
+
+def key_of(tensors: Tensors, facts: list[Any]) -> tuple[Hashable, list[int]]:
+    """The facts with the tensors' metadata, or None if one has no memory, and their addresses."""
+    addresses = []
+    for name, x in tensors.items():
+        addresses.append(address := x.data_ptr())
+        facts += name, x.dtype, x.shape, x.stride(), x.get_device(), address % VECTOR_BYTES
+    if min(addresses) <= FAR_FROM_NULL and not all(map(has_memory, tensors.values())):
+        return None, addresses
+    return tuple(facts), addresses
 
 
 class CachedGraph(Generic[Settings]):
     """`build(declarations, settings)` adds a graph's nodes, and must read nothing else."""
 
-    def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
-        self._planner = Planner(build)
-        self._launches: dict[tuple[Any, ...], Launch] = {}
-        self._keeper = Keeper()
-        self._lock = threading.Lock()
+    def __init__(self, name: str, build: Callable[[Declarations, Settings], None]) -> None:
+        self._name, self._build, self._planner = name, build, Planner()
 
     def __call__(
         self,
         settings: Settings,
-        tensors: Mapping[str, torch.Tensor],
+        tensors: Tensors,
         integers: tuple[int, ...] = (),
         backend: str = "auto",
     ) -> None:
-        """Launches on the current stream. `tensors` has the outputs too, and none is empty."""
-        addresses = [x.data_ptr() for x in tensors.values()]
-        if min(addresses) <= FAR_FROM_NULL:
+        """`tensors` has the outputs too, and none is empty. Meta tensors are only recorded."""
+        key, addresses = key_of(tensors, [self, settings, integers, backend])
+        if (launch := LAUNCHES.get(key)) is None:
+            call = self.describe(settings, tensors, integers, backend)
+            if next(iter(tensors.values())).is_meta:
+                note(call)
+                return
             check_memory(tensors)
-        device = next(iter(tensors.values())).get_device()
-        run(
-            self.launch_for(settings, tensors, integers, backend),
-            addresses,
-            device,
-            allocator(device),
-        )
+            LAUNCHES.add(key, launch := self.plan(call))
+        launch.run(addresses, allocator(launch.call.device))
 
-    def launch_for(
-        self,
-        settings: Settings,
-        tensors: Mapping[str, torch.Tensor],
-        integers: tuple[int, ...],
-        backend: str,
-    ) -> Launch:
-        facts: list[Any] = [settings, integers, backend]
-        for name, x in tensors.items():
-            facts += name, x.dtype, x.shape, x.stride(), x.get_device(), x.data_ptr() % VECTOR_BYTES
-        key = tuple(facts)
-        return self._launches.get(key) or self._add(key, settings, tensors, integers, backend)
-
-    def _add(
-        self,
-        key: tuple[Any, ...],
-        settings: Settings,
-        tensors: Mapping[str, torch.Tensor],
-        integers: tuple[int, ...],
-        backend: str,
-    ) -> Launch:
+    def describe(
+        self, settings: Settings, tensors: Tensors, integers: tuple[int, ...], backend: str
+    ) -> GraphCall:
         device = _one_device(tensors)
-        if backend == "auto":
-            backend = "reference" if device == CPU else "triton"
-        layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
-        with self._lock, made_current(device):
-            launch = self._planner.launch(settings, layouts, integers, backend, device)
-            self._keeper.add(self._launches, key, launch)
-        return launch
+        if backend == "auto" and device.type != "meta":
+            backend = "reference" if device.type == "cpu" else "triton"
+        metadata = tuple((name, metadata_of(x)) for name, x in tensors.items())
+        ordinal = device.index if device.type == "cuda" else CPU
+        return GraphCall(self._name, self._build, settings, metadata, integers, backend, ordinal)
+
+    def plan(self, call: GraphCall, on_compile: OnCompile = None) -> Launch:
+        """On any thread."""
+        with made_current(call.device):
+            return self._planner.launch(call, on_compile)
 
 
-def run(launch: Launch, addresses: Sequence[int], device: int, allocate: Allocator) -> None:
-    executable, positions = launch
-    # Freed on return, which is safe: torch reuses memory in the order of its stream.
-    workspace = new_workspace(executable.workspace_bytes, allocate)
-    executable.run(
-        dict(zip(positions, addresses, strict=False)),
-        0 if workspace is None else workspace.data_ptr(),
-        0 if device == CPU else current_raw_stream(device),
-    )
-
-
-def _one_device(tensors: Mapping[str, torch.Tensor]) -> int:
+def _one_device(tensors: Tensors) -> torch.device:
     (first, witness), *others = tensors.items()
     for name, tensor in others:
         if tensor.device != witness.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first} is on {witness.device}")
-    return witness.get_device()
-
-
-def layout_of(tensor: torch.Tensor) -> Layout:
-    address = tensor.data_ptr()
-    alignment = VECTOR_BYTES if address % VECTOR_BYTES == 0 else tensor.element_size()
-    return Layout(tensor.dtype, tuple(tensor.shape), tuple(_strides(tensor))[::-1], alignment)
-
-
-def _strides(tensor: torch.Tensor) -> Iterator[int]:
-    """From the last axis. One of size 1 may have any stride, and is given a dense one."""
-    reach = 1
-    for size, step in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
-        yield reach if size == 1 else step
-        reach = max(reach, size * step if size > 1 else 1)
+    return witness.device

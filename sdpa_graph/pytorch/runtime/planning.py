@@ -1,67 +1,68 @@
-"""Builds the graph for a call's layouts, once for each specialization."""
+"""Plans a graph once for each specialization, and gives a launch for any call of it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Generic, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 from weakref import WeakValueDictionary
 
 from sdpa_graph.backends import Executable, Resizable
+from sdpa_graph.backends.devices import CPU
 from sdpa_graph.backends.store import Binary
+from sdpa_graph.backends.torch_interop import Allocator, new_workspace
+from sdpa_graph.backends.torch_private import current_raw_stream
+from sdpa_graph.backends.triton.compiler import is_stored
 from sdpa_graph.frontend.planning.compilation import Compilation
 from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.frontend.planning.targeting import Targeting
-from sdpa_graph.frontend.pygraph import PyGraph, builder_of
-from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.pytorch.graphs.declarations import Declarations, Layout
+from sdpa_graph.pytorch.graphs.declarations import GraphCall
+from sdpa_graph.pytorch.runtime.recording import RECORDINGS, note
 
-Settings = TypeVar("Settings", bound=Hashable)
-Layouts = Mapping[str, Layout]
+OnCompile = Callable[[], object] | None
+_Built = tuple[Executable, tuple[int, ...]]
 
 # Each lives as long as an executable that uses it. The store on disk has the rest.
 _binaries: WeakValueDictionary[str, Binary] = WeakValueDictionary()
 
 
 class Launch(NamedTuple):
+    """A graph's kernels, for tensors whose metadata is known. Every call ends in `run`."""
+
     executable: Executable
     positions: tuple[int, ...]  # in the graph, of each tensor of the call, or -1 if it is not read
+    call: GraphCall
+
+    def run(self, addresses: Sequence[int], allocate: Allocator) -> None:
+        """On the current stream."""
+        executable, positions, call = self
+        if RECORDINGS:
+            note(call)
+        # Freed on return, which is safe: torch reuses memory in the order of its stream.
+        workspace = new_workspace(executable.workspace_bytes, allocate)
+        executable.run(
+            dict(zip(positions, addresses, strict=False)),
+            0 if workspace is None else workspace.data_ptr(),
+            0 if call.device == CPU else current_raw_stream(call.device),
+        )
 
 
-class Planner(Generic[Settings]):
-    def __init__(self, build: Callable[[Declarations, Settings], None]) -> None:
-        self._build = build
-        self._specializations: Specializations[Launch] = Specializations()
+class Planner:
+    """For the calls of one graph. The call's device must be the current one."""
 
-    def launch(
-        self, settings: Settings, layouts: Layouts, integers: Shape, backend: str, device: int
-    ) -> Launch:
-        if backend == "reference":  # which makes no plan, and needs real numbers
-            return self._built(settings, layouts, integers, backend, device)
+    def __init__(self) -> None:
+        self._specializations: Specializations[_Built] = Specializations()
 
-        def trace(sizes: Sequence[int]) -> Launch:
-            rest = iter(sizes[len(integers) :])
-            traced = {name: _with_sizes(layout, rest) for name, layout in layouts.items()}
-            return self._built(settings, traced, tuple(sizes[: len(integers)]), backend, device)
-
-        types = ((name, x.dtype, len(x.shape), x.alignment) for name, x in layouts.items())
-        kind = settings, backend, device, len(integers), *types
-        numbers = [*integers, *(n for x in layouts.values() for n in (*x.shape, *x.stride))]
-        (executable, positions), value_of = self._specializations.find(kind, numbers, trace)
-        return Launch(cast(Resizable, executable).resized(value_of), positions)
-
-    def _built(
-        self, settings: Settings, layouts: Layouts, integers: Shape, backend: str, device: int
-    ) -> Launch:
-        graph = PyGraph("attention", FLOAT, FLOAT, backend=backend)
-        declarations = Declarations(graph, layouts, integers)
-        self._build(declarations, settings)
-        targeting = Targeting.from_arguments(backend=backend)
-        executable = Compilation(declarations.finished(), targeting, _binaries).plan.build(device)
-        declared, position_of = declarations.declared, builder_of(graph).position_of
-        positions = (position_of(declared[name]) if name in declared else -1 for name in layouts)
-        return Launch(executable, tuple(positions))
+    def launch(self, call: GraphCall, on_compile: OnCompile = None) -> Launch:
+        """`on_compile` is called just before, if some kernel is not in the store."""
+        if call.backend == "reference":  # which makes no plan, and needs real numbers
+            return Launch(*_built(call, call.sizes()), call)
+        (executable, positions), value_of = self._specializations.find(
+            call.without_sizes(), call.sizes(), lambda sizes: _built(call, sizes, on_compile)
+        )
+        return Launch(cast(Resizable, executable).resized(value_of), positions, call)
 
 
-def _with_sizes(layout: Layout, sizes: Iterator[int]) -> Layout:
-    rank = len(layout.shape)
-    return layout._replace(shape=tuple(islice(sizes, rank)), stride=tuple(islice(sizes, rank)))
+def _built(call: GraphCall, sizes: Sequence[int], on_compile: OnCompile = None) -> _Built:
+    declarations, targeting = call.declare(sizes), Targeting.from_arguments(backend=call.backend)
+    plan = Compilation(declarations.finished(), targeting, _binaries).plan
+    if on_compile and call.backend == "triton" and not is_stored(plan.kernels):
+        on_compile()
+    return plan.build(call.device), tuple(map(declarations.position, declarations.given))

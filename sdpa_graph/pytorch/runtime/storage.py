@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 # No offset is this large, so an address above it needs no closer look.
 FAR_FROM_NULL = 2**40
 
@@ -38,6 +38,13 @@ def check_memory(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if not has_memory(tensor):
             raise no_memory(name, tensor)
+
+
+def refuse_freed(arguments: Mapping[str, object]) -> None:
+    """For code that reads tensors before any launch could refuse them."""
+    for name, x in arguments.items():
+        if isinstance(x, torch.Tensor) and type(x) in PLAIN_TENSORS and is_freed(x):
+            raise no_memory(name, x)
 
 
 def no_memory(name: str, tensor: torch.Tensor) -> ValueError:

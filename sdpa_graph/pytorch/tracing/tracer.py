@@ -2,19 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from sdpa_graph.backends.torch_private import has_frame_hook
+from sdpa_graph.pytorch.signatures import Mod
 from sdpa_graph.pytorch.tracing.errors import NO_OWN_BACKWARD, UntraceableError, located, misfit
 from sdpa_graph.pytorch.tracing.program import ARGUMENTS
 from sdpa_graph.pytorch.tracing.proxy import Proxy, Watch
 from sdpa_graph.pytorch.tracing.recording import Recording
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, POSITION, Tape, Value
-
-Mod = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 

@@ -9,10 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sdpa_graph as sg
-from sdpa_graph.pytorch.graphs import attention as graphs
-from sdpa_graph.pytorch.graphs.declarations import Declarations
 from sdpa_graph.pytorch.ops import dispatch, launches
-from sdpa_graph.pytorch.runtime.cache import layout_of
 
 CHUNK = 256
 
@@ -138,12 +135,11 @@ def test_memory_follows_the_shard_and_not_the_sequence():
 def test_blocks_take_the_hopper_kernels_and_need_no_block_map(events_of, options):
     forward, *_, backward = calls_in(events_of(1, 4, is_causal=True, **options))
     results = dict(zip(("o", "lse"), launches.empty_results(forward), strict=True))
-    for build, call, outputs in (
-        (graphs.forward, forward, results),
-        (graphs.backward, backward, launches.empty_gradients(backward, "qkv")),
+    for graph, call, outputs in (
+        (launches._FORWARD, forward, results),
+        (launches._BACKWARD, backward, launches.empty_gradients(backward, "qkv")),
     ):
-        graph = sg.pygraph("block", torch.float32, torch.float32, backend="triton", target="sm_90")
-        layouts = {name: layout_of(x) for name, x in (call.tensors | outputs).items()}
-        build(Declarations(graph, layouts, call.integers), call.options)
-        assert graph.explain().startswith("hopper")
-        assert "list_tiles" not in graph.explain()
+        with sg.record("sm_90") as graphs:
+            graph(call.options, call.tensors | outputs, call.integers)
+        assert graphs[0].explain().startswith("hopper")
+        assert "list_tiles" not in graphs[0].explain()

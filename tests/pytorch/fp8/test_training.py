@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.fp8 import ops
-from sdpa_graph.pytorch.ops import dispatch as attention_ops
+from sdpa_graph.pytorch.ops.schema import op_arguments
 from tests.pytorch.fp8.support import (
     assert_accurate,
     assert_same,
@@ -23,7 +22,7 @@ from tests.pytorch.fp8.support import (
     state_of,
     step,
 )
-from tests.pytorch.support import DEVICES
+from tests.pytorch.support import DEVICES, call_of
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -225,8 +224,8 @@ def test_two_compiled_calls_before_backward(device, is_inside, compiler):
 
 def test_opcheck(device):
     module, batch = module_of("delayed", device).eval(), batch_of(device, shape=(1, 2, 16, 32))
-    call, _ = prepare(*(batch[name].requires_grad_() for name in "qkv"), deterministic=True)
-    state, recipe = (module.amax_history, module.scale), module._recipe._replace(records=False)
-    arguments = module.scale.clone(), *state, *recipe, *attention_ops.op_arguments(call)
+    call = call_of(*(batch[name].requires_grad_() for name in "qkv"), deterministic=True)
+    state, recipe = (module.amax_history, module.scale), module._recipe._replace(is_training=False)
+    arguments = module.scale.clone(), *state, *recipe, *op_arguments(call)
     report = torch.library.opcheck(ops.attention_op, arguments)
     assert set(report.values()) == {"SUCCESS"}

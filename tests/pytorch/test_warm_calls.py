@@ -5,7 +5,8 @@ import torch
 
 from sdpa_graph import attention
 from sdpa_graph.pytorch.ops import warm_calls
-from sdpa_graph.pytorch.runtime import keeping
+from sdpa_graph.pytorch.runtime import cache
+from tests.pytorch.fake_gpu import STREAM
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_float64, on, randn
 
 
@@ -13,14 +14,13 @@ from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_fl
 def checks(monkeypatch):
     """Grows by one for each call that is checked."""
     calls, prepare = [], warm_calls.prepare
-    monkeypatch.setattr(warm_calls, "_repeats", {})
-    monkeypatch.setattr(warm_calls, "_keeper", keeping.Keeper())
+    monkeypatch.setattr(warm_calls, "LAUNCHES", cache.LaunchCache())
     monkeypatch.setattr(warm_calls, "prepare", lambda *x: calls.append(x) or prepare(*x))
     return calls
 
 
 @on(REFERENCE, INTERPRETER, GPU)
-def test_a_repeat_reads_its_own_tensors(backend, device, checks):
+def test_a_warm_call_reads_its_own_tensors(backend, device, checks):
     for seed in range(3):
         torch.manual_seed(seed)
         q, k, v = randn(3, 2, 70, 2, 64, device=device).transpose(2, 3)
@@ -30,7 +30,7 @@ def test_a_repeat_reads_its_own_tensors(backend, device, checks):
     assert len(checks) == 1
 
 
-def test_a_repeat_sees_what_a_mod_captures_now(checks):
+def test_a_warm_call_sees_what_a_mod_captures_now(checks):
     def call(offset, factor):
         table = randn(9, dtype=torch.float32, requires_grad=False)
         assert_matches_float64(
@@ -44,7 +44,7 @@ def test_a_repeat_sees_what_a_mod_captures_now(checks):
     assert len(checks) == 3
 
 
-def test_a_repeat_draws_its_seed_as_a_first_call_does(checks):
+def test_a_warm_call_draws_its_seed_as_a_first_call_does(checks):
     operands, results = [randn(1, 2, 9, 8) for _ in "qkv"], []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
@@ -56,7 +56,7 @@ def test_a_repeat_draws_its_seed_as_a_first_call_does(checks):
 
 def test_a_tensor_given_twice_does_not_stand_for_two(checks):
     q, k, v = (randn(1, 2, 5, 8) for _ in "qkv")
-    attention(q, q, q, return_lse=True)
+    attention(q, q, q, backend="auto", return_lse=True)
     assert_matches_float64(q, k, v)
     assert len(checks) == 1
 
@@ -82,7 +82,7 @@ CHANGES = {
 def test_any_change_is_checked_anew(change, checks):
     operands = [randn(1, 2, 5, 8, dtype=torch.float32) for _ in "qkv"]
     wanted = CHANGES[change](*operands)
-    warm_calls._repeats.clear()
+    warm_calls.LAUNCHES.clear()
     attention(*operands)
     assert torch.equal(CHANGES[change](*operands), wanted)
     assert len(checks) == 3
@@ -102,7 +102,7 @@ def test_any_change_is_checked_anew(change, checks):
         ("window", (1, 0), (1, False)),
     ],
 )
-def test_a_repeat_refuses_a_value_that_only_equals_a_good_one(name, good, bad):
+def test_a_warm_call_refuses_a_value_that_only_equals_a_good_one(name, good, bad):
     operands = [randn(1, 2, 5, 8) for _ in "qkv"]
     attention(*operands, **{name: good})
     with pytest.raises(TypeError, match=name):
@@ -139,17 +139,17 @@ FORMS = {
 
 @on(REFERENCE, GPU)
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("is_recorded", [False, True])
-def test_a_repeat_of_any_form_gives_what_a_first_call_does(
-    backend, device, form, is_recorded, checks
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_warm_call_of_any_form_gives_what_a_first_call_does(
+    backend, device, form, needs_grad, checks
 ):
     def results(operands, options):
         torch.manual_seed(0)
-        with torch.set_grad_enabled(is_recorded), torch.autocast(device, torch.bfloat16):
+        with torch.set_grad_enabled(needs_grad), torch.autocast(device, torch.bfloat16):
             found = attention(
                 *operands, **options, return_lse=True, deterministic=True, backend=backend
             )
-        if is_recorded:
+        if needs_grad:
             found += torch.autograd.grad(found[0].square().sum(), operands)
         return found
 
@@ -158,24 +158,78 @@ def test_a_repeat_of_any_form_gives_what_a_first_call_does(
     draw, needs_only_views = FORMS[form]
     earlier, later = draw(device), draw(device)
     wanted = results(*later)
-    warm_calls._repeats.clear()
+    warm_calls.LAUNCHES.clear()
     results(*earlier)
-    assert len(warm_calls._repeats) == 1
+    assert len(warm_calls.LAUNCHES) == 1
     found = results(*later)
-    assert len(checks) == (2 if needs_only_views and not is_recorded else 3)
+    assert len(checks) == 2
+    (warm,) = warm_calls.LAUNCHES.values()
+    assert (warm.sources is not None) == (needs_only_views and not needs_grad)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_stride=True)
 
 
-def test_one_layout_serves_with_and_without_gradients(checks):
+def test_a_call_with_gradients_is_not_mistaken_for_one_without(checks):
     operands = [randn(1, 2, 5, 8) for _ in "qkv"]
-    with torch.no_grad():
-        assert not attention(*operands).requires_grad
-    assert attention(*operands).requires_grad
-    assert len(checks) == 1
+    for _ in ("first", "warm"):
+        with torch.no_grad():
+            assert not attention(*operands).requires_grad
+        assert attention(*operands).requires_grad
+        assert not attention(*(x.detach() for x in operands)).requires_grad
+    assert len(checks) == 2
+
+
+def test_a_value_is_known_by_its_argument_however_it_is_passed(checks):
+    q, k, v = (randn(1, 2, 5, 8, dtype=torch.float32, requires_grad=False) for _ in "qkv")
+    first, second = torch.rand(2), torch.rand(2)
+    both = attention(q, k, v, sinks=first, alibi=second)
+    for _ in ("first", "warm"):
+        assert torch.equal(attention(q, k, v, alibi=second, sinks=first), both)
+        assert torch.equal(attention(value=v, alibi=second, query=q, key=k, sinks=first), both)
+        assert not torch.equal(attention(q, k, v, alibi=first, sinks=second), both)
+        assert not torch.equal(attention(q, k, v, scale=2.0), attention(q, k, v, softcap=2.0))
+    assert len(checks) == 4
+
+
+def test_a_list_that_changes_is_read_again(checks):
+    operands, window = [randn(1, 2, 5, 8) for _ in "qkv"], [1, 0]
+    attention(*operands, window=window)
+    window[0] = 3
+    assert torch.equal(attention(*operands, window=window), attention(*operands, window=(3, 0)))
+    assert len(checks) == 2
 
 
 def test_the_oldest_calls_are_forgotten(checks, monkeypatch):
-    monkeypatch.setattr(keeping, "_MAX_ENTRIES", 2)
+    monkeypatch.setattr(cache, "_MAX_LAUNCHES", 2)
     for length in (3, 4, 5, 4, 3):
         attention(*randn(3, 1, 1, length, 8))
-    assert [x[0].shape[2] for x in checks] == [3, 4, 5, 3]
+    assert [x[0]["query"].shape[2] for x in checks] == [3, 4, 5, 3]
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_on_a_gpu_each_call_launches_once_on_its_own_tensors(form, needs_grad, fake_gpu):
+    fake_gpu.plug_in()
+    draw, needs_only_views = FORMS[form]
+    for count, (operands, options) in enumerate([draw("cpu") for _ in range(3)], 1):
+        with torch.set_grad_enabled(needs_grad), torch.autocast("cpu", torch.bfloat16):
+            results = attention(*operands, **options, return_lse=True)
+        assert len(fake_gpu.launched) == count
+        addresses, stream = fake_gpu.launched[-1]
+        given = [*operands, *options.values()] if needs_only_views else []
+        wanted = {x.data_ptr() for x in (*given, *results) if isinstance(x, torch.Tensor)}
+        assert wanted <= set(addresses.values())
+        assert stream == STREAM
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_forward_that_compiles_has_its_backward_compile_beside_it(needs_grad, fake_gpu):
+    fake_gpu.plug_in()
+    operands = [randn(2, 2, 200, 64) for _ in "qkv"]
+    with torch.set_grad_enabled(needs_grad):
+        attention(*operands)
+    assert len(fake_gpu.threads) == 1 + needs_grad
+    o = attention(*operands)
+    assert len(fake_gpu.threads) == 2
+    fake_gpu.compiled.clear()
+    o.backward(torch.ones_like(o))
+    assert fake_gpu.compiled == []

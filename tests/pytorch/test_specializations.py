@@ -1,17 +1,15 @@
 """One plan serves many shapes: the Hopper plans are checked against a stand-in for the driver."""
 
 import random
-import threading
 
 import pytest
 import torch
 
 import sdpa_graph
-from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.graphs import attention as graphs
-from sdpa_graph.pytorch.ops import foresight, launches, warm_calls
+from sdpa_graph.pytorch.ops import launches
 from sdpa_graph.pytorch.runtime import cache, planning
-from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, on, randn
+from tests.pytorch.support import GPU, INTERPRETER, assert_matches_float64, call_of, on, randn
 from tests.support.recording_driver import RecordingDriver
 
 
@@ -65,14 +63,14 @@ def modded(draw):
 
 def request(workload, draw, direction):
     operands, options = workload(draw)
-    call, _ = prepare(*operands, **options)
+    call = call_of(*operands, **options)
     o, lse = launches.empty_results(call)
     tensors = call.tensors | {"o": o, "lse": lse}
     if direction is graphs.backward:
         wanted = [name for name, x in call.tensors.items() if x.is_floating_point()]
         tensors |= {"d_o": o} | launches.empty_gradients(call, wanted)
-    layouts = {name: cache.layout_of(tensor) for name, tensor in tensors.items()}
-    return call.options, layouts, call.integers, "triton", 0
+    graph = cache.CachedGraph("graph", direction)
+    return graph.describe(call.options, tensors, call.integers, "triton")._replace(device=0)
 
 
 # How many kernels there are, counting every stage.
@@ -92,23 +90,23 @@ SWEEPS = [
 
 @pytest.mark.parametrize(("workload", "direction", "kernels"), SWEEPS)
 def test_200_shapes_share_a_few_kernels_and_plans(gpu, workload, direction, kernels):
-    draw, known = random.Random(0), planning.Planner(direction)
+    draw, known = random.Random(0), planning.Planner()
     for _ in range(200):
-        known.launch(*request(workload, draw, direction))
+        known.launch(request(workload, draw, direction))
     assert len(gpu.kernels) == kernels
     assert gpu.plans <= (5 if workload is paged else 4)
 
 
 @pytest.mark.parametrize(("workload", "direction"), [sweep[:2] for sweep in SWEEPS])
 def test_a_replayed_plan_launches_what_a_fresh_one_does(gpu, workload, direction):
-    draw, known, replays = random.Random(1), planning.Planner(direction), 0
+    draw, known, replays = random.Random(1), planning.Planner(), 0
     while replays < 4:
         arguments, plans = request(workload, draw, direction), gpu.plans
-        replayed = known.launch(*arguments)
+        replayed = known.launch(arguments)
         if gpu.plans == plans:
             replays += 1
-            fresh = planning.Planner(direction).launch(*arguments)
-            assert gpu.record(*replayed) == gpu.record(*fresh)
+            fresh = planning.Planner().launch(arguments)
+            assert gpu.record(*replayed[:2]) == gpu.record(*fresh[:2])
 
 
 @on(INTERPRETER, GPU)
@@ -127,35 +125,11 @@ def test_replayed_plans_give_right_results(backend, device):
         assert_matches_float64(q, k, v, backend, **options)
 
 
-@on(INTERPRETER, GPU)
-@pytest.mark.parametrize("is_recorded", [False, True])
-def test_a_recorded_forward_builds_its_backward_on_another_thread(
-    backend, device, is_recorded, monkeypatch
-):
-    threads = []
-
-    def declare(*arguments):
-        threads.append(threading.current_thread())
-        graphs.backward(*arguments)
-
-    monkeypatch.setattr(launches, "_BACKWARD", cache.CachedGraph(declare))
-    monkeypatch.setattr(foresight, "_foreseen", set())
-    monkeypatch.setattr(warm_calls, "_repeats", {})
-    q, k, v = (randn(2, 2, 20, 64, device=device) for _ in "qkv")
-    with torch.set_grad_enabled(is_recorded):
-        sdpa_graph.attention(q, k, v, backend=backend)
-    assert len(threads) == is_recorded
-    assert threading.current_thread() not in threads
-    o = sdpa_graph.attention(q, k, v, backend=backend)
-    torch.autograd.grad(o, (q, k, v), torch.ones_like(o))
-    assert len(threads) == 1
-
-
 @pytest.mark.gpu
 def test_a_sweep_on_the_gpu_compiles_a_handful_of_kernels(compilations, monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_GRAPH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(planning, "_binaries", {})
-    monkeypatch.setattr(launches, "_FORWARD", cache.CachedGraph(graphs.forward))
+    monkeypatch.setattr(launches, "_FORWARD", cache.CachedGraph("attention", graphs.forward))
     draw = random.Random(0)
     for _ in range(200):
         batch, length = draw.randint(1, 8), draw.randint(2, 2048)
