@@ -56,7 +56,7 @@ class Landings:
     program: Program
     plan: Plan
     record: Provenance
-    sites: list[Site]  # the hooks and the copy engines, with or without primitives
+    sites: list[Site]  # the hooks and the feeds, with or without primitives
     handovers: Handovers
     fates: dict[Value, Fates]
 

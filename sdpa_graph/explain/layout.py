@@ -1,6 +1,6 @@
 """Places a diagram's boxes in rows, band under band, in time that is nearly linear."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -63,7 +63,11 @@ def _assign_rows(arrows: "nx.DiGraph[Box]") -> dict[Box, int]:
         for box in nx.topological_sort(graph):
             if graph.pred[box] and len(graph.pred[box]) >= len(graph.succ[box]):
                 depth[box] = max(depth[source] for source in graph.pred[box]) + 1
-        depth |= dict.fromkeys(nx.isolates(graph), min(depth.values()))
+        # A box with no arrow in its band goes where there is most room.
+        crowds = Counter(depth[box] for box in graph if graph.degree[box])
+        for box in nx.isolates(graph) if crowds else ():
+            depth[box] = min(crowds, key=lambda level: (crowds[level], level))
+            crowds[depth[box]] += 1
         levels |= {box: (band, depth[box]) for box in graph}
     numbers = {level: row for row, level in enumerate(sorted(set(levels.values())))}
     return {box: numbers[level] for box, level in levels.items()}

@@ -7,12 +7,14 @@ from enum import StrEnum
 from functools import cached_property
 
 from sdpa_graph.nodes.checks import Check
-from sdpa_graph.nodes.elements import Buffer, Load, Slot, Store, is_per_head
+from sdpa_graph.nodes.elements import Address, Buffer, Load, Slot, Store, is_per_head
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.primitives import Amax
 from sdpa_graph.nodes.provenance import Provenance
 from sdpa_graph.nodes.regions import BackwardRegion, ForwardRegion, Work
+from sdpa_graph.nodes.specs.feeds import Dense, Feed
+from sdpa_graph.nodes.specs.loops import WorkQueue
 from sdpa_graph.nodes.specs.spec import flatten
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 
@@ -21,7 +23,7 @@ class Kind(StrEnum):
     """A hook, or else a piece of the skeleton that calls the hooks."""
 
     HOOK = "hook"
-    COPY_ENGINE = "copy engine"
+    FEEDS = "feeds"
     MATMUL = "matmul"
     SOFTMAX = "online softmax"
     REDUCTION = "reduction"
@@ -53,7 +55,7 @@ class Site:
 
     @cached_property
     def read(self) -> list[Buffer]:
-        loads = (x for x in self.values if isinstance(x, Load) and self.kind is Kind.HOOK)
+        loads = (x for x in self.values if isinstance(x, Load) and x.buffer not in self.copied)
         return [*dict.fromkeys(x.buffer for x in loads)]
 
     @cached_property
@@ -72,13 +74,21 @@ class Site:
 
 
 def sites_of(number: int, stage: Stage, work: Work | None) -> Iterator[Site]:
-    """Its copy engine, if it uses one, and its hooks."""
-    if copied := [tensor_map.buffer for tensor_map in stage.tensor_maps.values()]:
+    """Its feeds, with the hooks that give their addresses, and its other hooks."""
+    feeds = tuple(f"{name}." for name in (*stage.spec.find(Feed), *stage.spec.find(Dense)))
+    queues = tuple(f"{name}." for name in stage.spec.find(WorkQueue))
+    if feeds:
+        addresses = [
+            x for name, hook in stage.hooks.items() if name.startswith(feeds) for x in hook.roots
+        ]
+        bases = (x for x in addresses if isinstance(x, Address))
+        copied = [x.buffer for x in stage.tensor_maps.values()] + [x.buffer for x in bases]
         operands = [operand for operand in _operands(work) if _source(operand) in copied]
-        yield Site(number, Kind.COPY_ENGINE, roots=operands, copied=copied)
+        yield Site(number, Kind.FEEDS, roots=[*operands, *addresses], copied=copied)
     for name, hook in stage.hooks.items():
-        interior = None if hook.interior is None else next(flatten(hook.interior))
-        yield Site(number, Kind.HOOK, name, hook.roots, interior)
+        if not name.startswith(feeds + queues):
+            interior = None if hook.interior is None else next(flatten(hook.interior))
+            yield Site(number, Kind.HOOK, name, hook.roots, interior)
 
 
 def _operands(work: Work | None) -> list[Value]:
@@ -124,7 +134,7 @@ class Handovers:
         """Whether something that `source` computes can reach `reader`, or a primitive there."""
         if isinstance(user, Amax | Check):  # the skeleton carries its running maximum
             return source.stage <= reader.stage
-        if source.kind is Kind.COPY_ENGINE:
+        if source.kind is Kind.FEEDS:
             return source.stage == reader.stage and reader.kind is Kind.MATMUL
         if source.kind is not Kind.HOOK or source.stage > reader.stage:
             return source.stage <= reader.stage

@@ -11,7 +11,7 @@ from sdpa_graph.explain.sites import Kind
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.ops import Op
-from sdpa_graph.nodes.primitives import Input, Matmul
+from sdpa_graph.nodes.primitives import Gather, Input, Matmul
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.nodes.values import Pointwise
 from sdpa_graph.passes.pipeline import lower, make_plan
@@ -25,6 +25,7 @@ from tests.support.variants import Variant, add_backward, add_forward
 FP8 = torch.float8_e4m3fn
 LENGTHS = (50, 70), (100, 150)
 DECODING = {"s_q": 1, "s_kv": 4096, "heads": (8, 2, 2), "lengths": ((1, 1), (100, 4000))}
+PREFILL = Variant(d=128, s_q=300, s_kv=512, lengths=((200, 300), (100, 500)))
 GRAPHS = {
     "fp8 forward": (add_forward, Variant(FP8, d=128, causal=True)),
     "fp8 backward": (add_backward, Variant(FP8, d=128, heads=(4, 2, 2))),
@@ -33,6 +34,8 @@ GRAPHS = {
     "no softmax": (add_sigmoid_attention, Variant(causal=True)),
     "unfusable": (by_hand.add_squashed_weights, Variant()),
     "paged and split": (add_forward, Variant(pages=(16, 16), **DECODING)),
+    "pages by TMA": (add_forward, PREFILL.but(pages=(64, 64))),
+    "pages by cp.async": (add_forward, PREFILL.but(pages=(1, 1))),
     "fp8 cache": (add_forward, Variant(cache_dtype=FP8, score_mod="softcap", **DECODING)),
     "ragged": (add_backward, Variant(ragged="packed", lengths=LENGTHS, has_totals=True)),
     "block map": (add_forward, Variant(mask="document", score_mod="relative", dropout="random")),
@@ -115,6 +118,12 @@ def test_split_keys_leave_the_exponential_in_the_loop_and_the_logarithm_after_it
     landed = landings(inferred("paged and split"), TARGETS["sm_90"])
     assert of_op(landed, Op.EXP) == {("fwd_splitkv", "online softmax", Fate.KEPT)}
     assert of_op(landed, Op.LOG) == {("fwd_splitkv_combine", "finish", Fate.KEPT)}
+
+
+@pytest.mark.parametrize("name", ["pages by TMA", "pages by cp.async"])
+def test_paging_lands_in_the_feeds(name):
+    gathers = places(landings(inferred(name), TARGETS["sm_90"]), lambda x: isinstance(x, Gather))
+    assert {(site, fate) for _, site, fate in gathers} == {("feeds", Fate.FOLDED)}
 
 
 def test_a_saved_expansion_lands_as_its_graph_does():

@@ -106,9 +106,9 @@ def test_an_output_that_is_only_a_view_is_shown():
 
 def test_the_selected_plan_is_drawn():
     graph, _ = attention(dim=(2, 4, 512, 64), backend="triton", target="sm_90")
-    assert "copy engine" in read(graph.to_svg("primitives"))["1. fwd"]
+    assert "feeds" in read(graph.to_svg("primitives"))["1. fwd"]
     graph.create_execution_plans([heur_mode.FALLBACK])
-    assert "copy engine" not in read(graph.to_svg("primitives"))["1. fwd"]
+    assert "feeds" not in read(graph.to_svg("primitives"))["1. fwd"]
     assert "portable plan" in graph.to_svg()
 
 

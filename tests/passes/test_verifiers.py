@@ -12,6 +12,7 @@ from sdpa_graph.nodes.elements import Load, scratch, slot, store
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import Input
 from sdpa_graph.nodes.sizes import Tape
+from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.nodes.values import TRUE, ZERO, Pointwise, cast, walk
 from sdpa_graph.passes import pipeline
@@ -157,6 +158,74 @@ def too_many_indices(fused):
 @breaks("fuse", "'spare' holds FLOAT, and is given INT32")
 def a_store_of_another_type(fused):
     return also_storing(fused, lambda region: store(SPARE, [ZERO], ZERO))
+
+
+def with_stage(plan, name, change):
+    """`change` gives new fields for the spec of the stage called `name`, from that spec."""
+    at = [stage.name for stage in plan.stages].index(name)
+    spec = plan.stages[at].spec
+    return replace(plan, stages=swapped(plan.stages, at, spec=replace(spec, **change(spec))))
+
+
+def without(plan, name):
+    return replace(plan, stages=tuple(stage for stage in plan.stages if stage.name != name))
+
+
+@breaks("schedule", "stage 'bwd_dk_dv' reads 'rows', which no earlier stage writes")
+def a_feed_is_not_filled(plan):
+    return without(plan, "bwd_dot_do_o")
+
+
+@breaks("schedule", "adds to 'amax_dK', which no earlier stage clears")
+def nothing_is_cleared(plan):
+    return without(plan, "clear")
+
+
+@breaks("schedule", "no stage writes 'dQ'")
+def a_stage_is_missing(plan):
+    return without(plan, "bwd_dq")
+
+
+@breaks("schedule", "hook 'loop.bounds' of stage 'bwd_dk_dv' mentions 'acc', which is no parameter")
+def a_hook_reads_what_it_is_not_given(plan):
+    hook = Hook(slot("acc"))
+    return with_stage(plan, "bwd_dk_dv", lambda spec: {"loop": replace(spec.loop, bounds=hook)})
+
+
+@breaks("schedule", "hook 'loop.bounds' .* has an interior, and is not told of edges")
+def an_interior_is_never_chosen(plan):
+    hook = Hook(ZERO, interior=ZERO)
+    return with_stage(plan, "bwd_dk_dv", lambda spec: {"loop": replace(spec.loop, bounds=hook)})
+
+
+@breaks("schedule", r"stage 'bwd_dk_dv' takes \d+ bytes of shared memory")
+def a_ring_is_too_deep(plan):
+    def deeper(spec):
+        return {"feeds": replace(spec.feeds, q=spec.feeds.q.with_depth(64))}
+
+    return with_stage(plan, "bwd_dk_dv", deeper)
+
+
+@breaks("schedule", "TMA refuses the map 'feeds.q.source.map'")
+def a_box_is_too_large(plan):
+    def larger(spec):
+        source = spec.feeds.q.source
+        tensor_map = replace(source.map, box=(512, *source.map.box[1:]))
+        feed = replace(spec.feeds.q, source=replace(source, map=tensor_map))
+        return {"feeds": replace(spec.feeds, q=feed)}
+
+    return with_stage(plan, "bwd_dk_dv", larger)
+
+
+@breaks("schedule", "overlap in workspace, and are in use together")
+def one_place_for_all(plan):
+    vars(plan)["workspace_offsets"] = dict.fromkeys(plan.workspace_offsets, 0)
+    return plan
+
+
+@breaks("schedule", "stage 'clear' has 0 programs")
+def an_empty_launch(plan):
+    return replace(plan, stages=swapped(plan.stages, 0, programs=0))
 
 
 def through_every_pass():

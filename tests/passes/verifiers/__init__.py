@@ -1,7 +1,7 @@
 """What each pass may produce. Every graph that a test plans is held to this, pass by pass.
 
-A verifier takes a pass's result and then its arguments, and yields what is wrong. It does no
-arithmetic on a traced size and compares none, since that would add a guard to the plan.
+A verifier takes a pass's result and then its arguments, and yields what is wrong. It compares
+no traced size, since that would add a guard to the plan.
 """
 
 from functools import wraps
@@ -9,6 +9,7 @@ from functools import wraps
 from sdpa_graph.frontend import pygraph
 from sdpa_graph.passes import pipeline
 from tests.passes.verifiers.graphs import after_expand, after_flatten, after_infer
+from tests.passes.verifiers.plans import after_schedule
 from tests.passes.verifiers.regions import after_fuse
 
 # Each pass, by the module that calls it and its name there. `expand` also differentiates.
@@ -17,6 +18,7 @@ VERIFIERS = {
     (pipeline, "expand"): after_expand,
     (pygraph, "flatten"): after_flatten,
     (pipeline, "fuse"): after_fuse,
+    (pipeline, "schedule"): after_schedule,
 }
 
 

@@ -42,6 +42,12 @@ def after_fuse(fused, program, *_):
         yield f"output {program.tensors[position].name!r} is never written"
 
 
+def outputs_of(fused):
+    """The buffers of the graph's tensors that it writes."""
+    roots = (root for work in fused.work for _, roots, _, _ in _scopes(work) for root in roots)
+    return {x.buffer for x in roots if isinstance(x, Store) and x.buffer.position is not None}
+
+
 def _scopes(work):
     """(what it is, its expressions, the axes that they may vary along, the slots they may read)."""
     if isinstance(work, regions.Screening):
