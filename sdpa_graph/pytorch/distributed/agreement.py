@@ -128,8 +128,8 @@ def _differences(reports: list[dict[str, str]]) -> str:
 
 def _described(argument: object) -> str:
     if isinstance(argument, Tensor):
-        is_recorded = argument.requires_grad and torch.is_grad_enabled()
-        gradient = " with a gradient" if is_recorded else ""
+        needs_grad = argument.requires_grad and torch.is_grad_enabled()
+        gradient = " with a gradient" if needs_grad else ""
         return f"{tuple(argument.shape)} {argument.dtype} on {argument.device.type}{gradient}"
     if isinstance(argument, (tuple, list)):
         return f"({', '.join(map(_described, argument))})"

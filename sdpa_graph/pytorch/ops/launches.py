@@ -24,9 +24,7 @@ from sdpa_graph.pytorch.runtime.planning import Launch
 from sdpa_graph.pytorch.symbolic import presently
 
 Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
-Forward = Callable[
-    [list[int]], Tensors
-]  # gives them by name, from the addresses of a call's tensors
+Forward = Callable[[list[int]], Tensors]  # of the addresses of a call's tensors
 
 _FORWARD = CachedGraph("attention", graphs.forward)
 _BACKWARD = CachedGraph("attention_backward", graphs.backward)

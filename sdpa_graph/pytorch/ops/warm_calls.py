@@ -36,10 +36,10 @@ _SCALARS = frozenset({bool, int, float, str})
 
 
 class _WarmCall(NamedTuple):
-    forward: launches.Forward  # of the addresses of the call's tensors
+    forward: launches.Forward
     form: Form | None  # what is left to do to its results
-    # Where each of those tensors is among the caller's, which a seed follows. None if `prepare`
-    # must make them: by a cast, a copy, or a view that autograd has to see.
+    # Where each of the call's tensors is among the caller's, which a seed follows. None if they
+    # must be made anew: by a cast, a copy, or a view that autograd has to see.
     sources: dict[str, int] | None
     options: Options
     integers: tuple[int, ...]

@@ -111,7 +111,7 @@ def new_tensor(tape: Tape, input: Any, data: Any, *, dtype: Any = None, device: 
         return new_full(tape, input, (), data, dtype=dtype, device=device)
     _check_device(tape, device)
     name = _named(input if dtype is None else dtype)
-    return torch.tensor(data, dtype=TORCH_DTYPES[name], device=tape.recording.device)
+    return torch.tensor(data, dtype=TORCH_DTYPES[name], device=tape.state.device)
 
 
 def filled_like(number: int) -> Callable[..., Value]:
@@ -140,6 +140,6 @@ def _named(model: Any) -> str:
 
 
 def _check_device(tape: Tape, device: Any) -> None:
-    own = tape.recording.device
+    own = tape.state.device
     if device is not None and torch.device(device).type != own.type:
         raise UntraceableError(f"a traced value cannot move from {own} to {device}")

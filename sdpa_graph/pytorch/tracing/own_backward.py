@@ -16,10 +16,10 @@ class OwnBackward:
 
     def ask(self) -> None:
         """Something wants the class of a value that has a gradient."""
-        self.settle()
+        self.resolve()
         self._question = autograd_node_count(), user_place()
 
-    def settle(self) -> None:
+    def resolve(self) -> None:
         """Comes before each op, and at the mod's end."""
         if self._question is not None:
             count, place = self._question

@@ -44,7 +44,7 @@ class Proxy:
 
     @property
     def device(self) -> torch.device:
-        return self.traced.tape.recording.device
+        return self.traced.tape.state.device
 
     @property
     def shape(self) -> torch.Size:
@@ -108,14 +108,14 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self._tape.own_backward.settle()
+        self._tape.own_backward.resolve()
         if Proxy in types:
             if function is _GETITEM and (element := _element(*args)) is not None:
                 return element
             return _call(name_of(function), args, kwargs or {})
         kwargs = kwargs or {}
         if may_write(name_of(function), kwargs):
-            self._tape.recording.before_a_write()
+            self._tape.state.before_a_write()
         return function(*args, **kwargs)
 
 
@@ -167,7 +167,7 @@ def _operator(op: Op) -> Callable[[Proxy, Any], Proxy]:
             return Proxy(op(x.tape, x, other.traced))
         if type(other) not in _PLAIN_TENSORS:
             return Proxy(op(x.tape, x, other))
-        x.tape.own_backward.settle()
+        x.tape.own_backward.resolve()
         with without_torch_function():  # or `Watch` would be asked about each attribute
             return Proxy(op(x.tape, x, other))
 

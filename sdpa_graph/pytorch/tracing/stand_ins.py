@@ -53,7 +53,7 @@ class _StandIns(TorchFunctionMode):
 
     def wrapped(self, traced: Value | Row) -> torch.Tensor:
         dtype = TORCH_DTYPES[traced.dtype]
-        stand_in = torch.empty((), dtype=dtype, device=self.tape.recording.device)
+        stand_in = torch.empty((), dtype=dtype, device=self.tape.state.device)
         if traced.shape:
             stand_in = stand_in.expand(traced.shape)
         if traced.depends & GRADIENT:
@@ -94,7 +94,7 @@ class _StandIns(TorchFunctionMode):
         options = {key: self.unwrapped(arg, found) for key, arg in kwargs.items()}
         name = name_of(function)
         if not found and may_write(name, kwargs):
-            self.tape.recording.before_a_write()
+            self.tape.state.before_a_write()
             self.assignments += int(name == "__setitem__")
         if not found or name in _QUERIES:
             return function(*args, **kwargs)

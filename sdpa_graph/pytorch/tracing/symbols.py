@@ -15,7 +15,7 @@ def fixed(number: Any) -> float:
     return guard_scalar(number)
 
 
-def settled(number: int, constant: bool) -> tuple[int, bool]:
+def specialized(number: int, constant: bool) -> tuple[int, bool]:
     """The int, and whether it is compiled in. A symbol stays one unless it must be `constant`."""
     is_wide = holds(number >= 2**31) or holds(number < -(2**31))
     if constant or is_wide or (has_static_value(number) and 0 <= number <= 1):

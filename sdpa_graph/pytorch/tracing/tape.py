@@ -22,8 +22,8 @@ from sdpa_graph.pytorch.tracing.errors import (
     user_place,
 )
 from sdpa_graph.pytorch.tracing.own_backward import OwnBackward
-from sdpa_graph.pytorch.tracing.recording import Recording
 from sdpa_graph.pytorch.tracing.shapes import Shape, broadcast, check_short
+from sdpa_graph.pytorch.tracing.state import TraceState
 
 # What a value may depend on: q_idx or kv_idx, and anything that has a gradient.
 POSITION, GRADIENT = 1, 2
@@ -83,13 +83,13 @@ def _beside_a_vector(x: Value, y: Value, dtype: str) -> str:
 
 
 class Tape:
-    """Writes one mod's part of a recording."""
+    """Writes one mod's part of a trace."""
 
-    def __init__(self, recording: Recording, role: str) -> None:
-        self.recording = recording
-        self.lines = recording.lines
+    def __init__(self, state: TraceState, role: str) -> None:
+        self.state = state
+        self.lines = state.lines
         self.is_mask = role == "mask_mod"
-        self.has_gradients = not self.is_mask and recording.has_gradients
+        self.has_gradients = not self.is_mask and state.has_gradients
         # Each (source, view) that would share their memory in torch.
         self.views: list[tuple[Value | Row, Value | Row]] = []
         # By a vector's name: the captured tensor that gave it axes, and where.
@@ -208,24 +208,24 @@ class Tape:
 
     def overwrite(self, target: Value | Row) -> None:
         """A write would also change these, so they move to a tape on which no op can take them."""
-        family = [target]
+        aliases = [target]
         for _ in range(2):  # up to the first source, and down to each of its views
             self.views.reverse()
             for pair in self.views:
-                if any(each is member for each in pair for member in family):
-                    family += pair
-        for member in family[1:]:
-            member.tape = Tape(self.recording, "score_mod")
+                if any(each is member for each in pair for member in aliases):
+                    aliases += pair
+        for member in aliases[1:]:
+            member.tape = Tape(self.state, "score_mod")
 
     def _symbol(self, number: Any, constant: bool) -> Value:
         from sdpa_graph.pytorch.tracing import symbols
 
         if isinstance(number, (float, torch.SymFloat)):
             return Value(self, repr(float(symbols.fixed(number))), "float")
-        return self._integer(*symbols.settled(number, constant))
+        return self._integer(*symbols.specialized(number, constant))
 
     def _integer(self, number: int, is_compiled_in: bool) -> Value:
-        integers = self.recording.integers
+        integers = self.state.integers
         if not is_compiled_in and len(integers) >= _MAX_INTEGERS:
             return self.value(number, constant=True)
         if not is_compiled_in:
@@ -239,7 +239,7 @@ class Tape:
         dtype = dtype_name(tensor.dtype)
         shape: Shape = ()
         depends = GRADIENT if self.has_gradients and tensor.requires_grad else 0
-        text = f"read {dtype} {self.recording.capture(tensor, dtype)}"
+        text = f"read {dtype} {self.state.capture(tensor, dtype)}"
         for index in indices:
             text += f" {index.name}"
             depends |= index.depends
@@ -254,7 +254,7 @@ class Tape:
         row = Row(self, tensor, indices)
         if row.depends and not torch.is_grad_enabled():
             raise UntraceableError(NO_OWN_BACKWARD)
-        self.recording.rows.append(row)
+        self.state.rows.append(row)
         return row
 
     def _opened(self, row: Row) -> Value:

@@ -11,7 +11,7 @@ from sdpa_graph.pytorch.signatures import Mod
 from sdpa_graph.pytorch.tracing.errors import NO_OWN_BACKWARD, UntraceableError, located, misfit
 from sdpa_graph.pytorch.tracing.program import ARGUMENTS
 from sdpa_graph.pytorch.tracing.proxy import Proxy, Watch
-from sdpa_graph.pytorch.tracing.recording import Recording
+from sdpa_graph.pytorch.tracing.state import TraceState
 from sdpa_graph.pytorch.tracing.tape import GRADIENT, POSITION, Tape, Value
 
 _CPU = torch.device("cpu")
@@ -31,18 +31,18 @@ def trace(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device = _C
     if not torch.compiler.is_dynamo_compiling() and has_frame_hook() is not None:
         # Dynamo gave this frame up, and must not compile the mod's frames, which hold proxies.
         run = torch.compiler.disable(_trace)
-    recording = Recording(device)
+    state = TraceState(device)
     # Dynamo does not resume in a loop, so a mod with a graph break is traced eagerly as a whole.
     for role, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if mod is not None:
-            run(recording, role, mod)
-    return Mods("\n".join(recording.lines), recording.tensors, recording.integers)
+            run(state, role, mod)
+    return Mods("\n".join(state.lines), state.tensors, state.integers)
 
 
-def _trace(recording: Recording, role: str, mod: Mod) -> None:
+def _trace(state: TraceState, role: str, mod: Mod) -> None:
     if not callable(mod):
         raise TypeError(_not_a_function(role, mod))
-    tape = Tape(recording, role)
+    tape = Tape(state, role)
     arguments = [
         Value(tape, "b", "int32"),
         Value(tape, "h", "int32"),
@@ -67,7 +67,7 @@ def _trace(recording: Recording, role: str, mod: Mod) -> None:
     try:
         with Watch(tape):
             result = mod(*map(Proxy, arguments))
-        tape.own_backward.settle()
+        tape.own_backward.resolve()
         if tape.own_backward.place:
             raise UntraceableError(NO_OWN_BACKWARD, tape.own_backward.place)
         _finish(tape, result.traced if type(result) is Proxy else result)

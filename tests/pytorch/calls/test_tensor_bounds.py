@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sdpa_graph import attention
+from tests.pytorch.ops.test_torch_features import assert_same, ints, with_gradients
 from tests.pytorch.support import DEVICES, assert_matches_float64, call_of, randn
-from tests.pytorch.test_torch_features import assert_same, ints, with_gradients
 
 # Of the operands, and of the bounds.
 PLACES = [

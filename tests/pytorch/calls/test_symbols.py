@@ -6,8 +6,8 @@ import torch
 from torch.export import Dim
 
 from sdpa_graph import attention, merge_attention
+from tests.pytorch.ops.test_torch_features import assert_same, ints, with_gradients
 from tests.pytorch.support import DEVICES, randn
-from tests.pytorch.test_torch_features import assert_same, ints, with_gradients
 
 
 @pytest.fixture(autouse=True)

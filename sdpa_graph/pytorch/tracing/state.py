@@ -9,7 +9,7 @@ from sdpa_graph.pytorch.tracing.dtypes import CARRIERS
 from sdpa_graph.pytorch.tracing.errors import UntraceableError
 
 
-class Recording:
+class TraceState:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.has_gradients = torch.is_grad_enabled()
