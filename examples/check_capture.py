@@ -5,6 +5,7 @@ Errors are against float64 on the same rounded inputs, and stand beside cuDNN's 
 
 import math
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,18 +15,21 @@ import typer
 from safetensors import SafetensorError, safe_open
 
 import sdpa_graph
-from sdpa_graph.bench.cases import Case, Mask, Pass, Shape
-from sdpa_graph.bench.graph_entrants import GraphEntrant
-from sdpa_graph.bench.machine import find_cudnn
-from sdpa_graph.bench.results import Refusal
-from sdpa_graph.bench.workload import OPERANDS, Workload
+from sdpa_graph.bench.data.inputs import OPERANDS, Inputs
+from sdpa_graph.bench.data.oracle import Oracle
+from sdpa_graph.bench.entrants import PEERS, graph
+from sdpa_graph.bench.measure.race import adapter_of
+from sdpa_graph.bench.report.results import reason_of
+from sdpa_graph.bench.rows.drawing import shape
+from sdpa_graph.bench.rows.problem import Pass
 from sdpa_graph.terminal import ABSENT, new_table, print_table
 
 CUDNN_FP8_BACKWARD_HEAD_SIZE = 128
+RESULTS = {Pass.FORWARD: ["o"], Pass.BACKWARD: ["dQ", "dK", "dV"]}
 
 
 def read_layers(path, device):
-    """The shape and operands of each layer."""
+    """The problem of each layer, and its operands as (tokens, heads, features)."""
     layers = {}
     with safe_open(path, "pt") as file:
         for key, attn_scale in (file.metadata() or {}).items():
@@ -33,51 +37,60 @@ def read_layers(path, device):
                 layer = int(key.partition(".")[0])
                 operands = {x: file.get_tensor(f"{layer}.{x}").to(device) for x in OPERANDS}
                 batch, heads, length, size = operands["q"].shape
-                kv_heads = operands["k"].shape[1]
-                shape = Shape(batch, heads, kv_heads, length, size, Mask.CAUSAL, float(attn_scale))
-                layers[layer] = shape, operands
+                options = {"causal": True, "layout": "bhsd", "attn_scale": float(attn_scale)}
+                problem = shape((heads, operands["k"].shape[1], size), batch, length, **options)
+                tokens = {port: x.transpose(1, 2).flatten(0, 1) for port, x in operands.items()}
+                layers[layer] = problem, tokens
     return dict(sorted(layers.items()))
 
 
-def padded_for_cudnn(case, operands):
+def padded_for_cudnn(problem, timed, operands):
     """cuDNN's FP8 backward takes one head size on Hopper. Zero features change no result."""
-    padding = CUDNN_FP8_BACKWARD_HEAD_SIZE - case.shape.head_size
-    if case.kind is not Pass.FP8_BACKWARD or padding <= 0:
-        return case, operands
-    shape = replace(case.shape, head_size=CUDNN_FP8_BACKWARD_HEAD_SIZE)
-    return Case(case.kind, shape), {port: F.pad(x, (0, padding)) for port, x in operands.items()}
+    size = CUDNN_FP8_BACKWARD_HEAD_SIZE
+    if not (problem.fp8 and timed is Pass.BACKWARD and problem.head_size < size):
+        return problem, timed, operands
+    padded = {port: F.pad(x, (0, size - problem.head_size)) for port, x in operands.items()}
+    return replace(problem, head_size=size, value_size=size), timed, padded
 
 
-def measure(plans, operands):
-    built = plans[0]
-    kind, shape = built.case.kind, built.case.shape
-    workload = Workload(shape, kind.dtype, operands)
-    return workload.errors(built(workload.inputs(kind)).fresh_outputs())
+def measure(library, backend, problem, timed, operands):
+    """Backward is given the rounded float64 O and Stats, so both libraries read the same bytes."""
+    inputs = Inputs(problem, operands["q"].device.type, backend, operands)
+    oracle = Oracle(inputs, timed is Pass.BACKWARD, stride=1)
+    inputs.tensors |= {port: inputs.stored(port, oracle.exact[port]) for port in ("o", "stats")}
+    launch = library.bind(inputs, timed)
+    return launch, oracle.errors(launch.run())
 
 
-def compare(layers, ours, cudnn):
+def find_cudnn(device):
+    if device.type == "cpu":
+        raise RuntimeError("it needs a GPU")
+    return adapter_of(PEERS["cudnn"])
+
+
+def compare(layers, backend, find_peer=find_cudnn):
     """Prints the table, and returns whether all of our results were finite."""
     table = new_table(("layer", "pass", "kernels", "result"), ("error", "cuDNN's error", "ratio"))
     refusals, all_finite = set(), True
-    for layer, (shape, operands) in layers.items():
-        for kind in Pass:
-            case = Case(kind, shape)
-            built = ours.build(case)
-            if isinstance(built, Refusal):
-                raise SystemExit(f"layer {layer}, {case}: {built.reason}")
-            family, errors = built[0].graph.get_plan_name_at_index(0), measure(built, operands)
-            all_finite &= all(map(math.isfinite, errors.values()))
+    for (layer, (problem, operands)), fp8, timed in product(layers.items(), (False, True), RESULTS):
+        case, name = (replace(problem, fp8=fp8), timed, operands), "fp8" if fp8 else "bf16"
+        try:
+            launch, errors = measure(graph, backend, *case)
+        except (sdpa_graph.cudnnGraphNotSupportedError, ValueError) as error:
+            raise SystemExit(f"layer {layer}, {name}-{timed}: {error}") from error
+        all_finite &= all(map(math.isfinite, errors.values()))
+        try:
+            peer = find_peer(operands["q"].device)
+            _, their_errors = measure(peer, backend, *padded_for_cudnn(*case))
+        except Exception as error:
+            their_errors = {}
+            refusals.add(reason_of(error))
 
-            their_case, their_operands = padded_for_cudnn(case, operands)
-            theirs = cudnn if isinstance(cudnn, Refusal) else cudnn.build(their_case)
-            if isinstance(theirs, Refusal):
-                refusals.add(theirs.reason)
-            their_errors = {} if isinstance(theirs, Refusal) else measure(theirs, their_operands)
-
-            for port in kind.results:
-                error, other = errors[port], their_errors.get(port)
-                beside = (f"{other:.5f}", f"{error / other:.3f}") if other else (ABSENT, ABSENT)
-                table.add_row(str(layer), kind, family, port, f"{error:.5f}", *beside)
+        family = launch.graphs[0].get_plan_name_at_index(0)
+        for port in RESULTS[timed]:
+            error, other = errors[port.lower()], their_errors.get(port.lower())
+            beside = (f"{other:.5f}", f"{error / other:.3f}") if other else (ABSENT, ABSENT)
+            table.add_row(str(layer), f"{name}-{timed}", family, port, f"{error:.5f}", *beside)
     print_table(table)
     for reason in sorted(refusals):
         print(f"cuDNN did not run: {reason}")
@@ -101,8 +114,7 @@ def main(
         raise typer.BadParameter(f"{capture} holds no captured layer")
 
     print("on", torch.cuda.get_device_name() if on_gpu else "the CPU")
-    cudnn = find_cudnn() if on_gpu else Refusal("it needs a GPU")
-    if not compare(layers, GraphEntrant(sdpa_graph, backend=backend), cudnn):
+    if not compare(layers, backend):
         raise SystemExit("a result is not finite")
 
 

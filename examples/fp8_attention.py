@@ -9,19 +9,25 @@ import torch
 
 import sdpa_graph
 from sdpa_graph import data_type
-from sdpa_graph.bench.cases import Mask, Pass, Shape
-from sdpa_graph.bench.results import error_limit
-from sdpa_graph.bench.workload import Workload, random_operands
+from sdpa_graph.bench.data.inputs import Inputs
+from sdpa_graph.bench.data.oracle import Oracle, error_limit
+from sdpa_graph.bench.entrants.declaration import operand_ports
+from sdpa_graph.bench.entrants.graph import operand
+from sdpa_graph.bench.rows.problem import Problem
 
 HAS_GPU = torch.cuda.is_available()
-SHAPE = Shape(
+LENGTH = 4096 if HAS_GPU else 200
+PROBLEM = Problem(
     batch=2 if HAS_GPU else 1,
     heads=16 if HAS_GPU else 4,
     kv_heads=4 if HAS_GPU else 2,
-    length=4096 if HAS_GPU else 200,
+    queries=LENGTH,
+    keys=LENGTH,
     head_size=128,
-    mask=Mask.CAUSAL,
-    attn_scale=128**-0.5,
+    value_size=128,
+    layout="bhsd",
+    causal=True,
+    fp8=True,
 )
 
 
@@ -43,7 +49,7 @@ def new_graph(name, inputs):
 def forward_graph(inputs):
     graph, ports = new_graph("forward", inputs)
     o, stats, amax_s, amax_o = graph.sdpa_fp8(
-        **ports, attn_scale=SHAPE.attn_scale, use_causal_mask=SHAPE.causal, generate_stats=True
+        **ports, attn_scale=PROBLEM.scale, use_causal_mask=PROBLEM.causal, generate_stats=True
     )
     keep(o=o, stats=stats, amax_s=amax_s, amax_o=amax_o)
     return graph
@@ -52,7 +58,7 @@ def forward_graph(inputs):
 def backward_graph(inputs):
     graph, ports = new_graph("backward", inputs)
     dQ, dK, dV, amax_dQ, amax_dK, amax_dV, amax_dP = graph.sdpa_fp8_backward(
-        **ports, attn_scale=SHAPE.attn_scale, use_causal_mask=SHAPE.causal
+        **ports, attn_scale=PROBLEM.scale, use_causal_mask=PROBLEM.causal
     )
     keep(dQ=dQ, dK=dK, dV=dV, amax_dQ=amax_dQ, amax_dK=amax_dK, amax_dV=amax_dV, amax_dP=amax_dP)
     return graph
@@ -78,23 +84,26 @@ def run(graph, inputs):
 
 
 def main():
-    # A workload rounds Q, K, V and dO to FP8 and calibrates every scale from a float64 run.
-    operands = random_operands(SHAPE, "cuda" if HAS_GPU else "cpu")
-    workload = Workload(SHAPE, data_type.FP8_E4M3, operands)
+    # The benchmark rounds Q, K, V and dO to FP8, and calibrates every scale from a float64 run.
+    data = Inputs(PROBLEM, "cuda" if HAS_GPU else "cpu", "triton")
+    oracle = Oracle(data, with_gradients=True, stride=1)
 
-    inputs = workload.inputs(Pass.FP8_FORWARD)
+    def inputs_of(is_backward, **saved):
+        ports = operand_ports(PROBLEM, is_backward)
+        return {port: operand(data, data.tensors | saved, port) for port in ports}
+
+    inputs = inputs_of(is_backward=False)
     forward = run(forward_graph(inputs), inputs)
-    inputs = workload.inputs(Pass.FP8_BACKWARD) | {"o": forward["o"], "stats": forward["stats"]}
+    inputs = inputs_of(is_backward=True, o=forward["o"], stats=forward["stats"])
     backward = run(backward_graph(inputs), inputs)
 
     print("relative error against float64:")
     wrong = []
-    for kind, outputs in ((Pass.FP8_FORWARD, forward), (Pass.FP8_BACKWARD, backward)):
-        for port, error in workload.errors(outputs).items():
-            limit = error_limit(kind, port)
-            print(f"  {port:8} {error:.2e}  (limit {limit})")
-            if not error <= limit:
-                wrong.append(port)
+    for port, output in (forward | backward).items():
+        (error,), limit = oracle.errors({port.lower(): output}).values(), error_limit(PROBLEM, port)
+        print(f"  {port:8} {error:.2e}  (limit {limit})")
+        if not error <= limit:
+            wrong.append(port)
     if wrong:
         sys.exit(f"wrong: {', '.join(wrong)}")
 

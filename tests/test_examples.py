@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrain
 
 import sdpa_graph
 from examples import capture_attention, check_capture, fp8_attention
-from sdpa_graph.bench.graph_entrants import GraphEntrant
+from sdpa_graph.bench.entrants import graph as graph_entrant
 
 SIZES = {"vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = LlamaConfig(**SIZES, num_key_value_heads=2, intermediate_size=32)
@@ -125,8 +125,7 @@ def test_generated_kernels_are_as_accurate_as_the_reference_on_a_capture(capture
 
 def test_padding_the_heads_for_cudnn_changes_no_error(capture, capsys):
     layers = check_capture.read_layers(capture, "cuda" if torch.cuda.is_available() else "cpu")
-    ours, stand_in = (GraphEntrant(sdpa_graph, backend="reference") for _ in range(2))
-    assert check_capture.compare(layers, ours, stand_in)
+    assert check_capture.compare(layers, "reference", lambda _: graph_entrant)
     ratios = [float(row[-1]) for row in table_rows(capsys.readouterr().out)]
     assert ratios == pytest.approx([1.0] * 8, abs=0.002)
 

@@ -184,7 +184,7 @@ def known_length_range(nested: torch.Tensor) -> tuple[int | None, int | None]:
 
 
 _COMPILED_MODS = "a score_mod or mask_mod under torch.compile"
-_FLASH, _FLEX = "benchmarking FlashAttention", "benchmarking FlexAttention"
+_FLEX = "benchmarking FlexAttention"
 # Most of these take seconds to import, so each is looked up when it is first asked for.
 _ON_DEMAND = {
     "comptime": ("torch._dynamo.comptime:comptime", _COMPILED_MODS),
@@ -196,10 +196,6 @@ _ON_DEMAND = {
         "torch.fx.experimental.proxy_tensor:_get_proxies",
         "training Fp8Attention under torch.compile",
     ),
-    "flash_forward": ("torch:ops.aten._flash_attention_forward", _FLASH),
-    "flash_backward": ("torch:ops.aten._flash_attention_backward", _FLASH),
-    "set_deterministic": ("torch._C:_set_deterministic_algorithms", _FLASH),
-    "dynamo_callback": ("torch._dynamo.callback", _FLEX),
     "dynamo_config": ("torch._dynamo.config", _FLEX),
     "functorch_config": ("torch._functorch.config", _FLEX),
     "inductor_config": ("torch._inductor.config", _FLEX),

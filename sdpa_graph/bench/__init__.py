@@ -1,1 +1,1 @@
-"""Races the generated kernels against cuDNN, and checks both against float64."""
+"""Races attention against other libraries, and checks every result against float64."""

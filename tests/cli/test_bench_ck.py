@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from sdpa_graph.bench import timing
 from sdpa_graph.bench.ck import graphs, runner
 from sdpa_graph.bench.ck.problem import Mask
+from sdpa_graph.bench.measure import timing
 from sdpa_graph.harness.launch import Engine
 from tests.cli.running import cli
 
@@ -90,6 +90,7 @@ def test_speeds_follow_ck_s_formulas(bench, monkeypatch, timer):
     readings = []
     clock = {"gpu": "gpu_milliseconds", "cpu": "host_milliseconds"}[timer]
     monkeypatch.setattr(Engine, "is_timed", True)
+    monkeypatch.setattr(timing, "Captured", lambda launch: launch)
     monkeypatch.setattr(timing, clock, lambda _, *counts: readings.append(counts) or 1e-4)
     result, record = bench(f"-s_k=50 -d_v=24 -mask=1 -timer={timer} -warmup=3 -repeat=9")
     flop, size = 2 * 2 * 37 * 50 * (6 * 16 + 4 * 24), 2 * 2 * (2 * 2 * 87 * 40 + 4 * 37)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.backends.torch_interop import torch_dtype
-from sdpa_graph.bench.ck.graphs import KEY_PORTS, ROW_PORTS, Declaration, layout_of
+from sdpa_graph.bench.ck.graphs import KEY_PORTS, ROW_PORTS, Declaration, buffer_of
 from sdpa_graph.bench.ck.problem import Init, Problem
-from sdpa_graph.bench.entrants import POISON_BYTE
+
+# All ones is a NaN in every float format.
+_POISON_BYTE = 0xFF
 
 
 class Data:
@@ -34,11 +36,11 @@ class Data:
 
     def poison(self, ports: Iterable[str]) -> None:
         for port in ports:
-            self.buffers[port].view(torch.uint8).fill_(POISON_BYTE)
+            self.buffers[port].view(torch.uint8).fill_(_POISON_BYTE)
 
     def sequence(self, port: str, b: int) -> Tensor:
         """One sequence's part of a tensor, as (heads, rows, features or keys), with no padding."""
-        layout, buffer = layout_of(self.problem, port), self.buffers[port]
+        layout, buffer = buffer_of(self.problem, port), self.buffers[port]
         queries, keys = self.problem.queries.lengths[b], self.problem.keys.lengths[b]
         _, heads, _, columns = layout.dim
         shape = (
@@ -52,14 +54,14 @@ class Data:
         return buffer.as_strided(shape, layout.stride[1:], start)
 
     def _poisoned(self, port: str) -> Tensor:
-        layout = layout_of(self.problem, port)
+        layout = buffer_of(self.problem, port)
         count = layout.stride[0] * (1 if layout.packed else layout.dim[0])
         size = count * layout.dtype.itemsize
-        raw = torch.full((size,), POISON_BYTE, dtype=torch.uint8, device=self.device)
+        raw = torch.full((size,), _POISON_BYTE, dtype=torch.uint8, device=self.device)
         return raw.view(torch_dtype(layout.dtype))
 
     def _input(self, port: str) -> Tensor:
-        p, layout = self.problem, layout_of(self.problem, port)
+        p, layout = self.problem, buffer_of(self.problem, port)
         numbers: dict[str, object] = {
             "alibi_slopes": p.slopes * layout.dim[0],
             "seed": [_signed(p.dropout.seed)],

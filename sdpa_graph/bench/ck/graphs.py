@@ -16,7 +16,7 @@ ROW_PORTS = ("q", "o", "dO", "stats", "dQ", *KEY_PORTS)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Buffer:
     """`dim` is (batch, heads, rows, features) whatever the strides."""
 
     dim: Shape
@@ -26,10 +26,10 @@ class Layout:
     packed: Sequences | None = None
 
 
-def layout_of(problem: Problem, port: str) -> Layout:
+def buffer_of(problem: Problem, port: str) -> Buffer:
     p = problem
     if port in ROW_PORTS:
-        return _rows_layout(problem, port)
+        return _rows_buffer(problem, port)
     scores = p.batch, p.heads, p.queries.longest, p.keys.longest
     # In a group, CK's bias has rows of its own for each sequence.
     bias_batch = p.batch if p.is_group or p.bias.rank == 2 else 1
@@ -42,10 +42,10 @@ def layout_of(problem: Problem, port: str) -> Layout:
         **dict.fromkeys(("seq_len_q", "seq_len_kv"), ((p.batch, 1, 1, 1), INT32)),
         **dict.fromkeys(("starts_q", "starts_kv"), ((p.batch + 1, 1, 1, 1), INT64)),
     }[port]
-    return Layout(dim, row_major(dim), dtype)
+    return Buffer(dim, row_major(dim), dtype)
 
 
-def _rows_layout(p: Problem, port: str) -> Layout:
+def _rows_buffer(p: Problem, port: str) -> Buffer:
     sequences, heads = (p.keys, p.key_heads) if port in KEY_PORTS else (p.queries, p.heads)
     features = {"stats": 1, **dict.fromkeys(("v", "dV", "o", "dO"), p.d_v)}.get(port, p.d)
     is_bhsd = p.outputs_are_bhsd if port in ("o", "dO") else p.inputs_are_bhsd
@@ -53,7 +53,7 @@ def _rows_layout(p: Problem, port: str) -> Layout:
     inner = (
         (rows * features, features) if is_bhsd or port == "stats" else (features, heads * features)
     )
-    return Layout(
+    return Buffer(
         (p.batch, heads, sequences.longest, features),
         (heads * rows * features, *inner, 1),
         FLOAT if port == "stats" else p.precision.dtype,
@@ -127,7 +127,7 @@ class Declaration:
         return result
 
     def _described(self, port: str, tensor: GraphTensor) -> GraphTensor:
-        layout = layout_of(self.problem, port)
+        layout = buffer_of(self.problem, port)
         tensor.set_name(port).set_dim(layout.dim).set_stride(layout.stride)
         if layout.packed:
             tensor.set_ragged_offset(self._input("starts_kv" if port in KEY_PORTS else "starts_q"))

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from sdpa_graph.bench import timing
 from sdpa_graph.bench.ck.data import Data
 from sdpa_graph.bench.ck.graphs import Declaration
 from sdpa_graph.bench.ck.oracle import Deviation, deviations
 from sdpa_graph.bench.ck.problem import Problem
 from sdpa_graph.bench.ck.request import Request
+from sdpa_graph.bench.measure import timing
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.harness.launch import Engine
 from sdpa_graph.nodes.plan import Plan
@@ -64,8 +64,12 @@ def run_problem(
             data.bind(declare(piece).forward(dumps_dropout=dumps_dropout))()
         launch = data.bind(measured)
         if engine.is_timed:
-            clock = timing.host_milliseconds if request.timer == "cpu" else timing.gpu_milliseconds
-            milliseconds = clock(launch, request.warmup, request.repeat)
+            counts = request.warmup, request.repeat
+            if request.timer == "cpu":
+                milliseconds = timing.host_milliseconds(launch, *counts)
+            else:
+                launch()
+                milliseconds = timing.gpu_milliseconds(timing.Captured(launch), *counts)
         if request.validates:
             # After the timing, when the workspace holds what earlier launches left in it.
             data.poison(measured.outputs)

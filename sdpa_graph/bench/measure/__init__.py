@@ -1,0 +1,1 @@
+"""Takes the times and the memory."""

@@ -1,0 +1,1 @@
+"""What was found: as JSON, against the targets, as Markdown and as a chart."""

@@ -1,0 +1,1 @@
+"""What is raced, as data. Nothing here imports torch."""
