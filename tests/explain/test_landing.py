@@ -42,6 +42,7 @@ GRAPHS = {
     "sweep": (add_backward, Variant(score_mod="softcap", bias="hij", deterministic=True, left=9)),
     "scatter": (add_backward, Variant(score_mod="relative", sink=True, alibi="built_in")),
     "dStats": (add_backward, Variant(lengths=LENGTHS, row_outputs=True, bias="bhij")),
+    "row bias": (add_backward, Variant(bias="bhi")),
     "gated": (add_backward, Variant(score_mod="gated", dropout="random", causal=True)),
 }
 # No rewrite makes or removes these, so a hook has one exactly if such a primitive landed there.
@@ -91,7 +92,9 @@ def assert_agreement(graph, portable):
         assert said == held, site.name
         # What a primitive reads is read by its stage, or was gathered for it, a number a row.
         stages = [x for x in landed.plan.stages[: site.stage] if x.name == "bwd_dot_do_o"]
-        stages = stages * (site.name in ("first", "second")) + [landed.plan.stages[site.stage]]
+        stages = stages * (site.name in ("loop.first", "loop.second")) + [
+            landed.plan.stages[site.stage]
+        ]
         addressed = {buffer.position for stage in stages for buffer in stage.buffers}
         inputs = {x.position for value in there for x in value.operands if isinstance(x, Input)}
         assert inputs <= addressed, site.name

@@ -237,7 +237,7 @@ class Tiles:
 def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:
     """`keep`, with all the conditions that bound `along` merged into two comparisons an element."""
     solver, runs, others = _Solver(along, across, is_for_row=True), [], []
-    for condition in conjuncts(keep):
+    for condition in (conditions := conjuncts(keep)):
         bounds = solver.solve(condition)
         if bounds.some == bounds.every:
             runs.append(bounds)
@@ -246,7 +246,7 @@ def tile_mask(keep: Value, along: Axis, across: Axis) -> Value:
     run = reduce(_intersection, runs).some if runs else Span(ZERO, along.extent)
     start, stop = simplify(run.start), simplify(run.stop)
     mask = all_of([TRUE if start is ZERO else along >= start, along < stop, *others])
-    provenance.folded(conjuncts(keep), mask)
+    provenance.folded(conditions, mask)
     return mask
 
 

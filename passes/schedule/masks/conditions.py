@@ -68,8 +68,8 @@ def _conditions(roots: Sequence[Value], root_fill: float) -> Conditions:
             return 0
         match value.op, value.args:
             case Op.SELECT, (condition, kept, other) if is_constant(other, fill):
-                provenance.folded([value], *conjuncts(condition))
-                return with_bits(conjuncts(condition)) | (yield kept, fill)
+                provenance.folded([value], *(parts := conjuncts(condition)))
+                return with_bits(parts) | (yield kept, fill)
             case Op.SELECT, (condition, other, kept) if is_constant(other, fill):
                 provenance.folded([value, condition], shows := simplify_last(~condition))
                 return with_bits([shows]) | (yield kept, fill)
