@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import sdpa_graph as sg
+from sdpa_graph.whole_files import write_whole
 
 DESCALED = ("q", "k", "v", "o", "dO", "s", "dP")
 SCALED = ("s", "dQ", "dK", "dV", "dP")
@@ -24,4 +25,4 @@ def fp8_backward():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the SVG file to write")
-    parser.parse_args().out.write_text(fp8_backward().to_svg("primitives"), encoding="utf-8")
+    write_whole(parser.parse_args().out, fp8_backward().to_svg("primitives").encode())
