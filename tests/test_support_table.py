@@ -8,6 +8,7 @@ import torch
 
 from sdpa_graph.nodes.targets import TARGETS
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
+from tests.support.sweeps import slow
 from tests.support.variants import Variant, add_backward, add_forward
 
 LENGTHS = ((70, 33), (101, 150))
@@ -69,7 +70,7 @@ def test_each_row_has_a_test():
     assert [label.strip("`") for label in table("Targets")] == list(TARGETS)
 
 
-@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("d", [slow(64), 128])
 @pytest.mark.parametrize("label", OPTIONS)
 def test_an_option(label, d):
     for (add_nodes, is_fp8), cell in zip(NODES, table("Options")[label], strict=True):

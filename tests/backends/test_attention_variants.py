@@ -96,7 +96,10 @@ LARGE = [
 ]
 
 every_case = cases_on(
-    ((*CPU, MODELLED, *GPU), ON_HOPPER), (NOT_HOPPER, PORTABLE_ONLY), (GPU, LARGE)
+    ((*CPU, MODELLED, *GPU), ON_HOPPER),
+    (NOT_HOPPER, PORTABLE_ONLY),
+    (GPU, LARGE),
+    slow=[*SPLIT[1:], *PERSISTENT[1:3], *OTHER_HEADS[2:], RAGGED[2]],
 )
 
 

@@ -10,6 +10,7 @@ from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
 from tests.support.machine_code import assembler_log, instructions
 from tests.support.rig import Rig
 from tests.support.runners import FASTEST, FASTEST_MODELLED, HOPPER, MODELLED, cases_on, on
+from tests.support.sweeps import slow
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_backward, add_forward
 
@@ -145,7 +146,7 @@ def test_a_table_far_larger_than_its_fp8_cache_takes_no_workspace_to_match():
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(("size", "instruction"), [(16, "UTMALDG"), (1, "LDGSTS.E.BYPASS.128")])
+@pytest.mark.parametrize(("size", "instruction"), [slow(16, "UTMALDG"), (1, "LDGSTS.E.BYPASS.128")])
 def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
     def loops(case):
         binary = compile_plan(rig_of(add_forward, case).plan)[-1]

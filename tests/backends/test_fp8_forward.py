@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cases import BF16, E4M3, E5M2, rig_of
-from tests.support.runners import HOPPER, MODELLED, on
+from tests.support.runners import HOPPER, MODELLED, cases_on
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_forward
 
@@ -27,8 +27,7 @@ KEYS = {
 }
 
 
-@on(MODELLED, HOPPER)
-@pytest.mark.parametrize("case", KEYS, ids=str)
+@cases_on(([MODELLED, HOPPER], KEYS), slow=[case for case in KEYS if case.s_kv == LONG.s_kv][1:])
 def test_results(runner, case):
     VariantTrial(case, runner).forward()
 

@@ -9,6 +9,7 @@ from tests.backends import test_stats_residual
 from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
 from tests.support.machine_code import assembler_log, instructions
+from tests.support.sweeps import slow, sweep
 from tests.support.variants import Variant
 
 pytestmark = pytest.mark.offline
@@ -39,7 +40,7 @@ def innermost_matmul_loops(code):
 
 
 @pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", sweep(MAIN, quick=[LLAMA]), ids=str)
 def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, add_nodes, tmp_path):
     plan = rig_of(add_nodes, case).plan
     mains = [pair for pair in zip(plan.stages, compile_plan(plan), strict=True) if pair[0].flop]
@@ -65,7 +66,7 @@ def backward_with_residual(case):
     return kernel
 
 
-@pytest.mark.parametrize("case", [LLAMA, FP8_LLAMA], ids=str)
+@pytest.mark.parametrize("case", [LLAMA, slow(FP8_LLAMA)], ids=str)
 def test_the_residual_of_stats_costs_backward_no_exponential(case, tmp_path):
     kernel = backward_with_residual(case)
     assert "Performance Loss" not in assembler_log(kernel, tmp_path)
@@ -78,11 +79,12 @@ def spills(kernel, folder):
     return [sum("LDL" in text or "STL" in text for text in loop) for loop in loops]
 
 
-@pytest.mark.parametrize("case", [LLAMA, FP8_LLAMA, LLAMA.but(bias="hij")], ids=str)
+@pytest.mark.parametrize("case", [LLAMA, slow(FP8_LLAMA), slow(LLAMA.but(bias="hij"))], ids=str)
 def test_the_residual_of_stats_costs_backward_no_register(case, tmp_path):
     assert max(spills(backward_with_residual(case), tmp_path)) < TILE_NUMBERS // 2
 
 
+@pytest.mark.slow
 def test_nor_does_it_beside_a_softcap_whose_interior_may_spill_by_itself(tmp_path):
     case = LLAMA.but(score_mod="softcap")
     (plain,) = (x for x in compile_plan(rig_of(variants.add_backward, case).plan) if x.boxes)
@@ -96,14 +98,14 @@ def test_backward_begins_its_exponentials_while_dp_is_in_flight(tmp_path):
         assert any("MUFU.EX2" in text for text in loop[for_s:for_dp])
 
 
-@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, slow(variants.add_backward)])
 def test_an_edge_does_not_pack_its_mask_into_words(add_nodes):
     plan = rig_of(add_nodes, TRAINING.but(dtype=E4M3, causal=True)).plan
     (kernel,) = (each for each in compile_plan(plan) if each.boxes)
     assert kernel.assembly.count("selp.b16") < TILE_NUMBERS
 
 
-@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("d", [64, slow(128)])
 def test_rings_leave_room_for_the_reductions_of_fp8_amaxes(d):
     case = TRAINING.but(dtype=E4M3, d=d, score_mod="softcap", bias="hij", result_dtype=BF16)
     plan = rig_of(variants.add_backward, case).plan

@@ -22,6 +22,7 @@ from tests.support import variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
 from tests.support.plans import settings_of
 from tests.support.rig import Rig
+from tests.support.sweeps import slow
 from tests.support.variants import Variant
 
 pytestmark = pytest.mark.offline
@@ -89,7 +90,7 @@ EVERY_OPTION = Variant(
 )
 
 
-@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, slow(variants.add_backward)])
 def test_the_hopper_kernels_compile_with_every_option(add_nodes):
     plan = rig_of(add_nodes, EVERY_OPTION).plan
     assert "wgmma.mma_async" in attention_kernel(compiled(plan)).assembly
@@ -98,7 +99,7 @@ def test_the_hopper_kernels_compile_with_every_option(add_nodes):
 @pytest.mark.parametrize(
     ("target", "add_nodes", "case"),
     [
-        ("sm_86", variants.add_backward, Variant(torch.float32, d=512, deterministic=True)),
+        slow("sm_86", variants.add_backward, Variant(torch.float32, d=512, deterministic=True)),
         ("gfx942", variants.add_forward, Variant(s_q=2, d=576, d_v=512, pages=(16, 16), splits=2)),
     ],
     ids=["sm_86", "gfx942"],
@@ -107,7 +108,7 @@ def test_the_widest_heads_fit_the_smallest_targets(target, add_nodes, case):
     assert compiled(rig_of(add_nodes, case).plan_for(target))
 
 
-@pytest.mark.parametrize("add_nodes", [variants.add_forward, variants.add_backward])
+@pytest.mark.parametrize("add_nodes", [variants.add_forward, slow(variants.add_backward)])
 def test_a_gather_by_the_scores_compiles(add_nodes):
     def by_sign(g, s):
         return s + rig.input("table", (2,))[g.identity(s > 0.0).set_data_type(torch.int32)]

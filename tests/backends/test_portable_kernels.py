@@ -8,6 +8,7 @@ from tests.support.cases import BF16, E4M3, rig_of
 from tests.support.machine_code import assembler_log
 from tests.support.plans import parameters_of
 from tests.support.runners import INTERPRETER, PORTABLE, on
+from tests.support.sweeps import slow
 from tests.support.variant_trial import VariantTrial
 from tests.support.variants import Variant, add_backward, add_forward
 
@@ -23,7 +24,7 @@ def main_kernels(add_nodes, case):
 @pytest.mark.offline
 @pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 @pytest.mark.parametrize(
-    "case", [LONG, LONG.but(d=64, causal=True), LONG.but(score_mod="relative")], ids=str
+    "case", [LONG, slow(LONG.but(d=64, causal=True)), slow(LONG.but(score_mod="relative"))], ids=str
 )
 def test_ptxas_lets_the_warpgroup_matmuls_overlap(case, add_nodes, tmp_path):
     for binary in main_kernels(add_nodes, case):
@@ -68,7 +69,7 @@ def test_ids_that_overlap_in_range_but_never_match_leave_a_tile_untouched(runner
 @pytest.mark.parametrize("d", [64, 128])
 def test_one_pass_sums_dq_in_16_bits_too(runner, d, monkeypatch):
     """As on every other target. Here only a region that the Hopper kernel refuses does so."""
-    monkeypatch.setattr("sdpa_graph.passes.fuse.two_passes._wants_own_pass", lambda *_: False)
+    monkeypatch.setattr("sdpa_graph.passes.fuse.regions.in_passes", lambda region, _: [region])
     case = Variant(BF16, 1, (4, 2, 2), 150, 200, d=d, causal=True, bottom_right=True)
     assert "bwd_convert_dq" in [
         x.name for x in rig_of(add_backward, case).plan_for(portable=True).stages
@@ -79,7 +80,7 @@ def test_one_pass_sums_dq_in_16_bits_too(runner, d, monkeypatch):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
-@pytest.mark.parametrize("case", [LONG.but(s_kv=1), LONG.but(s_q=1, s_kv=200)], ids=str)
+@pytest.mark.parametrize("case", [slow(LONG.but(s_kv=1)), LONG.but(s_q=1, s_kv=200)], ids=str)
 def test_an_operand_of_one_row_still_makes_whole_tiles(case, add_nodes):
     """The interpreter never enters an interior that such a length leaves empty."""
     assert main_kernels(add_nodes, case)

@@ -7,14 +7,14 @@ import pytest
 from tests.docs.claims import CLAIMS, claims_of
 from tests.docs.commands import STAND_INS, STATUSES, lines
 from tests.docs.folder import furnish
-from tests.docs.pages import PAGES, blocks
+from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.running import read
 from tests.support.sweeps import slow
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 PYTHON = [block for block in BLOCKS if block.info == "python"]
-# Their commands race, train or download, or start a group of processes.
-SLOW_PAGES = ("bench.md", "distributed.md", "fp8.md", "performance.md")
+# Their commands race, train or download, or start many processes.
+SLOW_PAGES = ("README.md", "bench.md", "cli.md", "distributed.md", "fp8.md", "performance.md")
 
 
 def each_page_of(chosen):
@@ -27,6 +27,11 @@ def each_page_of(chosen):
 def test_the_blocks_run_without_a_gpu(page, tmp_path):
     furnish(tmp_path)
     status, printed = read(page, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert status == 0, printed
+
+
+def test_the_python_blocks_of_the_readme_run_by_themselves(tmp_path):
+    status, printed = read(ROOT / "README.md", tmp_path, "--only-python", CUDA_VISIBLE_DEVICES="")
     assert status == 0, printed
 
 

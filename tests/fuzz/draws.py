@@ -8,9 +8,16 @@ from hypothesis import given, seed, settings
 
 
 def drawn(strategy, runners, effort=1):
-    """Runs `test(runner, example)` on the same examples every time. `effort` multiplies them."""
+    """Runs `test(runner, example)` on the same examples every time. `effort` multiplies them.
+
+    On the CPU, every shard but a runner's first is slow.
+    """
+
+    def marks(runner, shard):
+        return [pytest.mark.slow] if shard and runner.device == "cpu" else runner.marks
+
     shards = [
-        pytest.param(runner, shard, id=f"{runner.name}-{shard}", marks=runner.marks)
+        pytest.param(runner, shard, id=f"{runner.name}-{shard}", marks=marks(runner, shard))
         for runner, count in runners.items()
         for shard in range(count)
     ]

@@ -1,6 +1,7 @@
 """A graph that validates for a target compiles for it, within its shared memory, with no GPU."""
 
 from functools import reduce
+from itertools import product
 from random import Random
 
 import pytest
@@ -18,6 +19,7 @@ from tests.fuzz.random_primitives import RandomGraph
 from tests.support import variants
 from tests.support.cases import rig_of
 from tests.support.runners import REFERENCE
+from tests.support.sweeps import slow
 
 pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error:.*portable")]
 
@@ -28,6 +30,12 @@ KINDS = {
     "backward": lambda random: rig_of(variants.add_backward, random_variant(random)).graph,
     "primitives": lambda random: RandomGraph(random, REFERENCE).g,
 }
+QUICK = [
+    ("sm_90", "forward"),
+    ("gfx942", "forward"),
+    ("sm_89", "backward"),
+    ("sm_86", "primitives"),
+]
 
 
 def assert_compiles(graph, target):
@@ -40,8 +48,10 @@ def assert_compiles(graph, target):
         assert binary.shared_bytes <= TARGETS[target].shared_memory
 
 
-@every_target
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [x if x in QUICK else slow(*x) for x in product(TARGETS, KINDS)],
+)
 @pytest.mark.parametrize("draw", range(settings().max_examples // 4))
 def test_a_drawn_graph(target, kind, draw):
     random = Random(f"{target} {kind} {draw}")

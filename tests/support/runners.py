@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import sdpa_graph
+from sdpa_graph.backends import devices
 from sdpa_graph.frontend.pygraph import compilation_of
-from sdpa_graph.passes.pipeline import lower, make_plan
+from sdpa_graph.passes.pipeline import make_plan
 from sdpa_graph.passes.schedule.hopper import forward as hopper_forward
 from tests.support.hopper_model import ModelledExecutable
 
@@ -47,12 +48,13 @@ class ModelledRunner(Runner):
     """Builds the Hopper plan for a model of the hardware, on the CPU."""
 
     def build(self, graph):
-        graph.build()
+        graph.create_execution_plans()
         (plan,) = compilation_of(graph).plans
         with self._routing():
-            plan.kernels = make_plan(lower(compilation_of(graph).declared), plan.kernels.target)
+            plan.kernels = make_plan(plan._program, plan._target)
         assert self.plan_name in (None, plan.kernels.family)
-        plan.executables = dict.fromkeys(plan.executables, ModelledExecutable(plan.kernels))
+        plan.executables[devices.CPU] = ModelledExecutable(plan.kernels)
+        graph.build_plans()
 
 
 REFERENCE = Runner("reference", "reference", "cpu", "reference")
@@ -75,10 +77,18 @@ def on(*runners):
     return pytest.mark.parametrize("runner", params)
 
 
-def cases_on(*groups):
-    """Gives a test `runner` and `case`, from groups of (runners, cases)."""
+def cases_on(*groups, slow=()):
+    """Gives a test `runner` and `case`, from groups of (runners, cases).
+
+    The cases in `slow` are marked so wherever their kernels are interpreted.
+    """
+
+    def marks(runner, case):
+        is_slow = runner.backend == "interpreter" and case in slow
+        return [pytest.mark.slow] if is_slow else runner.marks
+
     params = [
-        pytest.param(runner, case, id=f"{runner.name}-{case}", marks=runner.marks)
+        pytest.param(runner, case, id=f"{runner.name}-{case}", marks=marks(runner, case))
         for runners, cases in groups
         for case in cases
         for runner in runners

@@ -8,6 +8,7 @@ from torch.export import Dim
 from sdpa_graph import attention, merge_attention
 from tests.pytorch.ops.test_torch_features import assert_same, ints, with_gradients
 from tests.pytorch.support import DEVICES, randn
+from tests.support.sweeps import slow
 
 
 @pytest.fixture(autouse=True)
@@ -181,7 +182,7 @@ def padded(*lengths):
     return floats(3, 6, 2, 8), torch.arange(6) < torch.tensor(lengths)[:, None]
 
 
-@pytest.mark.parametrize("how", ["aot_eager", "export"])
+@pytest.mark.parametrize("how", [slow("aot_eager"), "export"])
 @pytest.mark.parametrize(
     "function", [unpadded, cropped, chosen, paged, read_options, documents, merged]
 )

@@ -12,6 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import sdpa_graph as sg
 from tests.pytorch.distributed import cases
 from tests.pytorch.distributed.cases import CASES, arguments_of, floats, integers
+from tests.support.sweeps import slow
 
 R, BY_BATCH, BY_HEAD = Replicate(), Shard(0), Shard(1)
 OPERANDS = ("query", "key", "value")
@@ -148,7 +149,7 @@ EVERYTHING = alike(
 )
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("compiler", [None, slow("aot_eager")])
 def test_every_tensor_may_be_a_dtensor(ranks, compiler):
     found = assert_matches(ranks, (2, 2), EVERYTHING, everything(), compiler)
     assert found["d_sinks"] == (Partial(), Shard(0))

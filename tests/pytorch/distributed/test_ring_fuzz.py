@@ -10,6 +10,7 @@ from tests.pytorch.distributed import cases
 from tests.pytorch.distributed.cases import arguments_of, integers, starts, summed
 from tests.pytorch.distributed.test_extremes import on_rank
 from tests.pytorch.fp8.support import module_of
+from tests.support.sweeps import sweep
 
 
 def drawn(seed):
@@ -52,7 +53,7 @@ def has_band(case):
     return case["window"][case["alignment"] == "top_left"] not in (None, 2**40)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", sweep(range(16), quick=range(6)))
 def test_a_ring_and_fp8_pass_over_the_dead_keys(ranks, seed):
     case = drawn(seed)
     filling = torch.nan if has_band(case) else 0

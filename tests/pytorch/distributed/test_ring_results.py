@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import sdpa_graph as sg
 from tests.pytorch.distributed import cases
 from tests.pytorch.distributed.cases import CASES, arguments_of, assert_as_good, summed, through
+from tests.support.sweeps import slow
 
 ON_KERNELS = ["grouped", "shifted lengths", "both mods", "packed causal", "packed with everything"]
 
@@ -27,7 +28,7 @@ def assert_ring_matches(processes, case, *settings, backend="auto"):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, slow(4)])
 def test_results_and_gradients(ranks, size, case):
     assert_ring_matches(ranks(size), case)
 

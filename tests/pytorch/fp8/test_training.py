@@ -23,6 +23,7 @@ from tests.pytorch.fp8.support import (
     step,
 )
 from tests.pytorch.support import DEVICES, call_of
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -187,7 +188,7 @@ def test_distributed_data_parallel(device, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "compiler", "checkpoints"),
     [
-        ("delayed", "inductor", False),
+        slow("delayed", "inductor", False),
         ("delayed_forward", "aot_eager", False),
         ("delayed_e4m3", "aot_eager", True),
         ("current", "aot_eager", False),

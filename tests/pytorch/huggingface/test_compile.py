@@ -16,6 +16,7 @@ from tests.pytorch.huggingface.models import (
     tiny,
     trained,
 )
+from tests.support.sweeps import slow
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_padded_batches_of_two_lengths(compiler):
     assert_one_graph_trains_as_eager(model, batches, compiler, dynamic=True)
 
 
-@pytest.mark.parametrize("name", ["modernbert", "llama4_text"])
+@pytest.mark.parametrize("name", ["modernbert", slow("llama4_text")])
 def test_two_sided_windows_and_chunks_are_told_from_causal_windows(name, compiler):
     assert_one_graph_trains_as_eager(tiny(name, use_cache=False), [batch("left")], compiler)
 
@@ -68,7 +69,7 @@ def test_a_checkpointed_layer_is_given_no_square_mask(compiler, monkeypatch):
     assert_one_graph_trains_as_eager(model, [batch("left")], compiler)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", [slow("llama"), "gemma2"])
 def test_decoding_from_a_static_cache(name, compiler):
     model, inputs = tiny(name), batch("left")
     config = transformers.CompileConfig(fullgraph=True, backend=compiler, mode=None)

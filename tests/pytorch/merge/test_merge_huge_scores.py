@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sdpa_graph as sg
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, on
 from tests.pytorch.test_huge_scores import LOWEST, ROWS, assert_like_eager, left_padding, operands
+from tests.support.sweeps import slow
 
 UNEVEN = (0, 3, 20, ROWS)
 
@@ -104,7 +105,7 @@ def test_without_gradients(backend, device, mode):
 
 
 @on(REFERENCE, GPU)
-@pytest.mark.parametrize("merge", [at_once, in_rounds, through_views, checkpointed])
+@pytest.mark.parametrize("merge", [at_once, in_rounds, slow(through_views), checkpointed])
 def test_compiled(backend, device, merge):
     torch.compiler.reset()
     compiler = "inductor" if device == "cuda" or merge is through_views else "aot_eager"

@@ -19,6 +19,7 @@ from sdpa_graph.pytorch.ops import dispatch, launches
 from sdpa_graph.pytorch.ops.schema import op_arguments
 from sdpa_graph.pytorch.runtime.planning import Launch
 from tests.pytorch.support import DEVICES, call_of, randn
+from tests.support.sweeps import slow
 
 on_devices = pytest.mark.parametrize("device", DEVICES)
 
@@ -136,7 +137,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [slow(False), True])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_call_compiles_whole(form, dynamic):
     inputs = randn(3, 4, 6, 8), randn(3, 4, 9, 8), randn(3, 4, 9, 8), randn(3, 1, 6, 9).detach()

@@ -7,6 +7,7 @@ import torch
 
 import sdpa_graph
 from tests.pytorch.tracing.support import assert_matches, assert_same, inputs, plain, results
+from tests.support.sweeps import slow
 
 attention = partial(sdpa_graph.attention, return_lse=True)
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -179,7 +180,7 @@ CHANGED_GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", CHANGED_GRADIENTS)
-@pytest.mark.parametrize("mode", ["eager", "compiled", "fullgraph"])
+@pytest.mark.parametrize("mode", ["eager", slow("compiled"), "fullgraph"])
 def test_a_gradient_that_is_not_derived_from_the_ops_is_refused(name, mode):
     q, change = inputs()["q"].requires_grad_(), CHANGED_GRADIENTS[name]
 

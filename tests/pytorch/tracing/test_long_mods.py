@@ -13,6 +13,7 @@ from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.pytorch.tracing import callbacks, trace
 from tests.pytorch.support import GPU, INTERPRETER, on
 from tests.pytorch.tracing.support import assert_matches
+from tests.support.sweeps import slow
 
 HEADS, TOKENS = 16, 8192
 GROUPS = torch.zeros(TOKENS, dtype=torch.int64)
@@ -142,7 +143,7 @@ def wavy(score, b, h, i, j):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_90", slow("gfx950")])
 def test_a_long_run_of_ops_is_compiled_once_and_called(target):
     binaries = planned(wavy, hashed, target=target).compile()
     calling = [binary for binary in binaries if "map_elementwise" in binary.hook_source]

@@ -12,6 +12,7 @@ from sdpa_graph.pytorch.tracing import trace
 from sdpa_graph.pytorch.tracing.shapes import MAX_ELEMENTS
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, on
 from tests.pytorch.tracing.support import KV, Q, assert_exact, assert_same, plain, results
+from tests.support.sweeps import slow
 
 
 def tensors(device="cpu"):
@@ -114,7 +115,7 @@ def test_gradients_that_share_a_pass_over_several_tiles(backend, device):
     assert_same(ours, results(partial(run, plain), made, torch.float64))
 
 
-@pytest.mark.parametrize("names", ["@ bucketize", "ties any"])
+@pytest.mark.parametrize("names", ["@ bucketize", slow("ties any")])
 def test_under_compile(names):
     torch.compiler.reset()
     compiled = partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
