@@ -105,7 +105,8 @@ def test_an_edge_does_not_pack_its_mask_into_words(add_nodes):
     assert kernel.assembly.count("selp.b16") < TILE_NUMBERS
 
 
-@pytest.mark.parametrize("d", [64, slow(128)])
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.slow
 def test_rings_leave_room_for_the_reductions_of_fp8_amaxes(d):
     case = TRAINING.but(dtype=E4M3, d=d, score_mod="softcap", bias="hij", result_dtype=BF16)
     plan = rig_of(variants.add_backward, case).plan

@@ -119,6 +119,7 @@ def test_weights_that_reach_the_second_product_by_a_detour(a):
     )
 
 
+@pytest.mark.slow
 def test_a_mask_of_very_many_conditions(a):
     conditions = [a.j <= a.i + offset for offset in range(512)]
     while len(conditions) > 1:

@@ -138,6 +138,7 @@ def test_each_further_link_of_a_chain_takes_as_many_calls(build, length, plans):
     assert long - middle < 1.02 * 2 * (middle - short)
 
 
+@pytest.mark.slow
 def test_a_chain_of_ten_thousand_nodes_is_read_and_planned():
     text = chain(lambda g, x, _: g.tanh(x))(10_000).to_json()
     assert "tanh.9999" in sg.from_json(text, target="sm_90").explain()

@@ -193,6 +193,7 @@ def test_sizes_and_options_may_be_read_from_tensors(function, how):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_inductor_passes_symbols_to_the_op(device):
     def layer(q, k, v, starts):
         longest = starts.diff().max().item()

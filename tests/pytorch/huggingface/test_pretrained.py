@@ -12,6 +12,8 @@ from tests.pytorch.huggingface.models import (
     generated,
 )
 
+pytestmark = pytest.mark.slow
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "Attention lets each token of a sentence look at all of the"]
 LAYERS = 30

@@ -115,6 +115,7 @@ def test_compiled(backend, device, merge):
 
 
 @on(REFERENCE, GPU)
+@pytest.mark.slow
 def test_parts_may_come_out_of_compiled_code(backend, device):
     torch.compiler.reset()
     attend = torch.compile(sg.attention, fullgraph=True, dynamic=True)

@@ -99,6 +99,7 @@ def test_a_longer_vector_takes_no_more_kernels(index):
     assert stages_for(9) == stages_for(24) == 2
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_lookups_is_emitted():
     def score_mod(score, b, h, i, j):
         return score + chain(lambda x, *_: GROUPS[x], 250)(j, b, h, i, j)
@@ -121,6 +122,7 @@ def test_a_plan_that_does_keep_scores_warns():
         explain(64)
 
 
+@pytest.mark.slow
 def test_each_further_op_takes_as_many_calls():
     def calls_for(length):
         calls = count()
@@ -152,6 +154,7 @@ def test_a_long_run_of_ops_is_compiled_once_and_called(target):
 
 
 @on(INTERPRETER, GPU)
+@pytest.mark.slow
 def test_the_results_of_a_long_mod(backend, device):
     def score_mod(t, score, b, h, i, j):
         bent = chain(LINKS["residual"], 45)(score + t.table[h, i - j], b, h, i, j)
