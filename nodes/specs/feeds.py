@@ -62,11 +62,14 @@ class Dense(Windowed):
 
 
 class Paged(Windowed):
-    """Evenly spaced rows within each page. `page` adds to the window's head coordinate."""
+    """Evenly spaced rows within each page. A row's `box` adds to the head coordinate."""
 
     kind: Literal["paged"] = "paged"
-    page_size: int
-    page: Hook[p.Batch, p.Head, p.Column]
+    box: Hook[p.Batch, p.Head, p.Column]
+    whole_map: TensorMap  # (head, row, column), for boxes whose rows are all live
+    # The producers that share a tile's boxes.
+    first_producer: int = 0
+    producers: int = 1
 
 
 class Listed(Spec):
@@ -104,6 +107,10 @@ class Feed(Spec):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "slot_bytes", self.memory.with_count(self.blocks).nbytes)
+
+    @property
+    def depth(self) -> int:
+        return self.memory.shape[0] // self.blocks
 
     def with_depth(self, depth: int) -> Self:
         return replace(self, memory=self.memory.with_count(depth * self.blocks))

@@ -9,12 +9,13 @@ HOPPER = "hopper"
 
 
 class Roles(Spec):
-    """Registers are those of each thread."""
+    """Consumers are warpgroups. The first is the kernel's own warps, and the others are added."""
 
-    consumers: int  # warpgroups
-    consumer_registers: int
-    producer_warps: int
-    producer_registers: int
+    consumers: int
+    producers: int
+    # Of each added role: its warps, and the registers of each of its threads.
+    warps: tuple[int, ...]
+    registers: tuple[int, ...]
 
 
 class HopperSpec(KernelSpec):

@@ -101,13 +101,20 @@ class Spec:
                 found |= {f"{name}.{path}": x for path, x in member.find(kind).items()}
         return found
 
+    def map(self, kind: type[Member], transform: Callable[[Member], Member]) -> Self:
+        """With its members of a kind transformed, at any depth."""
+        return self._mapped(kind, lambda _owner, _name, member: transform(member))
+
     def with_hooks(self, transform: Callable[[AnyHook, Signature], AnyHook]) -> Self:
+        return self._mapped(Hook, lambda owner, name, x: transform(x, owner.signatures()[name]))
+
+    def _mapped(self, kind: type, transform: Callable[["Spec", str, Any], object]) -> Self:
         changes: dict[str, Any] = {}
         for name, member in vars(self).items():
-            if isinstance(member, Hook):
-                changes[name] = transform(member, self.signatures()[name])
+            if isinstance(member, kind):
+                changes[name] = transform(self, name, member)
             elif isinstance(member, Spec):
-                changes[name] = member.with_hooks(transform)
+                changes[name] = member._mapped(kind, transform)  # noqa: SLF001
         return replace(self, **changes)  # type: ignore[type-var]
 
 

@@ -187,7 +187,7 @@ def test_a_kernel_that_may_start_early_first_waits_for_the_one_before_it(target)
 def test_each_role_of_the_hopper_forward_waits_before_it_touches_memory(add_nodes, case):
     plan = rig_of(add_nodes, case).plan_for("sm_90")
     kernel = attention_kernel(compiled(plan)).assembly.partition(".entry")[2].partition("{")[2]
-    assert kernel.count("griddepcontrol.wait") == plan.stages[-1].spec.roles.consumers + 1
+    assert kernel.count("griddepcontrol.wait") == len(plan.stages[-1].spec.roles.warps) + 1
     for part in kernel.split("setmaxnreg"):  # a role begins by taking its registers
         assert not re.search(r"\w\.global\b", part.partition("griddepcontrol.wait")[0])
 

@@ -78,15 +78,15 @@ class Boxes:
         assert shape[-1] * block.data.itemsize == min(128, block.data[0].nbytes)
 
     def index(self, n):
-        *_, rows, columns = self._box
+        *ones, rows, columns = self._box
         strip, down = divmod(_number(n), self._block.shape[0] // rows)
         box = self._block.slice(down * rows, rows).slice(strip * columns, columns, dim=1)
-        return Shared(box.data[None, None, None], box.dtype)
+        return Shared(box.data[(None,) * len(ones)], box.dtype)
 
 
 def reinterpret(memory, dtype, shape, _layout):
     size = [_number(n) for n in shape]
-    if len(size) == 6:
+    if len(size) in (4, 6):  # an array of a tensor map's boxes
         return Boxes(memory, size)
     items = memory.data.reshape(-1).view(_get_np_dtype(dtype))
     return Shared(items[: np.prod(size)].reshape(size), dtype)

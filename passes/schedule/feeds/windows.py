@@ -6,11 +6,13 @@ bounds. The second axis adds the n rows back, and the first adds 2**64 bytes les
 the 64-bit address wraps away.
 
 Where the live rows start at f > 0, a box that begins before f is asked for at (0, f, head, r - f,
-0) instead. It must then end before n. A page is one more head, with an n and an f of its own.
+0) instead. It must then end before n. Each box of a page is one more head, with an n and an f of
+its own.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Axis, is_per_head
@@ -53,15 +55,24 @@ def dense(name: str, rows: Rows, box: Shape, swizzle_bytes: int | None = None) -
 
 def paged(name: str, rows: Rows, block: Shape) -> Paged:
     """A box is as much of a block as is sure to lie in one page, and one swizzle wide."""
-    match [(size, x) for x in rows.dimensions if (size := _page_size(x.at, rows.row))]:
-        case [(page_size, inner)] if math.gcd(page_size, block[0]) >= _MIN_BOX_ROWS:
-            outer = [x for x in rows.dimensions if x is not inner]
-            if not any(group_size(x.at, rows.row) % page_size for x in outer):
-                dtype = rows.access.buffer.dtype
-                box = math.gcd(page_size, block[0]), swizzle(block, dtype) // dtype.itemsize
-                windowed, page = _mapped(name, rows, inner.stride, outer, box)
-                return Paged(**vars(windowed), page_size=page_size, page=Hook(page))
-    raise rows.declined("are not in pages of whole boxes")
+    in_page = [(size, x) for x in rows.dimensions if (size := _page_size(x.at, rows.row))]
+    if len(in_page) != 1 or rows.start is not None:
+        raise rows.declined("are not in pages")
+    ((page_size, inner),) = in_page
+    outer = [x for x in rows.dimensions if x is not inner]
+    box_rows = math.gcd(page_size, block[0], *(group_size(x.at, rows.row) for x in outer))
+    if box_rows < _MIN_BOX_ROWS:
+        raise rows.declined("are in pages that are too small")
+    if box_rows < page_size:
+        boxes = -(-inner.size // box_rows)
+        outer.append(Dimension(inner.at // box_rows, boxes, inner.stride * box_rows))
+    dtype = rows.access.buffer.dtype
+    box = box_rows, swizzle(block, dtype) // dtype.itemsize
+    windowed, varying = _mapped(name, rows, inner.stride, outer, box)
+    view = windowed.map
+    shape = view.shape[2], box_rows, rows.d.size
+    whole = replace(view, shape=shape, strides=view.strides[2:], box=view.box[2:])
+    return Paged(**vars(windowed), box=Hook(varying), whole_map=whole)
 
 
 def _page_size(index: Value, row: Axis) -> int | None:
@@ -94,10 +105,10 @@ def _mapped(
         raise rows.declined("are too far apart")
 
     head: Value = ZERO
-    page: Value = ZERO
+    varying: Value = ZERO
     for n, (index, _, stride) in enumerate(outer):
         term = cast(index, INT32) * Parameter(f"{name}_step_{n}", stride // head_stride, INT32)
-        head, page = (head + term, page) if is_per_head(index) else (head, page + term)
+        head, varying = (head + term, varying) if is_per_head(index) else (head, varying + term)
     skipped: Value = ZERO
     slides = WRAP + 1
     if rows.start is not None:
@@ -116,7 +127,7 @@ def _mapped(
         swizzle_bytes=swizzle_bytes or swizzle(box, buffer.dtype),
     )
     window = head, cast(skipped, INT32), ZERO if first is None else first, end
-    return Windowed(map=tensor_map, window=Hook(window), has_start=first is not None), page
+    return Windowed(map=tensor_map, window=Hook(window), has_start=first is not None), varying
 
 
 def _first_row(is_live: Value, row: Axis, box_rows: int) -> tuple[Value | None, Value]:

@@ -39,9 +39,9 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     is_heavy,
     padded_size,
     parts_of,
-    roles_of,
     usable_memory,
 )
+from sdpa_graph.passes.schedule.hopper.roles import roles_of
 from sdpa_graph.passes.schedule.hopper.row_orders import (
     accumulator_order,
     paired_order,

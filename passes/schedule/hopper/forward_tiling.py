@@ -6,7 +6,7 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store
 from sdpa_graph.nodes.regions import WHOLE, ForwardRegion, Product
 from sdpa_graph.nodes.sizes import greatest
-from sdpa_graph.nodes.specs.feeds import Feed, Listed, shared_bytes
+from sdpa_graph.nodes.specs.feeds import Feed, shared_bytes
 from sdpa_graph.nodes.specs.hopper import CopiedResult, ForwardFeeds, ProductFeeds, Roles
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value
@@ -23,10 +23,9 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     grown,
     parts_of,
     registers_for,
-    roles_of,
-    tile_registers,
     usable_memory,
 )
+from sdpa_graph.passes.schedule.hopper.roles import tile_registers, with_producers
 from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
 from sdpa_graph.passes.simplify.groups import heads_sharing
 
@@ -83,6 +82,8 @@ def fit_forward(
 
     feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * has_heavy_hooks)
     feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
+    if tiling.roles.producers > 1 and feeds.s.columns.depth == 2:
+        feeds = grown(feeds, target, _with_k_ahead)
     return replace(tiling, feeds=feeds)
 
 
@@ -139,7 +140,7 @@ def _leanest(
     copied, result = _result(region, consumers, _NARROW_STORES)
     dp = others[0] if others else None
     feeds = ForwardFeeds(s=s, dp=dp, bias=bias_feed, operand=operand_feed, result=result)
-    roles = roles_of(consumers, gathers=bool(feeds.find(Listed)))
+    feeds, roles = with_producers(feeds, consumers, is_tight=keys == _LONG_FP8_KEYS)
     # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
     defers = region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
     return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, defers)
@@ -177,9 +178,14 @@ def _with_depth(feeds: ForwardFeeds, depth: int) -> ForwardFeeds:
     )
 
 
+def _with_k_ahead(feeds: ForwardFeeds) -> ForwardFeeds:
+    """K's and V's slots come free together. With a third, K's many boxes need not wait for V's."""
+    return replace(feeds, s=replace(feeds.s, columns=feeds.s.columns.with_depth(3)))
+
+
 def _spare_registers(region: ForwardRegion, bias: Load | None, tiling: ForwardTiling) -> int:
     if tiling.keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
-        return tile_registers(tiling.roles) - tile_registers(roles_of(2))
+        return 0
     accumulation = region.accumulation
     parts, width = parts_of(accumulation.feature)
     sums = registers_for(parts * width, 4) * (1 + tiling.defers_accumulation)

@@ -9,7 +9,6 @@ from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, ForwardRegion
 from sdpa_graph.nodes.specs.feeds import shared_bytes
-from sdpa_graph.nodes.specs.hopper import Roles
 from sdpa_graph.nodes.specs.spec import Spec
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Pointwise, Value, walk
@@ -20,28 +19,11 @@ from sdpa_graph.passes.schedule.tile_sizes import power_of_two
 WARPGROUP_ROWS = 64
 # The widest head, and the widest whose dQ can be summed beside dK and dV.
 MAX_FEATURES, ONE_PASS_FEATURES = 256, 128
-# A consumer's registers for indices, addresses and each row's numbers. The rest can hold tiles.
-_SCALAR_REGISTERS = 32
 HEAVY_HOOK_REGISTERS = 32
 # Barriers, the queue, and what Triton takes for reductions.
 RESERVED_BYTES = 1536
 
 SomeSpec = TypeVar("SomeSpec", bound=Spec)
-
-
-def roles_of(consumers: int, gathers: bool = False) -> Roles:
-    """TMA needs one warp. Copies by cp.async need a warpgroup, with registers for addresses."""
-    consumer, producer = (160, 32) if consumers == 3 else (232, 40) if gathers else (240, 24)
-    return Roles(
-        consumers=consumers,
-        consumer_registers=consumer,
-        producer_warps=4 if gathers else 1,
-        producer_registers=producer,
-    )
-
-
-def tile_registers(roles: Roles) -> int:
-    return roles.consumer_registers - _SCALAR_REGISTERS
 
 
 def usable_memory(target: Target) -> int:

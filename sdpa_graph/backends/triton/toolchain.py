@@ -2,7 +2,7 @@
 
 import re
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import ir
@@ -20,13 +20,20 @@ VERSION: str = triton.__version__
 _front_end = threading.Lock()
 
 
+class Translation(NamedTuple):
+    """A kernel in Triton's first form, with what is to take it further."""
+
+    module: Any
+    context: Any  # which the module must not outlive
+    language: Any
+    backend: Any
+    options: Any
+    assembler: Any
+
+
 def build(key: str, request: Request) -> Binary:
-    if TARGETS[request.target].is_nvidia:
-        gpu = GPUTarget("cuda", int(request.target.removeprefix("sm_")), 32)
-        assembly, image = "ptx", "cubin"
-    else:
-        gpu = GPUTarget("hip", request.target, 64)
-        assembly, image = "amdgcn", "hsaco"
+    gpu = _gpu(request)
+    assembly, image = ("ptx", "cubin") if gpu.backend == "cuda" else ("amdgcn", "hsaco")
     forms, facts = _run_passes(request, gpu)
     if facts.get("global_scratch_size") or facts.get("profile_scratch_size"):
         raise ValueError("it needs scratch memory from Triton's own launcher")
@@ -43,11 +50,15 @@ def build(key: str, request: Request) -> Binary:
     )
 
 
-def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The kernel in each form that it goes through, and what the passes found out about it.
+def _gpu(request: Request) -> GPUTarget:
+    if TARGETS[request.target].is_nvidia:
+        return GPUTarget("cuda", int(request.target.removeprefix("sm_")), 32)
+    return GPUTarget("hip", request.target, 64)
 
-    `triton.compile` would also go through Triton's cache, which must be writable and is trusted.
-    """
+
+def translate(request: Request) -> Translation:
+    """Runs Triton's front end, which reads the skeleton and its spec."""
+    gpu = _gpu(request)
     with _front_end:
         backend, context = triton.compiler.make_backend(gpu), ir.context()
         assembler, tuning = _as_tuned(gpu)
@@ -56,9 +67,18 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
         backend.load_dialects(context)
         source = _source(request)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
-        form = source.make_ir(gpu, options, *helpers, context)
+        module = source.make_ir(gpu, options, *helpers, context)
+    return Translation(module, context, source.language, backend, options, assembler)
+
+
+def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernel in each form that it goes through, and what the passes found out about it.
+
+    `triton.compile` would also go through Triton's cache, which must be writable and is trusted.
+    """
+    form, _context, language, backend, options, assembler = translate(request)
     passes: dict[str, Any] = {}
-    backend.add_stages(passes, options, source.language)
+    backend.add_stages(passes, options, language)
     if assembler:
         passes["cubin"] = lambda ptx, facts: assembler.make_cubin(ptx, facts, options, gpu.arch)
     forms, facts = {}, {"target": gpu, **vars(options)}

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from sdpa_graph.backends.triton.kernels.gluon.compat import tma_load
 from sdpa_graph.backends.triton.kernels.gluon.listed import gather_rows, row_offsets
 from sdpa_graph.backends.triton.kernels.gluon.memory import Maps
-from sdpa_graph.backends.triton.kernels.gluon.paged import load_pages, page_heads
+from sdpa_graph.backends.triton.kernels.gluon.paged import box_heads, load_pages
 from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, Slot, claim
 from sdpa_graph.backends.triton.kernels.gluon.windows import Window, load_rows, window_of
 from sdpa_graph.backends.triton.kernels.state import Args
@@ -61,13 +61,18 @@ def produce(
     row: gl.tensor,
     FEED: "Feed",
     column: gl.tensor = 0,
+    PRODUCER: gl.constexpr = 0,
 ) -> None:
-    """Fills a ring's next slot. Rows are looked up first, while the slot is still being read."""
+    """A producer's share of a ring's next slot. It looks rows up before it waits for that."""
     if FEED.source.kind == "paged":
-        heads = page_heads(args, maps, head.b, head.h, row, ring.blocks.shape[1], FEED.source)
-        load_pages(maps, head.window, heads, row, claim(ring, count, FEED), FEED.source)
+        SHARE: gl.constexpr = PRODUCER - FEED.source.first_producer
+        if SHARE >= 0 and FEED.source.producers > SHARE:
+            ROWS: gl.constexpr = ring.blocks.shape[1]
+            heads = box_heads(args, maps, head.b, head.h, head.window, row, ROWS, FEED.source)
+            slot = claim(ring, count, FEED, SHARE == 0)
+            load_pages(maps, head.window, heads, row, slot, SHARE, FEED.source)
     elif FEED.source.kind == "listed":
         offsets = row_offsets(args, head.b, head.h, row, ring.blocks, FEED.source)
-        gather_rows(args, offsets, claim(ring, count, FEED), FEED.source)
-    else:
-        copy(args, maps, head, row, column, claim(ring, count, FEED), FEED)
+        gather_rows(args, offsets, claim(ring, count, FEED, False), FEED.source)
+    elif PRODUCER == 0:
+        copy(args, maps, head, row, column, claim(ring, count, FEED, True), FEED)

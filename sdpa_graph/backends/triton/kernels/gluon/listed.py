@@ -30,12 +30,15 @@ def row_offsets(
     blocks: gl.shared_memory_descriptor,
     LISTED: "Listed",
 ) -> gl.tensor:
-    """As [team, row of the team]. Each thread looks up a share of its team's rows."""
+    """As [team, row of the team]. Each thread looks up a share of its team's rows.
+
+    Those lie whole swizzles apart, so one register addresses all their places in shared memory.
+    """
     TEAM: gl.constexpr = _team(blocks.shape[2], blocks.dtype)
     EACH: gl.constexpr = blocks.shape[1] * TEAM // 128
     LAYOUT: gl.constexpr = team_layout([1, 1], TEAM)
     teams = gl.arange(0, 128 // TEAM, gl.SliceLayout(1, LAYOUT))[:, None]
-    rows = row + teams * EACH + gl.arange(0, EACH, gl.SliceLayout(0, LAYOUT))[None, :]
+    rows = row + teams + gl.arange(0, EACH, gl.SliceLayout(0, LAYOUT))[None, :] * (128 // TEAM)
     return LISTED.offset(args, b, h, rows) + gl.zeros_like(rows)
 
 
@@ -46,11 +49,13 @@ def gather_rows(args: Args, offsets: gl.tensor, slot: Slot, LISTED: "Listed") ->
     VECTOR: gl.constexpr = 128 // slot.blocks[0].dtype.primitive_bitwidth
     TEAM: gl.constexpr = 128 // offsets.shape[0]
     EACH: gl.constexpr = offsets.shape[1]
-    TILE: gl.constexpr = team_layout([EACH, VECTOR], TEAM)
-    shared = gl.convert_layout(offsets, team_layout([1, EACH], TEAM)).reshape([ROWS])
+    TILE: gl.constexpr = team_layout([1, VECTOR], TEAM)
+    shared = (
+        gl.convert_layout(offsets, team_layout([1, EACH], TEAM)).permute((1, 0)).reshape([ROWS])
+    )
     starts = gl.convert_layout(shared, gl.SliceLayout(1, TILE), assert_trivial=True)[:, None]
-    rows = LISTED.base(args) + starts.to(gl.int64) * VECTOR
     for part in gl.static_range(len(slot.blocks)):
         d = part * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, TILE))[None, :]
-        async_load(slot.blocks[part], rows + d, (starts >= 0) & (d < LISTED.features))
+        pointers = LISTED.base(args) + d + starts.to(gl.int64) * VECTOR
+        async_load(slot.blocks[part], pointers, (starts >= 0) & (d < LISTED.features))
     async_copy.mbarrier_arrive(slot.full, increment_count=False)

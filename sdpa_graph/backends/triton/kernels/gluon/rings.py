@@ -64,12 +64,12 @@ def _matrices(ring: Ring, slot: gl.tensor) -> Parts:
 
 
 @gluon.jit
-def claim(ring: Ring, count: gl.tensor, FEED: "Feed") -> Slot:
-    """Waits until the slot's last tile has been read."""
+def claim(ring: Ring, count: gl.tensor, FEED: "Feed", EXPECTS: gl.constexpr) -> Slot:
+    """Waits until the slot's last tile has been read. One producer expects all of TMA's bytes."""
     slot, phase = slot_and_phase(count, ring.full.shape[0])
     blocks = blocks_of(ring.blocks, slot, FEED.blocks)
     mbarrier.wait(ring.free.index(slot), phase ^ 1)
-    if FEED.source.kind != "listed":
+    if EXPECTS:
         mbarrier.expect(ring.full.index(slot), FEED.slot_bytes)
     return Slot(blocks, ring.full.index(slot))
 

@@ -149,6 +149,6 @@ def backward_kernel(args: Args, maps: Maps, K: "BackwardSpec") -> None:
             (_consumer, (args, maps, shared, exchange, 1, K)),
             (producer, (args, maps, shared, K)),
         ],
-        [4, K.roles.producer_warps],
-        [K.roles.consumer_registers, K.roles.producer_registers],
+        K.roles.warps,
+        K.roles.registers,
     )

@@ -24,6 +24,7 @@ from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import (
     Shared,
     allocate_shared,
+    other_producer,
     producer,
 )
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import release_rows, skip
@@ -127,7 +128,6 @@ def _own_places(
 def _consumer(
     args: Args, maps: Maps, shared: Shared, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> None:
-    await_earlier_kernels()
     step, count = 0, 0
     if K.roles.consumers == CONSUMER + 1:
         ping_pong.signal_next(CONSUMER, K.roles.consumers)
@@ -154,27 +154,24 @@ def _consumer(
 
 
 @gluon.jit
+def _role(args: Args, maps: Maps, shared: Shared, ROLE: gl.constexpr, K: "ForwardSpec") -> None:
+    await_earlier_kernels()
+    if K.roles.consumers > ROLE:
+        _consumer(args, maps, shared, ROLE, K)
+    elif K.roles.consumers == ROLE:
+        producer(args, maps, shared, K)
+    else:
+        other_producer(args, maps, shared, ROLE - K.roles.consumers, K)
+
+
+@gluon.jit
 def forward_kernel(args: Args, maps: Maps, K: "ForwardSpec") -> None:
     prepare_votes()
-    shared = allocate_shared(K.feeds, K.roles.consumers)
-    if K.roles.consumers == 2:
-        gl.warp_specialize(
-            [
-                (_consumer, (args, maps, shared, 0, K)),
-                (_consumer, (args, maps, shared, 1, K)),
-                (producer, (args, maps, shared, K)),
-            ],
-            [4, K.roles.producer_warps],
-            [K.roles.consumer_registers, K.roles.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consumer, (args, maps, shared, 0, K)),
-                (_consumer, (args, maps, shared, 1, K)),
-                (_consumer, (args, maps, shared, 2, K)),
-                (producer, (args, maps, shared, K)),
-            ],
-            [4, 4, K.roles.producer_warps],
-            [K.roles.consumer_registers, K.roles.consumer_registers, K.roles.producer_registers],
-        )
+    shared = allocate_shared(K.feeds, K.roles)
+    COUNT: gl.constexpr = K.roles.consumers + K.roles.producers
+    # Here Triton can loop over a tuple, but not over a range.
+    gl.warp_specialize(
+        [(_role, (args, maps, shared, n, K)) for n in (0, 1, 2, 3, 4, 5, 6)[:COUNT]],
+        K.roles.warps,
+        K.roles.registers,
+    )

@@ -193,6 +193,6 @@ def wide_backward_kernel(args: Args, maps: Maps, K: "WideBackwardSpec") -> None:
             (_consumer, (args, maps, shared, handed, False, K)),
             (producer, (args, maps, shared, K)),
         ],
-        [4, K.roles.producer_warps],
-        [K.roles.consumer_registers, K.roles.producer_registers],
+        K.roles.warps,
+        K.roles.registers,
     )
