@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import cast
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.tensor import Shape, row_major, span
 from sdpa_graph.nodes.values import TRUE, ZERO, Constant, Parameter, Value, constant
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, DataType
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.sizes import length_of
 from sdpa_graph.nodes.tensor import Shape, Tensor
 from sdpa_graph.nodes.values import (

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, DataType
 from sdpa_graph.nodes.elements import Axis, Slot, Store, slot
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Summation
 from sdpa_graph.nodes.values import Pointwise, Value, constant
 

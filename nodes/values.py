@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.sizes import Size
 from sdpa_graph.nodes.tensor import Shape
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT64
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,

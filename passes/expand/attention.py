@@ -5,7 +5,7 @@ import math
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import COLUMNS, HEADS, ROWS, Sdpa, SdpaBackward
 from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.primitives import (
     Summation,
     amax,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, INTEGERS
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.operations import (
     BITWISE,
     GatherNode,
@@ -18,7 +19,6 @@ from sdpa_graph.nodes.operations import (
     SliceNode,
     TransposeNode,
 )
-from sdpa_graph.nodes.ops import Op, ReduceKind
 from sdpa_graph.nodes.primitives import (
     Gather,
     Index,

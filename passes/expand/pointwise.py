@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
-from sdpa_graph.nodes.ops import Op
 from sdpa_graph.nodes.primitives import Broadcast, is_within
 from sdpa_graph.nodes.values import (
     Constant,

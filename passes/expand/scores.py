@@ -9,7 +9,7 @@ from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import COLUMNS, HEADS, MASK_BLOCK, ROWS, Sdpa
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32
 from sdpa_graph.nodes.enums import DiagonalAlignment
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Gather, broadcast_to, indices_of, matmul, transposed
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.values import (

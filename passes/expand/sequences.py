@@ -14,7 +14,7 @@ from sdpa_graph.nodes.checks import Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Index
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.tensor import Shape

@@ -19,7 +19,7 @@ from sdpa_graph.nodes.elements import (
     runtime_axis,
     store,
 )
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.primitives import Fill
 from sdpa_graph.nodes.regions import Domain, Filling, Screening
 from sdpa_graph.nodes.values import (

@@ -7,7 +7,7 @@ from itertools import islice
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import load, scratch
 from sdpa_graph.nodes.graph import dependency_order
-from sdpa_graph.nodes.ops import TypeRule
+from sdpa_graph.nodes.op_table import TypeRule
 from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,

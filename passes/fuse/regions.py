@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.targets import MAX_FEATURES, Target

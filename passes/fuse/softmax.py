@@ -2,7 +2,7 @@
 
 from sdpa_graph.nodes.dtypes import FLOAT, SIXTEEN_BIT
 from sdpa_graph.nodes.elements import Slot
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.regions import Domain, Softmax
 from sdpa_graph.nodes.values import (
     INFINITY,

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from sdpa_graph.nodes.elements import Buffer
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Matmul
 from sdpa_graph.nodes.values import Pointwise, Value
 from sdpa_graph.passes.fuse.tiles import cone, find_tiles

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Update, slot
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Reduce, Scatter
 from sdpa_graph.nodes.regions import Sweep
 from sdpa_graph.nodes.values import ZERO, Value, cast, constant, maximum

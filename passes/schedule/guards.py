@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from sdpa_graph.nodes.elements import Axis, Fold, Load, Store, Update
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import (
     TRUE,
     Parameter,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import INT32, INTEGERS
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     TRUE,

@@ -3,7 +3,7 @@
 import math
 
 from sdpa_graph.nodes.elements import Axis
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import ZERO, Constant, Pointwise, Value, substitute, walk
 
 

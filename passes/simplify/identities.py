@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT64, INTEGERS, DataType
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.values import (
     FALSE,
     ONE,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, INTEGERS, DataType
 from sdpa_graph.nodes.elements import Axis
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
 

@@ -1,7 +1,7 @@
 """Trims what a masked load computes, which a thread pays for at each row that it copies."""
 
 from sdpa_graph.nodes.elements import Axis, Load, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import Pointwise, Value, all_of, minimum, rewrite
 from sdpa_graph.passes.simplify.identities import conjuncts
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial, reduce
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     INFINITY,

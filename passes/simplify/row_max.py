@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.elements import Store
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import Softmax
 from sdpa_graph.nodes.values import INFINITY, Pointwise, Value, is_constant, walk
 from sdpa_graph.passes.simplify.identities import simplify

@@ -7,7 +7,7 @@ last bits are not fixed in any case.
 from collections.abc import Callable
 
 from sdpa_graph.nodes.elements import Slot, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import Pointwise, Value, apply, rewrite, walk
 

@@ -7,7 +7,7 @@ from itertools import starmap, zip_longest
 from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.expanded import Step
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.primitives import (
     MAX_PARTS,
     Amax,

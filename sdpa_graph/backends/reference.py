@@ -17,7 +17,7 @@ from sdpa_graph.backends import reference_philox
 from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
 from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope, in_sequence
 from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,

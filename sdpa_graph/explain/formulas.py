@@ -14,7 +14,7 @@ from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Axis, Slot
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import (
     Broadcast,
     Gather,

@@ -15,7 +15,7 @@ from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Slot
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.plan import Plan
 from sdpa_graph.nodes.primitives import (
     Amax,

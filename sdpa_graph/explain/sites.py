@@ -8,7 +8,7 @@ from functools import cached_property
 
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Address, Buffer, Load, Slot, Store, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.primitives import Amax
 from sdpa_graph.nodes.provenance import Provenance

@@ -7,7 +7,7 @@ from sdpa_graph.nodes import primitives as p
 from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.expanded import Step
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value
 from sdpa_graph.serialization.codecs import (
     FLAG,

@@ -10,7 +10,7 @@ from sdpa_graph.explain.landing import Fate, landings
 from sdpa_graph.explain.sites import Kind
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes import provenance
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Gather, Input, Matmul
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.nodes.values import Pointwise

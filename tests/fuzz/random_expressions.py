@@ -5,7 +5,7 @@ import torch
 from sdpa_graph.backends.torch_interop import torch_dtype
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, INT32, INT64, DataType
 from sdpa_graph.nodes.elements import Load, load, runtime_axis, scratch
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.sizes import Tape, as_traced
 from sdpa_graph.nodes.values import Constant, Parameter, apply, cast, constant, walk, where
 from tests.fuzz.extremes import FLOATS, extreme_integer, extreme_tensor

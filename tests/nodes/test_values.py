@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Input, Repeat, is_within, matmul
 from sdpa_graph.nodes.values import (
     Parameter,

@@ -1,7 +1,7 @@
 """Two small axes, and the value of an integer expression at a point on them."""
 
 from sdpa_graph.nodes.elements import runtime_axis
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import Constant, Parameter, walk
 
 ROWS, KEYS = 23, 31

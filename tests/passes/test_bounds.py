@@ -4,7 +4,7 @@ import pytest
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, INT64
 from sdpa_graph.nodes.elements import load, scratch
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import ZERO, Parameter, cast, equal, walk
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, LAST, loop_bounds, tile_mask, unsolvable
 from sdpa_graph.passes.simplify.identities import simplify

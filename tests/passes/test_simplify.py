@@ -6,7 +6,7 @@ import pytest
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, DataType
 from sdpa_graph.nodes.elements import load, runtime_axis, scratch, slot
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.values import TRUE, Pointwise, cast, constant, exp, minimum, walk, where
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
 from sdpa_graph.passes.simplify.identities import simplify

@@ -9,7 +9,7 @@ from sdpa_graph.frontend import pygraph
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.nodes.dtypes import FLOAT, DataType
 from sdpa_graph.nodes.elements import Load, scratch, slot, store
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Input
 from sdpa_graph.nodes.sizes import Tape
 from sdpa_graph.nodes.specs.spec import Hook

@@ -6,7 +6,7 @@ from math import nan
 
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Scan, Store, store
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import ForwardRegion, Screening
 from sdpa_graph.nodes.reports import MAILBOX

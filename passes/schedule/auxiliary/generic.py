@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Store, runtime_axis, slot, store
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction, flop
 from sdpa_graph.nodes.sizes import greatest, is_traced

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from sdpa_graph.nodes.elements import Scan, Slot, Store, runtime_axis
-from sdpa_graph.nodes.ops import ReduceKind
+from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.specs.auxiliary import ChecksSpec, ReportSpec, ScanSpec
 from sdpa_graph.nodes.specs.spec import Hook

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, load, runtime_axis, scratch, slot, store
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain, Reduction
 from sdpa_graph.nodes.values import (

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Axis, Load, Store
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.nodes.values import TRUE, ZERO, Pointwise, Value, all_of, is_constant, walk
 from sdpa_graph.passes.schedule.family import DeclinedError

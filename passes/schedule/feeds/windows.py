@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Axis, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.sizes import gcd
 from sdpa_graph.nodes.specs.feeds import WRAP, Dense, Paged, TensorMap, Windowed
 from sdpa_graph.nodes.specs.spec import Hook

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.elements import Axis, Load
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion, Domain, ForwardRegion
 from sdpa_graph.nodes.specs.feeds import shared_bytes
 from sdpa_graph.nodes.specs.spec import Spec

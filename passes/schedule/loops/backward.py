@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.specs.loops import BackwardLoopSpec
 from sdpa_graph.nodes.specs.spec import Hook, Results, flatten, map_results

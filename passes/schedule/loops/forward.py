@@ -5,7 +5,7 @@ from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
 from sdpa_graph.nodes.elements import slot
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
 from sdpa_graph.nodes.specs.loops import ForwardLoopSpec, QuickWeights, SoftmaxSpec
 from sdpa_graph.nodes.specs.spec import AnyHook, Hook

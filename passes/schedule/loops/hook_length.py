@@ -1,7 +1,7 @@
 """How much code a region's tiles take. A kernel has a copy for each score that a thread holds."""
 
 from sdpa_graph.nodes.elements import Load
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion, ForwardRegion, Sweep
 from sdpa_graph.nodes.values import Pointwise, Value, walk
 

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import FLOAT, INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot, is_per_head
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     TRUE,

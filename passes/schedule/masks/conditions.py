@@ -9,7 +9,7 @@ from functools import reduce
 
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.elements import Axis, Load
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     FALSE,

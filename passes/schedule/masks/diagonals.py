@@ -2,7 +2,7 @@
 
 from sdpa_graph.nodes.dtypes import INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.values import Constant, Pointwise, Value, walk
 from sdpa_graph.passes.simplify.limits import Limits, limits_finder
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import INT32, INT64, INTEGERS
 from sdpa_graph.nodes.elements import Axis, is_per_head
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     TRUE,

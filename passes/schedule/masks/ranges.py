@@ -2,7 +2,7 @@
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Slot
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import TRUE, Pointwise, Value, cast, equal
 from sdpa_graph.passes.simplify.identities import simplify

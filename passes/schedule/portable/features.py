@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FLOAT
 from sdpa_graph.nodes.elements import Axis
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import Accumulation, Domain, Product
 from sdpa_graph.nodes.specs.portable import ProductSpec
 from sdpa_graph.nodes.specs.spec import AnyHook, Hook

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.elements import Axis, Load, PairLoad
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.specs.loops import ForwardLoopSpec
 from sdpa_graph.nodes.values import Pointwise, Value, is_constant, where

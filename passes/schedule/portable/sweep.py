@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.elements import Axis, Fold, Slot, Store, Update
-from sdpa_graph.nodes.ops import Op, ReduceKind
+from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain, Sweep, flop
 from sdpa_graph.nodes.sizes import gcd, greatest, least

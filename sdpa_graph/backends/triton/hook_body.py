@@ -18,7 +18,7 @@ from sdpa_graph.nodes.elements import (
     Store,
     Update,
 )
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.specs.spec import Results, flatten
 from sdpa_graph.nodes.values import TRUE, ZERO, Constant, Parameter, Pointwise, Value, walk
 

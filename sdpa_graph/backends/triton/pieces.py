@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Axis
-from sdpa_graph.nodes.ops import TypeRule
+from sdpa_graph.nodes.op_table import TypeRule
 from sdpa_graph.nodes.values import Constant, Pointwise, Value, walk
 from sdpa_graph.passes.schedule.loops.hook_length import MAX_INSTRUCTIONS, instructions
 

@@ -5,7 +5,7 @@ import torch
 from sdpa_graph.nodes.checks import Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import BOOLEAN
 from sdpa_graph.nodes.expanded import ExpandedNode, Step
-from sdpa_graph.nodes.ops import Op
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Input
 from sdpa_graph.nodes.values import Pointwise
 from sdpa_graph.pytorch.graphs.declarations import Declarations

@@ -2,7 +2,7 @@
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, INTEGERS
 from sdpa_graph.nodes.elements import Axis, Fold, Load, Scan, Slot, Store, Update
-from sdpa_graph.nodes.ops import Op, TypeRule
+from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise
 
 ELEMENTS = Constant, Parameter, Pointwise, Axis, Slot, Load, Store, Fold, Scan
