@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdpa_graph import attention
 from sdpa_graph.backends import mailbox
+from sdpa_graph.pytorch.ops import requirements
 from sdpa_graph.pytorch.ops.requirements import require
 from tests.pytorch.support import (
     DEVICES,
@@ -193,6 +194,17 @@ def test_a_requirement_gives_one_or_a_report(device):
     factor, message = outcome(lambda: require(holds, "unsound"))
     assert message.endswith("unsound")
     assert factor is None or factor.isnan()
+
+
+def test_the_kernel_of_a_requirement_does_the_same():
+    def run(holds):
+        tensors = {"holds": torch.tensor(holds), "factor": torch.zeros(())}
+        requirements._CHECK("unsound", tensors, backend="interpreter")
+        return tensors["factor"]
+
+    assert run(True) == 1
+    with pytest.raises(ValueError, match="unsound$"):
+        run(False)
 
 
 @pytest.mark.gpu
