@@ -203,7 +203,7 @@ def test_the_kernel_of_a_requirement_does_the_same():
         return tensors["factor"]
 
     assert run(True) == 1
-    with pytest.raises(ValueError, match="unsound$"):
+    with pytest.raises(ValueError, match=r"unsound$"):
         run(False)
 
 

@@ -16,13 +16,7 @@ from sdpa_graph.backends.torch_private import (
     is_grad_tracking,
 )
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls.call import (
-    Call,
-    Results,
-    Tensors,
-    captured_name,
-    gradient_name,
-)
+from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, captured_name, gradient_name
 from sdpa_graph.pytorch.calls.options import DIFFERENTIABLE, Options
 from sdpa_graph.pytorch.ops import incoming_gradients
 

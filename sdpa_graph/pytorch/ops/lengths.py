@@ -1,7 +1,5 @@
 """The lengths of a call's sequences, for the few cases in which no graph can see to them."""
 
-from typing import cast
-
 import torch
 
 from sdpa_graph.pytorch.calls.call import Call
@@ -37,4 +35,5 @@ def require_zero(call: Call, side: str) -> torch.Tensor | None:
     name = f"seqlens_{side}" if f"seqlens_{side}" in call.tensors else _STARTS[side]
     cause = f"{_BOUNDS[side]} is 0" if operand.numel() else "its operand has no rows"
     message = f"{name} gives a length that is not 0, but {cause}"
-    return cast(torch.Tensor, require(lengths == 0, message))
+    factor: torch.Tensor = require(lengths == 0, message)
+    return factor

@@ -5,8 +5,9 @@ and they take longer than the launch. So a first call only makes its `_WarmCall`
 same path as every later one.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,8 @@ from sdpa_graph.pytorch.runtime.storage import (
 from sdpa_graph.pytorch.signatures import Arguments, bind
 from sdpa_graph.pytorch.tracing import Mods
 
+Pick = Callable[[list[torch.Tensor]], Collection[torch.Tensor]]
+
 _NO_MODS = {"score_mod": None, "mask_mod": None}
 _SCALARS = frozenset({bool, int, float, str})
 
@@ -38,9 +41,10 @@ _SCALARS = frozenset({bool, int, float, str})
 class _WarmCall(NamedTuple):
     forward: launches.Forward
     form: Form | None  # what is left to do to its results
-    # Where each of the call's tensors is among the caller's, which a seed follows. None if they
-    # must be made anew: by a cast, a copy, or a view that autograd has to see.
-    sources: dict[str, int] | None
+    # Takes the call's tensors from the caller's, which a seed follows. None if they must be made
+    # anew: by a cast, a copy, or a view that autograd has to see.
+    pick: Pick | None
+    names: tuple[str, ...]
     options: Options
     integers: tuple[int, ...]
 
@@ -74,18 +78,19 @@ def _attend(args: tuple[Any, ...], kwargs: Arguments) -> Results:
             return form.restore(*dispatch.attend(call))
         warm = _warm_call(call, form, needs_grad, _by_argument(args, kwargs, mods))
         LAUNCHES.add(key, warm)
-        named = call.tensors
-    elif warm.sources is None:
-        named = prepare_tensors(bind(signatures.attention, args, kwargs), mods)
+        picked: Collection[torch.Tensor] = call.tensors.values()
+    elif warm.pick is None:
+        picked = prepare_tensors(bind(signatures.attention, args, kwargs), mods).values()
     else:
         if warm.options.dropout_p:
             tensors.append(draw_seed(tensors[0].device))
-        named = {name: tensors[at] for name, at in warm.sources.items()}
+        picked = warm.pick(tensors)
 
-    addresses = [*map(torch.Tensor.data_ptr, named.values())]
+    addresses = [*map(torch.Tensor.data_ptr, picked)]
     if needs_grad:
-        forward, call = partial(warm.forward, addresses), Call(named, warm.options, warm.integers)
-        o, lse = autograd.apply_directly(forward, dispatch.backward, call, *named.values())
+        call = Call(dict(zip(warm.names, picked)), warm.options, warm.integers)  # noqa: B905 (time)
+        forward = partial(warm.forward, addresses)
+        o, lse = autograd.apply_directly(forward, dispatch.backward, call, *picked)
     else:
         results = warm.forward(addresses)
         o, lse = results["o"], results["lse"]
@@ -152,17 +157,17 @@ def _warm_call(call: Call, form: Form, needs_grad: bool, given: Tensors) -> _War
     is_folded = form == FOUR_AXES or (form.has_features and not needs_grad)
     wanted = autograd.wanted_by(call) if needs_grad else ()
     forward = launches.prepared_forward(call, needs_grad, form if is_folded else FOUR_AXES, wanted)
-    sources = _sources(call, given, takes_views=not needs_grad)
-    return _WarmCall(forward, None if is_folded else form, sources, call.options, call.integers)
+    pick, names = _picker(call, given, takes_views=not needs_grad), tuple(call.tensors)
+    return _WarmCall(forward, None if is_folded else form, pick, names, call.options, call.integers)
 
 
-def _sources(call: Call, given: Tensors, takes_views: bool) -> dict[str, int] | None:
+def _picker(call: Call, given: Tensors, takes_views: bool) -> Pick | None:
     """By name and not by identity, since a tensor that is given twice may later be two."""
     places = {argument: at for at, argument in enumerate(given)}
-    sources = {}
+    sources = []
     for name, tensor in call.tensors.items():
         if name == "seed":
-            sources[name] = len(given)
+            sources.append(len(given))
             continue
         argument = ARGUMENT_OF.get(name, name)
         if argument == "cu_seqlens_kv" and argument not in given:
@@ -170,5 +175,5 @@ def _sources(call: Call, given: Tensors, takes_views: bool) -> dict[str, int] | 
         source = given[argument]
         if tensor is not source and not (takes_views and tensor.data_ptr() == source.data_ptr()):
             return None
-        sources[name] = places[argument]
-    return sources
+        sources.append(places[argument])
+    return itemgetter(*sources)

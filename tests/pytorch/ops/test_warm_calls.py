@@ -164,7 +164,7 @@ def test_a_warm_call_of_any_form_gives_what_a_first_call_does(
     found = results(*later)
     assert len(checks) == 2
     (warm,) = warm_calls.LAUNCHES.values()
-    assert (warm.sources is not None) == (needs_only_views and not needs_grad)
+    assert (warm.pick is not None) == (needs_only_views and not needs_grad)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_stride=True)
 
 
