@@ -42,10 +42,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     usable_memory,
 )
 from sdpa_graph.passes.schedule.hopper.roles import roles_of
-from sdpa_graph.passes.schedule.hopper.row_orders import (
-    accumulator_order,
-    paired_order,
-)
+from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order, paired_order
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 from sdpa_graph.passes.schedule.loops.backward_results import epilogue, stage_name
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, prefix_length

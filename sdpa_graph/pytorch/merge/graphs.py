@@ -17,8 +17,8 @@ _COARSE_LSE = 2.0**7
 def forward(declarations: Declarations, count: int) -> None:
     graph, rows = declarations.graph, partial(_rows, declarations)
     lses = [rows(f"lse_{n}") for n in range(count)]
-    peak = reduce(graph.max, lses)
-    shift = graph.binary_select(0.0, peak, graph.cmp_eq(peak, -math.inf))
+    largest = reduce(graph.max, lses)
+    shift = graph.binary_select(0.0, largest, graph.cmp_eq(largest, -math.inf))
     residuals = [_trusted(graph, rows(f"residual_{n}"), lse) for n, lse in enumerate(lses)]
     weights = [graph.exp((lse - shift) + x) for lse, x in zip(lses, residuals, strict=True)]
     total = reduce(operator.add, weights)

@@ -1,8 +1,8 @@
 """A log-sum-exp that the caller is given takes along what it lost in being rounded to fp32.
 
-Beside a peak of `finfo.min`, that residual is all that tells `merge_attention` how many keys a part
-has. It lies in the second half of the log-sum-exp's own storage, so it follows every view, crosses
-compiled code unseen, and lives exactly as long.
+Beside a row max of `finfo.min`, that residual is all that tells `merge_attention` how many keys a
+part has. It lies in the second half of the log-sum-exp's own storage, so it follows every view,
+crosses compiled code unseen, and lives exactly as long.
 """
 
 import math

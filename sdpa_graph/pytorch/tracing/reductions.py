@@ -80,10 +80,10 @@ def extreme(name: str) -> Callable[..., Value]:
         result = _folded(tape, op, x, x.dtype, dim, keepdim)
         if not x.depends & GRADIENT:
             return result
-        peak = _folded(tape, op, x, x.dtype, dim, True)
-        ties = tape.compare("eq", x, peak)
+        extreme = _folded(tape, op, x, x.dtype, dim, True)
+        ties = tape.compare("eq", x, extreme)
         # These add up to zero, and their gradient cancels the uneven one of `result`.
-        gaps = where(tape, ties, sub(tape, x, peak), 0)
+        gaps = where(tape, ties, sub(tape, x, extreme), 0)
         total, count = [_folded(tape, "add", each, x.dtype, dim, keepdim) for each in (gaps, ties)]
         return where(
             tape, isfinite(tape, result), add(tape, result, div(tape, total, count)), result
@@ -97,8 +97,8 @@ def _first_extreme(tape: Tape, name: str, x: Value, dim: Any, keepdim: bool) -> 
     axes = axes_of(dim, len(x.shape))
     if len(axes) > 1:
         raise UntraceableError(f"the place of a {name} cannot be traced along several axes")
-    size, peak = x.shape[axes[0]], _folded(tape, f"{name}imum", x, x.dtype, dim, True)
-    ties = tape.binary("or", tape.compare("eq", x, peak), isnan(tape, x), "bool")
+    size, extreme = x.shape[axes[0]], _folded(tape, f"{name}imum", x, x.dtype, dim, True)
+    ties = tape.binary("or", tape.compare("eq", x, extreme), isnan(tape, x), "bool")
     lanes = tape.lanes(range(size), len(x.shape) - 1 - axes[0])
     places = where(tape, ties, lanes, tape.value(size, constant=True))
     is_first = tape.compare("eq", lanes, _folded(tape, "minimum", places, "int32", dim, True))

@@ -22,7 +22,7 @@ def head_key(seed: tl.tensor, offset: tl.tensor, b: tl.tensor, h: tl.tensor) -> 
 
 
 @triton.jit
-def _words(key: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
+def _words(key: tl.tensor, i: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...]:
     """`tl.philox`, with one wide multiplication where that has a high and a low one."""
     k0, k1 = key.to(tl.uint32), (key >> 32).to(tl.uint32)
     c0, c1 = (i | _SHARED_BITS).to(tl.uint32), (j | _SHARED_BITS).to(tl.uint32)

@@ -52,12 +52,12 @@ def _take_heads(
     CONSUMER: gl.constexpr,
     K: "BackwardSpec",
 ) -> Sums:
-    OPERAND: gl.constexpr = operand_layout(
-        accumulator_layout(QUERIES, shared.q.dtype), shared.q.dtype
-    )
+    dtype: gl.constexpr = shared.q.dtype
+    OPERAND: gl.constexpr = operand_layout(accumulator_layout(QUERIES, dtype), dtype)
     b, h, origin = piece
     start, low, high, stop = visits(args, piece, K)
-    u, dq_row = K.uniforms(args, b, h), origin if K.dq is None else K.dq.first_row(args, b, h)
+    u = K.uniforms(args, b, h)
+    dq_row = origin if K.dq is None else K.dq.first_row(args, b, h)
     k, v = acquire(shared.k, step)[0], acquire(shared.v, step)[0]
     if K.feeds.dq_operand is not None:
         acquire(shared.dq_operand, step)
@@ -131,10 +131,8 @@ def _consumer(
         release(shared.k, step)
         if K.feeds.dq_operand is not None:
             release(shared.dq_operand, step)
-        first = origin + CONSUMER * WARPGROUP_ROWS
-        _finish(
-            args, maps, Piece(b, group, first), state, exchange.store_buffers.index(CONSUMER), K
-        )
+        keys = Piece(b, group, origin + CONSUMER * WARPGROUP_ROWS)
+        _finish(args, maps, keys, state, exchange.store_buffers.index(CONSUMER), K)
         step += 1
         b, group, origin = receive(shared.queue, step)
     tma.store_wait(0)

@@ -78,7 +78,7 @@ def with_bias(
     LAYOUT: gl.constexpr,
     K: "KeyTileSpec",
 ) -> Uniforms:
-    """They then end with the tile that was copied for a band of 64 keys."""
+    """The hooks' uniforms, which end with the tile that was copied for a band of 64 keys."""
     if K.feeds.bias is not None:
         block = matrix(shared.bias.index(slot * K.feeds.bias.blocks + BAND))
         return u + (block.permute((1, 0)).load(LAYOUT),)

@@ -1,4 +1,4 @@
-"""A forward region on Hopper: a producer copies, and each consumer takes 64 queries at a time."""
+"""A forward region on Hopper: producers copy, and each consumer takes 64 queries at a time."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -55,16 +55,13 @@ def _take_rows(
     K: "ForwardSpec",
 ) -> Own:
     SCORES: gl.constexpr = accumulator_layout(K.keys, K.loop.weight_type)
-    u, factor = (
-        K.uniforms(args, b, h, column(first, SCORES)),
-        softmax.factor_of(args, b, h, K.loop.softmax),
-    )
+    NARROW: gl.constexpr = accumulator_layout(8, K.loop.weight_type)
+    u = K.uniforms(args, b, h, column(first, SCORES))
+    factor = softmax.factor_of(args, b, h, K.loop.softmax)
     blocks = acquire(shared.s_rows, rows_count)
     if factor <= 0.0:
         for n in gl.static_range(len(blocks)):
-            blocks[n].store(
-                softmax.signed(blocks[n].load(accumulator_layout(8, K.loop.weight_type)), factor)
-            )
+            blocks[n].store(softmax.signed(blocks[n].load(NARROW), factor))
         fence_async_shared()
     s_rows = _held(blocks, K.feeds.s.held_blocks, K)
     if K.feeds.dp is None:
@@ -117,10 +114,8 @@ def _own_places(
     high = gl.minimum(gl.maximum(high, low), top)
     if K.loop.quick is not None:  # only edges compute the weights as they are written
         i = column(own.first, accumulator_layout(K.keys, K.loop.weight_type))
-        doubts = gl.max(
-            K.loop.quick.doubt(args, own.u, own.b, own.h, i) + (i * 0).to(gl.float32), 1
-        )
-        high = gl.where(any_above(doubts, 0.0, CONSUMER), low, high)
+        doubts = K.loop.quick.doubt(args, own.u, own.b, own.h, i) + (i * 0).to(gl.float32)
+        high = gl.where(any_above(gl.max(doubts, 1), 0.0, CONSUMER), low, high)
     return Descent(start, low, high, top)
 
 
@@ -128,6 +123,8 @@ def _own_places(
 def _consumer(
     args: Args, maps: Maps, shared: Shared, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> None:
+    IS_FP8: gl.constexpr = shared.operand.blocks.dtype.is_fp8()
+    ATTEND: gl.constexpr = forward_fp8.attend if IS_FP8 else forward_16_bit.attend
     step, count = 0, 0
     if K.roles.consumers == CONSUMER + 1:
         ping_pong.signal_next(CONSUMER, K.roles.consumers)
@@ -138,12 +135,7 @@ def _consumer(
         places = _own_places(args, own, lowest, highest, CONSUMER, K)
         release_rows(shared, rows_count, True, K)
         count = skip(shared, count, highest - places.top, CONSUMER, K)
-        if shared.operand.blocks.dtype.is_fp8():
-            stats, sums, count = forward_fp8.attend(args, shared, own, places, count, CONSUMER, K)
-        else:
-            stats, sums, count = forward_16_bit.attend(
-                args, shared, own, places, count, CONSUMER, K
-            )
+        stats, sums, count = ATTEND(args, shared, own, places, count, CONSUMER, K)
         _finish(args, maps, own, sums, stats, shared.store_buffers.index(CONSUMER), K)
         count = skip(shared, count, places.start - lowest, CONSUMER, K)
         step += 1

@@ -126,10 +126,8 @@ def _take_interior(
     if K.lazy_exponentials is not None:
         e, tile_sums = exponentiate_lazily(args, own, u, stats, products[0], tile, K)
         has_risen = any_above(tile_sums, SLACK, CONSUMER)
-        sums, decay = (
-            _end_accumulation(accumulation_tokens, state, shared),
-            gl.zeros_like(stats.max) + 1.0,
-        )
+        sums = _end_accumulation(accumulation_tokens, state, shared)
+        decay = gl.zeros_like(stats.max) + 1.0
         if has_risen:
             s = finished(begin_products(own, shared, count, K))[0]
             # Fetched anew, or LLVM would keep what the two tries share, and spill it.
@@ -179,8 +177,5 @@ def attend(
             tile = K.loop.tile(args, own.b, own.h, own.first, place)
             state = _take_interior(args, shared, own, state, tile, CONSUMER, K)
     release_rows(shared, own.rows_count, False, K)
-    return (
-        state.stats,
-        _end_accumulation(_begin_accumulation(state, shared, K), state, shared),
-        state.count,
-    )
+    sums = _end_accumulation(_begin_accumulation(state, shared, K), state, shared)
+    return state.stats, sums, state.count

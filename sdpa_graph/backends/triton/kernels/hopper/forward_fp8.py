@@ -64,10 +64,8 @@ def _accumulate_now(
     parts: Parts = ()
     for n in gl.static_range(K.parts):
         tokens = _begin_accumulation(weights, operand[n], sums[n], K)
-        if n == 0:
-            ping_pong.signal_next(
-                CONSUMER, K.roles.consumers
-            )  # any sooner, and ptxas would move it above the exponentials
+        if n == 0:  # any sooner, and ptxas would move it above the exponentials
+            ping_pong.signal_next(CONSUMER, K.roles.consumers)
         parts = parts + (_end_accumulation(tokens, sums[n], decay),)
     return parts
 
@@ -85,7 +83,7 @@ def attend(
     """Gives the sums, and the new count.
 
     With `defers_accumulation`, a tile's weights are accumulated while the next one's maxima are
-    found. The first step then accumulations zeros.
+    found. The first step then adds zeros.
     """
     start, low, high, top = places
     nothing, count = zero_tile(K.keys, K.loop.weight_type), first_count

@@ -38,7 +38,7 @@ def begin_products(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec")
 def with_bias(
     own: Own, shared: Shared, count: gl.tensor, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> Uniforms:
-    """They then end with the tile that was copied for the hooks."""
+    """The hooks' uniforms, which end with the tile that was copied for them."""
     if K.feeds.bias is not None:
         SCORES: gl.constexpr = accumulator_layout(K.keys, own.s_rows[0].dtype)
         return own.u + (acquire(shared.bias, count)[CONSUMER].load(SCORES),)
