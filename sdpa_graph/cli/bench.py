@@ -147,11 +147,7 @@ def bench(
             board = rows.board(groups or (), seed or 0, is_small, texts or ())
         else:
             board = rows.sweep(
-                *sweep,
-                passes or rows.PASSES,
-                masks or rows.MASKS,
-                is_small,
-                **{name: size for name, size in sizes.items() if size},
+                *sweep, passes or rows.PASSES, masks or rows.MASKS, is_small, **sizes
             )
     except ValueError as error:
         stop(str(error), UNUSABLE)

@@ -106,12 +106,14 @@ def test_stages_are_reported_by_name(bench, monkeypatch):
 
 
 def test_a_saved_board_gives_the_same_tables_and_a_chart(bench, tmp_path):
-    result, report = bench("--board --group chunked-prefill --row 16 --peer cudnn --seed 2")
+    result, report = bench(
+        "--board --group chunked-prefill --row page_size=16 --peer cudnn --seed 2"
+    )
     assert result.exit_code == 0, result.output
     assert [(x.target.measure.unit, round(x.figure, 1), x.verdict) for x in standings(report)] == [
         ("x ours, dense", 0.8, "missed"),
         ("x the best peer", 1.9, "met"),
-    ]
+    ] * 2
     assert MarkdownIt("js-default").render(result.stdout).count("<table>") == 3
     again = cli("bench --from", tmp_path / "results.json", "--chart", tmp_path / "board.svg")
     assert again.stdout == result.stdout

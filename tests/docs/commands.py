@@ -17,11 +17,6 @@ STAND_INS = [
     ),
     (r"make \w+", r"\g<0> --dry-run", "would build an environment, and start these tests again"),
     (
-        r"sdpa-graph bench --board --stages (.*) --chart \S+",
-        r"sdpa-graph bench --board \1 --group long",
-        "only a GPU can time the stages and give the chart its figures",
-    ),
-    (
         r"python examples/capture_attention\.py .*",
         r"\g<0> --tokens 64",
         "the real model is downloaded, but 2,048 tokens take minutes",

@@ -13,8 +13,8 @@ from sdpa_graph.bench.rows.problem import Pass, Row
 def settings(row: Row) -> list[adapter.Setting]:
     """0 splits lets it choose how many. By default it packs a group's heads into one tile."""
     p = row.problem
-    if p.is_decoding or min(p.query_lengths) == 1:
-        return [{}, {"num_splits": 0}]
+    if p.is_decoding:  # its own choice does not see one long sequence among short ones
+        return [{"num_splits": n} for n in (1, 0, *[32] * p.is_uneven)]
     is_grouped = p.heads != p.kv_heads and row.timed == Pass.FORWARD
     return [{}, {"pack_gqa": False}] if is_grouped else [{}]
 

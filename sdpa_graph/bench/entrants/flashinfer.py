@@ -17,16 +17,16 @@ _WORKSPACE_BYTES = 256 * 2**20
 
 
 def settings(row: Row) -> list[adapter.Setting]:
-    """`fa2` is also what decodes on the tensor cores, and `persistent` is for mixed batches."""
+    """`fa2` is also what decodes on the tensor cores, and `persistent` is for uneven batches."""
     p = row.problem
     if not (p.page_size or p.top_k):
         raise NotImplementedError("it is raced only on pages and on listed keys")
     if p.latent or p.fp8:
         backends = ["fa3"]
-    elif p.fp8_cache or p.is_decoding:
+    elif p.fp8_cache:
         backends = ["fa2"]
     else:
-        backends = ["fa2", "persistent" if min(p.query_lengths) == 1 else "fa3"]
+        backends = ["fa2", "persistent" if p.is_decoding or 1 in p.query_lengths else "fa3"]
     return [{"backend": backend} for backend in backends]
 
 

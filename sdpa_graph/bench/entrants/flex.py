@@ -20,6 +20,8 @@ _MOST_SHAPES = 256
 
 
 def settings(row: Row) -> list[Setting]:
+    if row.problem.head_size > 256:  # where the default of three stages does not fit
+        return [{"fwd_num_stages": 2, "fwd_num_warps": warps} for warps in (4, 8)]
     # With a table's gradient, the default of three stages overflows Hopper's shared memory.
     is_crowded = row.problem.relative_bias and row.problem.head_size > 64
     return [{"bwd_num_stages": 2} if is_crowded else {}]

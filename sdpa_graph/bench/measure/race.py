@@ -3,6 +3,7 @@
 import gc
 import importlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -74,9 +75,9 @@ class Race:
             if row.problem.fp8:
                 Oracle(inputs, row.timed != Pass.FORWARD)
             launch = adapter.bind(inputs, row.timed, **adapter.settings(row)[0])
-            launch.run()
             plans = (compilation_of(graph).plan.kernels for graph in launch.graphs)
             names = [stage.name for plan in plans for stage in plan.stages]
+            stages.stage_microseconds(launch.run, names)  # the profiler's first use is slow
             with supervisor.alone():
                 return stages.stage_microseconds(launch.run, names)
 
@@ -144,7 +145,12 @@ class _RaceState:
 
     @contextmanager
     def _trying(self, name: str, label: str) -> Iterator[None]:
-        with self._watching(label), self._supervisor.watching(label, is_compiling=True):
+        with (
+            self._watching(label),
+            self._supervisor.watching(label, is_compiling=True),
+            # The peers' compilers warn by the hundred.
+            warnings.catch_warnings(action="ignore" if name in PEERS else None),
+        ):
             try:
                 yield
             except torch.OutOfMemoryError:

@@ -92,7 +92,8 @@ def _group_cells(name: str, outcomes: Sequence[Outcome]) -> Cells:
         "TFLOP/s": mean((x.tflops() for x in outcomes), 0),
         "x best peer": mean(x.speedup() for x in outcomes),
         "worst row": _number(min(filter(None, (x.speedup() for x in outcomes)), default=None)),
-        "memory x its": mean(x.memory_ratio() for x in outcomes),
+        "x our baseline": mean(x.speedup(x.row.baseline) for x in outcomes if x.row.baseline),
+        "memory x best peer": mean(x.memory_ratio() for x in outcomes),
         "best peers": ", ".join(winners),
     }
 

@@ -58,6 +58,12 @@ def _is(timed: Pass, least: int = 0, most: float = float("inf")) -> Callable[[Ro
     return lambda row: row.timed == timed and least <= max(row.problem.query_lengths) < most
 
 
+def _prefill(fp8: bool, of_one: bool) -> Callable[[Row], bool]:
+    return lambda x: (
+        (x.problem.fp8, x.problem.page_size == 1, x.problem.fp8_cache) == (fp8, of_one, False)
+    )
+
+
 _BEST, _CUDNN, _FLEX = _over(BEST_PEER), _over("cudnn"), _over("flex")
 _DENSE, _BF16 = _over("dense"), _over("bf16")
 _TFLOPS = Measure("TFLOP/s", lambda x, _: x.tflops())
@@ -84,9 +90,11 @@ TARGETS = [
     Target("pair bias", "pair-bias", 1.00, _BEST),
     Target("block-sparse and documents, step", "block-sparse documents", 1.50, _FLEX, _STEP),
     Target("neighbourhood", "neighbourhood", 1.40, _FLEX),
-    Target("prefill, pages of 16 or more", "chunked-prefill", 0.95, _DENSE, lambda x: x.problem.page_size >= 16),
-    Target("prefill, pages of 16 or more", "chunked-prefill", 1.05, _BEST, lambda x: x.problem.page_size >= 16),
-    Target("prefill, pages of 1", "chunked-prefill", 0.85, _DENSE, lambda x: x.problem.page_size == 1),
+    *(
+        Target(f"{name} prefill, pages of {pages}", "chunked-prefill", goal, measure, _prefill(name == "FP8", pages == "1"))
+        for name in ("bf16", "FP8")
+        for pages, goal, measure in (("16 up", 0.95, _DENSE), ("16 up", 1.05, _BEST), ("1", 0.85, _DENSE))
+    ),
     Target("a prefill among decodes", "mixed", 1.15, _BEST),
     Target("skewed decoding", "skewed-decode", 1.00, _BEST),
     Target("skewed decoding", "skewed-decode", 0.80, _COPY),

@@ -67,12 +67,13 @@ def sweep(
     passes: Sequence[str],
     masks: Sequence[str],
     is_small: bool,
-    tokens: int | None = None,
-    heads: int = HEADS,
-    kv_heads: int | None = None,
-    head_size: int = HEAD_SIZE,
+    tokens: int | None,
+    heads: int | None,
+    kv_heads: int | None,
+    head_size: int | None,
 ) -> Board:
-    """A group for each pass, against cuDNN. Small defaults are for the CPU."""
+    """A group for each pass, against cuDNN. None is a default, and small ones are for the CPU."""
+    heads = heads or HEADS
     if heads % (kv_heads or heads):
         raise ValueError(f"--kv-heads: {heads} query heads cannot share {kv_heads} evenly")
     if batches and tokens:
@@ -82,7 +83,11 @@ def sweep(
     tokens = tokens or (_CPU_LENGTH if is_small else TOKENS)
     problems = dict.fromkeys(
         shape(
-            (heads, kv_heads or heads, head_size), batch, n, causal=mask == "causal", layout="bhsd"
+            (heads, kv_heads or heads, head_size or HEAD_SIZE),
+            batch,
+            n,
+            causal=mask == "causal",
+            layout="bhsd",
         )
         for n in lengths or ([_CPU_LENGTH] if is_small else LENGTHS)
         for batch, mask in product(batches or [max(tokens // n, 1)], masks)

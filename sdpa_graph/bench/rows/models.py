@@ -95,7 +95,9 @@ def vision(draw: Draw) -> list[Row]:
 def windows(draw: Draw) -> list[Row]:
     """The first stages of Swin V2."""
     heads, count = draw.pick((4, 4096), (3, 4096), (6, 2048), (8, 2048))
-    return _rows([shape((heads, heads, 32), draw.near(count, 64), 64, learned_bias=True)])
+    return _rows(
+        [shape((heads, heads, 32), draw.near(count, 64), 64, learned_bias=True)], peers=_WITH_FLEX
+    )
 
 
 @_group

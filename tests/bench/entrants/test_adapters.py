@@ -16,9 +16,9 @@ from tests.bench import stand_ins
 from tests.support.sweeps import slow
 
 ROWS = [row for rows in board((), is_small=True).values() for row in rows]
-# Shrunk, a mixed batch has so few queries that it counts as decoding.
-MIXED = shape((4, 2, 16), 2, (30, 90), (1, 70), causal=True, packed=True, page_size=16)
-ROWS.append(Row(MIXED, Pass.FORWARD, "attention", ()))
+# Shrunk, a prefill has so few queries that it counts as decoding.
+PREFILL = shape((4, 2, 16), 2, (30, 90), (9, 70), causal=True, packed=True, page_size=16)
+ROWS.append(Row(PREFILL, Pass.FORWARD, "attention", ()))
 # One row for each set of features, which are what an adapter looks at.
 KINDS = {(*sorted(row.features), row.problem.is_decoding): row for row in ROWS}.values()
 
