@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.backends.torch_interop import torch_dtype
-from sdpa_graph.bench.ck.graphs import KEY_PORTS, ROW_PORTS, Declaration, buffer_of
-from sdpa_graph.bench.ck.problem import Init, Problem
+from sdpa_graph.bench.ck.graphs import KEY_PORTS, ROW_PORTS, CkGraph, buffer_of
+from sdpa_graph.bench.ck.problem import CkProblem, Init
 
 # All ones is a NaN in every float format.
 _POISON_BYTE = 0xFF
@@ -16,12 +16,12 @@ _POISON_BYTE = 0xFF
 class Data:
     """Buffers are flat, and made on first use. Padding holds NaN, so that reading it shows."""
 
-    def __init__(self, problem: Problem, device: str) -> None:
+    def __init__(self, problem: CkProblem, device: str) -> None:
         self.problem, self.device = problem, device
         self.buffers: dict[str, Tensor] = {}
         self._generator = torch.Generator(device).manual_seed(problem.seed)
 
-    def bind(self, declaration: Declaration) -> Callable[[], None]:
+    def bind(self, declaration: CkGraph) -> Callable[[], None]:
         """Builds the graph, and returns its launch."""
         graph = declaration.graph
         graph.build()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import sdpa_graph
-from sdpa_graph.bench.ck.problem import BiasKind, Mask, MaskKind, Problem, Sequences
+from sdpa_graph.bench.ck.problem import BiasKind, CkProblem, Mask, MaskKind, Sequences
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
@@ -26,7 +26,7 @@ class Buffer:
     packed: Sequences | None = None
 
 
-def buffer_of(problem: Problem, port: str) -> Buffer:
+def buffer_of(problem: CkProblem, port: str) -> Buffer:
     p = problem
     if port in ROW_PORTS:
         return _rows_buffer(problem, port)
@@ -45,7 +45,7 @@ def buffer_of(problem: Problem, port: str) -> Buffer:
     return Buffer(dim, row_major(dim), dtype)
 
 
-def _rows_buffer(p: Problem, port: str) -> Buffer:
+def _rows_buffer(p: CkProblem, port: str) -> Buffer:
     sequences, heads = (p.keys, p.key_heads) if port in KEY_PORTS else (p.queries, p.heads)
     features = {"stats": 1, **dict.fromkeys(("v", "dV", "o", "dO"), p.d_v)}.get(port, p.d)
     is_bhsd = p.outputs_are_bhsd if port in ("o", "dO") else p.inputs_are_bhsd
@@ -61,10 +61,10 @@ def _rows_buffer(p: Problem, port: str) -> Buffer:
     )
 
 
-class Declaration:
+class CkGraph:
     """A graph whose tensors are named by their ports."""
 
-    def __init__(self, problem: Problem, **graph_options: Any) -> None:
+    def __init__(self, problem: CkProblem, **graph_options: Any) -> None:
         self.problem = problem
         self.graph: PyGraph = sdpa_graph.pygraph(
             "ck", problem.precision.dtype, FLOAT, FLOAT, **graph_options
@@ -72,7 +72,7 @@ class Declaration:
         self.inputs: dict[str, GraphTensor] = {}
         self.outputs: dict[str, GraphTensor] = {}
 
-    def forward(self, *, dumps_dropout: bool = False) -> "Declaration":
+    def forward(self, *, dumps_dropout: bool = False) -> "CkGraph":
         problem = self.problem
         o, stats = self.graph.sdpa(
             **self._arguments("q", "k", "v"),
@@ -86,7 +86,7 @@ class Declaration:
             self._output("stats", stats)
         return self
 
-    def backward(self) -> "Declaration":
+    def backward(self) -> "CkGraph":
         gradients = self.graph.sdpa_backward(
             **self._arguments("q", "k", "v", "o", "dO", "stats"),
             dBias=self._output("dBias") if self.problem.has_dbias else None,
@@ -97,7 +97,7 @@ class Declaration:
             self._output(port, gradient)
         return self
 
-    def measured(self) -> "Declaration":
+    def measured(self) -> "CkGraph":
         return self.forward() if self.problem.is_forward else self.backward()
 
     def _arguments(self, *operands: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.bench.ck.data import Data
-from sdpa_graph.bench.ck.problem import BiasKind, Mask, MaskKind, Problem
+from sdpa_graph.bench.ck.problem import BiasKind, CkProblem, Mask, MaskKind
 
 _BLOCK_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
 
@@ -95,6 +95,6 @@ def _is_visible(mask: Mask, beyond: Tensor) -> Tensor:
     return ((beyond >= -mask.left) | (mask.left < 0)) & ((beyond <= mask.right) | (mask.right < 0))
 
 
-def _dropout_gain(problem: Problem, survives: Tensor) -> Tensor:
+def _dropout_gain(problem: CkProblem, survives: Tensor) -> Tensor:
     """The mask is the forward pass's own, so the backward pass must reproduce it."""
     return survives.double() / (1 - problem.dropout.probability)

@@ -101,7 +101,7 @@ class Dropout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
+class CkProblem:
     is_group: bool
     queries: Sequences
     keys: Sequences
@@ -183,7 +183,7 @@ class Problem:
         is_wide = self.precision is Precision.BF16 and min(self.d, self.d_v) > 128
         return 3.2e-2 if is_wide else 1e-2
 
-    def pieces(self) -> Iterator["Problem"]:
+    def pieces(self) -> Iterator["CkProblem"]:
         """Smaller problems that make up this one: a sequence and a key head each."""
         group = self.heads // self.key_heads
         for b in range(self.batch):

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 
-from sdpa_graph.bench.ck.runner import Outcome
+from sdpa_graph.bench.ck.runner import CkOutcome
 from sdpa_graph.terminal import add_row, new_table, verdict
 
 _MIB = 2**20
 
 
-def results_table(outcomes: Sequence[Outcome]) -> Table:
+def results_table(outcomes: Sequence[CkOutcome]) -> Table:
     first = outcomes[0]
     ports = list(dict.fromkeys(port for each in outcomes for port in each.deviations or ()))
     headings = ["b", "s", "s_k", *["ms", "TFLOP/s", "GB/s"] * bool(first.milliseconds)]
@@ -30,7 +30,7 @@ def results_table(outcomes: Sequence[Outcome]) -> Table:
     return table
 
 
-def notes(outcome: Outcome, names_kernels: bool) -> Iterator[str]:
+def notes(outcome: CkOutcome, names_kernels: bool) -> Iterator[str]:
     problem = outcome.problem
     if names_kernels:
         stages = (
@@ -47,7 +47,7 @@ def notes(outcome: Outcome, names_kernels: bool) -> Iterator[str]:
             )
 
 
-def as_json(outcome: Outcome) -> dict[str, object]:
+def as_json(outcome: CkOutcome) -> dict[str, object]:
     """With CK's keys, and its types: the two layouts are strings there."""
     p = outcome.problem
     is_validated = outcome.deviations is not None

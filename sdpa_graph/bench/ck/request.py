@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sdpa_graph.bench.ck.flags import SAME, FlagError, with_defaults
-from sdpa_graph.bench.ck.problem import BiasKind, Dropout, Problem, Sequences, alibi_slopes
+from sdpa_graph.bench.ck.problem import BiasKind, CkProblem, Dropout, Sequences, alibi_slopes
 
 Flags = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Request:
-    problems: Sequence[Problem]
+    problems: Sequence[CkProblem]
     validates: bool
     names_kernels: bool
     timer: str
@@ -57,7 +57,7 @@ def make_request(
     )
 
 
-def _problem(flags: Flags, is_forward: bool, splits: int | None) -> Problem:
+def _problem(flags: Flags, is_forward: bool, splits: int | None) -> CkProblem:
     heads, d = flags["h"], flags["d"]
     key_heads = heads if flags["h_k"] == SAME else flags["h_k"]
     if heads % key_heads:
@@ -67,7 +67,7 @@ def _problem(flags: Flags, is_forward: bool, splits: int | None) -> Problem:
     if flags["dbias"] and is_forward:
         raise FlagError("-dbias=1 belongs to the backward pass, and this is the forward one")
     queries, keys = _group(flags) if flags["mode"] else _batch(flags)
-    return Problem(
+    return CkProblem(
         is_group=flags["mode"],
         queries=queries,
         keys=keys,

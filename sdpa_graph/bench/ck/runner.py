@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from sdpa_graph.bench.ck.data import Data
-from sdpa_graph.bench.ck.graphs import Declaration
+from sdpa_graph.bench.ck.graphs import CkGraph
 from sdpa_graph.bench.ck.oracle import Deviation, deviations
-from sdpa_graph.bench.ck.problem import Problem
+from sdpa_graph.bench.ck.problem import CkProblem
 from sdpa_graph.bench.ck.request import Request
 from sdpa_graph.bench.measure import timing
 from sdpa_graph.frontend.pygraph import compilation_of
@@ -20,8 +20,8 @@ _SCORES_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
-class Outcome:
-    problem: Problem
+class CkOutcome:
+    problem: CkProblem
     plan: Plan
     milliseconds: float | None
     deviations: Mapping[str, Deviation] | None  # None if it was not validated
@@ -40,16 +40,16 @@ class Outcome:
         return self.milliseconds and self.problem.bytes_moved / 1e6 / self.milliseconds
 
 
-def pieces_of(problem: Problem, engine: Engine) -> list[Problem]:
+def pieces_of(problem: CkProblem, engine: Engine) -> list[CkProblem]:
     is_too_large = engine.backend == "reference" and problem.scores > _SCORES_AT_ONCE
     return list(problem.pieces()) if is_too_large else [problem]
 
 
 def run_problem(
-    problem: Problem, request: Request, engine: Engine, start: Callable[[str], None]
-) -> Outcome:
+    problem: CkProblem, request: Request, engine: Engine, start: Callable[[str], None]
+) -> CkOutcome:
     """Calls `start` once for each piece."""
-    declare = partial(Declaration, backend=engine.backend)
+    declare = partial(CkGraph, backend=engine.backend)
     whole = declare(problem).measured()
     whole.graph.validate()
     pieces, milliseconds = pieces_of(problem, engine), None
@@ -77,6 +77,6 @@ def run_problem(
             for port, deviation in deviations(data):
                 found[port] += deviation
     verdicts = found if request.validates else None
-    return Outcome(
+    return CkOutcome(
         problem, compilation_of(whole.graph).plan.kernels, milliseconds, verdicts, len(pieces)
     )

@@ -1,13 +1,13 @@
 import torch
 
 from sdpa_graph.bench.ck.data import Data
-from sdpa_graph.bench.ck.graphs import Declaration
+from sdpa_graph.bench.ck.graphs import CkGraph
 from tests.bench.ck.parsing import problem_of
 
 
 def data_of(flags):
     data = Data(problem_of(f"-h=2 -d=8 -s=5 {flags}"), "cpu")
-    data.bind(Declaration(data.problem, backend="reference").forward(dumps_dropout="p_" in flags))()
+    data.bind(CkGraph(data.problem, backend="reference").forward(dumps_dropout="p_" in flags))()
     return data
 
 
