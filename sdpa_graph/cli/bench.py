@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 import sdpa_graph
-from sdpa_graph.bench.ck import graphs as ck_graphs
 from sdpa_graph.bench.ck.flags import FLAGS, read_flags
+from sdpa_graph.bench.ck.graphs import CkGraph
 from sdpa_graph.bench.ck.request import Request, make_request
 from sdpa_graph.bench.entrants import OUR_ENTRANTS, PEERS
 from sdpa_graph.bench.entrants.declaration import Declaration, needs_stats
@@ -113,8 +113,8 @@ def bench(
     Exits with 1 if a result of sdpa_graph's is wrong.
     """
     sweep = _sizes("--batch", batches), _sizes("--length", lengths)
-    sizes = {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "head_size": head_size}
-    of_shape = _given(**{"pass": passes, "mask": masks}, **sizes)
+    of_shape = _given(tokens=tokens, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    of_shape += _given(**{"pass": passes, "mask": masks})
     of_timing = _given(rounds=rounds, stages=stages, peer=peers)
     of_board = _given(group=groups, row=texts, seed=seed is not None)
     is_forward = forward or splits is not None
@@ -146,9 +146,7 @@ def bench(
         elif is_board:
             board = rows.board(groups or (), seed or 0, is_small, texts or ())
         else:
-            board = rows.sweep(
-                *sweep, passes or rows.PASSES, masks or rows.MASKS, is_small, **sizes
-            )
+            board = rows.sweep(is_small, *sweep, passes, masks, tokens, heads, kv_heads, head_size)
     except ValueError as error:
         stop(str(error), UNUSABLE)
 
@@ -238,8 +236,7 @@ def _graphs_of(row: Row, **aim: Any) -> list[PyGraph]:
 
 def _ck_graphs(request: Request, aim: dict[str, Any]) -> Iterator[tuple[str, list[PyGraph]]]:
     for problem in request.problems:
-        graph = ck_graphs.Declaration(problem, **aim).measured().graph
-        yield f"{problem.options}\n{problem}", [graph]
+        yield f"{problem.options}\n{problem}", [CkGraph(problem, **aim).measured().graph]
 
 
 def _board_graphs(board: rows.Board, aim: dict[str, Any]) -> Iterator[tuple[str, list[PyGraph]]]:

@@ -62,11 +62,11 @@ def _shrunk(row: Row) -> Row:
 
 
 def sweep(
+    is_small: bool,
     batches: Sequence[int],
     lengths: Sequence[int],
-    passes: Sequence[str],
-    masks: Sequence[str],
-    is_small: bool,
+    passes: Sequence[str] | None,
+    masks: Sequence[str] | None,
     tokens: int | None,
     heads: int | None,
     kv_heads: int | None,
@@ -90,12 +90,12 @@ def sweep(
             layout="bhsd",
         )
         for n in lengths or ([_CPU_LENGTH] if is_small else LENGTHS)
-        for batch, mask in product(batches or [max(tokens // n, 1)], masks)
+        for batch, mask in product(batches or [max(tokens // n, 1)], masks or MASKS)
     )
     return {
         name: [
             Row(replace(p, fp8=kind == "fp8"), Pass(timed), "graph", ("cudnn",)) for p in problems
         ]
-        for name in passes
+        for name in passes or PASSES
         for kind, timed in [name.split("-")]
     }
