@@ -36,13 +36,14 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
     """Imports make a million lasting objects, which the garbage collector need never look at."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
+        session.config.add_cleanup(gc.unfreeze)  # or Triton 3.9 reports leaks at exit
         gc.set_threshold(20_000, 10, 10)
         gc.enable()
 
