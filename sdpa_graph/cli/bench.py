@@ -12,8 +12,7 @@ import typer
 
 import sdpa_graph
 from sdpa_graph.bench.ck.flags import FLAGS, read_flags
-from sdpa_graph.bench.ck.graphs import CkGraph
-from sdpa_graph.bench.ck.request import Request, make_request
+from sdpa_graph.bench.ck.problem import CkProblem, problems_of
 from sdpa_graph.bench.entrants import OUR_ENTRANTS, PEERS
 from sdpa_graph.bench.entrants.declaration import Declaration, needs_stats
 from sdpa_graph.bench.report.results import Report
@@ -29,7 +28,7 @@ from sdpa_graph.frontend.pygraph import PyGraph, compilation_of
 from sdpa_graph.terminal import say
 
 CK_HELP = "**CK's flags**, with their defaults:\n\n" + "\n".join(
-    f"- `-{name}={flag.default}`: {flag.meaning}" for name, flag in FLAGS.items()
+    f"- `-{name}={flag['text']}`: {flag['help']}" for name, flag in FLAGS.items()
 )
 
 _RACE, _BOARD, _CK = "The race against cuDNN", "The board", "CK's runner"
@@ -141,8 +140,8 @@ def bench(
     is_small = not (is_timed or plan_only)
     try:
         if is_ck:
-            request = make_request(read_flags(words or ()), *sweep, is_forward, splits, json_path)
-            json_path = request.json_path
+            flags = read_flags(words or ())
+            problems, json_path = problems_of(flags, *sweep, is_forward, splits, json_path)
         elif is_board:
             board = rows.board(groups or (), seed or 0, is_small, texts or ())
         else:
@@ -155,21 +154,21 @@ def bench(
             stop("--plan-only runs nothing, so it has no back end, timings or JSON", UNUSABLE)
         aim = {"target": target and str(target), "sm_count": sm_count, "backend": "triton"}
         with reporting_failures("bench"):
-            _print_plans(_ck_graphs(request, aim) if is_ck else _board_graphs(board, aim))
+            _print_plans(_ck_graphs(problems, aim) if is_ck else _board_graphs(board, aim))
         return
     needs_timing = stages or chart_path or peers or {*rows.OVERHEADS} & {*(groups or ())}
-    if not is_timed and (needs_timing or (is_ck and not request.validates)):
+    if not is_timed and (needs_timing or (is_ck and not problems[0].v)):
         stop("only the triton back end, on a GPU, can be timed: try --plan-only", FAILED)
     claim_outputs([json_path, chart_path])
 
-    from sdpa_graph.bench.ck.command import run_request
+    from sdpa_graph.bench.ck.runner import run_problems
     from sdpa_graph.bench.command import run
     from sdpa_graph.harness.launch import Engine
 
     engine = Engine.named(chosen_backend(backend, "reference"))
     with reporting_failures("bench"), saving(json_path) as save:
         if is_ck:
-            is_right, results = run_request(request, engine)
+            is_right, results = run_problems(problems, engine)
             save(results)
         else:
             if not is_board:
@@ -234,9 +233,13 @@ def _graphs_of(row: Row, **aim: Any) -> list[PyGraph]:
     ]
 
 
-def _ck_graphs(request: Request, aim: dict[str, Any]) -> Iterator[tuple[str, list[PyGraph]]]:
-    for problem in request.problems:
-        yield f"{problem.options}\n{problem}", [CkGraph(problem, **aim).measured().graph]
+def _ck_graphs(
+    problems: list[CkProblem], aim: dict[str, Any]
+) -> Iterator[tuple[str, list[PyGraph]]]:
+    from sdpa_graph.bench.ck.graphs import CkGraph
+
+    for problem in problems:
+        yield f"{problem.options}\n{problem}", [CkGraph(problem, problem.is_forward, **aim).graph]
 
 
 def _board_graphs(board: rows.Board, aim: dict[str, Any]) -> Iterator[tuple[str, list[PyGraph]]]:

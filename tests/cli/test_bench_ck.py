@@ -2,12 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from sdpa_graph.bench.ck import graphs, runner
-from sdpa_graph.bench.ck.problem import Mask
 from sdpa_graph.bench.measure import timing
 from sdpa_graph.harness.launch import Engine
 from tests.cli.running import cli
@@ -58,7 +58,9 @@ def test_the_generated_kernels_validate_in_a_padded_group(bench):
 @pytest.mark.parametrize("direction", ["", "--forward"])
 def test_a_window_that_is_one_key_too_wide_fails(bench, monkeypatch, direction):
     declared = graphs._mask_arguments
-    monkeypatch.setattr(graphs, "_mask_arguments", lambda m: declared(Mask(m.kind, m.left + 1, 0)))
+    monkeypatch.setattr(
+        graphs, "_mask_arguments", lambda p: declared(replace(p, mask=p.mask._replace(left=5)))
+    )
     result, record = bench(f"-mask=t:4,0 {direction}")
     assert (result.exit_code, record["verification"]) == (1, "fail")
     assert re.search(r"FAILED b=2 s=37 s_k=37: \d+ of O's 2368 elements", result.stdout)
@@ -66,13 +68,13 @@ def test_a_window_that_is_one_key_too_wide_fails(bench, monkeypatch, direction):
 
 @pytest.mark.parametrize("port", ["dQ", "dK", "dV", "dBias"])
 def test_one_unwritten_element_of_any_gradient_fails(bench, monkeypatch, port):
-    measure = runner.deviations
+    measure = runner.compared_blocks
 
-    def spoiled(data):
-        data.buffers[port][-1] = torch.nan
-        return measure(data)
+    def spoiled(data, *at):
+        data[port][-1, -1, -1, -1] = torch.nan
+        return measure(data, *at)
 
-    monkeypatch.setattr(runner, "deviations", spoiled)
+    monkeypatch.setattr(runner, "compared_blocks", spoiled)
     result, _ = bench("-bias=e -dbias=1")
     assert result.exit_code == 1
     assert re.findall(r"FAILED .*: (\d+) of (\w+)'s", result.stdout) == [("1", port)]

@@ -49,7 +49,7 @@ def test_every_option_and_flag_is_described():
             if option.param_type_name == "option" and not is_the_race_s:
                 assert any(spelling in manual for spelling in option.opts), option.opts
     for name, flag in FLAGS.items():
-        assert f"-{name}={flag.default}" in manual
+        assert f"-{name}={flag['text']}" in manual
 
 
 def test_every_limit_of_a_saved_graph_is_stated():

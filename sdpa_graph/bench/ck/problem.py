@@ -1,204 +1,150 @@
-"""One attention problem in CK's terms, with CK's counts and tolerances."""
+"""The problems that CK's flags ask for, with CK's counts and tolerances."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
-from itertools import accumulate
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any, Self
 
-from sdpa_graph.nodes.dtypes import DataType
-
-
-class Precision(StrEnum):
-    FP16 = "fp16"
-    BF16 = "bf16"
-    FP32 = "fp32"
-
-    @property
-    def dtype(self) -> DataType:
-        return next(dtype for dtype in DataType if dtype.triton_name == self)
-
-
-class Init(StrEnum):
-    """In the order of CK's numbers for them."""
-
-    INTEGERS = "ui"
-    UNIFORM = "uf"
-    COSINES = "tf"
-
-
-class MaskKind(StrEnum):
-    NONE = "no_mask"
-    TOP_LEFT = "mask_top_left"
-    BOTTOM_RIGHT = "mask_bottom_right"
-    GENERIC = "window_generic"
-
-
-class BiasKind(StrEnum):
-    NONE = "no_bias"
-    ELEMENTWISE = "elementwise_bias"
-    ALIBI = "alibi"
-
-
-@dataclass(frozen=True)
-class Mask:
-    """A query sees `left` keys before its diagonal and `right` after it, or all if negative.
-
-    A generic mask holds CK's y and x there, and keeps i - y < j < i + x.
-    """
-
-    kind: MaskKind = MaskKind.NONE
-    left: int = -1
-    right: int = -1
-
-    def __str__(self) -> str:
-        letter = {MaskKind.TOP_LEFT: "t", MaskKind.BOTTOM_RIGHT: "b", MaskKind.GENERIC: "g"}
-        return f"{letter[self.kind]}({self.left}:{self.right})" if self.kind in letter else "n"
-
-    @property
-    def is_bottom_right(self) -> bool:
-        """With no mask, ALiBi still measures from that diagonal."""
-        return self.kind in (MaskKind.BOTTOM_RIGHT, MaskKind.NONE)
-
-
-@dataclass(frozen=True)
-class Bias:
-    kind: BiasKind = BiasKind.NONE
-    rank: int = 0  # how many of the head and batch axes it has, beyond its least
-
-    def __str__(self) -> str:
-        return self.kind[0] + f":{self.rank}" * bool(self.rank)
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """The queries or the keys."""
-
-    lengths: tuple[int, ...]
-    rows: tuple[int, ...]  # that each takes in memory, padding included
-
-    def __str__(self) -> str:
-        least, most = min(self.lengths), max(self.lengths)
-        return f"{least}..{most}" if least < most else str(most)
-
-    @property
-    def longest(self) -> int:
-        return max(1, *self.lengths)
-
-    @property
-    def starts(self) -> list[int]:
-        return [0, *accumulate(self.rows)]
-
-    def only(self, b: int) -> "Sequences":
-        return Sequences(self.lengths[b : b + 1], self.rows[b : b + 1])
-
-
-@dataclass(frozen=True)
-class Dropout:
-    probability: float
-    seed: int
-    offset: int
-    is_on_device: bool
+from sdpa_graph.bench.ck.flags import SAME, Flags
+from sdpa_graph.bench.rows.problem import span
 
 
 @dataclass(frozen=True, kw_only=True)
-class CkProblem:
-    is_group: bool
-    queries: Sequences
-    keys: Sequences
+class CkProblem(Flags):
+    """No flag is -1 here, and each list has an entry for each sequence."""
+
     slopes: tuple[float, ...]  # ALiBi's, one for each query head
-    key_heads: int
-    d: int
-    d_v: int
-    scale: float
-    precision: Precision
-    inputs_are_bhsd: bool
-    outputs_are_bhsd: bool
-    mask: Mask
-    bias: Bias
-    has_dbias: bool
-    dropout: Dropout
-    is_deterministic: bool
     is_forward: bool
     splits: int | None
-    init: Init
-    seed: int
 
     def __str__(self) -> str:
-        return f"b={self.batch} s={self.queries} s_k={self.keys}"
-
-    @property
-    def options(self) -> str:
-        """All but the sizes, which a sweep varies."""
-        is_bhsd = self.inputs_are_bhsd, self.outputs_are_bhsd
-        layouts = "-".join(dict.fromkeys("bhsd" if each else "bshd" for each in is_bhsd))
-        return (
-            f"{self.name} [{self.precision}|{self.mode}|{layouts}] "
-            f"h:{self.heads}/{self.key_heads}, "
-            f"d:{self.d}/{self.d_v}, scale:{self.scale:g}, bias:{self.bias}, "
-            f"dbias:{self.has_dbias:d}, p_drop:{self.dropout.probability:g}, "
-            f"deterministic:{self.is_deterministic:d}, mask:{self.mask}, seed:{self.seed}"
-        ) + f", splits:{self.splits}" * bool(self.splits)
+        return f"b={self.b} s={span(self.s)} s_k={span(self.s_k)}"
 
     @property
     def name(self) -> str:
         return "fmha_fwd" if self.is_forward else "fmha_bwd"
 
     @property
-    def mode(self) -> str:
-        return "group" if self.is_group else "batch"
+    def options(self) -> str:
+        """All but the sizes, which a sweep varies."""
+        layouts = "-".join(dict.fromkeys("bhsd" if x else "bshd" for x in (self.iperm, self.operm)))
+        bias = self.bias.kind + f":{self.bias.rank}" * bool(self.bias.rank)
+        mask = self.mask.kind + f"({self.mask.left}:{self.mask.right})" * (self.mask.kind != "n")
+        return (
+            f"{self.name} [{self.prec}|{'group' if self.mode else 'batch'}|{layouts}] "
+            f"h:{self.h}/{self.h_k}, d:{self.d}/{self.d_v}, scale:{self.scale:g}, bias:{bias}, "
+            f"dbias:{self.dbias:d}, p_drop:{self.p_drop:g}, deterministic:{self.deterministic:d}, "
+            f"mask:{mask}, seed:{self.seed}{f', splits:{self.splits}' * bool(self.splits)}"
+        )
 
     @property
-    def batch(self) -> int:
-        return len(self.queries.lengths)
-
-    @property
-    def heads(self) -> int:
-        return len(self.slopes)
-
-    @property
-    def scores(self) -> int:
-        """As many as a dense tensor of them has."""
-        return self.batch * self.heads * self.queries.longest * self.keys.longest
+    def is_bottom_right(self) -> bool:
+        """With no mask, ALiBi still measures from that diagonal."""
+        return self.mask.kind in "bn"
 
     @property
     def flop(self) -> int:
         """Masks do not lower it."""
-        pairs = sum(q * k for q, k in zip(self.queries.lengths, self.keys.lengths, strict=True))
         per_pair = 2 * self.d + 2 * self.d_v if self.is_forward else 6 * self.d + 4 * self.d_v
-        return self.heads * pairs * per_pair
+        return self.h * per_pair * sum(q * k for q, k in zip(self.s, self.s_k, strict=True))
 
     @property
     def bytes_moved(self) -> int:
-        queries, keys = sum(self.queries.lengths), sum(self.keys.lengths)
-        row = self.precision.dtype.itemsize * (self.d + self.d_v)
+        row = (4 if self.prec == "fp32" else 2) * (self.d + self.d_v)
         if self.is_forward:
-            return row * (self.heads * queries + self.key_heads * keys)
-        return self.heads * (2 * row * (queries + keys) + 4 * queries)
+            return row * (self.h * sum(self.s) + self.h_k * sum(self.s_k))
+        return self.h * (2 * row * sum(self.s + self.s_k) + 4 * sum(self.s))
 
     @property
     def tolerance(self) -> float:
         """Both the relative and the absolute one."""
-        if self.precision is Precision.FP32:
-            return 1e-4
-        is_wide = self.precision is Precision.BF16 and min(self.d, self.d_v) > 128
-        return 3.2e-2 if is_wide else 1e-2
+        is_wide = self.prec == "bf16" and min(self.d, self.d_v) > 128
+        return 1e-4 if self.prec == "fp32" else 3.2e-2 if is_wide else 1e-2
 
-    def pieces(self) -> Iterator["CkProblem"]:
-        """Smaller problems that make up this one: a sequence and a key head each."""
-        group = self.heads // self.key_heads
-        for b in range(self.batch):
-            for head in range(self.key_heads):
-                yield replace(
-                    self,
-                    queries=self.queries.only(b),
-                    keys=self.keys.only(b),
-                    slopes=self.slopes[head * group : (head + 1) * group],
-                    key_heads=1,
-                    seed=(self.seed + b * self.key_heads + head) % 2**64,
+    def piece(self, b: int, head: int) -> Self:
+        """One sequence and one key head."""
+        group, seed = self.h // self.h_k, (self.seed + b * self.h_k + head) % 2**64
+        lists = {x: getattr(self, x)[b : b + 1] for x in ("s", "s_k", "s_qpad", "s_kpad")}
+        slopes = self.slopes[head * group : (head + 1) * group]
+        return replace(self, b=1, h=group, h_k=1, slopes=slopes, seed=seed, **lists)
+
+
+def problems_of(
+    given: Mapping[str, Any],
+    batches: Sequence[int] = (),
+    lengths: Sequence[int] = (),
+    is_forward: bool = False,
+    splits: int | None = None,
+    json_path: Path | None = None,
+) -> tuple[list[CkProblem], Path | None]:
+    """And where their JSON goes. `batches` and `lengths` sweep what -b and -s would fix."""
+    rivals = {"b": ("--batch", batches), "s": ("--length", lengths)}
+    rivals_of_json = dict.fromkeys(("json", "jsonfile"), ("--json", json_path))
+    for name, (option, value) in {**rivals, **rivals_of_json}.items():
+        if value and name in given:
+            raise ValueError(f"{option} and -{name} set the same thing: give only one")
+    f = Flags(**given)
+    h_k, d_v = (f.h if f.h_k == SAME else f.h_k), (f.d if f.d_v == SAME else f.d_v)
+    if f.h % h_k:
+        raise ValueError(f"-h_k: {f.h} query heads cannot share {h_k} key heads evenly")
+    if f.dbias and f.bias.kind != "e":
+        raise ValueError("-dbias=1 needs an elementwise bias: add -bias=e")
+    if f.dbias and is_forward:
+        raise ValueError("-dbias=1 belongs to the backward pass, and this is the forward one")
+    seed, whole = f.seed or random.randrange(1, 2**32), 1 << (f.h.bit_length() - 1)
+    exponents = (2 * (h + 1) if h < whole else 2 * (h - whole) + 1 for h in range(f.h))
+    slopes = tuple(2.0 ** (-4 * exponent / whole) for exponent in exponents)
+    first = CkProblem(**given, slopes=slopes, is_forward=is_forward, splits=splits)
+    first = replace(first, h_k=h_k, d_v=d_v, scale=f.scale or f.d**-0.5, seed=seed)
+    if given.get("json", "jsonfile" in given):
+        json_path = Path(given.get("jsonfile", f"{first.name}.json"))
+    sweep = product(batches or [f.b], [(n,) for n in lengths] or [f.s])
+    return [(_group if f.mode else _batch)(replace(first, b=b, s=s)) for b, s in sweep], json_path
+
+
+def _batch(p: CkProblem) -> CkProblem:
+    for name, pad in ("s", "s_qpad"), ("s_k", "s_kpad"):
+        if getattr(p, pad) != (SAME,):
+            raise ValueError(f"-{pad} pads the sequences of a group: add -mode=1")
+        if len(getattr(p, name)) > 1 or getattr(p, name) == (0,):
+            raise ValueError(f"-{name}: a list or a 0 needs -mode=1; to sweep, use --length")
+    s, s_k = p.s * p.b, (p.s if p.s_k == (SAME,) else p.s_k) * p.b
+    return replace(p, s=s, s_k=s_k, s_qpad=s, s_kpad=s_k)
+
+
+def _group(p: CkProblem) -> CkProblem:
+    generator = random.Random(p.seed)
+
+    def repeated(name: str) -> list[int]:
+        if len(given := getattr(p, name)) > p.b:
+            raise ValueError(f"-{name} lists {len(given)} sequences, but -b is {p.b}")
+        return [*given, *given[-1:] * (p.b - len(given))]
+
+    def drawn(name: str, rows: int) -> list[int]:
+        """The missing ones average the last, and stray by about its square root, as CK's do."""
+        lengths, missing = repeated(name), range(len(getattr(p, name)), p.b)
+        mean = lengths[-1]
+        for giver, taker in pairwise(generator.sample(missing, len(missing)) if mean >= 0 else ()):
+            wish = round(abs(generator.gauss(0, mean**0.5)))
+            room = (2 * mean if rows == SAME else rows) - lengths[taker]
+            moved = max(0, min(wish, lengths[giver] - 1, room))
+            lengths[giver] -= moved
+            lengths[taker] += moved
+        return lengths
+
+    def padded(lengths: list[int], pad: str) -> tuple[int, ...]:
+        for b, (length, rows) in enumerate(zip(lengths, repeated(pad), strict=True)):
+            if length > rows != SAME:
+                raise ValueError(
+                    f"-{pad} gives sequence {b} {rows} rows, but its length is {length}"
                 )
+        return tuple(map(max, lengths, repeated(pad)))
 
-
-def alibi_slopes(heads: int) -> tuple[float, ...]:
-    whole = 1 << (heads.bit_length() - 1)
-    exponents = (2 * (h + 1) if h < whole else 2 * (h - whole) + 1 for h in range(heads))
-    return tuple(2.0 ** (-4 * exponent / whole) for exponent in exponents)
+    s, s_k = drawn("s", p.s_qpad[-1]), drawn("s_k", p.s_kpad[-1])
+    for b, rows in enumerate(repeated("s_kpad")):
+        if s_k[b] == SAME:  # a length that was drawn for the queries must still fit the keys' rows
+            s_k[b] = s[b] if b < len(p.s) or rows == SAME else min(s[b], rows)
+    s_qpad, s_kpad = padded(s, "s_qpad"), padded(s_k, "s_kpad")
+    return replace(p, s=tuple(s), s_k=tuple(s_k), s_qpad=s_qpad, s_kpad=s_kpad)

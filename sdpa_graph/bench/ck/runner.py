@@ -1,82 +1,130 @@
-"""Runs, times and validates one problem."""
+"""Runs, times and validates problems, and reports them as CK does."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
 
-from sdpa_graph.bench.ck.data import Data
-from sdpa_graph.bench.ck.graphs import CkGraph
-from sdpa_graph.bench.ck.oracle import Deviation, deviations
+from sdpa_graph.bench.ck.graphs import Buffers, CkGraph
+from sdpa_graph.bench.ck.oracle import compared_blocks
 from sdpa_graph.bench.ck.problem import CkProblem
-from sdpa_graph.bench.ck.request import Request
 from sdpa_graph.bench.measure import timing
+from sdpa_graph.bench.rows.problem import span
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.harness.launch import Engine
-from sdpa_graph.nodes.plan import Plan
+from sdpa_graph.terminal import add_row, new_table, print_table, progress, say
 
 # The reference back end holds several tensors of all the scores at once.
 _SCORES_AT_ONCE = 2**25
+_MASKS = {"n": "no_mask", "t": "mask_top_left", "b": "mask_bottom_right", "g": "window_generic"}
+_BIASES = {"n": "no_bias", "e": "elementwise_bias", "a": "alibi"}
 
 
-@dataclass(frozen=True)
-class CkOutcome:
-    problem: CkProblem
-    plan: Plan
-    milliseconds: float | None
-    deviations: Mapping[str, Deviation] | None  # None if it was not validated
-    pieces: int
-
-    @property
-    def failed(self) -> bool:
-        return any(deviation.wrong for deviation in (self.deviations or {}).values())
-
-    @property
-    def tflops(self) -> float | None:
-        return self.milliseconds and self.problem.flop / 1e9 / self.milliseconds
-
-    @property
-    def gigabytes_a_second(self) -> float | None:
-        return self.milliseconds and self.problem.bytes_moved / 1e6 / self.milliseconds
-
-
-def pieces_of(problem: CkProblem, engine: Engine) -> list[CkProblem]:
-    is_too_large = engine.backend == "reference" and problem.scores > _SCORES_AT_ONCE
-    return list(problem.pieces()) if is_too_large else [problem]
+def run_problems(problems: Sequence[CkProblem], engine: Engine) -> tuple[bool, object]:
+    """Prints the results. Returns whether all of them were right, and their JSON."""
+    runs = [_Run(problem, engine) for problem in problems]
+    with progress(sum(len(run.pieces) for run in runs), is_still=engine.is_timed) as start:
+        for run in runs:
+            for piece in run.pieces:
+                start(str(run.problem))
+                run.measure(piece)
+    say(problems[0].options, "bold")
+    say(f"ran with {engine}" + "; speed needs a GPU" * (not engine.is_timed) + "\n")
+    rows = [run.cells() for run in runs]
+    table = new_table((), headings := [*max(rows, key=len)])
+    for cells in rows:
+        add_row(table, *(cells.get(heading, "") for heading in headings))
+    print_table(table)
+    for run in runs:
+        for note in run.notes():
+            say(note)
+    records = [run.as_json() for run in runs]
+    return not any(run.wrong.total() for run in runs), records if len(runs) > 1 else records[0]
 
 
-def run_problem(
-    problem: CkProblem, request: Request, engine: Engine, start: Callable[[str], None]
-) -> CkOutcome:
-    """Calls `start` once for each piece."""
-    declare = partial(CkGraph, backend=engine.backend)
-    whole = declare(problem).measured()
-    whole.graph.validate()
-    pieces, milliseconds = pieces_of(problem, engine), None
-    found: dict[str, Deviation] = defaultdict(Deviation)
-    for piece in pieces:
-        measured = whole if piece is problem else declare(piece).measured()
+class _Run:
+    def __init__(self, p: CkProblem, engine: Engine) -> None:
+        self.problem, self._engine, self.pieces = p, engine, [p]
+        whole = CkGraph(p, p.is_forward, backend=engine.backend).graph
+        whole.validate()
+        self._plan = compilation_of(whole).plan.kernels
+        if engine.backend == "reference" and p.b * p.h * max(p.s) * max(p.s_k) > _SCORES_AT_ONCE:
+            self.pieces = [p.piece(*at) for at in product(range(p.b), range(p.h_k))]
+        self._speed: dict[str, float | None] = dict.fromkeys(("time", "tflops", "gbytes"))
+        # By result. An element is wrong past `tolerance * (1 + |exact|)`.
+        self.wrong, self._elements, self._errors = (
+            Counter[str](),
+            Counter[str](),
+            dict[str, float](),
+        )
+
+    def measure(self, p: CkProblem) -> None:
+        engine, data = self._engine, Buffers(p, self._engine.device)
+        measured = CkGraph(p, p.is_forward, backend=engine.backend)
         engine.check_room(compilation_of(measured.graph).inferred)
-        start(str(problem))
-        data = Data(piece, engine.device)
-        dumps_dropout = request.validates and piece.dropout.probability > 0
-        if dumps_dropout or not piece.is_forward:
-            data.bind(declare(piece).forward(dumps_dropout=dumps_dropout))()
-        launch = data.bind(measured)
+        if (dumps := p.v and p.p_drop > 0) or not p.is_forward:
+            CkGraph(p, True, dumps, backend=engine.backend).bind(data)()
+        launch = measured.bind(data)
         if engine.is_timed:
-            counts = request.warmup, request.repeat
-            if request.timer == "cpu":
-                milliseconds = timing.host_milliseconds(launch, *counts)
-            else:
-                launch()
-                milliseconds = timing.gpu_milliseconds(timing.Captured(launch), *counts)
-        if request.validates:
-            # After the timing, when the workspace holds what earlier launches left in it.
-            data.poison(measured.outputs)
             launch()
-            for port, deviation in deviations(data):
-                found[port] += deviation
-    verdicts = found if request.validates else None
-    return CkOutcome(
-        problem, compilation_of(whole.graph).plan.kernels, milliseconds, verdicts, len(pieces)
-    )
+            if p.timer == "cpu":
+                ms = timing.host_milliseconds(launch, p.warmup, p.repeat)
+            else:
+                ms = timing.gpu_milliseconds(timing.Captured(launch), p.warmup, p.repeat)
+            self._speed = {
+                "time": ms,
+                "tflops": p.flop / ms / 1e9,
+                "gbytes": p.bytes_moved / ms / 1e6,
+            }
+        if not p.v:
+            return
+        # After the timing, when the workspace holds what earlier launches left in it.
+        for port in measured.outputs:
+            data[port].fill_(math.nan)
+        launch()
+        for b, head in product(range(p.b), range(p.h_k)):
+            for port, got, exact in compared_blocks(data, b, head):
+                if (gap := (got.double() - exact).abs().nan_to_num(math.inf, math.inf)).numel():
+                    self._errors[port] = max(self._errors.get(port, 0), gap.max().item())
+                    self.wrong[port] += int((gap > p.tolerance * (1 + exact.abs())).sum())
+                    self._elements[port] += gap.numel()
+
+    def cells(self) -> dict[str, object]:
+        p, speeds = self.problem, zip(("ms", "TFLOP/s", "GB/s"), self._speed.values(), strict=True)
+        return {
+            "b": p.b,
+            "s": span(p.s),
+            "s_k": span(p.s_k),
+            **{unit: f"{x:.{2 + (unit == 'ms')}f}" for unit, x in speeds if x is not None},
+            "workspace\nMiB": f"{self._plan.workspace_bytes / 2**20:.1f}",
+            **{f"error\n{port}": f"{error:.1e}" for port, error in self._errors.items()},
+            **({"valid": "n" if self.wrong.total() else "y"} if p.v else {}),
+        }
+
+    def notes(self) -> list[str]:
+        p, plan = self.problem, self._plan
+        stages = ", ".join(
+            f"{x.name} ({x.skeleton.family} {x.skeleton.function})" for x in plan.stages
+        )
+        notes = [f"{p}: stages for {plan.target.name}: {stages}"] * p.kname
+        if len(self.pieces) > 1:
+            notes.append(f"{p}: ran in {len(self.pieces)} pieces, each a sequence and a key head")
+        limit = f"are outside rtol = atol = {p.tolerance}"
+        counts = ((port, n, self._elements[port]) for port, n in self.wrong.items() if n)
+        return notes + [f"FAILED {p}: {n} of {x}'s {of} elements {limit}" for x, n, of in counts]
+
+    def as_json(self) -> dict[str, object]:
+        """With CK's keys, and its types: the two layouts are strings there."""
+        p = self.problem
+        return {
+            "name": p.name, "prec": p.prec, "mode": "group" if p.mode else "batch",
+            "i_perm": str(p.iperm).lower(), "o_perm": str(p.operm).lower(), "batch": p.b,
+            "nhead": p.h, "nhead_k": p.h_k, "seqlen_q": p.s[0], "seqlen_k": p.s_k[0],
+            "hdim_q": p.d, "hdim_v": p.d_v, "scale": p.scale, "bias": _BIASES[p.bias.kind],
+            "use_dbias": p.dbias, "p_drop": p.p_drop, "s_randval": p.v and p.p_drop > 0,
+            "deterministic": p.deterministic, "mask": _MASKS[p.mask.kind],
+            "mask_left": p.mask.left, "mask_right": p.mask.right,
+            "workspace_size": self._plan.workspace_bytes // 2**20,
+            "verification": ("fail" if self.wrong.total() else "pass") if p.v else None,
+            "perf": [self._speed],
+        } | ({"num_splits": p.splits} if p.is_forward else {})  # fmt: skip

@@ -55,8 +55,8 @@ class Problem(Options):
     def __str__(self) -> str:
         words = [
             f"b={self.batch} h={_pair(self.heads, self.kv_heads)}",
-            *([] if self.is_self_attention else [f"q={_span(self.query_lengths)}"]),
-            f"s={_span(self.key_lengths)} d={_pair(self.head_size, self.value_size)} {self.layout}",
+            *([] if self.is_self_attention else [f"q={span(self.query_lengths)}"]),
+            f"s={span(self.key_lengths)} d={_pair(self.head_size, self.value_size)} {self.layout}",
             *(name if value is True else f"{name}={value}" for name, value in self.options.items()),
         ]
         return " ".join(words)
@@ -180,6 +180,6 @@ def _pair(first: int, second: int) -> str:
     return str(first) if first == second else f"{first}/{second}"
 
 
-def _span(lengths: tuple[int, ...]) -> str:
+def span(lengths: tuple[int, ...]) -> str:
     least, most = min(lengths), max(lengths)
     return str(most) if least == most else f"{least}..{most}"

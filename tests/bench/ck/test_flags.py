@@ -1,9 +1,8 @@
 import pytest
 
-from sdpa_graph.bench.ck.flags import FlagError, read_flags
-from sdpa_graph.bench.ck.problem import Bias, BiasKind, Init, Mask, MaskKind
+from sdpa_graph.bench.ck.flags import Bias, Mask, read_flags
 
-TOP, BOTTOM = MaskKind.TOP_LEFT, MaskKind.BOTTOM_RIGHT
+TOP, BOTTOM = "t", "b"
 
 
 @pytest.mark.parametrize(
@@ -14,15 +13,15 @@ TOP, BOTTOM = MaskKind.TOP_LEFT, MaskKind.BOTTOM_RIGHT
         ("mask", "2 b xb:-5", Mask(BOTTOM, -1, 0)),
         ("mask", "t:4,3 xt:8", Mask(TOP, 4, 3)),
         ("mask", "b:3,3 xb:7", Mask(BOTTOM, 3, 3)),
-        ("mask", "g:5,-2", Mask(MaskKind.GENERIC, 5, -2)),
+        ("mask", "g:5,-2", Mask("g", 5, -2)),
         ("bias", "n 0", Bias()),
-        ("bias", "e 1 e:0 elementwise", Bias(BiasKind.ELEMENTWISE, 0)),
-        ("bias", "e:2 1:2", Bias(BiasKind.ELEMENTWISE, 2)),
-        ("bias", "a:1 2:1 alibi:1", Bias(BiasKind.ALIBI, 1)),
-        ("init", "ui 0", Init.INTEGERS),
-        ("init", "uf 1", Init.UNIFORM),
-        ("init", "tf 2", Init.COSINES),
-        ("s_k", "3,-1,0", [3, -1, 0]),
+        ("bias", "e 1 e:0 elementwise", Bias("e", 0)),
+        ("bias", "e:2 1:2", Bias("e", 2)),
+        ("bias", "a:1 2:1 alibi:1", Bias("a", 1)),
+        ("init", "ui 0", "ui"),
+        ("init", "uf 1", "uf"),
+        ("init", "tf 2", "tf"),
+        ("s_k", "3,-1,0", (3, -1, 0)),
     ],
 )
 def test_spellings(name, spellings, meaning):
@@ -39,5 +38,5 @@ def test_spellings(name, spellings, meaning):
     ],
 )
 def test_a_malformed_flag_is_named(word):
-    with pytest.raises(FlagError, match=word):
+    with pytest.raises(ValueError, match=word):
         read_flags([word])

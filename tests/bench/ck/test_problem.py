@@ -2,32 +2,31 @@ from pathlib import Path
 
 import pytest
 
-from sdpa_graph.bench.ck.flags import FlagError
 from tests.bench.ck.parsing import problem_of, request_of
 
 
 def test_the_defaults_are_ck_s():
-    request, problem = request_of(""), problem_of("")
+    (problem,), json_path = request_of("")
     assert f"{problem} {problem.options}" == (
         "b=2 s=3328 s_k=3328 fmha_bwd [fp16|batch|bhsd] h:8/8, d:128/128, scale:0.0883883, "
         "bias:n, dbias:0, p_drop:0, deterministic:0, mask:n, seed:11939"
     )
-    assert (request.warmup, request.repeat, request.json_path) == (5, 20, None)
+    assert (problem.warmup, problem.repeat, json_path) == (5, 20, None)
 
 
-def test_starts_follow_the_padded_lengths_and_the_work_the_true_ones():
+def test_rows_follow_the_padded_lengths_and_the_work_the_true_ones():
     problem = problem_of("-mode=1 -b=3 -h=1 -d=8 -s=5,7,2 -s_k=3,-1,4 -s_qpad=8 -s_kpad=4,9,4")
-    assert (problem.queries.starts, problem.keys.starts) == ([0, 8, 16, 24], [0, 4, 13, 17])
+    assert (problem.s_qpad, problem.s_kpad) == ((8, 8, 8), (4, 9, 4))
     assert problem.flop == (5 * 3 + 7 * 7 + 2 * 4) * 80
 
 
 def test_missing_lengths_are_drawn_about_the_last_one_within_the_padding():
     flags = "-mode=1 -b=20 -s=10,400 -s_qpad=16,410"
-    first, *drawn = problem_of(flags).queries.lengths
+    first, *drawn = problem_of(flags).s
     assert (first, drawn[0], sum(drawn)) == (10, 400, 19 * 400)
     assert min(drawn) < 400 < max(drawn) <= 410
     assert problem_of(flags) == problem_of(flags)
-    assert problem_of(f"{flags} -seed=2").queries != problem_of(flags).queries
+    assert problem_of(f"{flags} -seed=2").s != problem_of(flags).s
     assert len({problem_of(f"{flags} -seed=0").seed for _ in range(3)}) > 1
 
 
@@ -58,7 +57,7 @@ def test_alibi_s_slopes_go_on_past_a_power_of_two():
     [("-json=1", "fmha_bwd.json"), ("-jsonfile=a.json", "a.json"), ("-json=0 -jsonfile=a", None)],
 )
 def test_where_the_json_goes(flags, name):
-    assert request_of(flags).json_path == (name and Path(name))
+    assert request_of(flags)[1] == (name and Path(name))
 
 
 @pytest.mark.parametrize(
@@ -76,5 +75,5 @@ def test_where_the_json_goes(flags, name):
     ],
 )
 def test_contradictions_are_refused(flags, options, cause):
-    with pytest.raises(FlagError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         request_of(flags, **options)
