@@ -112,8 +112,9 @@ def bench(
     Exits with 1 if a result of sdpa_graph's is wrong.
     """
     sweep = _sizes("--batch", batches), _sizes("--length", lengths)
-    of_shape = _given(tokens=tokens, heads=heads, kv_heads=kv_heads, head_size=head_size)
-    of_shape += _given(**{"pass": passes, "mask": masks})
+    sizes = {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    shape = {name: x for name, x in {"pass": passes, "mask": masks, **sizes}.items() if x}
+    of_shape = _given(**shape)
     of_timing = _given(rounds=rounds, stages=stages, peer=peers)
     of_board = _given(group=groups, row=texts, seed=seed is not None)
     is_forward = forward or splits is not None
@@ -145,7 +146,7 @@ def bench(
         elif is_board:
             board = rows.board(groups or (), seed or 0, is_small, texts or ())
         else:
-            board = rows.sweep(is_small, *sweep, passes, masks, tokens, heads, kv_heads, head_size)
+            board = rows.sweep(is_small, *sweep, **shape)
     except ValueError as error:
         stop(str(error), UNUSABLE)
 

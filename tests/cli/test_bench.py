@@ -118,7 +118,7 @@ def test_a_saved_board_gives_the_same_tables_and_a_chart(bench, tmp_path):
     again = cli("bench --from", tmp_path / "results.json", "--chart", tmp_path / "board.svg")
     assert again.stdout == result.stdout
     words = {x.strip() for x in ElementTree.parse(tmp_path / "board.svg").getroot().itertext()}
-    assert "0.80\N{MULTIPLICATION SIGN}" in words
+    assert "0.80" in words
 
 
 def test_saved_runs_merge_unless_their_seeds_differ(bench, tmp_path):

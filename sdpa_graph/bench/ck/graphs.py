@@ -37,7 +37,7 @@ class Buffers(dict[str, Tensor]):
         if port in numbers:
             is_on_host = port in ("seed", "offset") and not p.drop_prefs
             x = torch.tensor(numbers[port], device="cpu" if is_on_host else device)
-            self[port] = x.view(len(x), -1, 1, 1)
+            self[port] = (x.int() if port.startswith("seq_len") else x).view(len(x), -1, 1, 1)
         elif port in ("q", "k", "v", "dO", "bias"):
             x = self[port] = self._blank(port)
             values = self._values(x.numel())

@@ -33,6 +33,11 @@ def error_limit(p: Problem, port: str) -> float:
     return 0.08 if p.fp8 else 0.006
 
 
+def faults(p: Problem, errors: Mapping[str, float]) -> list[str]:
+    limited = ((port, error, error_limit(p, port)) for port, error in errors.items())
+    return [f"{x} has error {e:.3g}, limit {limit}" for x, e, limit in limited if not e <= limit]
+
+
 class Oracle:
     """It also calibrates the inputs' FP8 scales. `kept` is dropout's mask."""
 

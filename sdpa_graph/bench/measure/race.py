@@ -14,7 +14,7 @@ import torch
 
 from sdpa_graph.bench.data import dropout
 from sdpa_graph.bench.data.inputs import Inputs
-from sdpa_graph.bench.data.oracle import Oracle, error_limit
+from sdpa_graph.bench.data.oracle import Oracle, faults
 from sdpa_graph.bench.entrants import OUR_ENTRANTS, OURS, PEERS, Entrant
 from sdpa_graph.bench.entrants.adapter import Adapter, Launch, Setting, Tensors
 from sdpa_graph.bench.measure import contention, stages, timing
@@ -27,11 +27,7 @@ from sdpa_graph.harness.launch import Engine
 # Between two reads of a byte of cache, decoding reads this many times what the GPU's L2 holds.
 _L2_TURNOVERS = 4
 _FEWEST_DECODING_STEPS = 8  # in a replay, since one step takes little longer than starting it
-_BASELINES: dict[str, Setting] = {
-    "dense": {"page_size": 0},
-    "bf16": {"fp8_module": False},
-    "alone": {},
-}
+_BASELINES: dict[str, Setting] = {"dense": {"page_size": 0}, "bf16": {"fp8_module": False}}
 
 
 def adapter_of(entrant: Entrant) -> Adapter:
@@ -102,13 +98,13 @@ class _RaceState:
         self._oracle = Oracle(self._inputs, race.row.timed != Pass.FORWARD)
         self._caches = self._rotation()
         self._runners: list[_Runner] = []
-        self._refusals: dict[str, dict[str, str]] = {}  # by entrant and label
+        self._outcome = Outcome(race.row)
 
     def outcome(self) -> Outcome:
-        row, ours = self._row, OUR_ENTRANTS[self._row.ours]
+        row, outcome, ours = self._row, self._outcome, OUR_ENTRANTS[self._row.ours]
         self._enter(OURS, ours, self._caches)
         if row.baseline:
-            plainer = replace(row.problem, **_BASELINES[row.baseline])
+            plainer = replace(row.problem, **_BASELINES.get(row.baseline, {}))
             self._enter(row.baseline, ours, [self._inputs.copy_for(plainer)])
         for name in row.peers if self._race.rounds else ():
             if not PEERS[name].lacks(row.features):
@@ -116,14 +112,12 @@ class _RaceState:
         for runner in self._runners:
             with self._watching(runner.label):
                 self._check(runner)
-        outcome = Outcome(row, refusals=self._refusals)
         right = [runner for runner in self._runners if not runner.result.fault]
         if right and self._race.rounds:
             self._time(right, outcome)
         # The fastest of each entrant's settings is the last to be written.
         for runner in sorted(self._runners, key=lambda x: -(x.result.milliseconds or math.inf)):
             outcome.results[runner.entrant] = runner.result
-        outcome.wrong = {x.label: x.result.fault for x in self._runners if x.result.fault}
         return outcome
 
     def _rotation(self) -> list[Inputs]:
@@ -156,14 +150,14 @@ class _RaceState:
             except torch.OutOfMemoryError:
                 raise  # other workers may have had the memory
             except Exception as error:  # a peer may raise anything
-                self._refusals.setdefault(name, {})[label] = reason_of(error)
+                self._outcome.refusals.setdefault(name, {})[label] = reason_of(error)
 
     def _enter(self, name: str, entrant: Entrant, caches: list[Inputs]) -> None:
         settings: list[Setting] = []
         with self._trying(name, name):
             self._recall_crash(name)
             adapter = adapter_of(entrant)
-            settings = adapter.settings(self._row)
+            settings = [{**each, **entrant.fixed} for each in adapter.settings(self._row)]
         for setting in settings:
             label = " ".join([name, *(f"{key}={value}" for key, value in setting.items())])
             with self._trying(name, label):
@@ -231,13 +225,8 @@ class _RaceState:
         torch.manual_seed(0)
         errors = runner.oracle.errors(runner.run())
         dO.copy_(whole)
-        limits = {port: error_limit(self._row.problem, port) for port in errors}
-        faults = (
-            f"{port} has error {error:.3g}, limit {limits[port]}"
-            for port, error in errors.items()
-            if not error <= limits[port]
-        )
-        runner.result.fault = "; ".join(faults) or None
+        if fault := "; ".join(faults(self._row.problem, errors)):
+            runner.result.fault = self._outcome.wrong[runner.label] = fault
         # JSON has no NaN.
         runner.result.errors = {x: e if math.isfinite(e) else None for x, e in errors.items()}
 

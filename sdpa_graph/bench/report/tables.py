@@ -19,12 +19,11 @@ def markdown(report: Report) -> str:
     """The summaries come last, where a terminal leaves them in sight."""
     groups = {name: report.finished(rows) for name, rows in report.board.items()}
     sections = {name: _table(map(_row_cells, outcomes)) for name, outcomes in groups.items()}
-    sections["Microseconds by stage"] = _list(_stages(report.outcomes.values()))
-    sections["Notes"] = _list(_notes(report))
+    sections["Notes"] = "\n".join(f"- {note}" for note in _notes(report))
     if any(x.milliseconds() for x in report.outcomes.values()) or report.overheads:
         lost = (x for x in report.outcomes.values() if (x.speedup() or 1) < ROW_FLOOR)
-        lost_first = sorted(lost, key=lambda x: x.speedup() or 1)
-        sections[f"Rows under {ROW_FLOOR} x {BEST_PEER}"] = _table(map(_lost_cells, lost_first))
+        cells = ({"row": str(x.row), "x best peer": _number(x.speedup())} for x in lost)
+        sections[f"Rows under {ROW_FLOOR} x {BEST_PEER}"] = _table(cells)
         sections["Groups"] = _table(_group_cells(*each) for each in groups.items() if each[1])
         if report.seed is not None:
             sections["Targets"] = _table(map(_target_cells, standings(report)))
@@ -42,10 +41,6 @@ def _table(rows: Iterable[Cells]) -> str:
         width = max(map(len, column))
         column[:] = [cell.ljust(width) for cell in (column[0], "-" * width, *column[1:])]
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
-
-
-def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
 
 
 def _number(value: float | None, digits: int = 2) -> str | None:
@@ -71,11 +66,6 @@ def _row_cells(x: Outcome) -> Cells:
         "error": None if None in errors else _number(max(filter(None, errors), default=None), 4),
         "check": "FAILED" if x.failure else "ok",
     }
-
-
-def _lost_cells(x: Outcome) -> Cells:
-    peer = title_of(x.best_peer or "")
-    return {"row": str(x.row), "best peer": peer, "ratio": _number(x.speedup())}
 
 
 def _group_cells(name: str, outcomes: Sequence[Outcome]) -> Cells:
@@ -110,16 +100,12 @@ def _target_cells(standing: Standing) -> Cells:
     }
 
 
-def _stages(outcomes: Iterable[Outcome]) -> Iterator[str]:
-    for x in outcomes:
-        if x.stage_microseconds is not None:
-            stages = (f"{name} {time:.1f}" for name, time in x.stage_microseconds.items())
-            yield f"{x.row}: {', '.join(stages) or 'no kernels seen'}"
-
-
 def _notes(report: Report) -> Iterator[str]:
     remarks = defaultdict(list)
     for x in report.outcomes.values():
+        if x.stage_microseconds is not None:
+            stages = (f"{name} {time:.1f}" for name, time in x.stage_microseconds.items())
+            yield f"{x.row}, in µs: {', '.join(stages) or 'no kernels seen'}"
         for label, reason in (pair for each in x.refusals.values() for pair in each.items()):
             remarks[f"{label} did not run", reason].append(str(x.row))
         for label, fault in x.wrong.items():

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from sdpa_graph.bench.entrants import OURS, title_of
@@ -58,10 +59,9 @@ def _is(timed: Pass, least: int = 0, most: float = float("inf")) -> Callable[[Ro
     return lambda row: row.timed == timed and least <= max(row.problem.query_lengths) < most
 
 
-def _prefill(fp8: bool, of_one: bool) -> Callable[[Row], bool]:
-    return lambda x: (
-        (x.problem.fp8, x.problem.page_size == 1, x.problem.fp8_cache) == (fp8, of_one, False)
-    )
+def _prefill(fp8: bool, of_one: bool, row: Row) -> bool:
+    p = row.problem
+    return (p.fp8, p.page_size == 1) == (fp8, of_one) and not p.fp8_cache
 
 
 _BEST, _CUDNN, _FLEX = _over(BEST_PEER), _over("cudnn"), _over("flex")
@@ -72,7 +72,7 @@ _SLOWDOWN = Measure("x what they explain", lambda x, _: x.unexplained_slowdown()
 _MEMORY = Measure("x cuDNN", lambda x, _: x.memory_ratio("cudnn"), is_ceiling=True)
 _FORWARD, _BACKWARD, _STEP = map(_is, Pass)
 _TUNED = " ".join(group for group in kernels.GROUPS if group != "portable")
-_2K, _8K, _32K = (0, 4096), (4096, 16384), (16384,)
+_LENGTHS = {"2k": (0, 4096), "8k": (4096, 16384), "32k": (16384, 65536)}
 
 # fmt: off
 TARGETS = [
@@ -91,7 +91,7 @@ TARGETS = [
     Target("block-sparse and documents, step", "block-sparse documents", 1.50, _FLEX, _STEP),
     Target("neighbourhood", "neighbourhood", 1.40, _FLEX),
     *(
-        Target(f"{name} prefill, pages of {pages}", "chunked-prefill", goal, measure, _prefill(name == "FP8", pages == "1"))
+        Target(f"{name} prefill, pages of {pages}", "chunked-prefill", goal, measure, partial(_prefill, name == "FP8", pages == "1"))
         for name in ("bf16", "FP8")
         for pages, goal, measure in (("16 up", 0.95, _DENSE), ("16 up", 1.05, _BEST), ("1", 0.85, _DENSE))
     ),
@@ -108,13 +108,11 @@ TARGETS = [
     Target("heads of 512, forward", "head-512", 500, _TFLOPS, _FORWARD),
     Target("heads of 512, backward", "head-512", 300, _TFLOPS, _BACKWARD),
     Target("time with some processors held", "shared-gpu", 1.05, _SLOWDOWN, summary="worst"),
-    Target("`Fp8Attention` at 2k, forward", "fp8-module", 1.00, _BF16, _is(Pass.FORWARD, *_2K)),
-    Target("`Fp8Attention` at 8k, forward", "fp8-module", 1.25, _BF16, _is(Pass.FORWARD, *_8K)),
-    Target("`Fp8Attention` at 32k, forward", "fp8-module", 1.40, _BF16, _is(Pass.FORWARD, *_32K), "worst"),
-    Target("`Fp8Attention` at 2k, step", "fp8-module", 1.10, _BF16, _is(Pass.STEP, *_2K)),
-    Target("`Fp8Attention` at 8k, step", "fp8-module", 1.35, _BF16, _is(Pass.STEP, *_8K)),
-    Target("`Fp8Attention` at 32k, step", "fp8-module", 1.50, _BF16, _is(Pass.STEP, *_32K), "worst"),
-
+    *(
+        Target(f"`Fp8Attention` at {name}, {timed}", "fp8-module", goal, _BF16, _is(timed, *lengths), "worst")
+        for timed, goals in ((Pass.FORWARD, (1.00, 1.25, 1.40)), (Pass.STEP, (1.10, 1.35, 1.50)))
+        for (name, lengths), goal in zip(_LENGTHS.items(), goals, strict=True)
+    ),
     Target("bf16 forward", "bf16-fwd", 1.10, _CUDNN),
     Target("bf16 forward", "bf16-fwd", 1.00, _over("fa3")),
     Target("bf16 backward", "bf16-bwd", 1.08, _CUDNN),

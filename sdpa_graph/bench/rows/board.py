@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
+from typing import Any
 
 from sdpa_graph.bench.rows import kernels, models
 from sdpa_graph.bench.rows.drawing import Draw, shape
@@ -17,6 +19,7 @@ SETS = {"models": tuple(models.GROUPS), "kernels": tuple(kernels.GROUPS)}
 PASSES, MASKS = ("bf16-fwd", "bf16-bwd", "fp8-fwd", "fp8-bwd"), ("none", "causal")
 TOKENS, LENGTHS, HEADS, HEAD_SIZE = 16384, (1024, 4096, 16384), 16, 128
 _CPU_LENGTH = 256
+_SMALL = {"window": 9, "top_k": 8, "block_size": 6, "blocks_seen": 2, "neighbourhood": 3}
 
 
 def board(
@@ -25,15 +28,13 @@ def board(
     """Small rows are for the CPU. They keep every option, and come once each."""
     chosen = {group for name in names or GROUPS for group in SETS.get(name, [name])}
     groups: Board = {}
-    for group in filter(chosen.__contains__, GROUPS):
-        draw_rows = (models.GROUPS | kernels.GROUPS).get(group)
-        rows = draw_rows(Draw(group, seed)) if draw_rows else []
-        rows = [row for row in rows if any(text in f"{row} " for text in texts or [""])]
-        if rows or not texts or (group in OVERHEADS and group in names):
-            groups[group] = [*dict.fromkeys(map(_shrunk, rows))] if is_small else rows
-    if texts and not any(groups.values()):
+    for name, group in (models.GROUPS | kernels.GROUPS).items():
+        rows = group.rows(Draw(name, seed)) if name in chosen else []
+        if rows := [row for row in rows if any(text in f"{row} " for text in texts or [""])]:
+            groups[name] = [*dict.fromkeys(map(_shrunk, rows))] if is_small else rows
+    if texts and not groups:
         raise ValueError(f"--row: no row's title has {' or '.join(map(repr, texts))}")
-    return groups
+    return groups | {x: [] for x in OVERHEADS if x in names or not (names or texts)}
 
 
 def _shrunk(row: Row) -> Row:
@@ -45,57 +46,26 @@ def _shrunk(row: Row) -> Row:
         return tuple(n if n == 1 else least + n % 16 for n in lengths[-batch:])
 
     keys, kv_heads = cut(p.keys, 36, 24), min(p.kv_heads, 2)
-    small = replace(
-        p,
-        batch=batch,
-        heads=kv_heads * min(p.heads // p.kv_heads, 2),
-        kv_heads=kv_heads,
-        queries=keys if p.is_self_attention else cut(p.queries, 12, 4),
-        keys=keys,
-        window=min(p.window, 9),
-        top_k=min(p.top_k, 8),
-        block_size=min(p.block_size, 6),
-        blocks_seen=min(p.blocks_seen, 2),
-        neighbourhood=min(p.neighbourhood, 3),
-    )
-    return replace(row, problem=small)
+    queries = keys if p.is_self_attention else cut(p.queries, 12, 4)
+    sizes: dict[str, Any] = {name: min(getattr(p, name), most) for name, most in _SMALL.items()}
+    sizes |= {"heads": kv_heads * min(p.heads // p.kv_heads, 2), "kv_heads": kv_heads}
+    return replace(row, problem=replace(p, batch=batch, queries=queries, keys=keys, **sizes))
 
 
-def sweep(
-    is_small: bool,
-    batches: Sequence[int],
-    lengths: Sequence[int],
-    passes: Sequence[str] | None,
-    masks: Sequence[str] | None,
-    tokens: int | None,
-    heads: int | None,
-    kv_heads: int | None,
-    head_size: int | None,
-) -> Board:
-    """A group for each pass, against cuDNN. None is a default, and small ones are for the CPU."""
-    heads = heads or HEADS
-    if heads % (kv_heads or heads):
+def sweep(is_small: bool, batches: Sequence[int], lengths: Sequence[int], **given: Any) -> Board:
+    """A group for each pass, against cuDNN. `given` has the race's options, by their names."""
+    heads, kv_heads = given.get("heads", HEADS), given.get("kv_heads", given.get("heads", HEADS))
+    if heads % kv_heads:
         raise ValueError(f"--kv-heads: {heads} query heads cannot share {kv_heads} evenly")
-    if batches and tokens:
+    if batches and "tokens" in given:
         raise ValueError("--batch and --tokens both set the batch: give only one")
     if 1 in lengths:
         raise ValueError("--length: the race needs 2 or more, or dQ and dK are all zeros")
-    tokens = tokens or (_CPU_LENGTH if is_small else TOKENS)
-    problems = dict.fromkeys(
-        shape(
-            (heads, kv_heads or heads, head_size or HEAD_SIZE),
-            batch,
-            n,
-            causal=mask == "causal",
-            layout="bhsd",
-        )
-        for n in lengths or ([_CPU_LENGTH] if is_small else LENGTHS)
-        for batch, mask in product(batches or [max(tokens // n, 1)], masks or MASKS)
-    )
-    return {
-        name: [
-            Row(replace(p, fp8=kind == "fp8"), Pass(timed), "graph", ("cudnn",)) for p in problems
-        ]
-        for name in passes or PASSES
-        for kind, timed in [name.split("-")]
-    }
+    tokens, sizes = (_CPU_LENGTH, [_CPU_LENGTH]) if is_small else (TOKENS, LENGTHS)
+    of_heads = partial(shape, (heads, kv_heads, given.get("head_size", HEAD_SIZE)), layout="bhsd")
+    groups: Board = {name: [] for name in given.get("pass", PASSES)}
+    for name, n, mask in product(groups, lengths or sizes, given.get("mask", MASKS)):
+        for batch in batches or [max(given.get("tokens", tokens) // n, 1)]:
+            problem = of_heads(batch, n, causal=mask == "causal", fp8=name.startswith("fp8"))
+            groups[name].append(Row(problem, Pass(name[-3:]), "graph", ("cudnn",)))
+    return groups

@@ -1,214 +1,106 @@
 """Groups of real work, on models' own heads, through the calls that a PyTorch user makes."""
 
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sdpa_graph.bench.entrants import PEERS
-from sdpa_graph.bench.rows.drawing import Draw, shape
-from sdpa_graph.bench.rows.problem import Pass, Problem, Row
-
-GROUPS: dict[str, Callable[[Draw], list[Row]]] = {}
+from sdpa_graph.bench.rows.drawing import Draw, Group, shape
+from sdpa_graph.bench.rows.problem import Pass, Problem
 
 # Llama 3 8B, 70B and 3.2 3B, Qwen2.5 7B and Qwen3 14B.
 _LLMS = (32, 8, 128), (64, 8, 128), (24, 8, 128), (28, 4, 128), (40, 8, 128)
-# Wan 2.1 1.3B and HunyuanVideo.
-_VIDEO_MODELS = (12, 12, 128), (24, 24, 128)
-_LATENT = 1, 576, 512
-_TRAINING, _SERVING = (Pass.FORWARD, Pass.STEP), (Pass.FORWARD,)
+_GEMMA_3, _GEMMA_4 = ((16, 8, 256), (8, 4, 256)), ((16, 2, 512), (32, 4, 512), (8, 2, 512))
+_DEEPSEEK = (32, 32, 192, 128), (16, 16, 192, 128)  # V3 over 4 and 8 GPUs
+_LATENT = (128, 1, 576, 512), (64, 1, 576, 512), (16, 1, 576, 512)  # V3, GLM-5, V3 over 8 GPUs
+_VIDEO = (12, 12, 128), (24, 24, 128)  # Wan 2.1 1.3B and HunyuanVideo
+_IMAGE = (24, 24, 128), (24, 24, 64)  # FLUX.1 and Stable Diffusion 3
+_ENCODERS = (12, 12, 64), (16, 16, 64)  # BERT and ViT, base and large
+_SWIN = (4, 4, 32), (3, 3, 32), (6, 6, 32)  # the first stage of V2
+_GPT_OSS, _SIGLIP, _ALPHAFOLD = (64, 8, 64), (16, 16, 72), (4, 4, 32)
+_FRAME = 30 * 52  # the tokens of a latent frame of 480p video
+
+_SERVING, _APART = [Pass.FORWARD], [Pass.FORWARD, Pass.BACKWARD]
 # FlexAttention takes long to compile, so it races only where a mask or a bias calls for it.
-_LIBRARIES = tuple(name for name in PEERS if not name.startswith("flex"))
-_WITH_FLEX, _ALL = (*_LIBRARIES, "flex"), tuple(PEERS)
+_FLEX, _ALL = tuple(name for name in PEERS if name != "flex-fa4"), tuple(PEERS)
 
 
-def _group(rows: Callable[[Draw], list[Row]]) -> Callable[[Draw], list[Row]]:
-    GROUPS[rows.__name__.replace("_", "-")] = rows
-    return rows
+def _pretraining(d: Draw, **options: Any) -> list[Problem]:
+    heads, sizes = d.pick(*_LLMS), ((8, 2048), (2, 8192), (1, 32768))
+    return [shape(heads, batch, d.near(n, 128), causal=True, **options) for batch, n in sizes]
 
 
-def _rows(
-    problems: Iterable[Problem],
-    passes: Sequence[Pass] = _TRAINING,
-    peers: tuple[str, ...] = _LIBRARIES,
-    **more: Any,
-) -> list[Row]:
-    # `attention` takes no FP8 operands.
+def _chunked_prefill(d: Draw) -> list[Problem]:
+    heads, chunk = d.pick(*_LLMS), d.pick(2048, 1024, 4096)
+    even = shape(heads, 2, chunk + d.near(10000), chunk, causal=True)
+    sizes, chunks = (1, 16, d.pick(48, 24, 80, 112), 64, 256), d.lengths(4, 1000, 0.5)
+    keys = tuple(map(sum, zip(chunks, d.lengths(4, 6000, 0.7), strict=True)))
     return [
-        Row(p, timed, "graph" if p.fp8 or p.fp8_cache else "attention", peers, **more)
-        for p in problems
-        for timed in passes
+        *(replace(even, page_size=n, fp8=fp8) for fp8 in (False, True) for n in sizes),
+        shape(heads, 4, keys, chunks, causal=True, packed=True, page_size=16),
+        replace(even, page_size=16, fp8_cache=True),
     ]
 
 
-def _pretraining(draw: Draw, **options: Any) -> list[Problem]:
-    heads, sizes = draw.pick(*_LLMS), ((8, 2048), (2, 8192), (1, 32768))
-    return [shape(heads, batch, draw.near(n, 128), causal=True, **options) for batch, n in sizes]
+def _mixed(d: Draw, chunk: int, decodes: int, context: int) -> Problem:
+    queries = *[1] * d.near(decodes), d.near(chunk)
+    keys = *d.lengths(len(queries) - 1, context, 0.7), queries[-1] + d.near(context)
+    return shape(d.pick(*_LLMS), None, keys, queries, causal=True, packed=True, page_size=16)
 
 
-@_group
-def llama(draw: Draw) -> list[Row]:
-    return _rows(_pretraining(draw))
+def _skewed(d: Draw, longest: int, others: int, median: int) -> Problem:
+    keys = d.near(longest), *d.lengths(d.near(others), median, 0.6)
+    return shape(d.pick(*_LLMS), None, keys, 1, page_size=16)
 
 
-@_group
-def large_heads(draw: Draw) -> list[Row]:
-    gemma = draw.pick((16, 8, 256), (8, 4, 256), (16, 2, 256))  # 3 12B and 4B; Qwen3-Next
-    deepseek = draw.pick((32, 32, 192, 128), (16, 16, 192, 128))  # V3 over 4 and 8 GPUs
-    return _rows(shape(heads, 2, draw.near(8192, 128), causal=True) for heads in (gemma, deepseek))
+def _even_decode(d: Draw) -> list[Problem]:
+    keys = d.lengths(d.near(48), 4000, 0.05)
+    plain = shape(d.pick(*_LLMS), None, keys, 1, page_size=d.pick(16, 32, 64))
+    drafting = replace(plain, queries=d.pick(4, 2, 3, 5), causal=True)
+    return [plain, drafting, replace(plain, fp8_cache=True)]
 
 
-@_group
-def video(draw: Draw) -> list[Row]:
-    heads, tokens = draw.pick(*_VIDEO_MODELS), draw.near(21) * 30 * 52  # latent frames of 480p
-    return _rows([shape(heads, 1, tokens), shape(heads, 2, draw.pick(512, 256, 226), tokens)])
+def _latent_decode(d: Draw) -> list[Problem]:
+    keys = d.lengths(d.near(64), 6000, 0.2)
+    return [shape(heads, None, keys, 1, latent=True, page_size=64) for heads in _LATENT[::2]]
 
 
-@_group
-def sinks(draw: Draw) -> list[Row]:
-    """gpt-oss, whose layers alternate between a window and all the keys."""
-    batch, length = draw.pick((2, 8192), (4, 4096))
-    full = shape((64, 8, 64), batch, draw.near(length, 128), causal=True, sinks=True)
-    return _rows([replace(full, window=128), full])
-
-
-@_group
-def packed(draw: Draw) -> list[Row]:
-    lengths = draw.lengths(draw.near(48), draw.near(280), 0.9)
-    return _rows([shape(draw.pick(*_LLMS), len(lengths), lengths, causal=True, packed=True)])
-
-
-@_group
-def packed_short(draw: Draw) -> list[Row]:
-    encoder = draw.pick((12, 12, 64), (16, 16, 64))  # BERT base and large
-    lengths = draw.lengths(draw.near(512), draw.near(44), 0.5)
-    return _rows([shape(encoder, len(lengths), lengths, packed=True)])
-
-
-@_group
-def vision(draw: Draw) -> list[Row]:
-    vit = shape(draw.pick((12, 12, 64), (16, 16, 64)), draw.near(256), draw.pick(197, 201, 257))
-    siglip = shape((16, 16, 72), draw.near(32), draw.pick(729, 1024, 576))
-    return _rows([vit, siglip])
-
-
-@_group
-def windows(draw: Draw) -> list[Row]:
-    """The first stages of Swin V2."""
-    heads, count = draw.pick((4, 4096), (3, 4096), (6, 2048), (8, 2048))
-    return _rows(
-        [shape((heads, heads, 32), draw.near(count, 64), 64, learned_bias=True)], peers=_WITH_FLEX
-    )
-
-
-@_group
-def pair_bias(draw: Draw) -> list[Row]:
-    """AlphaFold's triangle attention: a sequence for each residue."""
-    residues = draw.pick(384, 256, 512, 640)
-    return _rows([shape((4, 4, 32), residues, residues, learned_bias=True)], peers=_WITH_FLEX)
-
-
-@_group
-def block_sparse(draw: Draw) -> list[Row]:
-    blocks = {"block_size": 128, "blocks_seen": draw.near(16)}
-    return _rows([shape(draw.pick(*_VIDEO_MODELS), 1, draw.near(16384, 128), **blocks)], peers=_ALL)
-
-
-@_group
-def documents(draw: Draw) -> list[Row]:
-    heads, length = draw.pick(*_LLMS), draw.near(8192, 128)
-    return _rows([shape(heads, 2, length, causal=True, documents=draw.near(9))], peers=_ALL)
-
-
-@_group
-def neighbourhood(draw: Draw) -> list[Row]:
-    heads = draw.pick((24, 24, 128), (24, 24, 64))  # FLUX.1 and Stable Diffusion 3
-    side, seen = draw.pick(128, 96, 112), draw.pick(17, 13, 25, 33)
-    return _rows([shape(heads, 1, side**2, neighbourhood=seen)], peers=_ALL)
-
-
-@_group
-def chunked_prefill(draw: Draw) -> list[Row]:
-    heads, chunk = draw.pick(*_LLMS), draw.pick(2048, 1024, 4096)
-    even = shape(heads, 2, chunk + draw.near(10000), chunk, causal=True)
-    sizes = 1, 16, draw.pick(48, 24, 80, 112), 64, 256
-    problems = [replace(even, page_size=n, fp8=fp8) for fp8 in (False, True) for n in sizes]
-    chunks = draw.lengths(4, 1000, 0.5)
-    keys = tuple(map(sum, zip(chunks, draw.lengths(4, 6000, 0.7), strict=True)))
-    problems.append(shape(heads, 4, keys, chunks, causal=True, packed=True, page_size=16))
-    problems.append(replace(even, page_size=16, fp8_cache=True))
-    return _rows(problems, _SERVING, baseline="dense")
-
-
-@_group
-def mixed(draw: Draw) -> list[Row]:
-    """One chunk of a prompt among many decodes."""
-    heads = draw.pick(*_LLMS)
-
-    def batch(chunk: int, decodes: int, context: int) -> Problem:
-        queries = *[1] * decodes, chunk
-        keys = *draw.lengths(decodes, context, 0.7), chunk + draw.near(context)
-        return shape(heads, decodes + 1, keys, queries, causal=True, packed=True, page_size=16)
-
-    sizes = (1920, 96, 1500), (400, 112, 1000)
-    return _rows([batch(*map(draw.near, each)) for each in sizes], _SERVING)
-
-
-@_group
-def skewed_decode(draw: Draw) -> list[Row]:
-    heads = draw.pick(*_LLMS)
-
-    def batch(longest: int, others: int, median: int) -> Problem:
-        keys = longest, *draw.lengths(others, median, 0.6)
-        return shape(heads, len(keys), keys, 1, page_size=16)
-
-    sizes = (100_000, 31, 600), (30_000, 63, 1200)
-    return _rows([batch(*map(draw.near, each)) for each in sizes], _SERVING)
-
-
-@_group
-def even_decode(draw: Draw) -> list[Row]:
-    keys = draw.lengths(draw.near(48), draw.near(4000), 0.05)
-    plain = shape(draw.pick(*_LLMS), len(keys), keys, 1, page_size=draw.pick(16, 32, 64))
-    drafting = replace(plain, queries=draw.pick(4, 2, 3, 5), causal=True)
-    return _rows([plain, drafting, replace(plain, fp8_cache=True)], _SERVING)
-
-
-@_group
-def latent_decode(draw: Draw) -> list[Row]:
-    """DeepSeek V3, whole and over 8 GPUs."""
-    keys = draw.lengths(draw.near(64), draw.near(6000), 0.2)
-    problems = (
-        shape((n, *_LATENT), len(keys), keys, 1, latent=True, page_size=64) for n in (128, 16)
-    )
-    return _rows(problems, _SERVING)
-
-
-@_group
-def top_k(draw: Draw) -> list[Row]:
-    """A chunk of a prompt in DeepSeek V3.2 or GLM-5, and a sequence in training."""
+def _top_k(d: Draw) -> list[Problem]:
+    """A chunk of a prompt, and a sequence in training."""
     listed = {"causal": True, "latent": True, "top_k": 2048}
-    heads = draw.pick(128, 64), *_LATENT
-    chunk = shape(heads, 1, draw.near(24576), draw.near(1024, 128), **listed)
-    training = shape((64, *_LATENT), 1, draw.near(8192, 128), **listed)
-    return _rows([chunk], _SERVING) + _rows([training], [Pass.BACKWARD])
+    chunk = shape(d.pick(*_LATENT[:2]), 1, d.near(24576), d.near(1024, 128), **listed)
+    return [chunk, shape(_LATENT[1], 1, d.near(8192, 128), **listed)]
 
 
-@_group
-def head_512(draw: Draw) -> list[Row]:
-    heads = draw.pick((16, 2, 512), (32, 4, 512), (8, 2, 512))  # Gemma 4's global layers
-    problem = shape(heads, 1, draw.near(8192, 128), causal=True)
-    return _rows([problem], [Pass.FORWARD, Pass.BACKWARD], _WITH_FLEX)
-
-
-@_group
-def shared_gpu(draw: Draw) -> list[Row]:
-    """As while a collective overlaps attention."""
-    problem = shape(draw.pick(*_LLMS), 2, draw.near(6144, 128))
-    rows = _rows([problem], [Pass.FORWARD, Pass.BACKWARD], baseline="alone")
-    return [replace(row, busy_processors=n) for n in (1, draw.pick(16, 4, 8)) for row in rows]
-
-
-@_group
-def fp8_module(draw: Draw) -> list[Row]:
-    unmasked = shape(draw.pick(*_VIDEO_MODELS), 1, draw.near(32768, 128), fp8_module=True)
-    return _rows([*_pretraining(draw, fp8_module=True), unmasked], peers=(), baseline="bf16")
+# fmt: off
+GROUPS = {
+    "llama": Group(_pretraining),
+    "large-heads": Group(lambda d: [shape(d.pick(*x), 2, d.near(8192, 128), causal=True) for x in (_GEMMA_3, _DEEPSEEK)]),
+    "video": Group(lambda d: [
+        shape(d.pick(*_VIDEO), 1, d.near(21) * _FRAME),
+        shape(d.pick(*_VIDEO), 2, d.pick(512, 256, 226), d.near(21) * _FRAME),
+    ]),
+    "sinks": Group(lambda d: [shape(_GPT_OSS, 2, d.near(8192, 128), causal=True, sinks=True, window=n) for n in (128, 0)]),
+    "packed": Group(lambda d: [shape(d.pick(*_LLMS), None, d.lengths(d.near(48), 280, 0.9), causal=True, packed=True)]),
+    "packed-short": Group(lambda d: [shape(d.pick(*_ENCODERS), None, d.lengths(d.near(512), 44, 0.5), packed=True)]),
+    "vision": Group(lambda d: [
+        shape(d.pick(*_ENCODERS), d.near(256), d.pick(197, 201, 257)),
+        shape(_SIGLIP, d.near(32), d.pick(729, 1024, 576)),
+    ]),
+    "windows": Group(lambda d: [shape(d.pick(*_SWIN), d.near(4096, 64), 64, learned_bias=True)], peers=_FLEX),
+    "pair-bias": Group(lambda d: [shape(_ALPHAFOLD, n := d.pick(384, 256, 512, 640), n, learned_bias=True)], peers=_FLEX),
+    "block-sparse": Group(lambda d: [shape(d.pick(*_VIDEO), 1, d.near(16384, 128), block_size=128, blocks_seen=d.near(16))], peers=_ALL),
+    "documents": Group(lambda d: [shape(d.pick(*_LLMS), 2, d.near(8192, 128), causal=True, documents=d.near(9))], peers=_ALL),
+    "neighbourhood": Group(lambda d: [shape(d.pick(*_IMAGE), 1, d.pick(128, 96, 112) ** 2, neighbourhood=d.pick(17, 13, 25, 33))], peers=_ALL),
+    "chunked-prefill": Group(_chunked_prefill, _SERVING, baseline="dense"),
+    "mixed": Group(lambda d: [_mixed(d, 1920, 96, 1500), _mixed(d, 400, 112, 1000)], _SERVING),
+    "skewed-decode": Group(lambda d: [_skewed(d, 100_000, 31, 600), _skewed(d, 30_000, 63, 1200)], _SERVING),
+    "even-decode": Group(_even_decode, _SERVING),
+    "latent-decode": Group(_latent_decode, _SERVING),
+    "top-k": Group(_top_k, _APART, where=lambda x: x.problem.is_self_attention == (x.timed == Pass.BACKWARD)),
+    "head-512": Group(lambda d: [shape(d.pick(*_GEMMA_4), 1, d.near(8192, 128), causal=True)], _APART, _FLEX),
+    "shared-gpu": Group(lambda d: [shape(d.pick(*_LLMS), 2, d.near(6144, 128))], _APART, baseline="alone", busy=(1, 16)),
+    "fp8-module": Group(lambda d: [
+        *_pretraining(d, fp8_module=True),
+        shape(d.pick(*_VIDEO), 1, d.near(32768, 128), fp8_module=True),
+    ], peers=(), baseline="bf16"),
+}

@@ -8,6 +8,8 @@ from typing import Literal
 
 # One length for the whole batch, or one for each sequence.
 Lengths = int | tuple[int, ...]
+# sdpa_graph again, on a plainer problem.
+Baseline = Literal["dense", "bf16", "alone"]
 
 _MOST_DECODING_QUERIES = 64
 
@@ -40,7 +42,7 @@ class Options:
     fp8_module: bool = False  # from bf16 to bf16, with the quantising counted
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Problem(Options):
     batch: int
     heads: int
@@ -149,7 +151,7 @@ class Row:
     timed: Pass
     ours: str  # the entrant through which sdpa_graph runs it
     peers: tuple[str, ...]
-    baseline: Literal["dense", "bf16", "alone"] | None = None  # ours again, on a plainer problem
+    baseline: Baseline | None = None
     busy_processors: int = 0  # that another stream holds
 
     def __str__(self) -> str:
