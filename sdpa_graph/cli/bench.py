@@ -146,7 +146,7 @@ def bench(
         elif is_board:
             board = rows.board(groups or (), seed or 0, is_small, texts or ())
         else:
-            board = rows.sweep(is_small, *sweep, **shape)
+            board = rows.sweep(is_small, *sweep, shape)
     except ValueError as error:
         stop(str(error), UNUSABLE)
 

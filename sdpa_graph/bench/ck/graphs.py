@@ -87,9 +87,7 @@ class CkGraph:
 
     def __init__(self, p: CkProblem, is_forward: bool, dumps: bool = False, **options: Any) -> None:
         self._p, self._shapes = p, Buffers(p, "meta")
-        self.graph: PyGraph = sdpa_graph.pygraph(
-            "ck", _DTYPES[p.prec], *[torch.float32] * 2, **options
-        )
+        self.graph = PyGraph("ck", _DTYPES[p.prec], torch.float32, torch.float32, **options)
         self.tensors: dict[str, Any] = {}
         self.outputs: list[str] = []
         names = [*"qkv", *{"e": ["bias"], "a": ["alibi_slopes"]}.get(p.bias.kind, ())]

@@ -100,7 +100,8 @@ def problems_of(
     first = replace(first, h_k=h_k, d_v=d_v, scale=f.scale or f.d**-0.5, seed=seed)
     if given.get("json", "jsonfile" in given):
         json_path = Path(given.get("jsonfile", f"{first.name}.json"))
-    sweep = product(batches or [f.b], [(n,) for n in lengths] or [f.s])
+    lists: list[tuple[int, ...]] = [(n,) for n in lengths] or [f.s]
+    sweep = product(batches or [f.b], lists)
     return [(_group if f.mode else _batch)(replace(first, b=b, s=s)) for b, s in sweep], json_path
 
 

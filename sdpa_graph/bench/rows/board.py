@@ -1,6 +1,6 @@
 """Chooses rows: the board's by group, or the sweep that the race's options ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -52,7 +52,9 @@ def _shrunk(row: Row) -> Row:
     return replace(row, problem=replace(p, batch=batch, queries=queries, keys=keys, **sizes))
 
 
-def sweep(is_small: bool, batches: Sequence[int], lengths: Sequence[int], **given: Any) -> Board:
+def sweep(
+    is_small: bool, batches: Sequence[int], lengths: Sequence[int], given: Mapping[str, Any]
+) -> Board:
     """A group for each pass, against cuDNN. `given` has the race's options, by their names."""
     heads, kv_heads = given.get("heads", HEADS), given.get("kv_heads", given.get("heads", HEADS))
     if heads % kv_heads:
