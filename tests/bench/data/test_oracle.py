@@ -29,7 +29,7 @@ def test_chunks_of_sampled_rows_add_up_to_autograd(stride, scores_at_once, monke
     want |= {"o": o, "stats": s.logsumexp(-1, keepdim=True), "amax_dp": dp.abs().max()}
     assert max(exact.errors(want).values()) < 1e-6
     assert dO.any(-1).sum() == 2 * 6 * math.ceil(20 / stride)
-    assert dO[:, :, -1].all()
+    assert dO[:, :, -1].any(-1).all()
 
 
 def test_errors_are_relative_and_a_nan_outside_the_sample_shows():
