@@ -11,7 +11,7 @@ from sdpa_graph.nodes.checks import UNKNOWN_BYTES, Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.graph import Graph, Packing
 from sdpa_graph.nodes.primitives import Gather, Index, Slice, reshaped
-from sdpa_graph.nodes.sizes import least, run_of
+from sdpa_graph.nodes.sizes import greatest, least, run_of
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.nodes.values import (
     ZERO,
@@ -167,15 +167,17 @@ class Placement:
             nearby = (own + other + behind) % Parameter("batch", batch, INT32)
         start, rows = (Gather(x, (nearby, ZERO, ZERO, ZERO)) for x in (self.start, length))
         distance, step = start - self.start, maximum(self._step(ROWS), 1)
+        row_step = stride[ROWS - 1] if dim[ROWS - 1] > 1 else 0
+        inner = [(size, x) for size, x in zip(dim, stride, strict=True) if x < row_step]
+        # The next sequence may begin in the gap after a last row.
+        gap = _wide("gap", greatest(row_step - 1 - sum((size - 1) * x for size, x in inner), 0))
         conditions = [
             ~equal(nearby, own),
             minimum(length, rows) > 0,
-            distance < length * step,
-            -distance < rows * step,
+            distance < length * step - gap,
+            -distance < rows * step - gap,
         ]
-        row_step = stride[ROWS - 1]
-        row = math.prod(size for size, x in zip(dim, stride, strict=True) if x < row_step)
-        if 2 * row <= row_step and dim[ROWS - 1] > 1:  # sequences may interleave their rows
+        if 2 * math.prod(size for size, _ in inner) <= row_step:  # their rows may interleave
             conditions.append(equal(abs(distance) % step, 0))
         label = self.graph.label(self.position)
         message = f"by {self._offsets_label}, two sequences of the output {label} overlap"

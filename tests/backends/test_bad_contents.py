@@ -121,6 +121,14 @@ def test_lengths_that_the_graph_computes_are_checked(runner):
 
 
 @on(REFERENCE, INTERPRETER)
+def test_an_output_may_begin_in_the_gap_after_another_s_last_row(runner):
+    case, end = PACKED.but(layout="gapped"), 29 * 80 + ROW
+    assert rig_of(add_forward, case).tensor("O").get_stride()[2] == 80
+    assert not launched(runner, case, add_forward, O_offsets=column(0, end, 0))[1]
+    assert "overlap" in launched(runner, case, add_forward, O_offsets=column(0, end - 8, 0))[1]
+
+
+@on(REFERENCE, INTERPRETER)
 def test_a_large_batch_compares_each_output_with_its_neighbours(runner, monkeypatch):
     monkeypatch.setattr(placement, "_NEIGHBOURS", 3)
     case = Variant(BF16, 5, (1, 1, 1), 2, 2, lengths=((2,) * 5,) * 2, ragged="packed")
