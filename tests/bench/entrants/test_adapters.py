@@ -41,6 +41,8 @@ def test_a_peer_is_right_on_every_kind_of_row_that_it_takes(name, monkeypatch):
     rows = [x for x in KINDS if not PEERS[name].lacks(x.features) and can_run_here(name, x)]
     assert rows
     for row in rows:
+        if name == "flex":  # which, uncompiled, would make the last row's sizes dynamic
+            torch.compiler.reset()
         outcome = stand_ins.raced(replace(row, peers=(name,), baseline=None), rounds=1)
         assert (outcome.refusals, outcome.wrong, outcome.best_peer) == ({}, {}, name), str(row)
 
