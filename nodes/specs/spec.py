@@ -101,7 +101,7 @@ class Spec:
                 found |= {f"{name}.{path}": x for path, x in member.find(kind).items()}
         return found
 
-    def map(self, kind: type[Member], transform: Callable[[Member], Member]) -> Self:
+    def with_each(self, kind: type[Member], transform: Callable[[Member], Member]) -> Self:
         """With its members of a kind transformed, at any depth."""
         return self._mapped(kind, lambda _owner, _name, member: transform(member))
 

@@ -38,7 +38,7 @@ def prepared(
     preparation = _Preparation(guards, aliases, stand_ins, held_rows)
     spec = spec.with_hooks(preparation.hook)
     uniforms: AnyHook = Hook(tuple(preparation.uniforms) or (ZERO,))
-    return spec.map(Hook, lambda hook: uniforms if hook is UNIFORMS else hook)
+    return spec.with_each(Hook, lambda hook: uniforms if hook is UNIFORMS else hook)
 
 
 @dataclass

@@ -46,7 +46,7 @@ def with_producers(
         count = min(_SCHEDULERS // len(paged), feed.memory.shape[1] // source.map.box[-2])
         shared[source] = replace(source, first_producer=producers, producers=count)
         producers += count
-    return feeds.map(Paged, shared.__getitem__), roles_of(consumers, producers)
+    return feeds.with_each(Paged, shared.__getitem__), roles_of(consumers, producers)
 
 
 def _copies(feed: Feed, source: Paged) -> int:
