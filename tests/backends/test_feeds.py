@@ -147,7 +147,7 @@ def test_a_table_far_larger_than_its_fp8_cache_takes_no_workspace_to_match():
 
 @pytest.mark.offline
 @pytest.mark.parametrize(
-    ("size", "instruction"), [slow(16, "UTMALDG.3D"), (1, "LDGSTS.E.BYPASS.128")]
+    ("size", "instruction"), [slow(16, "UTMALDG.3D"), slow(1, "LDGSTS.E.BYPASS.128")]
 )
 def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
     def loops(case):
