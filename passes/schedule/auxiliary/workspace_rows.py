@@ -51,17 +51,13 @@ def pack_sequences(b: Axis, row: Axis, block: int, keep: Value) -> PackedRows | 
     return None
 
 
-def live_tiles(row: Axis, block: int, keep: Value) -> Value | None:
+def live_tiles(b: Axis, row: Axis, block: int, keep: Value) -> Value | None:
     """The rows in the tiles that a loop under `keep` may read, if sequences have lengths."""
     for condition in conjuncts(keep):
         match condition:
-            case Pointwise(op=Op.LT, args=(x, length)) if x is row and _is_per_sequence(length):
+            case Pointwise(op=Op.LT, args=(x, length)) if x is row and length.axes == {b}:
                 return _tiles(minimum(length, row.extent), block) * block
     return None
-
-
-def _is_per_sequence(value: Value) -> bool:
-    return [axis.name for axis in value.axes if isinstance(axis, Axis)] == ["b"]
 
 
 def _tiles(length: Value, block: int) -> Value:

@@ -124,7 +124,8 @@ def _leanest(
     s, *others = map(product_feeds, region.products)
     parts, width = parts_of(d)
     packing, group = pack_sequences(b, j, keys, keep), heads_sharing(operand, domain.h)
-    staging = Staging(domain, j, keys, accumulator_order, group, packing, live_tiles(j, keys, keep))
+    end = live_tiles(b, j, keys, keep)
+    staging = Staging(domain, j, keys, accumulator_order, group, packing, end)
     operand_feed: Feed | None = None
     if operand.dtype in FP8:
         check_transposable(d)
