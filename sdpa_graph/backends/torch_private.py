@@ -160,6 +160,12 @@ def will_be_partitioned(graph: torch.fx.Graph) -> bool:
     return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 
 
+def compile_frame_with_aot_eager(context: Any) -> None:
+    """For `comptime`: changes the back end of the frame that Dynamo is tracing."""
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.output.compiler_fn = _required("torch._dynamo:lookup_backend", _COMPILED)("aot_eager")
+
+
 def was_written(tensor: torch.Tensor) -> bool:
     """Whether it may have changed in place since it was made, itself or through a view."""
     return getattr(tensor, "_version", 1) > 0
@@ -183,11 +189,12 @@ def known_length_range(nested: torch.Tensor) -> tuple[int | None, int | None]:
     return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)
 
 
+_COMPILED = "a score_mod, a mask_mod or record under torch.compile"
 _COMPILED_MODS = "a score_mod or mask_mod under torch.compile"
 _FLEX = "benchmarking FlexAttention"
 # Most of these take seconds to import, so each is looked up when it is first asked for.
 _ON_DEMAND = {
-    "comptime": ("torch._dynamo.comptime:comptime", _COMPILED_MODS),
+    "comptime": ("torch._dynamo.comptime:comptime", _COMPILED),
     "call_allowing_side_effects": (
         "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
         _COMPILED_MODS,

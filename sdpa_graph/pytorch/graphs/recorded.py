@@ -16,12 +16,13 @@ class RecordedGraph(PyGraph):
     """Until it is changed, `explain` and `compile` take the very plan that the call does.
 
     That one is made for traced sizes, so it has other kernels than a plan for fixed sizes would:
-    a batch of 1 is no broadcast, and a short axis is not compiled in.
+    a batch of 1 is no broadcast, and a short axis is not compiled in. It alone has the call's
+    packings, which trust a count of tokens that a buffer given to `execute` need not have.
     """
 
     def __init__(self, call: GraphCall, targeting: Targeting) -> None:
         super().__init__()
-        self._builder = Builder(call.declare(call.sizes()).finished())
+        self._builder = Builder(call.declare(call.sizes()).builder.graph)
         self._restart(targeting)
         self._call, self._as_recorded = call, self._builder.graph
         self._traced: Compilation | None = None

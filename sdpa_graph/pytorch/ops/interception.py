@@ -36,6 +36,10 @@ def needs_dispatcher(tensors: Collection[torch.Tensor]) -> bool:
     """Whether anything could tell a direct launch from a call of the op."""
     if is_intercepted():
         if torch.compiler.is_compiling():
+            if _is_compiled_dry_run(tensors):
+                from sdpa_graph.pytorch.ops.dry_runs import keep_ops
+
+                keep_ops()
             return True
         flops.inform_running_counters()
         return not _is_dry_run(tensors)
@@ -55,6 +59,13 @@ def _is_dry_run(tensors: Collection[torch.Tensor]) -> bool:
     if not RECORDINGS or has_dispatch_mode() or has_func_transform() or has_jit_trace():
         return False
     return all(type(x) in PLAIN_TENSORS and x.is_meta for x in tensors)
+
+
+def _is_compiled_dry_run(tensors: Collection[torch.Tensor]) -> bool:
+    """Dynamo guards what is read, so a frame of real tensors must not reach RECORDINGS."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    return any(x.is_meta for x in tensors) and bool(RECORDINGS)
 
 
 def profiled(

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
 
 import sdpa_graph as sg
 from sdpa_graph.pytorch.distributed.ring import Ring
@@ -64,8 +65,6 @@ def test_backward_is_listed_when_it_runs(device, compiler):
     def layer(*inputs):
         return sg.attention(*inputs, is_causal=True, dropout_p=0.1)
 
-    if (device, compiler) == ("meta", "inductor"):
-        pytest.skip("Inductor drops every op on meta tensors")
     torch._dynamo.reset()
     layer = torch.compile(layer, backend=compiler, fullgraph=True) if compiler else layer
     for _ in ("cold", "warm"):
@@ -76,13 +75,44 @@ def test_backward_is_listed_when_it_runs(device, compiler):
         assert names(graphs) == ["attention", "attention_backward"]
 
 
-def test_a_trace_is_no_call():
+def _merging(*inputs):
+    return sg.merge_attention(*zip(*[sg.attention(*inputs, return_lse=True)] * 2, strict=True))
+
+
+@pytest.mark.parametrize("layer", [_merging, sg.Fp8Attention(device="meta")], ids=["merge", "fp8"])
+def test_inductor_drops_no_call_on_meta_tensors_though_it_has_compiled_them_before(layer):
+    def recorded(backend):
+        torch._dynamo.reset()
+        compiled = torch.compile(layer, backend=backend, fullgraph=True)
+        compiled(*operands())
+        with sg.record() as graphs:
+            compiled(*operands())
+            assert graphs
+            backward(compiled(*operands(requires_grad=True)))
+        return [graph.to_json() for graph in graphs]
+
+    assert len(found := recorded("inductor")) >= 4
+    assert found == recorded("aot_eager")
+
+
+def test_real_tensors_keep_their_back_end_and_are_not_compiled_again():
+    torch._dynamo.reset()
+    counter = CompileCounter()
+    layer = torch.compile(sg.attention, backend=counter, fullgraph=True)
+    with sg.record() as graphs:
+        layer(*operands("cpu", rows=8))
+    layer(*operands("cpu", rows=8))
+    assert (len(graphs), counter.frame_count) == (1, 1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_trace_is_no_call(strict):
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):
             return sg.attention(q, k, v)
 
     with sg.record() as graphs:
-        program = torch.export.export(Layer(), tuple(operands()))
+        program = torch.export.export(Layer(), tuple(operands()), strict=strict)
         assert not graphs
         program.module()(*operands())
     assert len(graphs) == 1
@@ -106,6 +136,22 @@ def test_a_saved_graph_computes_what_the_call_did():
     given = {"seqlens_kv": lengths.view(2, 1, 1, 1), "captured_0": table}
     for graph in (graphs[0], sg.from_json(graphs[0].to_json(), backend="reference")):
         assert torch.equal(graph(query=q, key=k, value=v, **given)["o"], o)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_packed_sequences_are_ragged_tensors_that_stay_within_their_buffers(saved):
+    q, k, v = (randn(12, 2, 16, requires_grad=False) for _ in "qkv")
+    starts = ints([0, 5, 12], "cpu")
+    with sg.record() as graphs:
+        expected = sg.attention(q, k, v, cu_seqlens=starts, max_seqlen=8, backend="interpreter")
+    graph = sg.from_json(graphs[0].to_json(), backend="interpreter") if saved else graphs[0]
+    given = {"query": q, "key": k, "value": v, "cu_seqlens": starts, "cu_seqlens_kv": starts}
+    given |= {"o": torch.empty_like(q), "lse": torch.empty(2, 12)}
+    graph.build()
+    graph.execute(given)
+    assert torch.equal(given["o"], expected)
+    with pytest.raises(ValueError, match="runs out of its buffer"):
+        graph.execute(given | {"key": k[:10].clone()})
 
 
 def test_a_graph_may_be_copied_and_changed():
@@ -203,8 +249,7 @@ def _inference(device):
 
 def _compiled_inference(device):
     torch._dynamo.reset()
-    with torch.compiler.set_stance(force_backend="aot_eager" if device == "meta" else None):
-        torch.compile(sg.attention)(*operands(device), is_causal=True)
+    torch.compile(sg.attention)(*operands(device), is_causal=True)
 
 
 def _two_steps_in_fp8(device):

@@ -1,0 +1,11 @@
+"""Keeps the ops of a recorded frame on meta tensors, all of which Inductor would drop.
+
+This imports Dynamo, so it is imported only while Dynamo traces.
+"""
+
+from sdpa_graph.backends.torch_private import compile_frame_with_aot_eager, comptime
+
+
+def keep_ops() -> None:
+    """The frame is guarded by what its caller looked at, so other calls get their own back end."""
+    comptime(compile_frame_with_aot_eager)
