@@ -20,6 +20,7 @@ from tests.passes.test_fuse_variants import add_sigmoid_attention
 from tests.support import by_hand
 from tests.support.cases import rig_of
 from tests.support.runners import REFERENCE
+from tests.support.sweeps import slow
 from tests.support.variants import Variant, add_backward, add_forward
 
 FP8 = torch.float8_e4m3fn
@@ -72,7 +73,7 @@ def of_op(landed, op):
     return places(landed, lambda value: has(op, [value]))
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("portable", [False, slow(True)])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_landings_agree_with_the_hooks(name, portable):
     assert_agreement(inferred(name), portable)

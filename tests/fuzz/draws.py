@@ -10,11 +10,12 @@ from hypothesis import given, seed, settings
 def drawn(strategy, runners, effort=1):
     """Runs `test(runner, example)` on the same examples every time. `effort` multiplies them.
 
-    On the CPU, every shard but a runner's first is slow.
+    On the CPU, every shard but the very first is slow.
     """
 
     def marks(runner, shard):
-        return [pytest.mark.slow] if shard and runner.device == "cpu" else runner.marks
+        is_first = not shard and runner is next(iter(runners))
+        return [pytest.mark.slow] if runner.device == "cpu" and not is_first else runner.marks
 
     shards = [
         pytest.param(runner, shard, id=f"{runner.name}-{shard}", marks=marks(runner, shard))

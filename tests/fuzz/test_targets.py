@@ -19,23 +19,18 @@ from tests.fuzz.random_primitives import RandomGraph
 from tests.support import variants
 from tests.support.cases import rig_of
 from tests.support.runners import REFERENCE
-from tests.support.sweeps import slow
+from tests.support.sweeps import slow, sweep
 
 pytestmark = [pytest.mark.offline, pytest.mark.filterwarnings("error:.*portable")]
 
-every_target = pytest.mark.parametrize("target", TARGETS)
+every_target = pytest.mark.parametrize("target", sweep(TARGETS, quick=["sm_90", "gfx942"]))
 
 KINDS = {
     "forward": lambda random: rig_of(variants.add_forward, random_variant(random)).graph,
     "backward": lambda random: rig_of(variants.add_backward, random_variant(random)).graph,
     "primitives": lambda random: RandomGraph(random, REFERENCE).g,
 }
-QUICK = [
-    ("sm_90", "forward"),
-    ("gfx942", "forward"),
-    ("sm_89", "backward"),
-    ("sm_86", "primitives"),
-]
+QUICK = [("sm_90", "forward"), ("gfx942", "forward"), ("sm_86", "primitives")]
 
 
 def assert_compiles(graph, target):

@@ -97,14 +97,20 @@ def ragged_sum(length):
     return graph
 
 
+@pytest.fixture
+def _no_collection_by_chance():
+    """A value that is still interned costs fewer calls."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def calls_to_load_and_save(graph, plans):
     """The nodes are listed last to first, which makes a naive search start anew at each."""
     document = json.loads(graph.to_json())
     text = json.dumps(document | {"nodes": document["nodes"][::-1]})
     calls = count()
-    # A value that is still interned costs fewer calls, so none may be collected by chance.
-    gc.collect()
-    gc.disable()
+    gc.collect(0)  # what the last count left. Late in a run, the whole heap takes seconds.
     sys.setprofile(lambda *_: next(calls))
     try:
         loaded = sg.from_json(text, target="sm_90", backend="interpreter")
@@ -113,7 +119,6 @@ def calls_to_load_and_save(graph, plans):
             loaded.explain()
     finally:
         sys.setprofile(None)
-        gc.enable()
     return next(calls)
 
 
@@ -131,6 +136,7 @@ def calls_to_load_and_save(graph, plans):
         pytest.param(ragged_sum, 32, False, id="ragged"),
     ],
 )
+@pytest.mark.usefixtures("_no_collection_by_chance")
 def test_each_further_link_of_a_chain_takes_as_many_calls(build, length, plans):
     _, short, middle, long = (
         calls_to_load_and_save(build(n), plans) for n in (1, length, 2 * length, 4 * length)

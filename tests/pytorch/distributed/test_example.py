@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests.pytorch.distributed.processes import LOOPBACK, TIME_LIMIT
+from tests.support.sweeps import slow
 
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("processes", [slow(2), pytest.param(1, marks=pytest.mark.gpu)])
 def test_the_example_starts_with_torchrun_and_learns(processes):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     options = ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]

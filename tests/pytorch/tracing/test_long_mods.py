@@ -13,7 +13,7 @@ from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.pytorch.tracing import callbacks, trace
 from tests.pytorch.support import GPU, INTERPRETER, on
 from tests.pytorch.tracing.support import assert_matches
-from tests.support.sweeps import slow
+from tests.support.sweeps import slow, sweep
 
 HEADS, TOKENS = 16, 8192
 GROUPS = torch.zeros(TOKENS, dtype=torch.int64)
@@ -82,7 +82,7 @@ MODS = {
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", MODS)
+@pytest.mark.parametrize("name", sweep(MODS, quick=["choices", "lookups"]))
 def test_no_score_reaches_memory(name):
     plan = planned(**MODS[name]).kernels
     assert plan.workspace_bytes < TOKENS**2

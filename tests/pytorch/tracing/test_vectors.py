@@ -93,7 +93,7 @@ def test_values_and_gradients(name):
 
 
 @on(INTERPRETER, GPU)
-@pytest.mark.parametrize("name", ["dot", "bucketize"])
+@pytest.mark.parametrize("name", ["dot", slow("bucketize")])
 def test_in_kernels(name, backend, device):
     assert_bias_matches(BIASES[name], backend, device)
 
