@@ -189,7 +189,7 @@ def known_length_range(nested: torch.Tensor) -> tuple[int | None, int | None]:
     return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)
 
 
-_COMPILED = "a score_mod, a mask_mod or record under torch.compile"
+_COMPILED = "record, or a score_mod or mask_mod under torch.compile"
 _COMPILED_MODS = "a score_mod or mask_mod under torch.compile"
 _FLEX = "benchmarking FlexAttention"
 # Most of these take seconds to import, so each is looked up when it is first asked for.

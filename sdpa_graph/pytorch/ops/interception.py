@@ -63,9 +63,8 @@ def _is_dry_run(tensors: Collection[torch.Tensor]) -> bool:
 
 def _is_compiled_dry_run(tensors: Collection[torch.Tensor]) -> bool:
     """Dynamo guards what is read, so a frame of real tensors must not reach RECORDINGS."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        return False
-    return any(x.is_meta for x in tensors) and bool(RECORDINGS)
+    is_meta = any(x.is_meta for x in tensors)
+    return torch.compiler.is_dynamo_compiling() and is_meta and len(RECORDINGS) > 0
 
 
 def profiled(
