@@ -29,6 +29,7 @@ from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape, broadcasts_to
 from sdpa_graph.passes.validate.node_view import NodeView
+from sdpa_graph.passes.validate.tensors import MAX_AXIS_SIZE
 
 _AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
 _OPERAND_PORTS = ("q", "k", "v", "dO")
@@ -97,6 +98,12 @@ def _pages(view: NodeView, scores: Shape) -> Iterator[Problem]:
     batch, _, _, keys = scores
     if keys < 1:
         yield view.invalid(Code.PAGES, f"paged_attention_max_seq_len_kv is {keys}", "use 1 or more")
+    if keys > MAX_AXIS_SIZE and any(table in view.dims for table in PAGE_TABLES.values()):
+        yield view.unsupported(
+            Code.PAGES,
+            f"a sequence may have {keys} keys in pages, and the limit is {MAX_AXIS_SIZE}",
+            "bound them with max_seqlen_kv, or a graph's paged_attention_max_seq_len_kv",
+        )
     for port, table in PAGE_TABLES.items():
         if table in view.dims:
             dim, page_size = view.dims[table], view.dims[port][ROWS]

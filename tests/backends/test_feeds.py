@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sdpa_graph import attention, cudnnGraphNotSupportedError, diagonal_alignment
 from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.explain import explain
 from tests.backends.test_hopper_code import innermost_matmul_loops
@@ -136,13 +137,75 @@ def test_keys_that_a_graph_gathers_by_itself_are_listed(runner):
     torch.testing.assert_close(rig.run(values)["O"].cpu(), exact, rtol=0, atol=4e-3)
 
 
-def test_a_table_far_larger_than_its_fp8_cache_takes_no_workspace_to_match():
-    rig, case = Rig(), PREFILL.but(dtype=E4M3, pages=(16, 16), s_kv=2**20)
+@on(MODELLED, HOPPER)
+@pytest.mark.parametrize(
+    "live", [lambda j, n: j < n, lambda j, n: n < 0], ids=["from a row on", "all"]
+)
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_values_that_the_graph_zeroes_are_zero_where_a_window_begins(runner, live, is_paged):
+    rig, shape = Rig(runner), (25, 1, 16, 64) if is_paged else (1, 1, 400, 64)
+    graph, q = rig.graph, rig.input("q", (1, 1, 70, 64), BF16)
+    k, v = (rig.input(name, shape, BF16) for name in "kv")
+    count, queries, keys = (rig.input(x, dtype=torch.int32) for x in ("count", "queries", "keys"))
+    table = rig.input("table", (1, 1, 25, 1), torch.int32) if is_paged else None
+    is_live = live(graph.gen_index(v, 2), count)
+    o, _ = graph.sdpa(
+        q,
+        k,
+        graph.binary_select(v, graph.tensor_scalar(0.0), is_live).set_data_type(BF16),
+        generate_stats=False,
+        diagonal_alignment=diagonal_alignment.BOTTOM_RIGHT,
+        diagonal_band_left_bound=200,
+        diagonal_band_right_bound=0,
+        use_padding_mask=True,
+        seq_len_q=queries,
+        seq_len_kv=keys,
+        paged_attention_k_table=table,
+        paged_attention_v_table=table,
+    )
+    rig.output("O", o, (1, 1, 70, 64))
+
+    number, last = 9 if is_paged else 150, torch.arange(330, 400)[:, None]
+    values = {"q": 0.0, "k": 0.0, "v": 1.0, "count": number, "queries": 70, "keys": 400}
+    values |= {"table": torch.arange(25).view(1, 1, 25, 1)} if is_paged else {}
+    rows = (last - torch.arange(200)) % shape[2]
+    exact = (torch.ones(70, 200) * live(rows, number)).mean(1, keepdim=True).double()
+    found = rig.run(values)["O"][0, 0].cpu()
+    torch.testing.assert_close(found, exact.expand(70, 64), rtol=0, atol=4e-3)
+
+
+@pytest.mark.parametrize("has_totals", [False, True])
+def test_a_table_far_larger_than_its_fp8_cache_takes_no_workspace_or_grid_to_match(has_totals):
+    rig, case = Rig(), PREFILL.but(dtype=E4M3, pages=(16, 16), s_kv=2**20, has_totals=has_totals)
     pages = {name: rig.input(name, (1000, 2, 16, 128), E4M3) for name in "kv"}
     add_forward(rig, case)
     assert pages["v"].get_dim()[0] == 1000
     assert rig.plan.workspace_bytes < 2**24
+    assert max(stage.programs for stage in rig.plan.stages) < 2**12
     assert "would outgrow the cache" in explain(rig.plan)
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+@pytest.mark.parametrize("pages", [(1, 1), (16, 16)])
+def test_with_parts_of_a_given_size_the_batch_chooses_no_kernel_and_no_tile(dtype, pages):
+    def choice(b, s_kv):
+        rig, lengths = Rig(), ((700,) * b, (100,) * b)
+        for name in "kv":
+            rig.input(name, (1000, 2, pages[0], 128), dtype)
+        case = PREFILL.but(b=b, s_kv=s_kv, lengths=lengths, left=120, split_size=2**15)
+        add_forward(rig, case.but(dtype=dtype, pages=pages))
+        (spec,) = (x.spec for x in rig.plan.stages if x.name == "fwd_splitkv")
+        return rig.plan.family, spec.keys if rig.plan.family == "hopper" else spec.block_j
+
+    assert choice(1, 112) == choice(1, 2**16) == choice(33, 2**16)
+
+
+def test_a_table_with_room_for_more_keys_than_an_axis_may_have_is_refused():
+    q, cache = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 2**16, 8)
+    given = {"page_table": torch.zeros(1, 2**14 + 1).int(), "seqlens_kv": torch.tensor([5])}
+    with pytest.raises(cudnnGraphNotSupportedError, match=r"(?s)limit is 1073741824.*max_seqlen"):
+        attention(q, cache, cache, **given, backend="interpreter")
+    assert not attention(q, cache, cache, **given, max_seqlen_kv=9, backend="interpreter").any()
 
 
 @pytest.mark.offline

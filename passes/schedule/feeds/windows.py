@@ -142,6 +142,17 @@ def _first_row(is_live: Value, row: Axis, box_rows: int) -> tuple[Value | None, 
                     if fewest.number < box_rows:
                         raise DeclinedError("its window may hide both ends of one tile of keys")
                     if (row < end) in conditions:
-                        others = (each for each in conditions if each is not condition)
+                        others = [each for each in conditions if each is not condition]
+                        # A box that begins before the first row is not held to any other end.
+                        if not {*others} <= {row < x for x in _ends_from(end)}:
+                            raise DeclinedError("more than its window hides some of its keys")
                         return maximum(first, 0), all_of(others)
     return None, is_live
+
+
+def _ends_from(end: Value) -> tuple[Value, ...]:
+    """Those that are no lower. A sequence with no query has its length times 0."""
+    match end:
+        case Pointwise(op=Op.MUL, args=(x, Pointwise(op=Op.MIN, args=(_, Constant(number=1))))):
+            return end, x
+    return (end,)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FP8
-from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store
+from sdpa_graph.nodes.elements import Load, Store
 from sdpa_graph.nodes.regions import WHOLE, ForwardRegion, Product
 from sdpa_graph.nodes.sizes import greatest
 from sdpa_graph.nodes.specs.feeds import Feed, shared_bytes
@@ -129,8 +129,8 @@ def _leanest(
     operand_feed: Feed | None = None
     if operand.dtype in FP8:
         check_transposable(d)
+        _check_staging(region, group)
         transposed = staging.transposed("transposed", operand, d, keys)
-        _check_workspace(transposed, operand, j)
         operand_feed = transposed_feed(transposed, (width, keys), parts, staging)
     elif operand is not region.products[0].columns:
         operand_feed = any_feed("operand", Rows.of(operand, j, d), (keys, width), parts)
@@ -147,10 +147,18 @@ def _leanest(
     return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, defers)
 
 
-def _check_workspace(transposed: Buffer, operand: Value, j: Axis) -> None:
-    """A page table may have room for far more keys than the cache holds."""
-    for cache in looked_up(operand, j):
-        if transposed.span_bytes > greatest(2 * cache.buffer.span_bytes, _MODEST_BYTES):
+def _check_staging(region: ForwardRegion, group: int) -> None:
+    """A page table may have room for far more keys than the cache holds.
+
+    Packed rows would save their workspace, but each tile of that room still takes a program.
+    """
+    domain, accumulation = region.domain, region.accumulation
+    for cache in looked_up(accumulation.operand, domain.j):
+        # With parts of a given size, the batch must not choose the kernel, since that changes bits.
+        if accumulation.summation.part_size is not None:
+            raise DeclinedError("the batch would decide whether its FP8 values fit in workspace")
+        rows = domain.b.size * (domain.h.size // group) * domain.j.size
+        if rows * accumulation.feature.size > greatest(2 * cache.buffer.span_bytes, _MODEST_BYTES):
             raise DeclinedError("transposed, the keys of its page table would outgrow the cache")
 
 
