@@ -15,7 +15,7 @@ from sdpa_graph.bench.ck.flags import FLAGS, read_flags
 from sdpa_graph.bench.ck.problem import CkProblem, problems_of
 from sdpa_graph.bench.entrants import OUR_ENTRANTS, PEERS
 from sdpa_graph.bench.entrants.declaration import Declaration, needs_stats
-from sdpa_graph.bench.report.results import Report
+from sdpa_graph.bench.report.results import Report, reason_of
 from sdpa_graph.bench.report.tables import markdown
 from sdpa_graph.bench.rows import board as rows
 from sdpa_graph.bench.rows.problem import Pass, Row
@@ -126,7 +126,7 @@ def bench(
     if (target or sm_count) and not plan_only:
         stop("--target and --sm-count need --plan-only: a run uses the GPU present", UNUSABLE)
     if saved:
-        if is_ck or any(sweep) or of_shape or of_timing or of_board or backend or plan_only:
+        if any((is_ck, is_board, *sweep, of_shape, of_timing, of_board, backend, plan_only)):
             stop("--from runs nothing, so it takes only --chart and --json", UNUSABLE)
         _report_saved(saved, json_path, chart_path)
         return
@@ -208,22 +208,36 @@ def _show(report: Report, chart_path: Path | None) -> None:
 
 
 def _report_saved(paths: Sequence[Path], json_path: Path | None, chart_path: Path | None) -> None:
-    reports: list[Report] = []
     for path in paths:
         claim_outputs([json_path, chart_path], other_input=path)
-        try:
-            reports.append(Report.from_json(json.loads(path.read_bytes())))
-            markdown(reports[-1])  # which reads every figure
-            reports[0].update(reports[-1])
-        except OSError as error:
-            stop(f"{path}: {error.strerror or error}", UNUSABLE)
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            stop(f"{path}: not a run that can be reported here: {error!r}", UNUSABLE)
+    report, *others = map(_read_saved, paths)
+    for path, later in zip(paths[1:], others, strict=True):
+        if (later.card, later.seed) != (report.card, report.seed):
+            stop(f"{path} is of another card or another seed than {paths[0]}", UNUSABLE)
+        report.update(later)
+    if chart_path and not any(x.milliseconds() for x in report.outcomes.values()):
+        stop("--chart has nothing to draw: no row of the run was timed", UNUSABLE)
     with reporting_failures("bench"), saving(json_path) as save:
-        save(reports[0].as_json())
-        _show(reports[0], chart_path)
-    if not reports[0].is_right:
+        save(report.as_json())
+        _show(report, chart_path)
+    if not report.is_right:
         raise typer.Exit(FAILED)
+
+
+def _read_saved(path: Path) -> Report:
+    try:
+        report = Report.from_json(json.loads(path.read_bytes()))
+        markdown(report)  # which reads every figure
+    except OSError as error:
+        stop(f"{path}: {error.strerror or error}", UNUSABLE)
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        cause = f"it has no key {error}" if isinstance(error, KeyError) else reason_of(error)
+        stop(
+            f"{path}: not a run that can be reported here ({cause}). --from takes what --json "
+            "writes for a race or a board in this release, and not CK's records",
+            UNUSABLE,
+        )
+    return report
 
 
 def _graphs_of(row: Row, **aim: Any) -> list[PyGraph]:

@@ -1,7 +1,7 @@
 """`sdpa-graph bench` as a race and as the board. On the CPU, stand-ins are the peers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
 import pytest
@@ -131,6 +131,27 @@ def test_saved_runs_merge_unless_their_seeds_differ(bench, tmp_path):
     assert "another seed" in cli("bench", *paths).stderr
 
 
+def test_a_later_run_leaves_nothing_of_the_groups_that_it_replaces(bench, tmp_path):
+    _, whole = bench("--board --peer none --group mixed")
+    whole.board["build"], whole.overheads["build"] = [], {"first": 5.0, "stored": 0.2}
+    cut = replace(whole, outcomes={}, overheads={}, failures=["build: a new process failed"])
+    paths = [tmp_path / "whole.json", tmp_path / "cut.json"]
+    for path, report in zip(paths, (whole, cut), strict=True):
+        path.write_text(json.dumps(report.as_json()))
+    for earlier, later in (paths, paths[::-1]):
+        merged, alone = cli("bench --from", earlier, "--from", later), cli("bench --from", later)
+        assert (merged.exit_code, merged.stdout) == (alone.exit_code, alone.stdout)
+    assert "nothing to draw" in cli("bench --from", paths[1], "--chart", tmp_path / "x.svg").stderr
+
+
+def test_the_name_of_a_card_stays_text_in_the_chart(bench, tmp_path):
+    _, report = bench("--board --peer none --group mixed")
+    report.machine["card"] = "$\\foo$ \x1b"
+    (path := tmp_path / "saved.json").write_text(json.dumps(report.as_json()))
+    assert cli("bench --from", path, "--chart", tmp_path / "board.svg").exit_code == 0
+    assert r"$\foo$ \x1b" in "".join(ElementTree.parse(tmp_path / "board.svg").getroot().itertext())
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"rows": []}'])
 def test_a_file_that_is_no_saved_run_is_refused(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
@@ -246,6 +267,7 @@ def test_the_race_s_plans_are_printed_for_another_target():
         ("--board --peer fa9", "fa9"),
         ("--peer cudnn -b=2", "does not go with CK's"),
         ("--from board.json --seed 1", "runs nothing"),
+        ("--from board.json --board", "runs nothing"),
         ("--from missing.json", "No such file"),
         ("--json missing/results.json", "not a folder"),
     ],

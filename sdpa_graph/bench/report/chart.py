@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from sdpa_graph.bench.report.results import Report
 from sdpa_graph.bench.report.targets import standings
+from sdpa_graph.escaping import printable
 from sdpa_graph.whole_files import write_whole
 
 _COLOURS = {"met": "#0072b2", "missed": "#d55e00", "incomplete": "#8c8c8c"}
@@ -34,7 +35,8 @@ def draw(report: Report, path: Path) -> None:
     axes.set(ylim=(max(len(speedups), 1) - 0.5, -0.5), axisbelow=True, xlabel=_KEY, frame_on=False)
     axes.grid(axis="x", color="#d9d9d9")
     axes.tick_params(length=0)
-    figure.suptitle(f"Speed-up of sdpa_graph, {report.machine['card']}", weight="bold")
+    title = printable(f"Speed-up of sdpa_graph, {report.card}")
+    figure.suptitle(title, weight="bold", parse_math=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", facecolor="white", metadata={"Date": None})
     write_whole(path, picture.getvalue())

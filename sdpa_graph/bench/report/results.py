@@ -93,7 +93,11 @@ class Report:
     machine: dict[str, str] = field(default_factory=dict)
     outcomes: dict[Row, Outcome] = field(default_factory=dict)
     overheads: dict[str, dict[str, float]] = field(default_factory=dict)  # by group
-    failures: list[str] = field(default_factory=list)  # of what is no row
+    failures: list[str] = field(default_factory=list)  # of groups with no rows: "<group>: <why>"
+
+    @property
+    def card(self) -> str:
+        return self.machine.get("card", "an unknown card")
 
     @property
     def is_right(self) -> bool:
@@ -126,16 +130,14 @@ class Report:
 
     def update(self, later: "Report") -> None:
         """Takes the groups of another run, in place of any that both have."""
-        if (self.machine["card"], self.seed) != (later.machine["card"], later.seed):
-            raise ValueError("it is of another card or another seed than the file before it")
         self.board |= later.board
         self.machine |= later.machine
+        kept = self.board.keys() - later.board.keys()
+        self.overheads = {x: self.overheads[x] for x in self.overheads if x in kept}
         self.overheads |= later.overheads
-        self.failures = [*dict.fromkeys(self.failures + later.failures)]
-        outcomes = self.outcomes | later.outcomes
-        self.outcomes = {
-            x: outcomes[x] for rows in self.board.values() for x in rows if x in outcomes
-        }
+        self.failures = [x for x in self.failures if x.partition(":")[0] in kept] + later.failures
+        rows = {row for group in kept for row in self.board[group]}
+        self.outcomes = {x: self.outcomes[x] for x in self.outcomes if x in rows} | later.outcomes
 
 
 def _row_json(row: Row) -> dict[str, object]:
