@@ -58,7 +58,7 @@ def make_mask(
     # One wait for the device here spares every layer a mask. Transformers' own functions wait in
     # the same cases, which leave out decoding from a static cache.
     may_wait = allow_is_causal_skip or allow_is_bidirectional_skip
-    if padding is not None and may_wait and not is_tracing(padding) and padding.all():
+    if padding is not None and may_wait and _is_readable(padding) and padding.all():
         padding = None
     unmasked = structure is not None and structure.band == Band() and structure.sequence_ids is None
     if unmasked and padding is None and allow_is_bidirectional_skip:
@@ -91,9 +91,13 @@ def make_mask(
             keys = padding[:batch_size, None, None, kv_offset : kv_offset + kv_length]
             pattern = replace(pattern, mask=keys)
         blind_rows = find_blind_rows(pattern, sizes, device, backend)
-        if is_tracing(blind_rows) or blind_rows.any():
+        if not _is_readable(blind_rows) or blind_rows.any():
             pattern = replace(pattern, blind_rows=blind_rows)
     return LazyMask(pattern, sizes, dtype, torch.device(device), build_dense)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return not (is_tracing(tensor) or tensor.is_meta)
 
 
 def _for_one_query(pattern: Pattern, mask: Tensor) -> Pattern:
