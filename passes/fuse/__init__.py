@@ -58,7 +58,7 @@ class _Fusion:
         node_names: dict[Work, tuple[str, ...]] = {}
         notes: list[str] = []
         origins = self._program.origins
-        ranks = {value: rank for rank, value in enumerate(origins)}
+        ranks = {value: rank for rank, value in enumerate(origins) if origins[value]}
         for cluster in reversed(self._clusters):
             if cluster in self._stored:
                 work, values = self._lower(cluster)

@@ -12,6 +12,8 @@ import torch
 
 if TYPE_CHECKING:  # importing it takes seconds
     from torch.nn.attention.flex_attention import BlockMask
+else:
+    BlockMask = Any
 
 Window = tuple[int | None, int | None]
 Mod = Callable[..., Any]
@@ -43,7 +45,7 @@ def attention(
     max_seqlen_kv: int | torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
-    mask_mod: "Mod | BlockMask | None" = None,
+    mask_mod: Mod | BlockMask | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
@@ -98,7 +100,7 @@ def fp8_attention_forward(
     max_seqlen_kv: int | torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
-    mask_mod: "Mod | BlockMask | None" = None,
+    mask_mod: Mod | BlockMask | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
@@ -129,7 +131,7 @@ def context_parallel_attention(
     max_seqlen_kv: int | torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     score_mod: Mod | None = None,
-    mask_mod: "Mod | BlockMask | None" = None,
+    mask_mod: Mod | BlockMask | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",

@@ -8,10 +8,15 @@ import torch
 from torch.compiler import is_dynamo_compiling  # to which a symbol looks like a plain number
 
 
+def _is_known(condition: bool) -> bool:
+    """Under `torch.jit.trace` a size is a tensor, and the trace takes its present value."""
+    return type(condition) in (bool, torch.Tensor) and not is_dynamo_compiling()
+
+
 def certainly(condition: bool) -> bool:
     """Whether it holds for all values of its symbols. The program is not tied to anything."""
-    if type(condition) is bool and not is_dynamo_compiling():
-        return condition
+    if _is_known(condition):
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
@@ -19,8 +24,8 @@ def certainly(condition: bool) -> bool:
 
 def possibly(condition: bool) -> bool:
     """Whether it may hold for some values of its symbols. The program is not tied to anything."""
-    if type(condition) is bool and not is_dynamo_compiling():
-        return condition
+    if _is_known(condition):
+        return bool(condition)
     return not certainly(condition == False)  # noqa: E712 (`not` would ask for the value)
 
 
@@ -29,8 +34,8 @@ def presently(condition: bool) -> bool:
 
     This suits a choice of layout, and a mistake that an op could not see.
     """
-    if type(condition) is bool and not is_dynamo_compiling():
-        return condition
+    if _is_known(condition):
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)

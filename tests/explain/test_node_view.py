@@ -1,4 +1,5 @@
 from itertools import combinations
+from pathlib import Path
 from xml.etree import ElementTree
 
 from sdpa_graph import data_type, from_json
@@ -104,3 +105,10 @@ def test_long_arrows_are_cut_so_that_the_work_follows_the_node_count():
     layout = lay_out(diagram(graph), lambda box: 50.0)
     assert len(layout.routes) >= 2 * nodes
     assert sum(map(len, layout.rows)) < 4 * nodes
+
+
+def test_the_checks_that_an_old_expansion_gains_belong_to_no_node():
+    saved = Path(__file__).parents[1] / "serialization/version_3_expanded.json"
+    graph = from_json(saved.read_text())
+    assert any(titles_by_region(graph).values())
+    assert all(all(stage.node_names) for stage in compilation_of(graph).plan.kernels.stages)

@@ -44,3 +44,8 @@ def test_a_copy_of_an_expanded_graph_saves_alike():
     graph = sg.from_json(attention()[0].to_json(expanded=True), backend="reference")
     graph.build()
     assert pickle.loads(pickle.dumps(graph)).to_json() == graph.to_json()
+
+
+def test_the_copy_of_a_tensor_is_that_tensor():
+    tensor = sg.pygraph().tensor((2, 2))
+    assert copy.copy(tensor) is tensor

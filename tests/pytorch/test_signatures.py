@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import pydoc
+import typing
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def test_help_shows_every_parameter(function):
     text = pydoc.render_doc(function, renderer=pydoc.plaintext)
     assert "sinks: torch.Tensor | None = None" in text
     assert "kwargs" not in text
+    assert typing.get_type_hints(function)["sinks"] == torch.Tensor | None
     assert pickle.loads(pickle.dumps(function)) is function
 
 

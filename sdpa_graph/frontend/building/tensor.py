@@ -56,6 +56,10 @@ class GraphTensor:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
 
+    def __copy__(self) -> Self:
+        """Its graph knows it by identity."""
+        return self
+
     @property
     def _declared(self) -> Tensor:
         return self._builder.declaration(self)

@@ -169,6 +169,17 @@ def test_export_keeps_one_op():
     assert torch.equal(exported.module()(*inputs), Layer()(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("layer", [attention, sdpa_graph.Fp8Attention().eval()], ids=["16", "fp8"])
+def test_a_jit_trace_takes_other_contents(layer):
+    def causal(q, k, v):
+        return layer(q, k, v, is_causal=True)
+
+    first, second = randn(2, 3, 2, 4, 6, 16, requires_grad=False)
+    traced = torch.jit.trace(causal, tuple(first), check_trace=False)
+    assert torch.equal(traced(*second), causal(*second))
+
+
 def test_meta_tensors_give_shapes():
     q = torch.empty(2, 4, 7, 8, device="meta", requires_grad=True)
     o, lse = attention(q, q, q[..., :4], dropout_p=0.1, return_lse=True)
