@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling  # to which a symbol looks like a
 
 def _is_known(condition: bool) -> bool:
     """Under `torch.jit.trace` a size is a tensor, and the trace takes its present value."""
-    return type(condition) in (bool, torch.Tensor) and not is_dynamo_compiling()
+    return not is_dynamo_compiling() and type(condition) in (bool, torch.Tensor)
 
 
 def certainly(condition: bool) -> bool:
