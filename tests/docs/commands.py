@@ -32,6 +32,11 @@ STAND_INS = [
         "on a CPU, each call also does the work",
     ),
     (
+        r"(sdpa-graph bench --from \S+) --chart \S+",
+        r"\1",
+        "a run on a CPU times nothing, so its chart is refused; tests/cli draws a timed one",
+    ),
+    (
         r"pytest test_mhas_v2\.py .*",
         r"\g<0> -n 0",
         "cuDNN frontend's suite needs its checkout and a GPU; folder.py has a test in its place",
