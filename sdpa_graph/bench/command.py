@@ -106,4 +106,4 @@ def _measure_overheads(report: Report, engine: Engine) -> None:
         try:
             report.overheads[group] = measures[group]()
         except Exception as error:
-            report.failures.append(f"{group}: {reason_of(error)}")
+            report.failures[group] = reason_of(error)

@@ -134,13 +134,14 @@ def test_saved_runs_merge_unless_their_seeds_differ(bench, tmp_path):
 def test_a_later_run_leaves_nothing_of_the_groups_that_it_replaces(bench, tmp_path):
     _, whole = bench("--board --peer none --group mixed")
     whole.board["build"], whole.overheads["build"] = [], {"first": 5.0, "stored": 0.2}
-    cut = replace(whole, outcomes={}, overheads={}, failures=["build: a new process failed"])
+    cut = replace(whole, outcomes={}, overheads={}, failures={"build": "a new process failed"})
     paths = [tmp_path / "whole.json", tmp_path / "cut.json"]
     for path, report in zip(paths, (whole, cut), strict=True):
         path.write_text(json.dumps(report.as_json()))
     for earlier, later in (paths, paths[::-1]):
         merged, alone = cli("bench --from", earlier, "--from", later), cli("bench --from", later)
         assert (merged.exit_code, merged.stdout) == (alone.exit_code, alone.stdout)
+    assert "FAILED build: a new process failed" in cli("bench --from", paths[1]).stdout
     assert "nothing to draw" in cli("bench --from", paths[1], "--chart", tmp_path / "x.svg").stderr
 
 

@@ -93,7 +93,7 @@ class Report:
     machine: dict[str, str] = field(default_factory=dict)
     outcomes: dict[Row, Outcome] = field(default_factory=dict)
     overheads: dict[str, dict[str, float]] = field(default_factory=dict)  # by group
-    failures: list[str] = field(default_factory=list)  # of groups with no rows: "<group>: <why>"
+    failures: dict[str, str] = field(default_factory=dict)  # why a group has no overheads
 
     @property
     def card(self) -> str:
@@ -135,7 +135,7 @@ class Report:
         kept = self.board.keys() - later.board.keys()
         self.overheads = {x: self.overheads[x] for x in self.overheads if x in kept}
         self.overheads |= later.overheads
-        self.failures = [x for x in self.failures if x.partition(":")[0] in kept] + later.failures
+        self.failures = {x: self.failures[x] for x in self.failures if x in kept} | later.failures
         rows = {row for group in kept for row in self.board[group]}
         self.outcomes = {x: self.outcomes[x] for x in self.outcomes if x in rows} | later.outcomes
 

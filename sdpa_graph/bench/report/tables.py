@@ -120,4 +120,4 @@ def _notes(report: Report) -> Iterator[str]:
     for group, figures in report.overheads.items():
         yield f"{group}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
     yield from (f"FAILED {x.row}: {x.failure}" for x in report.outcomes.values() if x.failure)
-    yield from (f"FAILED {failure}" for failure in report.failures)
+    yield from (f"FAILED {group}: {reason}" for group, reason in report.failures.items())
