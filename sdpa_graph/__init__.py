@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from sdpa_graph.pytorch.merge.ops import merge_attention
     from sdpa_graph.pytorch.runtime.recording import record
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "ContextParallel",
