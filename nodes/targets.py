@@ -26,6 +26,11 @@ class Target:
         return self.name.startswith("sm_")
 
     @property
+    def most_warps(self) -> int:
+        """In a program of 1,024 threads."""
+        return 32 if self.is_nvidia else 16
+
+    @property
     def has_wgmma(self) -> bool:
         return self.name == "sm_90"
 

@@ -41,7 +41,7 @@ def schedule(fused: FusedProgram, target: Target, families: Sequence[Family]) ->
     for number, work in enumerate(fused.work):
         if isinstance(work, Screening) and work not in by_work:
             cleared, totals = ([], totals) if stages else (totals, [])
-            by_work[work] = [checks.check_stage(work, cleared)]
+            by_work[work] = [checks.check_stage(work, cleared, target)]
         names = fused.node_names[work]
         stages += [replace(each, work_number=number, node_names=names) for each in by_work[work]]
     if totals:

@@ -95,6 +95,13 @@ def test_a_stage_that_checks_also_clears():
     assert rig_of(add_forward, case).stage_names == ["check", "fwd"]
 
 
+@pytest.mark.parametrize(("page_size", "warps"), [(16, 2), (1, 32)])
+def test_a_long_page_table_is_checked_by_many_warps(page_size, warps):
+    case = Variant(BF16, 1, (8, 2, 2), 700, 4096, lengths=((700,), (4096,)), pages=(page_size,) * 2)
+    check = rig_of(add_forward, case).plan.stages[0]
+    assert (check.name, check.warps) == ("check", warps)
+
+
 @pytest.mark.parametrize(("short", "access"), [("x", "reads"), ("y", "writes")])
 def test_the_interpreter_fails_an_access_outside_its_buffers(short, access):
     rig = Rig(INTERPRETER)

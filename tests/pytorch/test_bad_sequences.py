@@ -22,6 +22,7 @@ from tests.pytorch.support import (
     results_and_gradients,
 )
 from tests.support.reports import outcome
+from tests.support.sweeps import slow
 
 everywhere = on(REFERENCE, INTERPRETER, GPU)
 
@@ -123,12 +124,19 @@ def test_bad_lengths_are_named_and_spoil_their_sequence(backend, device, options
 
 
 @on(INTERPRETER, GPU)
-@pytest.mark.parametrize(("entry", "queries"), [(0, 1), (341, 1), (1023, 1), (200, 65), (700, 65)])
-def test_a_bad_page_is_found_whichever_part_of_the_keys_has_it(backend, device, entry, queries):
-    table = torch.arange(1024, device=device)[None].clone()
-    table[0, entry] = 1024
-    arguments = operands(device, (1, 1, queries, 64), (1024, 1, 1, 64))
-    arguments |= {"page_table": table, "seqlens_kv": torch.tensor([1024], device=device)}
+@pytest.mark.parametrize(
+    ("entry", "keys", "queries"),
+    [
+        *((entry, 1024, 1) for entry in (0, 341, 1023)),
+        *((entry, keys, 65) for entry, keys in ((200, 256), (700, 1024), (1024, 1100))),
+        slow(5199, 5200, 65),
+    ],
+)
+def test_a_bad_page_is_found_wherever_it_is(backend, device, entry, keys, queries):
+    table = torch.arange(keys, device=device)[None].clone()
+    table[0, entry] = keys
+    arguments = operands(device, (1, 1, queries, 64), (keys, 1, 1, 64))
+    arguments |= {"page_table": table, "seqlens_kv": torch.tensor([keys], device=device)}
     results = refused(arguments, "page_table", backend)
     assert all(results[name].isnan().all() for name in {"o", "lse"} & results.keys())
 

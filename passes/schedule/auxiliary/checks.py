@@ -13,6 +13,7 @@ from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import greatest
 from sdpa_graph.nodes.specs.auxiliary import CheckSpec
 from sdpa_graph.nodes.specs.spec import Hook
+from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
     FALSE,
     ONE,
@@ -33,6 +34,8 @@ from sdpa_graph.passes.schedule.tile_sizes import tile_count
 from sdpa_graph.passes.simplify.identities import simplify
 
 _WARPS = 2
+# A thread waits for memory at each entry of a scan, so a longer one takes all the warps it can.
+_SHORT_SCAN = 256
 _SEQUENCES_A_PROGRAM = 1024
 _TABLED_A_PROGRAM = 32 * _WARPS  # a thread that took several would run long, cold code
 _NOTHING = constant(0, INT64)
@@ -42,12 +45,15 @@ def _report(work: Screening) -> Store:
     return store(MAILBOX, (ZERO,), work.word, mask=~equal(work.code, 0))
 
 
-def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
+def check_stage(work: Screening, cleared: Sequence[Buffer], target: Target) -> Stage:
     """It also zeroes the buffers `cleared`, which saves their launch."""
     b, zeros = work.b, zeroing(cleared)
     # Where all sequences share a verdict, a program that finds it serves many.
     block = 1 if b in work.code.axes else _SEQUENCES_A_PROGRAM
-    guards = Guards(dict.fromkeys(zeros, CLEARED) | ({b: block} if block > 1 else {}))
+    is_long = any(scan.over.size > _SHORT_SCAN for scan in scans_in([work.code]))
+    warps = target.most_warps if is_long else _WARPS
+    block_cleared = CLEARED * warps // _WARPS
+    guards = Guards(dict.fromkeys(zeros, block_cleared) | ({b: block} if block > 1 else {}))
     scans = Scans([*work.verdict, _report(work)])
     table_block = min(block, _TABLED_A_PROGRAM)
     checking = tile_count(b, block)
@@ -55,14 +61,14 @@ def check_stage(work: Screening, cleared: Sequence[Buffer]) -> Stage:
     spec = CheckSpec(
         shares=Hook((Parameter("checking", checking, INT32), Parameter("busy", busy, INT32))),
         block_checked=block,
-        checks=scans.spec(_WARPS, verdict=scans.stores),
+        checks=scans.spec(warps, verdict=scans.stores),
         block_tabled=table_block,
         table=Hook(stores=work.table),
-        block_cleared=CLEARED,
+        block_cleared=block_cleared,
         clear=Hook(stores=[*zeros.values()]),
     )
-    programs = greatest(busy, *(tile_count(i, CLEARED) for i in zeros))
-    return Stage("check", prepared(spec, guards), programs, warps=_WARPS, releases_next=True)
+    programs = greatest(busy, *(tile_count(i, block_cleared) for i in zeros))
+    return Stage("check", prepared(spec, guards), programs, warps=warps, releases_next=True)
 
 
 def hosting(region: ForwardRegion, work: Screening) -> ForwardRegion:
