@@ -53,6 +53,7 @@ def kinds(case):
         ({}, ("dense", "dense")),
         ({"pages": (16, 256)}, ("paged", "paged")),
         ({"pages": (48, 0)}, ("paged", "dense")),
+        ({"pages": (8, 24)}, ("paged", "paged")),
         ({"pages": (1, 100)}, ("listed", "listed")),
         ({"pages": (16, 16), "dtype": E4M3}, ("paged", "staged")),
         # One box may not have dead rows at both ends.
@@ -62,6 +63,15 @@ def kinds(case):
 )
 def test_pages_take_tma_if_they_hold_whole_boxes(options, expected):
     assert kinds(PREFILL.but(**options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "producers", "k_slots"),
+    [(BF16, 16, 4, 3), (BF16, 64, 1, 2), (E4M3, 8, 4, 3), (E4M3, 16, 1, 3), (E4M3, 64, 1, 3)],
+)
+def test_small_pages_get_more_producers_and_slots(dtype, size, producers, k_slots):
+    spec = rig_of(add_forward, PREFILL.but(dtype=dtype, pages=(size, size))).plan.stages[-1].spec
+    assert (spec.roles.producers, spec.feeds.s.columns.depth) == (producers, k_slots)
 
 
 PAGE_SIZES = [CHUNK.but(pages=pages) for pages in [(1, 16), (16, 7), (48, 128), (256, 24)]]
@@ -76,9 +86,11 @@ FP8 = [
     CHUNK.but(pages=(1, 1), dtype=E5M2, d=64, per_head=True),
     CHUNK.but(pages=(64, 6), dtype=E4M3, d=64, has_totals=True),
     CHUNK.but(pages=(2, 32), dtype=E4M3, d=256, left=70),
+    CHUNK.but(pages=(8, 8), dtype=E4M3, d=64),
 ]
 OPTIONS = [
     CHUNK.but(pages=(16, 1), left=20, sink=True),
+    CHUNK.but(pages=(8, 24), left=9),
     CHUNK.but(pages=(48, 256), left=130, alibi="built_in"),
     CHUNK.but(pages=(1, 16), ragged="packed", prefix_sums=True, score_mod="softcap"),
     CHUNK.but(pages=(16, 1), mask="document", dropout="random"),
@@ -89,9 +101,9 @@ OPTIONS = [
     CHUNK.but(pages=(512, 512), b=1, lengths=((90,), (200,))),
 ]
 LARGE = [
-    *(PREFILL.but(pages=(size, size)) for size in (1, 16, 64, 100, 256)),
-    *(PREFILL.but(pages=(size, size), d=64) for size in (1, 16)),
-    *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 16)),
+    *(PREFILL.but(pages=(size, size)) for size in (1, 16, 24, 64, 100, 256)),
+    *(PREFILL.but(pages=(size, size), d=64) for size in (1, 8, 16)),
+    *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 8, 16, 64)),
     PREFILL.but(pages=(16, 16), left=1000),
 ]
 

@@ -39,8 +39,8 @@ from sdpa_graph.passes.simplify.identities import conjuncts
 
 MAX_COORDINATE = 2**31 - 1
 _WRAP_STRIDE = 2**34
-# With fewer rows in a box, cp.async is quicker.
-_MIN_BOX_ROWS = 16
+# The rows after which a swizzle repeats.
+_MIN_BOX_ROWS = 8
 
 
 def dense(name: str, rows: Rows, box: Shape, swizzle_bytes: int | None = None) -> Dense:

@@ -6,7 +6,7 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.elements import Load, Store
 from sdpa_graph.nodes.regions import WHOLE, ForwardRegion, Product
 from sdpa_graph.nodes.sizes import greatest
-from sdpa_graph.nodes.specs.feeds import Feed, shared_bytes
+from sdpa_graph.nodes.specs.feeds import Feed, Paged, shared_bytes
 from sdpa_graph.nodes.specs.hopper import CopiedResult, ForwardFeeds, ProductFeeds, Roles
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value
@@ -82,7 +82,8 @@ def fit_forward(
 
     feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * has_heavy_hooks)
     feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
-    if tiling.roles.producers > 1 and feeds.s.columns.depth == 2:
+    is_slow_to_issue = tiling.roles.producers > 1 or keys == _LONG_FP8_KEYS
+    if is_slow_to_issue and feeds.find(Paged) and feeds.s.columns.depth == 2:
         feeds = grown(feeds, target, _with_k_ahead)
     return replace(tiling, feeds=feeds)
 
@@ -188,7 +189,7 @@ def _with_depth(feeds: ForwardFeeds, depth: int) -> ForwardFeeds:
 
 
 def _with_k_ahead(feeds: ForwardFeeds) -> ForwardFeeds:
-    """K's and V's slots come free together. With a third, K's many boxes need not wait for V's."""
+    """K's and V's slots come free together. With a third, K's pages need not wait for V's."""
     return replace(feeds, s=replace(feeds.s, columns=feeds.s.columns.with_depth(3)))
 
 

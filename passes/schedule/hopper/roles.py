@@ -9,7 +9,7 @@ from sdpa_graph.nodes.specs.hopper import ForwardFeeds, Roles
 _SCALAR_REGISTERS = 32
 # Of a processor. The warps of a warpgroup have one each.
 _SCHEDULERS = 4
-# TMA copies that one warp may issue in a step.
+# TMA copies that one warp may issue in a step, or for each 128 keys of a longer one.
 _FEW_COPIES = 8
 
 
@@ -39,7 +39,8 @@ def with_producers(
     if feeds.find(Listed):
         return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=not is_tight)
     paged = [(x, x.source) for x in feeds.find(Feed).values() if isinstance(x.source, Paged)]
-    if sum(_copies(feed, source) for feed, source in paged) <= _FEW_COPIES:
+    few = _FEW_COPIES * max(feeds.s.columns.memory.shape[1] // 128, 1)
+    if sum(_copies(feed, source) for feed, source in paged) <= few:
         return feeds, roles_of(consumers)
     shared, producers = {}, 0
     for feed, source in paged:
