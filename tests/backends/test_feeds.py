@@ -74,6 +74,17 @@ def test_small_pages_get_more_producers_and_slots(dtype, size, producers, k_slot
     assert (spec.roles.producers, spec.feeds.s.columns.depth) == (producers, k_slots)
 
 
+@pytest.mark.parametrize("s_kv", [800, 6000])
+@pytest.mark.parametrize("d", [64, 128, 192, 256])
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+def test_listed_keys_take_the_tile_of_dense_ones(dtype, d, s_kv):
+    case = PREFILL.but(dtype=dtype, d=d, s_kv=s_kv, lengths=((700,) * 4, (s_kv,) * 4))
+    dense, listed = (rig_of(add_forward, x).plan for x in (case, case.but(pages=(1, 1))))
+    assert listed.family == dense.family
+    if dense.family == "hopper":
+        assert listed.stages[-1].spec.keys == dense.stages[-1].spec.keys
+
+
 PAGE_SIZES = [CHUNK.but(pages=pages) for pages in [(1, 16), (16, 7), (48, 128), (256, 24)]]
 HEADS = [
     CHUNK.but(pages=(32, 2), d=64, dtype=FP16, layout="bhsd"),
@@ -87,6 +98,7 @@ FP8 = [
     CHUNK.but(pages=(64, 6), dtype=E4M3, d=64, has_totals=True),
     CHUNK.but(pages=(2, 32), dtype=E4M3, d=256, left=70),
     CHUNK.but(pages=(8, 8), dtype=E4M3, d=64),
+    CHUNK.but(pages=(1, 1), dtype=E4M3),
 ]
 OPTIONS = [
     CHUNK.but(pages=(16, 1), left=20, sink=True),
@@ -104,6 +116,7 @@ LARGE = [
     *(PREFILL.but(pages=(size, size)) for size in (1, 16, 24, 64, 100, 256)),
     *(PREFILL.but(pages=(size, size), d=64) for size in (1, 8, 16)),
     *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 8, 16, 64)),
+    PREFILL.but(pages=(1, 1), dtype=E4M3, d=256),
     PREFILL.but(pages=(16, 16), left=1000),
 ]
 

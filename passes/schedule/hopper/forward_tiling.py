@@ -25,7 +25,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     registers_for,
     usable_memory,
 )
-from sdpa_graph.passes.schedule.hopper.roles import tile_registers, with_producers
+from sdpa_graph.passes.schedule.hopper.roles import roles_of, tile_registers, with_producers
 from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
 from sdpa_graph.passes.simplify.groups import heads_sharing
 
@@ -62,7 +62,7 @@ def fit_forward(
     consumers, key_counts = _consumers_and_keys(region, is_long and is_plain)
     for keys in key_counts:
         tiling = _leanest(region, keep, bias, consumers, keys)
-        registers = _spare_registers(region, bias, tiling)
+        registers = tile_registers(tiling.roles) - _needed_registers(region, bias, keys)
         if registers >= 0 and shared_bytes(tiling.feeds) <= usable_memory(target):
             break
     else:
@@ -142,10 +142,8 @@ def _leanest(
     copied, result = _result(region, consumers, _NARROW_STORES)
     dp = others[0] if others else None
     feeds = ForwardFeeds(s=s, dp=dp, bias=bias_feed, operand=operand_feed, result=result)
-    feeds, roles = with_producers(feeds, consumers, is_tight=keys == _LONG_FP8_KEYS)
-    # FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'.
-    defers = region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
-    return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, defers)
+    feeds, roles = with_producers(feeds, consumers, _needed_registers(region, bias, keys))
+    return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, _defers(region, keys))
 
 
 def _check_staging(region: ForwardRegion, group: int) -> None:
@@ -193,15 +191,21 @@ def _with_k_ahead(feeds: ForwardFeeds) -> ForwardFeeds:
     return replace(feeds, s=replace(feeds.s, columns=feeds.s.columns.with_depth(3)))
 
 
-def _spare_registers(region: ForwardRegion, bias: Load | None, tiling: ForwardTiling) -> int:
-    if tiling.keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
-        return 0
+def _defers(region: ForwardRegion, keys: int) -> bool:
+    """FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'."""
+    parts, _ = parts_of(region.accumulation.feature)
+    return region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
+
+
+def _needed_registers(region: ForwardRegion, bias: Load | None, keys: int) -> int:
+    if keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
+        return tile_registers(roles_of(2))
     accumulation = region.accumulation
     parts, width = parts_of(accumulation.feature)
-    sums = registers_for(parts * width, 4) * (1 + tiling.defers_accumulation)
+    sums = registers_for(parts * width, 4) * (1 + _defers(region, keys))
     score_bytes = 4 * len(region.products) + accumulation.operand.dtype.itemsize
     score_bytes += 0 if bias is None else bias.dtype.itemsize
-    return tile_registers(tiling.roles) - sums - registers_for(tiling.keys, score_bytes)
+    return sums + registers_for(keys, score_bytes)
 
 
 def _holding(feeds: ForwardFeeds, registers: int) -> ForwardFeeds:

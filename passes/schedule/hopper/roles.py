@@ -29,15 +29,16 @@ def tile_registers(roles: Roles) -> int:
 
 
 def with_producers(
-    feeds: ForwardFeeds, consumers: int, is_tight: bool
+    feeds: ForwardFeeds, consumers: int, needed_registers: int
 ) -> tuple[ForwardFeeds, Roles]:
-    """If `is_tight`, the consumers have no register to spare.
+    """Consumers lend only the registers that their tiles leave, since a smaller tile costs more.
 
     Each instruction of a producer delays the consumers that share its scheduler, and with them the
     step. So the many copies of small pages are spread over all the schedulers.
     """
     if feeds.find(Listed):
-        return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=not is_tight)
+        is_lent = tile_registers(roles_of(consumers, is_lent=True)) >= needed_registers
+        return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=is_lent)
     paged = [(x, x.source) for x in feeds.find(Feed).values() if isinstance(x.source, Paged)]
     few = _FEW_COPIES * max(feeds.s.columns.memory.shape[1] // 128, 1)
     if sum(_copies(feed, source) for feed, source in paged) <= few:
