@@ -1,5 +1,7 @@
 """Paged and listed keys in the Hopper forward kernel. Memory that is not live holds NaN."""
 
+import math
+
 import pytest
 import torch
 
@@ -56,8 +58,9 @@ def kinds(case):
         ({"pages": (8, 24)}, ("paged", "paged")),
         ({"pages": (1, 100)}, ("listed", "listed")),
         ({"pages": (16, 16), "dtype": E4M3}, ("paged", "staged")),
-        # One box may not have dead rows at both ends.
-        ({"pages": (16, 64), "left": 40}, ("paged", "listed")),
+        # One copy may not have dead rows at both ends, and a band has only 8.
+        ({"pages": (16, 64), "left": 40, "d": 64}, ("paged", "listed")),
+        ({"pages": (16, 64), "left": 40}, ("paged", "paged")),
     ],
     ids=str,
 )
@@ -66,12 +69,33 @@ def test_pages_take_tma_if_they_hold_whole_boxes(options, expected):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "producers", "k_slots"),
-    [(BF16, 16, 4, 3), (BF16, 64, 1, 2), (E4M3, 8, 4, 3), (E4M3, 16, 1, 3), (E4M3, 64, 1, 3)],
+    ("dtype", "size", "s_kv", "producers", "k_slots"),
+    [
+        (BF16, 8, 6000, 2, 3),
+        (BF16, 16, 800, 2, 3),
+        (BF16, 32, 6000, 2, 3),
+        (BF16, 32, 800, 1, 2),
+        (BF16, 64, 6000, 1, 2),
+        (E4M3, 16, 6000, 2, 3),
+        (E4M3, 16, 800, 1, 4),
+        (E4M3, 64, 6000, 1, 3),
+    ],
 )
-def test_small_pages_get_more_producers_and_slots(dtype, size, producers, k_slots):
-    spec = rig_of(add_forward, PREFILL.but(dtype=dtype, pages=(size, size))).plan.stages[-1].spec
+def test_small_pages_get_more_producers_and_slots(dtype, size, s_kv, producers, k_slots):
+    lengths = (700,) * 4, (s_kv,) * 4
+    case = PREFILL.but(dtype=dtype, pages=(size, size), s_kv=s_kv, lengths=lengths)
+    spec = rig_of(add_forward, case).plan.stages[-1].spec
     assert (spec.roles.producers, spec.feeds.s.columns.depth) == (producers, k_slots)
+
+
+@pytest.mark.parametrize(
+    ("size", "d", "elements"),
+    [(16, 128, 16 * 128), (48, 256, 16 * 128), (16, 96, 16 * 64), (256, 128, 128 * 64)],
+)
+def test_one_copy_takes_both_strips_of_a_small_page_if_the_head_fills_them(size, d, elements):
+    spec = rig_of(add_forward, PREFILL.but(pages=(size, size), d=d)).plan.stages[-1].spec
+    for feed in (spec.feeds.s.columns, spec.feeds.operand):
+        assert math.prod(feed.source.whole_map.box) == elements
 
 
 @pytest.mark.parametrize("s_kv", [800, 6000])
@@ -91,6 +115,8 @@ HEADS = [
     CHUNK.but(pages=(3, 16), d=72, d_v=40),
     CHUNK.but(pages=(16, 5), d=192, d_v=256),
     CHUNK.but(pages=(4, 64), d=256, d_v=192),
+    CHUNK.but(pages=(16, 32), d=256, dtype=FP16, layout="bhsd"),
+    CHUNK.but(pages=(16, 16), d=96),
 ]
 FP8 = [
     CHUNK.but(pages=(16, 16), dtype=E4M3),
@@ -103,6 +129,7 @@ FP8 = [
 OPTIONS = [
     CHUNK.but(pages=(16, 1), left=20, sink=True),
     CHUNK.but(pages=(8, 24), left=9),
+    CHUNK.but(pages=(64, 32), left=11, s_q=5, lengths=((5, 0, 1), (300, 50, 30))),
     CHUNK.but(pages=(48, 256), left=130, alibi="built_in"),
     CHUNK.but(pages=(1, 16), ragged="packed", prefix_sums=True, score_mod="softcap"),
     CHUNK.but(pages=(16, 1), mask="document", dropout="random"),
@@ -117,6 +144,7 @@ LARGE = [
     *(PREFILL.but(pages=(size, size), d=64) for size in (1, 8, 16)),
     *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 8, 16, 64)),
     PREFILL.but(pages=(1, 1), dtype=E4M3, d=256),
+    PREFILL.but(pages=(16, 16), d=256),
     PREFILL.but(pages=(16, 16), left=1000),
 ]
 
@@ -235,7 +263,7 @@ def test_a_table_with_room_for_more_keys_than_an_axis_may_have_is_refused():
 
 @pytest.mark.offline
 @pytest.mark.parametrize(
-    ("size", "instruction"), [slow(16, "UTMALDG.3D"), slow(1, "LDGSTS.E.BYPASS.128")]
+    ("size", "instruction"), [slow(16, "REDUX.SUM"), slow(1, "LDGSTS.E.BYPASS.128")]
 )
 def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
     def loops(case):
@@ -244,8 +272,10 @@ def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
         code = instructions(binary, tmp_path)
         return innermost_matmul_loops(code), code.values()
 
-    (dense, _), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
-    assert any(instruction in text for text in code)
+    (dense, dense_code), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
+    assert [any(instruction in text for text in x) for x in (dense_code, code)] == [False, True]
+    # Short loops are bound by the instruction cache.
+    assert len(code) <= 1.1 * len(dense_code)
     for ours, theirs in zip(paged, dense, strict=True):
         assert len(ours) <= 1.05 * len(theirs)
         assert not any("LDL" in text or "STL" in text for text in ours)

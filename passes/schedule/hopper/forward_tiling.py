@@ -61,7 +61,7 @@ def fit_forward(
     is_plain = not has_heavy_hooks and bias is None
     consumers, key_counts = _consumers_and_keys(region, is_long and is_plain)
     for keys in key_counts:
-        tiling = _leanest(region, keep, bias, consumers, keys)
+        tiling = _leanest(region, keep, bias, consumers, keys, is_long)
         registers = tile_registers(tiling.roles) - _needed_registers(region, bias, keys)
         if registers >= 0 and shared_bytes(tiling.feeds) <= usable_memory(target):
             break
@@ -105,7 +105,7 @@ def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tupl
 
 
 def _leanest(
-    region: ForwardRegion, keep: Value, bias: Load | None, consumers: int, keys: int
+    region: ForwardRegion, keep: Value, bias: Load | None, consumers: int, keys: int, is_long: bool
 ) -> ForwardTiling:
     """With the least shared memory that keeps the loop fed."""
     domain, operand, d = region.domain, region.accumulation.operand, region.accumulation.feature
@@ -142,7 +142,8 @@ def _leanest(
     copied, result = _result(region, consumers, _NARROW_STORES)
     dp = others[0] if others else None
     feeds = ForwardFeeds(s=s, dp=dp, bias=bias_feed, operand=operand_feed, result=result)
-    feeds, roles = with_producers(feeds, consumers, _needed_registers(region, bias, keys))
+    registers = _needed_registers(region, bias, keys)
+    feeds, roles = with_producers(feeds, consumers, registers, is_long)
     return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, _defers(region, keys))
 
 

@@ -7,10 +7,11 @@ from sdpa_graph.nodes.specs.hopper import ForwardFeeds, Roles
 
 # A consumer's registers for indices, addresses and each row's numbers. The rest can hold tiles.
 _SCALAR_REGISTERS = 32
-# Of a processor. The warps of a warpgroup have one each.
-_SCHEDULERS = 4
-# TMA copies that one warp may issue in a step, or for each 128 keys of a longer one.
-_FEW_COPIES = 8
+_WARPGROUP_WARPS = 4
+# Each has code of its own, and more would crowd the consumers out of the instruction cache.
+_MOST_PRODUCERS = 2
+# TMA copies of pages that one warp may issue in a step. A short loop misses that cache more often.
+_FEW_COPIES, _FEW_IN_SHORT_LOOP = 4, 8
 
 
 def roles_of(consumers: int, producers: int = 1, warps: int = 1, is_lent: bool = False) -> Roles:
@@ -29,28 +30,23 @@ def tile_registers(roles: Roles) -> int:
 
 
 def with_producers(
-    feeds: ForwardFeeds, consumers: int, needed_registers: int
+    feeds: ForwardFeeds, consumers: int, needed_registers: int, is_long: bool
 ) -> tuple[ForwardFeeds, Roles]:
     """Consumers lend only the registers that their tiles leave, since a smaller tile costs more.
 
-    Each instruction of a producer delays the consumers that share its scheduler, and with them the
-    step. So the many copies of small pages are spread over all the schedulers.
+    A warp's copies wait for one another, and delay the consumers that share its scheduler. So two
+    warps share the many copies of small pages.
     """
     if feeds.find(Listed):
         is_lent = tile_registers(roles_of(consumers, is_lent=True)) >= needed_registers
-        return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=is_lent)
+        return feeds, roles_of(consumers, warps=_WARPGROUP_WARPS, is_lent=is_lent)
     paged = [(x, x.source) for x in feeds.find(Feed).values() if isinstance(x.source, Paged)]
-    few = _FEW_COPIES * max(feeds.s.columns.memory.shape[1] // 128, 1)
-    if sum(_copies(feed, source) for feed, source in paged) <= few:
+    copies = sum(feed.blocks * x.boxes * (1 if x.is_banded else x.strips) for feed, x in paged)
+    if copies <= (_FEW_COPIES if is_long else _FEW_IN_SHORT_LOOP):
         return feeds, roles_of(consumers)
     shared, producers = {}, 0
-    for feed, source in paged:
-        count = min(_SCHEDULERS // len(paged), feed.memory.shape[1] // source.map.box[-2])
+    for _, source in paged:
+        count = min(max(_MOST_PRODUCERS // len(paged), 1), source.boxes)
         shared[source] = replace(source, first_producer=producers, producers=count)
         producers += count
     return feeds.with_each(Paged, shared.__getitem__), roles_of(consumers, producers)
-
-
-def _copies(feed: Feed, source: Paged) -> int:
-    *_, rows, columns = source.map.box
-    return feed.slot_bytes // (rows * columns * feed.memory.dtype.itemsize)
