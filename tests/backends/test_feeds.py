@@ -68,22 +68,29 @@ def test_pages_take_tma_if_they_hold_whole_boxes(options, expected):
     assert kinds(PREFILL.but(**options)) == expected
 
 
+SHORT = {"s_kv": 800, "lengths": ((700,) * 4, (800,) * 4)}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "size", "s_kv", "producers", "k_slots"),
+    ("size", "options", "producers", "k_slots"),
     [
-        (BF16, 8, 6000, 2, 3),
-        (BF16, 16, 800, 2, 3),
-        (BF16, 32, 6000, 2, 3),
-        (BF16, 32, 800, 1, 2),
-        (BF16, 64, 6000, 1, 2),
-        (E4M3, 16, 6000, 2, 3),
-        (E4M3, 16, 800, 1, 4),
-        (E4M3, 64, 6000, 1, 3),
+        (0, {}, 1, 2),
+        (16, {}, 4, 3),
+        (32, {}, 2, 3),
+        (256, {}, 2, 3),
+        (16, {"dtype": E4M3}, 2, 3),
+        (64, {"dtype": E4M3}, 1, 3),
+        # These loops leave less of the instruction cache.
+        (16, {"alibi": "built_in"}, 2, 3),
+        (16, {"d": 64}, 2, 4),
+        (16, SHORT, 2, 3),
+        (32, SHORT, 1, 2),
+        (16, SHORT | {"dtype": E4M3}, 1, 4),
     ],
+    ids=str,
 )
-def test_small_pages_get_more_producers_and_slots(dtype, size, s_kv, producers, k_slots):
-    lengths = (700,) * 4, (s_kv,) * 4
-    case = PREFILL.but(dtype=dtype, pages=(size, size), s_kv=s_kv, lengths=lengths)
+def test_small_pages_get_more_producers_and_slots(size, options, producers, k_slots):
+    case = PREFILL.but(pages=(size, size), **options)
     spec = rig_of(add_forward, case).plan.stages[-1].spec
     assert (spec.roles.producers, spec.feeds.s.columns.depth) == (producers, k_slots)
 
@@ -274,8 +281,16 @@ def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
 
     (dense, dense_code), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
     assert [any(instruction in text for text in x) for x in (dense_code, code)] == [False, True]
-    # Short loops are bound by the instruction cache.
-    assert len(code) <= 1.1 * len(dense_code)
     for ours, theirs in zip(paged, dense, strict=True):
         assert len(ours) <= 1.05 * len(theirs)
         assert not any("LDL" in text or "STL" in text for text in ours)
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+def test_pages_add_little_code_to_a_short_loop(tmp_path):
+    """It is bound by the instruction cache."""
+    cases = (PREFILL.but(pages=(size, size), **SHORT) for size in (0, 16))
+    binaries = (compile_plan(rig_of(add_forward, case).plan)[-1] for case in cases)
+    dense, paged = (len(instructions(binary, tmp_path)) for binary in binaries)
+    assert paged <= 1.1 * dense

@@ -1,17 +1,25 @@
 """How a Hopper program's warps and registers are divided between consumers and producers."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from sdpa_graph.nodes.specs.feeds import Feed, Listed, Paged
 from sdpa_graph.nodes.specs.hopper import ForwardFeeds, Roles
 
 # A consumer's registers for indices, addresses and each row's numbers. The rest can hold tiles.
 _SCALAR_REGISTERS = 32
-_WARPGROUP_WARPS = 4
-# Each has code of its own, and more would crowd the consumers out of the instruction cache.
-_MOST_PRODUCERS = 2
-# TMA copies of pages that one warp may issue in a step. A short loop misses that cache more often.
-_FEW_COPIES, _FEW_IN_SHORT_LOOP = 4, 8
+# Of a processor. The warps of a warpgroup have one each.
+_SCHEDULERS = 4
+# TMA copies in a step that cost a warp's scheduler next to nothing.
+_FEW_COPIES = 4
+
+
+class LoopTraits(NamedTuple):
+    """What is known of the consumers' loop before it has a tiling."""
+
+    is_long: bool
+    has_heavy_hooks: bool
+    has_plain_scores: bool
 
 
 def roles_of(consumers: int, producers: int = 1, warps: int = 1, is_lent: bool = False) -> Roles:
@@ -30,23 +38,36 @@ def tile_registers(roles: Roles) -> int:
 
 
 def with_producers(
-    feeds: ForwardFeeds, consumers: int, needed_registers: int, is_long: bool
+    feeds: ForwardFeeds, consumers: int, needed_registers: int, loop: LoopTraits
 ) -> tuple[ForwardFeeds, Roles]:
-    """Consumers lend only the registers that their tiles leave, since a smaller tile costs more.
-
-    A warp's copies wait for one another, and delay the consumers that share its scheduler. So two
-    warps share the many copies of small pages.
-    """
+    """Consumers lend only the registers that their tiles leave, since a smaller tile costs more."""
     if feeds.find(Listed):
         is_lent = tile_registers(roles_of(consumers, is_lent=True)) >= needed_registers
-        return feeds, roles_of(consumers, warps=_WARPGROUP_WARPS, is_lent=is_lent)
+        return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=is_lent)
     paged = [(x, x.source) for x in feeds.find(Feed).values() if isinstance(x.source, Paged)]
     copies = sum(feed.blocks * x.boxes * (1 if x.is_banded else x.strips) for feed, x in paged)
-    if copies <= (_FEW_COPIES if is_long else _FEW_IN_SHORT_LOOP):
+    wanted = _producers_for(copies, len(paged), consumers, loop)
+    if wanted <= 1:
         return feeds, roles_of(consumers)
     shared, producers = {}, 0
     for _, source in paged:
-        count = min(max(_MOST_PRODUCERS // len(paged), 1), source.boxes)
+        count = min(max(wanted // len(paged), 1), source.boxes)
         shared[source] = replace(source, first_producer=producers, producers=count)
         producers += count
     return feeds.with_each(Paged, shared.__getitem__), roles_of(consumers, producers)
+
+
+def _producers_for(copies: int, feeds: int, consumers: int, loop: LoopTraits) -> int:
+    """A warp's copies delay the consumers that share its scheduler, so they are better spread.
+
+    But each producer has code of its own, which takes the consumers' room in the instruction cache.
+    A short loop has the least to spare, since it keeps leaving for its edges and its epilogue.
+    """
+    are_many = copies > 2 * _FEW_COPIES
+    if not loop.is_long:
+        return 2 if are_many else 1
+    # With one feed of pages the loop is FP8's, which is the larger.
+    is_lean = loop.has_plain_scores and not loop.has_heavy_hooks and consumers == feeds == 2
+    if are_many and is_lean:
+        return _SCHEDULERS
+    return 2 if copies > _FEW_COPIES else feeds
