@@ -62,11 +62,21 @@ class Dense(Windowed):
 
 
 class Paged(Windowed):
-    """Evenly spaced rows within each page. A row's `box` adds to the head coordinate."""
+    """Evenly spaced rows within each page. A row's `box` adds to the head coordinate.
+
+    A block is so many `boxes` down, and so many `strips` of one swizzle's width across. A copy
+    fills one run of shared memory, so a box takes one for each strip. If the block `is_banded`, the
+    strips take turns there, a band of 8 rows at a time, and a box takes a single copy.
+    """
 
     kind: Literal["paged"] = "paged"
     box: Hook[p.Batch, p.Head, p.Column]
-    whole_map: TensorMap  # (head, row, column), for boxes whose rows are all live
+    box_rows: int
+    boxes: int
+    strips: int
+    is_banded: bool
+    # For boxes whose rows are all live: (head, row, column), or (head, band, strip, row, column).
+    whole_map: TensorMap
     # The producers that share a tile's boxes.
     first_producer: int = 0
     producers: int = 1

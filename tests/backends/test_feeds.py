@@ -1,5 +1,7 @@
 """Paged and listed keys in the Hopper forward kernel. Memory that is not live holds NaN."""
 
+import math
+
 import pytest
 import torch
 
@@ -56,8 +58,9 @@ def kinds(case):
         ({"pages": (8, 24)}, ("paged", "paged")),
         ({"pages": (1, 100)}, ("listed", "listed")),
         ({"pages": (16, 16), "dtype": E4M3}, ("paged", "staged")),
-        # One box may not have dead rows at both ends.
-        ({"pages": (16, 64), "left": 40}, ("paged", "listed")),
+        # One copy may not have dead rows at both ends, and a band has only 8.
+        ({"pages": (16, 64), "left": 40, "d": 64}, ("paged", "listed")),
+        ({"pages": (16, 64), "left": 40}, ("paged", "paged")),
     ],
     ids=str,
 )
@@ -65,13 +68,41 @@ def test_pages_take_tma_if_they_hold_whole_boxes(options, expected):
     assert kinds(PREFILL.but(**options)) == expected
 
 
+SHORT = {"s_kv": 800, "lengths": ((700,) * 4, (800,) * 4)}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "size", "producers", "k_slots"),
-    [(BF16, 16, 4, 3), (BF16, 64, 1, 2), (E4M3, 8, 4, 3), (E4M3, 16, 1, 3), (E4M3, 64, 1, 3)],
+    ("size", "options", "producers", "k_slots"),
+    [
+        (0, {}, 1, 2),
+        (16, {}, 4, 3),
+        (32, {}, 2, 3),
+        (256, {}, 2, 3),
+        (16, {"dtype": E4M3}, 2, 3),
+        (64, {"dtype": E4M3}, 1, 3),
+        # These loops leave less of the instruction cache.
+        (16, {"alibi": "built_in"}, 2, 3),
+        (16, {"d": 64}, 2, 4),
+        (16, SHORT, 2, 3),
+        (32, SHORT, 1, 2),
+        (16, SHORT | {"dtype": E4M3}, 1, 4),
+    ],
+    ids=str,
 )
-def test_small_pages_get_more_producers_and_slots(dtype, size, producers, k_slots):
-    spec = rig_of(add_forward, PREFILL.but(dtype=dtype, pages=(size, size))).plan.stages[-1].spec
+def test_small_pages_get_more_producers_and_slots(size, options, producers, k_slots):
+    case = PREFILL.but(pages=(size, size), **options)
+    spec = rig_of(add_forward, case).plan.stages[-1].spec
     assert (spec.roles.producers, spec.feeds.s.columns.depth) == (producers, k_slots)
+
+
+@pytest.mark.parametrize(
+    ("size", "d", "elements"),
+    [(16, 128, 16 * 128), (48, 256, 16 * 128), (16, 96, 16 * 64), (256, 128, 128 * 64)],
+)
+def test_one_copy_takes_both_strips_of_a_small_page_if_the_head_fills_them(size, d, elements):
+    spec = rig_of(add_forward, PREFILL.but(pages=(size, size), d=d)).plan.stages[-1].spec
+    for feed in (spec.feeds.s.columns, spec.feeds.operand):
+        assert math.prod(feed.source.whole_map.box) == elements
 
 
 @pytest.mark.parametrize("s_kv", [800, 6000])
@@ -91,6 +122,8 @@ HEADS = [
     CHUNK.but(pages=(3, 16), d=72, d_v=40),
     CHUNK.but(pages=(16, 5), d=192, d_v=256),
     CHUNK.but(pages=(4, 64), d=256, d_v=192),
+    CHUNK.but(pages=(16, 32), d=256, dtype=FP16, layout="bhsd"),
+    CHUNK.but(pages=(16, 16), d=96),
 ]
 FP8 = [
     CHUNK.but(pages=(16, 16), dtype=E4M3),
@@ -103,6 +136,7 @@ FP8 = [
 OPTIONS = [
     CHUNK.but(pages=(16, 1), left=20, sink=True),
     CHUNK.but(pages=(8, 24), left=9),
+    CHUNK.but(pages=(64, 32), left=11, s_q=5, lengths=((5, 0, 1), (300, 50, 30))),
     CHUNK.but(pages=(48, 256), left=130, alibi="built_in"),
     CHUNK.but(pages=(1, 16), ragged="packed", prefix_sums=True, score_mod="softcap"),
     CHUNK.but(pages=(16, 1), mask="document", dropout="random"),
@@ -117,6 +151,7 @@ LARGE = [
     *(PREFILL.but(pages=(size, size), d=64) for size in (1, 8, 16)),
     *(PREFILL.but(pages=(size, size), dtype=E4M3) for size in (1, 8, 16, 64)),
     PREFILL.but(pages=(1, 1), dtype=E4M3, d=256),
+    PREFILL.but(pages=(16, 16), d=256),
     PREFILL.but(pages=(16, 16), left=1000),
 ]
 
@@ -235,7 +270,7 @@ def test_a_table_with_room_for_more_keys_than_an_axis_may_have_is_refused():
 
 @pytest.mark.offline
 @pytest.mark.parametrize(
-    ("size", "instruction"), [slow(16, "UTMALDG.3D"), slow(1, "LDGSTS.E.BYPASS.128")]
+    ("size", "instruction"), [slow(16, "REDUX.SUM"), slow(1, "LDGSTS.E.BYPASS.128")]
 )
 def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
     def loops(case):
@@ -244,8 +279,18 @@ def test_pages_leave_the_loop_as_it_is(size, instruction, tmp_path):
         code = instructions(binary, tmp_path)
         return innermost_matmul_loops(code), code.values()
 
-    (dense, _), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
-    assert any(instruction in text for text in code)
+    (dense, dense_code), (paged, code) = loops(PREFILL), loops(PREFILL.but(pages=(size, size)))
+    assert [any(instruction in text for text in x) for x in (dense_code, code)] == [False, True]
     for ours, theirs in zip(paged, dense, strict=True):
         assert len(ours) <= 1.05 * len(theirs)
         assert not any("LDL" in text or "STL" in text for text in ours)
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+def test_pages_add_little_code_to_a_short_loop(tmp_path):
+    """It is bound by the instruction cache."""
+    cases = (PREFILL.but(pages=(size, size), **SHORT) for size in (0, 16))
+    binaries = (compile_plan(rig_of(add_forward, case).plan)[-1] for case in cases)
+    dense, paged = (len(instructions(binary, tmp_path)) for binary in binaries)
+    assert paged <= 1.1 * dense

@@ -8,6 +8,7 @@ not modelled: only a GPU checks those.
 
 import ctypes
 import importlib
+import math
 import pkgutil
 import re
 import threading
@@ -35,7 +36,7 @@ def widened(x):
 
 class Shared:
     def __init__(self, data, dtype):
-        self.data, self.dtype, self.shape = data, dtype, data.shape
+        self.data, self.dtype, self.shape, self.numel = data, dtype, data.shape, data.size
 
     def index(self, n):
         return Shared(self.data[_number(n)], self.dtype)
@@ -45,10 +46,10 @@ class Shared:
         return Shared(self.data[(slice(None),) * dim + (rows,)], self.dtype)
 
     def reshape(self, shape):
-        return Shared(self.data.reshape([_number(size) for size in shape]), self.dtype)
+        return Rearranged(self, lambda data: data.reshape([_number(size) for size in shape]))
 
     def permute(self, order):
-        return Shared(self.data.transpose(order), self.dtype)
+        return Rearranged(self, lambda data: data.transpose(order))
 
     def load(self, _layout=None):
         return as_tensor(self.data.copy(), self.dtype)
@@ -56,6 +57,18 @@ class Shared:
     def store(self, tile):
         assert tile.dtype == self.dtype
         self.data[...] = tile.handle.data
+
+
+class Rearranged(Shared):
+    """NumPy may copy as it reshapes, so that is put off until the memory is used."""
+
+    def __init__(self, memory, rearrange):
+        self._memory, self._rearrange = memory, rearrange
+        self.dtype, self.shape, self.numel = memory.dtype, self.data.shape, memory.numel
+
+    @property
+    def data(self):
+        return self._rearrange(self._memory.data)
 
 
 def _number(x):
@@ -73,7 +86,7 @@ class Boxes:
     """A swizzled block lies in memory as strips of 128 bytes or fewer, one after another."""
 
     def __init__(self, block, shape):
-        self._block, self._box = block, shape[1:]
+        self._block, self._box, self.shape = block, shape[1:], shape
         assert np.prod(shape) == block.data.size
         assert shape[-1] * block.data.itemsize == min(128, block.data[0].nbytes)
 
@@ -86,7 +99,7 @@ class Boxes:
 
 def reinterpret(memory, dtype, shape, _layout):
     size = [_number(n) for n in shape]
-    if len(size) in (4, 6):  # an array of a tensor map's boxes
+    if len(size) in (4, 6) and len(memory.shape) == 2:  # an array of a tensor map's boxes
         return Boxes(memory, size)
     items = memory.data.reshape(-1).view(_get_np_dtype(dtype))
     return Shared(items[: np.prod(size)].reshape(size), dtype)
@@ -97,7 +110,7 @@ class TensorMap:
         self._view, self._extent, self.layout = view, extent, None
         self.dtype = tl.str_to_ty(view.buffer.dtype.triton_name, None)
         self._itemsize = view.buffer.dtype.itemsize
-        self.block_type = SimpleNamespace(shape=list(view.box))
+        self.block_type = SimpleNamespace(shape=list(view.box), numel=math.prod(view.box))
 
     def elements(self, at):
         """(the whole buffer, which of the block's elements are in bounds, and where those lie)."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, FP8, SIXTEEN_BIT
 from sdpa_graph.nodes.elements import Axis, Load, Store, Update
@@ -38,7 +39,11 @@ def any_feed(name: str, rows: Rows, block: Shape, blocks: int) -> Feed:
     dtype = rows.access.buffer.dtype
     memory = SharedBlocks(dtype=dtype, shape=(blocks, *block), swizzle_bytes=swizzle(block, dtype))
     with suppress(DeclinedError):
-        return Feed(source=paged(name, rows, block), memory=memory, blocks=blocks)
+        source = paged(name, rows, block)
+        if source.is_banded:
+            _, bands, *band = source.whole_map.box
+            memory = replace(memory, shape=(blocks, source.boxes * bands, *band))
+        return Feed(source=source, memory=memory, blocks=blocks)
     return Feed(source=listed(name, rows), memory=memory, blocks=blocks)
 
 

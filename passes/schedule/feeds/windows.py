@@ -40,7 +40,9 @@ from sdpa_graph.passes.simplify.identities import conjuncts
 MAX_COORDINATE = 2**31 - 1
 _WRAP_STRIDE = 2**34
 # The rows after which a swizzle repeats.
-_MIN_BOX_ROWS = 8
+_SWIZZLE_ROWS = 8
+# Larger boxes take few copies as it is, and would take many bands where a sequence ends.
+_MOST_BANDED_ROWS = 64
 
 
 def dense(name: str, rows: Rows, box: Shape, swizzle_bytes: int | None = None) -> Dense:
@@ -54,25 +56,46 @@ def dense(name: str, rows: Rows, box: Shape, swizzle_bytes: int | None = None) -
 
 
 def paged(name: str, rows: Rows, block: Shape) -> Paged:
-    """A box is as much of a block as is sure to lie in one page, and one swizzle wide."""
+    """A box is as many rows of a block as are sure to lie in one page."""
     in_page = [(size, x) for x in rows.dimensions if (size := _page_size(x.at, rows.row))]
     if len(in_page) != 1 or rows.start is not None:
         raise rows.declined("are not in pages")
     ((page_size, inner),) = in_page
     outer = [x for x in rows.dimensions if x is not inner]
     box_rows = math.gcd(page_size, block[0], *(group_size(x.at, rows.row) for x in outer))
-    if box_rows < _MIN_BOX_ROWS:
+    if box_rows < _SWIZZLE_ROWS:
         raise rows.declined("are in pages that are too small")
     if box_rows < page_size:
         boxes = -(-inner.size // box_rows)
         outer.append(Dimension(inner.at // box_rows, boxes, inner.stride * box_rows))
     dtype = rows.access.buffer.dtype
-    box = box_rows, swizzle(block, dtype) // dtype.itemsize
-    windowed, varying = _mapped(name, rows, inner.stride, outer, box)
-    view = windowed.map
-    shape = view.shape[2], box_rows, rows.d.size
-    whole = replace(view, shape=shape, strides=view.strides[2:], box=view.box[2:])
-    return Paged(**vars(windowed), box=Hook(varying), whole_map=whole)
+    width = swizzle(block, dtype) // dtype.itemsize
+    strips = block[1] // width
+    # Across bands, the bounds check sees only whole strips.
+    is_banded = strips > 1 and rows.d.size % width == 0 and box_rows <= _MOST_BANDED_ROWS
+    band = _SWIZZLE_ROWS if is_banded else box_rows
+    windowed, varying = _mapped(name, rows, inner.stride, outer, (band, width))
+    view, bands = windowed.map, box_rows // band
+    heads, head_stride = view.shape[2], view.strides[2]
+    if is_banded:
+        whole = replace(
+            view,
+            shape=(heads, bands, rows.d.size // width, band, width),
+            strides=(head_stride, band * inner.stride, width, inner.stride, 1),
+            box=(1, bands, strips, band, width),
+        )
+    else:
+        shape = heads, box_rows, rows.d.size
+        whole = replace(view, shape=shape, strides=view.strides[2:], box=view.box[2:])
+    return Paged(
+        **vars(windowed),
+        box=Hook(varying),
+        box_rows=box_rows,
+        boxes=block[0] // box_rows,
+        strips=strips,
+        is_banded=is_banded,
+        whole_map=whole,
+    )
 
 
 def _page_size(index: Value, row: Axis) -> int | None:

@@ -21,6 +21,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     is_heavy,
     parts_of,
 )
+from sdpa_graph.passes.schedule.hopper.roles import LoopTraits
 from sdpa_graph.passes.schedule.loops.forward import ForwardLoop, epilogue
 from sdpa_graph.passes.schedule.rewrites.decoding import has_few_queries
 from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
@@ -50,8 +51,10 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
     draft = ForwardLoop(region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
     bias = find_bias(draft.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
-    has_heavy_hooks = is_heavy(draft.interior, domain, bias)
-    tiling = fit_forward(region, draft.keep, target, bias, has_heavy_hooks, _is_long(draft))
+    traits = LoopTraits(
+        _is_long(draft), is_heavy(draft.interior, domain, bias), draft.has_plain_scores
+    )
+    tiling = fit_forward(region, draft.keep, target, bias, traits)
     queries = tiling.roles.consumers * WARPGROUP_ROWS
     loop = ForwardLoop(region, queries, tiling.keys, always_reads=True)
 

@@ -25,7 +25,12 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     registers_for,
     usable_memory,
 )
-from sdpa_graph.passes.schedule.hopper.roles import roles_of, tile_registers, with_producers
+from sdpa_graph.passes.schedule.hopper.roles import (
+    LoopTraits,
+    roles_of,
+    tile_registers,
+    with_producers,
+)
 from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order
 from sdpa_graph.passes.simplify.groups import heads_sharing
 
@@ -54,14 +59,13 @@ def fit_forward(
     keep: Value,
     target: Target,
     bias: Load | None,
-    has_heavy_hooks: bool,
-    is_long: bool,
+    loop: LoopTraits,
 ) -> ForwardTiling:
     """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
-    is_plain = not has_heavy_hooks and bias is None
-    consumers, key_counts = _consumers_and_keys(region, is_long and is_plain)
+    is_plain = not loop.has_heavy_hooks and bias is None
+    consumers, key_counts = _consumers_and_keys(region, loop.is_long and is_plain)
     for keys in key_counts:
-        tiling = _leanest(region, keep, bias, consumers, keys)
+        tiling = _leanest(region, keep, bias, consumers, keys, loop)
         registers = tile_registers(tiling.roles) - _needed_registers(region, bias, keys)
         if registers >= 0 and shared_bytes(tiling.feeds) <= usable_memory(target):
             break
@@ -80,7 +84,7 @@ def fit_forward(
         )
         return replace(feeds, s=s or feeds.s, dp=dp)
 
-    feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * has_heavy_hooks)
+    feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * loop.has_heavy_hooks)
     feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
     is_slow_to_issue = tiling.roles.producers > 1 or keys == _LONG_FP8_KEYS
     if is_slow_to_issue and feeds.find(Paged) and feeds.s.columns.depth == 2:
@@ -105,7 +109,12 @@ def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tupl
 
 
 def _leanest(
-    region: ForwardRegion, keep: Value, bias: Load | None, consumers: int, keys: int
+    region: ForwardRegion,
+    keep: Value,
+    bias: Load | None,
+    consumers: int,
+    keys: int,
+    loop: LoopTraits,
 ) -> ForwardTiling:
     """With the least shared memory that keeps the loop fed."""
     domain, operand, d = region.domain, region.accumulation.operand, region.accumulation.feature
@@ -142,7 +151,8 @@ def _leanest(
     copied, result = _result(region, consumers, _NARROW_STORES)
     dp = others[0] if others else None
     feeds = ForwardFeeds(s=s, dp=dp, bias=bias_feed, operand=operand_feed, result=result)
-    feeds, roles = with_producers(feeds, consumers, _needed_registers(region, bias, keys))
+    registers = _needed_registers(region, bias, keys)
+    feeds, roles = with_producers(feeds, consumers, registers, loop)
     return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, _defers(region, keys))
 
 

@@ -82,6 +82,10 @@ class ForwardLoop:
         core, factor = split_factor(score, domain.i, domain.j)
         return factor if self.region.softmax and core is s and s not in walk([weight]) else None
 
+    @property
+    def has_plain_scores(self) -> bool:
+        return self._plain_factor is not None
+
     @cached_property
     def _mask(self) -> Value:
         return tile_mask(self.keep, self.region.domain.j, self.region.domain.i)
@@ -106,7 +110,7 @@ class ForwardLoop:
         score = self.interior[0] if factor is None else region.products[0].result
         edge = where(self._mask, score, -INFINITY)
         return SoftmaxSpec(
-            has_plain_scores=factor is not None,
+            has_plain_scores=self.has_plain_scores,
             factor=Hook(ONE if factor is None else factor),
             score=Hook(edge, interior=score, inside=[region.domain.j]),
             headroom_bits=FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
@@ -131,7 +135,7 @@ class ForwardLoop:
         if needs_true_max(softmax, region.accumulation.stores):
             return None
         slope: Value = constant(LOG2_E)
-        if self._plain_factor is not None:
+        if self.has_plain_scores:
             score, slope = region.products[0].result, slot("slope")
         exponent = multiply_adds(score, slope, slot("offset", i), i, j)
         return Hook(apply(Op.EXP2, exponent), inside=[j])

@@ -67,8 +67,7 @@ def produce(
     if FEED.source.kind == "paged":
         SHARE: gl.constexpr = PRODUCER - FEED.source.first_producer
         if SHARE >= 0 and FEED.source.producers > SHARE:
-            ROWS: gl.constexpr = ring.blocks.shape[1]
-            heads = box_heads(args, maps, head.b, head.h, head.window, row, ROWS, FEED.source)
+            heads = box_heads(args, head.b, head.h, head.window, row, FEED.source)
             slot = claim(ring, count, FEED, SHARE == 0)
             load_pages(maps, head.window, heads, row, slot, SHARE, FEED.source)
     elif FEED.source.kind == "listed":

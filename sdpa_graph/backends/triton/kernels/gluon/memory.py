@@ -39,8 +39,11 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def matrix(block: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    """A tensor map's box without its leading axes of size 1."""
+    """Of a tensor map's box, whose leading axes have size 1, or of (band, strip, row, column)."""
     if len(block.shape) == 2:
         return block
+    elif len(block.shape) == 4:
+        sides: gl.constexpr = [block.shape[0] * block.shape[2], block.shape[1] * block.shape[3]]
+        return block.permute((0, 2, 1, 3)).reshape(sides)
     else:
         return block.reshape([block.shape[3], block.shape[4]])
