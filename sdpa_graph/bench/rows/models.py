@@ -34,8 +34,11 @@ def _chunked_prefill(d: Draw) -> list[Problem]:
     even = shape(heads, 2, chunk + d.near(10000), chunk, causal=True)
     sizes, chunks = (1, 16, d.pick(48, 24, 80, 112), 64, 256), d.lengths(4, 1000, 0.5)
     keys = tuple(map(sum, zip(chunks, d.lengths(4, 6000, 0.7), strict=True)))
+    turn = d.near(384)  # of a chat, on a short history
+    short = shape(heads, d.near(20), turn + d.near(600), turn, causal=True)
     return [
         *(replace(even, page_size=n, fp8=fp8) for fp8 in (False, True) for n in sizes),
+        *(replace(short, page_size=n) for n in (1, 16, 64)),
         shape(heads, 4, keys, chunks, causal=True, packed=True, page_size=16),
         replace(even, page_size=16, fp8_cache=True),
     ]
