@@ -25,6 +25,7 @@ Operand: TypeAlias = "Value | float"
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Value] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_FIXED_TYPES = {TypeRule.FLOATING: FLOAT, TypeRule.LOGICAL: BOOLEAN}
 
 
 def _identity(field: object) -> object:
@@ -181,6 +182,8 @@ class Pointwise(Value):
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Aligned at the last axis. The caller has checked that the sizes agree."""
+    if not any(shapes):  # as with every element expression
+        return ()
     return tuple(map(max, zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))[::-1]
 
 
@@ -237,8 +240,7 @@ def apply(op: Op, *operands: Operand) -> Value:
     values = [as_value(operand) for operand in operands]
     if op.rule is TypeRule.SELECTION:
         return where(*values)
-    fixed_types = {TypeRule.FLOATING: FLOAT, TypeRule.LOGICAL: BOOLEAN}
-    dtype = fixed_types.get(op.rule) or _common_type(values)
+    dtype = _FIXED_TYPES.get(op.rule) or _common_type(values)
     result_type = BOOLEAN if op.rule is TypeRule.COMPARISON else dtype
     return Pointwise(op, result_type, tuple(cast(value, dtype) for value in values))
 
@@ -322,15 +324,15 @@ def rewrite(
     done = dict(replacements or {})
     for value in walk([root], stop=done.__contains__):
         if value not in done:
-            operands = tuple(map(done.__getitem__, value.operands))
-            is_same = operands == value.operands
-            done[value] = rule(value if is_same else value.with_operands(operands))
+            old = value.operands
+            new = old and tuple(map(done.__getitem__, old))
+            done[value] = rule(value if new == old else value.with_operands(new))
     provenance.rewritten(done)
     return done[root]
 
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
-    return rewrite(root, replacements=replacements)
+    return rewrite(root, replacements=replacements) if replacements else root
 
 
 def extract(

@@ -1,7 +1,7 @@
 """Specs, and the hooks in them. The scheduler fills a spec in, and a skeleton reads it as `K`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, replace
 from enum import Enum, auto
 from functools import cache
 from typing import (
@@ -78,7 +78,26 @@ class Spec:
     """A frozen record of settings, hooks and other specs. Settings are compiled in."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, eq=False, kw_only=True)(cls)
+        # Generating each class's methods would slow a build from the kernel store by a tenth.
+        dataclass(init=False, repr=False, eq=False, kw_only=True)(cls)
+
+    def __init__(self, **members: object) -> None:
+        defaults = {x.name: x.default for x in fields(self) if x.init}  # type: ignore[arg-type]
+        if unknown := members.keys() - defaults.keys():
+            raise TypeError(f"{type(self).__name__} has no {', '.join(sorted(unknown))}")
+        vars(self).update(defaults | members)
+        if missing := [name for name, member in vars(self).items() if member is MISSING]:
+            raise TypeError(f"{type(self).__name__} needs {', '.join(missing)}")
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """Sets the members that follow from the others."""
+
+    def __setattr__(self, name: str, _value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to {type(self).__name__}.{name}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
     @classmethod
     @cache
