@@ -25,7 +25,7 @@ STATISTICS = ("Stats", "stats_residual", "score_max", "score_sum_exp")
 # The inputs that the shape of the scores depends on.
 SHAPING_PORTS = ("q", "k", "v", "bias", *PAGE_TABLES.values())
 
-_OPTIONS = (
+ATTENTION_OPTIONS = (
     *LENGTH_PORTS,
     *PAGE_TABLES.values(),
     *("attn_scale", "bias", "alibi_slopes", "sink_token", "attn_mask", "block_mask"),
@@ -33,7 +33,7 @@ _OPTIONS = (
     *("score", "score_mod", "mask_mod"),
 )
 _BACKWARD_OPTIONS = (
-    *_OPTIONS,
+    *ATTENTION_OPTIONS,
     *("dropout_scale_inv", "stats_residual", "dStats", "dScore", "score_mod_bprop"),
 )
 _CACHE_SCALES = ("descale_k", "descale_v")
@@ -81,7 +81,7 @@ class Sdpa(AttentionNode):
     KIND = "sdpa"
     INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     OUTPUTS: ClassVar[tuple[str, ...]] = ("O",)
-    OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*_OPTIONS, *_CACHE_SCALES)
+    OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*ATTENTION_OPTIONS, *_CACHE_SCALES)
     OPTIONAL_OUTPUTS = (*STATISTICS, "rng_dump")
 
     implementation: AttentionImplementation = AttentionImplementation.AUTO
@@ -124,7 +124,7 @@ class SdpaFp8(Sdpa):
         *("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o"),
     )
     OUTPUTS = (*Sdpa.OUTPUTS, "amax_s", "amax_o")
-    OPTIONAL_INPUTS = _OPTIONS
+    OPTIONAL_INPUTS = ATTENTION_OPTIONS
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,5 +1,6 @@
 """The op table: one row gives a pointwise primitive's type rule, evaluation and Triton text."""
 
+import math
 import operator
 from collections.abc import Callable
 from enum import Enum, auto
@@ -20,6 +21,13 @@ class TypeRule(Enum):
 
 _NUMERIC, _FLOATING = TypeRule.NUMERIC, TypeRule.FLOATING
 _COMPARISON, _LOGICAL = TypeRule.COMPARISON, TypeRule.LOGICAL
+
+
+# A coarse exponential has round(x * EIGHTHS + COARSE_BIAS) eighths of a binade. Between two powers
+# of two a straight line is 4% too high on average, which the bias makes up for.
+EIGHTHS, COARSE_BIAS = 8 * math.log2(math.e), -0.46
+# Below this, a softmax's shift can be a whole number of binades to within 0.3% of an eighth.
+MAX_WHOLE_SHIFT = 2.0**12
 
 
 def _left(x: int, count: int) -> int:
@@ -63,6 +71,11 @@ class Op(Enum):
     POW = _FLOATING, "pow", "lib.power({0}, {1})"
     EXP = _FLOATING, "exp", "tl.exp2({0} * 1.4426950408889634)"
     EXP2 = _FLOATING, "exp2", "tl.exp2({0})"
+    # A float's bits are nearly linear in its logarithm. These write the exponent straight into
+    # them, in eighths of a binade, which leaves the three bits of mantissa that e4m3 has.
+    COARSE_EXP = _FLOATING, "", "lib.coarse_exp({0})"
+    # Of 0 to 1, for 0 to 256 binades. It keeps no NaN, and is only for what cannot overflow.
+    FROM_BINADES = _FLOATING, "", "lib.from_binades({0})"
     LOG = _FLOATING, "log", "tl.log({0})"
     LOG2 = _FLOATING, "log2", "tl.log2({0})"
     SQRT = _FLOATING, "sqrt", "tl.sqrt({0})"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, DataType
+from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT8, INT32, DataType
 from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.sizes import length_of
 from sdpa_graph.nodes.tensor import Shape, Tensor
@@ -312,10 +312,14 @@ def is_within(index: Value, size: int) -> bool:
     return False
 
 
+def are_multiplied(left: DataType, right: DataType) -> bool:
+    """Whether a matmul takes these types as they are."""
+    return {left, right} <= set(FP8) or (left is right and (left.is_float or left is INT8))
+
+
 def matmul(left: Value, right: Value, summation: Summation = ANY_ORDER) -> Value:
-    """Aligns ranks, shares heads in groups, and widens unlike types, but for FP8's two, to fp32."""
-    dtypes = {left.dtype, right.dtype}
-    if not left.dtype.is_float or (len(dtypes) > 1 and not dtypes <= set(FP8)):
+    """Aligns ranks, shares heads in groups, and widens other types to fp32."""
+    if not are_multiplied(left.dtype, right.dtype):
         left, right = cast(left, FLOAT), cast(right, FLOAT)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
 

@@ -16,7 +16,7 @@ from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from sdpa_graph.nodes import provenance
-from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, DataType
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT8, INT32, INT64, DataType
 from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.sizes import Size
 from sdpa_graph.nodes.tensor import Shape
@@ -214,7 +214,7 @@ def as_value(operand: Operand) -> Value:
 
 
 def cast(operand: Operand, dtype: DataType) -> Value:
-    """Casts to FP8 saturate, and any nonzero number is true."""
+    """Casts to FP8 saturate. Floats also round to INT8 that way. Any nonzero number is true."""
     value = as_value(operand)
     if value.dtype is dtype:
         return value
@@ -246,10 +246,11 @@ def apply(op: Op, *operands: Operand) -> Value:
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """Selecting computes nothing, so a narrow float beside its own type or a zero stays narrow."""
+    """Selecting computes nothing, so a narrow type beside itself or a zero stays narrow."""
     choices = [as_value(if_true), as_value(if_false)]
     first, second = choices
-    keeps_type = first.dtype is second.dtype or (first.dtype.is_float and is_constant(second, 0))
+    is_operand = first.dtype.is_float or first.dtype is INT8
+    keeps_type = first.dtype is second.dtype or (is_operand and is_constant(second, 0))
     dtype = first.dtype if keeps_type else _common_type(choices)
     operands = (cast(condition, BOOLEAN), cast(first, dtype), cast(second, dtype))
     return Pointwise(Op.SELECT, dtype, operands)

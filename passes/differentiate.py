@@ -76,6 +76,7 @@ _DERIVATIVES: dict[Op, Callable[..., Sequence[Value | None]]] = {
     Op.POW: _power,
     Op.EXP: lambda g, result, x: (g * result,),
     Op.EXP2: lambda g, result, x: (g * result * math.log(2),),
+    Op.COARSE_EXP: lambda g, result, x: (g * result,),
     Op.LOG: lambda g, _, x: (g / x,),
     Op.SQRT: lambda g, result, x: (g * 0.5 / result,),
     Op.RSQRT: lambda g, result, x: (g * -0.5 * result / x,),

@@ -8,9 +8,10 @@ from functools import cached_property
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, PAGE_TABLES, ROWS, STATISTICS, AttentionNode
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.int8_attention import ROW_PORTS
 from sdpa_graph.nodes.operations import GatherNode, PointwiseNode, SliceNode
 
-_QUERY_PORTS = ("q", "o", "dO", "stats", "dStats", "O", "dQ", *STATISTICS)
+_QUERY_PORTS = ("q", "o", "dO", "stats", "dStats", "O", "dQ", *STATISTICS, *ROW_PORTS)
 _KEY_PORTS = ("k", "v", "dK", "dV")
 _SCORE_PORTS = ("bias", "dBias", "attn_mask", "dropout_mask", "rng_dump")
 

@@ -10,11 +10,12 @@ from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph, Packing
+from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.primitives import Fill, Input, Program, Ragged, broadcast_to
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import Parameter, Value, cast, constant, maximum, walk
-from sdpa_graph.passes.expand import attention
+from sdpa_graph.passes.expand import attention, int8_attention
 from sdpa_graph.passes.expand.operations import expand_operation
 from sdpa_graph.passes.expand.placement import Placement, within_buffers
 from sdpa_graph.passes.expand.scores import Scores
@@ -80,12 +81,16 @@ class _Expansion:
         if isinstance(node, AttentionNode):
             dims = port_dims(node, self._graph.tensors)
             sequences = self._sequences_of(node, node.score_shape(dims))
-            scores = Scores(node, sequences.ports, dims, sequences, partial(self._call, node))
-            if isinstance(node, Sdpa):
-                results = attention.forward(node, scores)
+            given = node, sequences.ports, dims, sequences, partial(self._call, node)
+            if isinstance(node, SdpaInt8):
+                results = int8_attention.forward(node, int8_attention.Int8Scores(*given))
+            elif isinstance(node, SdpaInt8Backward):
+                results = int8_attention.backward(node, int8_attention.Int8Scores(*given))
+            elif isinstance(node, Sdpa):
+                results = attention.forward(node, Scores(*given))
             else:
                 assert isinstance(node, SdpaBackward)
-                results = attention.backward(node, scores)
+                results = attention.backward(node, Scores(*given))
         elif isinstance(node, ExpandedNode):
             results = self._replay(node)
         else:

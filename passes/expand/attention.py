@@ -25,7 +25,7 @@ Results = dict[str, Value]
 
 
 def forward(node: Sdpa, a: Scores) -> Results:
-    s, sink = a.masked(a.changed), _sink(a)
+    s, sink = a.masked(a.changed), live_sink(a)
 
     # A row with no visible key gives O = 0 and Stats = -inf, or the sink.
     row_max = reduce_axis(ReduceKind.MAX, s, COLUMNS)
@@ -72,7 +72,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     dp = a.scaled(matmul(do, transposed(v)), "descale_dO", "descale_v")
     kept = p * a.survives * a.dropout_scale
     ds = p * (dp * a.survives * a.dropout_scale - delta)
-    d_plain, results = _through_score_mod(node, a, ds)
+    d_plain, results = through_score_mod(node, a, ds)
     g = d_plain * a.attn_scale
 
     summation = Summation(is_repeatable=node.use_deterministic_algorithm)
@@ -92,7 +92,7 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     results |= {"rng_dump": a.survives, **_amaxes(a, dP=g, **gradients)}
     if "dBias" in node.outputs:
         results["dBias"] = sum_to(ds, a.dims["dBias"])
-    if (sink := _sink(a)) is not None:
+    if (sink := live_sink(a)) is not None:
         results["dSink_token"] = sum_to(-_weights(a, sink) * delta, a.dims["sink_token"])
     return results
 
@@ -107,7 +107,7 @@ def _weights(a: Scores, logits: Value) -> Value:
     return exp(exponent)
 
 
-def _sink(a: Scores) -> Value | None:
+def live_sink(a: Scores) -> Value | None:
     """A logit that has no value row. Padding rows have none."""
     sink, length = a.ports.get("sink_token"), a.length("q")
     if sink is None or length is None:
@@ -115,7 +115,7 @@ def _sink(a: Scores) -> Value | None:
     return where(indices_of(a.shape)[ROWS] < length, sink, -INFINITY)
 
 
-def _through_score_mod(node: SdpaBackward, a: Scores, ds: Value) -> tuple[Value, Results]:
+def through_score_mod(node: SdpaBackward, a: Scores, ds: Value) -> tuple[Value, Results]:
     """The gradient of the plain scores, and those of the captured tensors."""
     # Where a score is masked, the function's derivative may be anything.
     d_plain, *others = differentiate(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sdpa_graph.nodes.dtypes import BOOLEAN, INTEGERS, DataType
+from sdpa_graph.nodes.dtypes import BOOLEAN, INT8, INTEGERS, DataType
 from sdpa_graph.nodes.elements import Axis
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
@@ -40,7 +40,8 @@ def exactly(number: int) -> Limits:
 
 def of_type(dtype: DataType) -> Limits:
     count = 2 if dtype is BOOLEAN else 2 ** (8 * dtype.itemsize)
-    return Limits(-count // 2, count // 2 - 1) if dtype in INTEGERS else Limits(0, count - 1)
+    is_signed = dtype in (*INTEGERS, INT8)
+    return Limits(-count // 2, count // 2 - 1) if is_signed else Limits(0, count - 1)
 
 
 def limits_finder() -> Callable[[Value], Limits]:

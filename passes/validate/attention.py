@@ -1,4 +1,4 @@
-"""Rules on the options of the four attention nodes, and on which of their ports go together."""
+"""Rules on the options of the attention nodes, and on which of their ports go together."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from sdpa_graph.nodes.attention import LENGTH_PORTS, PAGE_TABLES, AttentionNode,
 from sdpa_graph.nodes.dtypes import BOOLEAN, SIXTEEN_BIT
 from sdpa_graph.nodes.enums import AttentionImplementation
 from sdpa_graph.nodes.errors import Code, Problem
+from sdpa_graph.nodes.int8_attention import SdpaInt8Backward
 from sdpa_graph.nodes.primitives import MAX_PARTS
 from sdpa_graph.passes.validate.attention_ports import shape_problems, type_problems
 from sdpa_graph.passes.validate.callbacks import captured_problems
@@ -33,6 +34,12 @@ def attention_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]
         if port in view.ports and needed not in view.ports:
             message = f"{port} is given without {needed}"
             yield view.invalid(Code.OPTION_MISSING, message, f"pass {needed} too")
+    if (
+        isinstance(node, SdpaInt8Backward)
+        and len({"dStats", "score_sum_exp"} & {*view.inputs}) == 1
+    ):
+        message = "only one of dStats and score_sum_exp is given"
+        yield view.invalid(Code.OPTION_MISSING, message, "pass both")
     if isinstance(node, Sdpa):
         yield from _forward(view, node)
     elif isinstance(node, SdpaBackward):

@@ -17,6 +17,7 @@ from sdpa_graph.nodes.dtypes import (
     BOOLEAN,
     FLOAT,
     FP8,
+    INT8,
     INT32,
     INT64,
     INTEGERS,
@@ -25,6 +26,7 @@ from sdpa_graph.nodes.dtypes import (
     DataType,
 )
 from sdpa_graph.nodes.errors import Code, Problem
+from sdpa_graph.nodes.int8_attention import INT8_NODES, KEY_BLOCK, ROW_PORTS
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape, broadcasts_to
@@ -33,6 +35,7 @@ from sdpa_graph.passes.validate.tensors import MAX_AXIS_SIZE
 
 _AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
 _OPERAND_PORTS = ("q", "k", "v", "dO")
+_ROW_INPUTS = ("stats", "stats_residual", "dStats", "score_max", "score_sum_exp", *ROW_PORTS)
 _WIDE = (*SIXTEEN_BIT, FLOAT)
 _FLOATS = (*FP8, *_WIDE)
 
@@ -71,18 +74,20 @@ def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Pr
     features = {"k": dims["q"][-1], "v": dims["v"][-1]}
     expected: dict[str, Shape] = {
         **dict.fromkeys(("o", "dO"), (batch, heads, queries, features["v"])),
-        **dict.fromkeys(("stats", "stats_residual", "dStats"), (batch, heads, queries, 1)),
+        **dict.fromkeys(_ROW_INPUTS, (batch, heads, queries, 1)),
+        "key_mean": (batch, dims["k"][HEADS], 1, features["k"]),
     }
     for port, role in (("k", "key"), ("v", "value")):
         pages, shared, page_size, _ = dims[port]
         rows = (pages, page_size) if node.is_paged(port) else (batch, keys)
         expected[port] = rows[0], shared, rows[1], features[port]
+        expected[f"{port}_descale"] = batch, shared, -(-keys // KEY_BLOCK), 1
         if heads % shared:
             message = f"{heads} query heads cannot share {shared} {role} heads evenly"
             fix = f"use a number of {role} heads that divides {heads}; {_AXES_HINT}"
             yield view.invalid(Code.HEAD_GROUPS, message, fix)
     for port, dim in expected.items():
-        if dims.get(port, dim) != dim:
+        if port in view.inputs and dims[port] != dim:
             message = f"{port} has dim {dims[port]}, but beside q {dims['q']} it must be {dim}"
             yield view.invalid(Code.SHAPE_MISMATCH, message, _AXES_HINT)
     for port in "qv":
@@ -146,6 +151,8 @@ def _expectation(port: str, dim: Shape, dims: dict[str, Shape], scores: Shape) -
 
 
 def _allowed_types(port: str, node: AttentionNode, query_type: DataType) -> tuple[DataType, ...]:
+    if isinstance(node, INT8_NODES) and port in _OPERAND_PORTS:
+        return (INT8,) if port in "qk" else (DataType.FP8_E4M3,)
     if port == "q":
         return (*FP8, *SIXTEEN_BIT) if node.IS_FP8 else _WIDE
     if port in _OPERAND_PORTS:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import starmap, zip_longest
 
 from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope
-from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, FP8, INT32, INT64, INTEGERS, DataType
+from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.expanded import Step
 from sdpa_graph.nodes.op_table import Op, TypeRule
 from sdpa_graph.nodes.primitives import (
@@ -23,6 +23,7 @@ from sdpa_graph.nodes.primitives import (
     Slice,
     Summation,
     Transpose,
+    are_multiplied,
 )
 from sdpa_graph.nodes.tensor import Shape, broadcast_together, broadcasts_to
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, apply, cast
@@ -119,9 +120,8 @@ def _is_typed(op: Op, result: DataType, dtypes: tuple[DataType, ...]) -> bool:
 
 
 def _matmul(left: Value, right: Value, summation: Summation) -> str:
-    dtypes = {left.dtype, right.dtype}
-    if not left.dtype.is_float or (len(dtypes) > 1 and not dtypes <= set(FP8)):
-        return "operands of one float type, or of FP8's two"
+    if not are_multiplied(left.dtype, right.dtype):
+        return "operands of one float type, of FP8's two, or of INT8"
     a, b = left.shape, right.shape
     if not (len(a) == len(b) >= 2 and a[-1] == b[-2] and broadcast_together(a[:-2], b[:-2])):
         return "matrices of one rank that can be multiplied, in batches that broadcast"

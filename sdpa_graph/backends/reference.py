@@ -16,8 +16,8 @@ import torch
 from sdpa_graph.backends import reference_philox
 from sdpa_graph.backends.torch_interop import on_stream, torch_dtype, torch_stride
 from sdpa_graph.nodes.checks import Capacity, Check, Rule, Scope, in_sequence
-from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
-from sdpa_graph.nodes.op_table import Op
+from sdpa_graph.nodes.dtypes import FP8_MAX, INT8, DataType
+from sdpa_graph.nodes.op_table import COARSE_BIAS, EIGHTHS, Op
 from sdpa_graph.nodes.primitives import (
     Amax,
     Broadcast,
@@ -130,7 +130,14 @@ def _held_as(dtype: DataType) -> torch.dtype:
 def _cast(x: torch.Tensor, dtype: DataType) -> torch.Tensor:
     if dtype in FP8_MAX:
         x = x.clamp(-FP8_MAX[dtype], FP8_MAX[dtype])
+    elif dtype is INT8 and x.is_floating_point():
+        x = x.nan_to_num(0.0).round().clamp(-128, 127)
     return x.to(torch_dtype(dtype)).to(_held_as(dtype))
+
+
+def _from_eighths(eighths: torch.Tensor) -> torch.Tensor:
+    """The float whose bits begin with that number."""
+    return (eighths.nan_to_num(0.0).clamp(0, 255 * 8).int() << 20).view(torch.float32)
 
 
 def _generate(value: Value, device: torch.device) -> torch.Tensor:
@@ -149,6 +156,11 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     match value:
         case Pointwise(op=Op.CAST):
             result = _cast(x, value.dtype)
+        case Pointwise(op=Op.COARSE_EXP):
+            eighths = (x.double() * EIGHTHS + COARSE_BIAS).round() + 127 * 8
+            result = torch.where(x.isnan(), x, _from_eighths(eighths))
+        case Pointwise(op=Op.FROM_BINADES):
+            result = _from_eighths((x * 2048).round())
         case Pointwise(op=Op.RANDOM_KEY):
             result = reference_philox.head_key(*operands)
         case Pointwise(op=Op.RANDOM_BITS):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from sdpa_graph.backends.triton.arguments import ArgumentTable
 from sdpa_graph.backends.triton.pieces import Piece, long_pieces
-from sdpa_graph.nodes.dtypes import INT32, DataType
+from sdpa_graph.nodes.dtypes import INT8, INT32, DataType
 from sdpa_graph.nodes.elements import (
     Address,
     Axis,
@@ -29,6 +29,7 @@ _TYPES = {
     "bf16": "tl.bfloat16",
     "fp8e4nv": "tl.float8e4nv",
     "fp8e5": "tl.float8e5",
+    "i8": "tl.int8",
     "i32": "tl.int32",
     "i64": "tl.int64",
     "u8": "tl.uint8",
@@ -143,6 +144,8 @@ class Body:
             case Pointwise(op=Op.ROUNDED, args=(Pointwise(op=Op.DIV | Op.SQRT as op, args=args),)):
                 operands = ", ".join(self._name(arg) for arg in args)
                 return self._assign("rounded", f"tl.{op.name.lower()}_rn({operands})")
+            case Pointwise(op=Op.CAST, args=(x,)) if value.dtype is INT8 and x.dtype.is_float:
+                return self._assign("cast", f"lib.to_int8({self._name(x)})")
             case Pointwise(op=op, args=args):
                 names = [self._name(arg) for arg in args]
                 if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it

@@ -3,6 +3,36 @@
 import triton
 import triton.language as tl
 
+from sdpa_graph.nodes import op_table
+
+EIGHTHS, COARSE_BIAS = tl.constexpr(op_table.EIGHTHS), tl.constexpr(op_table.COARSE_BIAS)
+# Added to a smaller number, it leaves the nearest integer in the low bits, with no conversion.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    within = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -128.0), 127.0)
+    return (within + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def coarse_exp(x: tl.tensor) -> tl.tensor:
+    eighths = tl.minimum(tl.maximum(tl.fma(x, EIGHTHS, COARSE_BIAS), -127.0 * 8), 128.0 * 8)
+    bits = (eighths + (_ROUNDER + 127 * 8)).to(tl.int32, bitcast=True) << 20
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def from_fraction(fraction: tl.tensor) -> tl.tensor:
+    """Beside 2**12, the last bit is an eighth of one of 256 binades."""
+    return ((fraction + 4096.0).to(tl.int32, bitcast=True) << 20).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def from_binades(x: tl.tensor) -> tl.tensor:
+    return from_fraction(tl.minimum(tl.maximum(x, 0.0), 1.0))
+
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:

@@ -6,23 +6,36 @@ from triton.experimental.gluon import language as gl
 from sdpa_graph.backends.triton.kernels.lib import (
     atomic_add,
     atomic_amax,
+    coarse_exp,
+    from_fraction,
     power,
     row_max,
     row_product,
     shift_left,
     shift_right,
+    to_int8,
 )
 
 __all__ = [
     "atomic_add",
     "atomic_amax",
+    "coarse_exp",
+    "from_binades",
     "power",
     "row_max",
     "row_product",
     "shift_left",
     "shift_right",
     "tanh",
+    "to_int8",
 ]
+
+
+@gluon.jit
+def from_binades(x: gl.tensor) -> gl.tensor:
+    """The clamp becomes a flag of the FMA that made `x`."""
+    PTX: gl.constexpr = "cvt.sat.f32.f32 $0, $1;"
+    return from_fraction(gl.inline_asm_elementwise(PTX, "=r,r", [x], gl.float32, True, 1))
 
 
 @gluon.jit
