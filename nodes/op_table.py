@@ -110,6 +110,9 @@ class Op(Enum):
         self.fold = fold
 
 
+EXPONENTIALS = Op.EXP, Op.COARSE_EXP
+
+
 class ReduceKind(Enum):
     """(combining op, its identity, torch function, Triton text that reduces a tile's rows)."""
 

@@ -8,8 +8,10 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, DataType
 from sdpa_graph.nodes.elements import Axis, Slot, Store, slot
 from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Summation
-from sdpa_graph.nodes.values import Pointwise, Value, constant
+from sdpa_graph.nodes.values import ONE, Pointwise, Value, constant
 
+# A factor that is constant across so many keys is constant within a tile of every family.
+TILE_KEYS = 128
 WHOLE = Axis("part", constant(1))
 
 
@@ -46,7 +48,8 @@ class Product:
 class Accumulation:
     """The sum of `weight[i, j] * operand` along one of i and j, which leaves the region.
 
-    `weight` is fp32, to be rounded to `weight_type`. `stores` is the epilogue.
+    `weight` is fp32, to be rounded to `weight_type`. `stores` is the epilogue. Under a coarse
+    softmax, each tile's sum may take an `operand_factor` that is one number for the tile.
     """
 
     result: Slot
@@ -56,6 +59,7 @@ class Accumulation:
     feature: Axis
     summation: Summation
     stores: tuple[Store, ...] = ()
+    operand_factor: Value = ONE
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +69,13 @@ class Softmax:
     In the loop, `unit * e` is exp(score - running max). After it, `row_max` is the row's largest
     score, and `unit` times `total`, or times the accumulation's result, is the sum relative to
     that. So is `unit * weight_max`, the largest magnitude among the row's weights.
+
+    If it `is_coarse`, so is that exponential. Each tile then has a power of two of its own.
     """
 
     score: Value
     domain: Domain
+    is_coarse: bool = False
 
     @cached_property
     def e(self) -> Slot:

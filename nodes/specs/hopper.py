@@ -1,5 +1,6 @@
 """The Hopper kernels: a producer fills rings in shared memory, and consumers read them."""
 
+from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.specs import parameters as p
 from sdpa_graph.nodes.specs.feeds import Dense, Feed, SharedBlocks, TensorMap
 from sdpa_graph.nodes.specs.loops import BackwardLoopSpec, ForwardLoopSpec, WorkQueue
@@ -54,6 +55,8 @@ class ForwardSpec(HopperSpec):
 
     skeleton = Skeleton(HOPPER, "forward", "forward_kernel", Language.GLUON, awaits_by_itself=True)
 
+    x_turn: int = 1
+    x_sum: int = 0
     keys: int  # in a step
     parts: int
     width: int
@@ -101,6 +104,7 @@ class BackwardFeeds(Spec):
 
 
 class KeyGradient(Spec):
+    weight_type: DataType
     finish: Hook[p.Batch, p.Head, p.Column, p.Feature, p.Accumulator]
     destination: Dense | None  # of what `finish` returns
 
@@ -119,7 +123,7 @@ class KeyTileSpec(HopperSpec):
     """A program takes a tile of keys through the queries of a `group` of heads."""
 
     feeds: BackwardFeeds
-    uniforms: Hook[p.Batch, p.Head] = UNIFORMS
+    uniforms: Hook[p.Batch, p.Head, p.Column] = UNIFORMS
     loop: BackwardLoopSpec
     group: int
     interleaved: int  # how many heads take each tile of queries, one after another

@@ -14,14 +14,24 @@ class WorkQueue(Spec):
     following: Hook[p.Number]
 
 
+class CoarseSpec(Spec):
+    """Each tile's weights have a power of two of their own."""
+
+    operand_factor: Hook[p.Uniforms, p.Batch, p.Head, p.FirstKey]
+    # If an interior tile's scores are a product of integers times a number for each row.
+    score_factor: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.FirstKey] | None
+    mask: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column]
+
+
 class SoftmaxSpec(Spec):
     """Plain scores are a product times `factor`, which `score` then leaves out."""
 
     has_plain_scores: bool
     factor: Hook[p.Batch, p.Head]
-    score: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.S, p.Edge]
+    score: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.FirstKey, p.S, p.Edge]
     headroom_bits: int  # by which the exponentials are scaled up
     has_weight_max: bool
+    coarse: CoarseSpec | None
 
 
 class QuickWeights(Spec):

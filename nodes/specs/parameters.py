@@ -16,6 +16,7 @@ Entry = Annotated[Any, "n"]
 Number = Annotated[Any, "number"]  # of a piece of work
 First = Annotated[Any, "first"]  # the lowest index of the tile that it owns
 Tile = Annotated[Any, "tile"]  # along the axis that it loops over
+FirstKey = Annotated[Any, "first_key"]  # of that tile
 Place = Annotated[Any, "place"]  # in its loop, which is the tile unless those are listed
 Block = Annotated[Any, "block"]  # within a slot of shared memory
 Edge = Annotated[Any, "EDGE"]  # whether the tile needs its mask. It is known when compiling.

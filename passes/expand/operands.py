@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, PAGE_TABLES, ROWS, AttentionNode
-from sdpa_graph.nodes.dtypes import FP8
+from sdpa_graph.nodes.dtypes import EIGHT_BIT
 from sdpa_graph.nodes.primitives import (
     Gather,
     Index,
@@ -52,7 +52,7 @@ class Operands:
             x = where(row < end if count is None else (row < end) & (end - count <= row), x, 0)
             provenance.name(**{f"live_{port}": x})
         query_type = self.ports["q"].dtype
-        is_narrower_cache = port in PAGE_TABLES and query_type not in FP8
+        is_narrower_cache = port in PAGE_TABLES and query_type not in EIGHT_BIT
         return cast(x, query_type) if is_narrower_cache else x
 
     def _unpaged(self, port: str) -> Value:

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from sdpa_graph.nodes.dtypes import FP8
-from sdpa_graph.nodes.elements import slot
+from sdpa_graph.nodes.dtypes import FLOAT, FP8, DataType
+from sdpa_graph.nodes.elements import Axis, slot
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Amax, Reduce
-from sdpa_graph.nodes.regions import ForwardRegion, Softmax
-from sdpa_graph.nodes.values import ZERO, Value, walk
+from sdpa_graph.nodes.regions import TILE_KEYS, Accumulation, ForwardRegion, Softmax
+from sdpa_graph.nodes.values import ZERO, Pointwise, Value, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
 from sdpa_graph.passes.fuse.generic import amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
 from sdpa_graph.passes.fuse.softmax import factorise, find_softmax, row_amax, row_reduction
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, same_element
 from sdpa_graph.passes.simplify.factors import split_factor
+from sdpa_graph.passes.simplify.groups import group_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,8 @@ class Forward:
                 # A constant may be what keeps such weights in range, so it stays with them.
                 factor, constant = split_factor(factor, frame.domain.i)
                 core = core * constant
+            elif softmax.is_coarse:
+                accumulation = _in_e4m3(accumulation, frame.domain.j)
             accumulation = replace(accumulation, weight=core)
             result = replace(result, element=accumulation.result * factor)
         results[self.outlet.matmul] = result
@@ -79,6 +83,18 @@ class Forward:
         )
         (product,) = frame.slots.values()
         return find_softmax(accumulation.weight, frame.domain, product)
+
+
+def _in_e4m3(accumulation: Accumulation, j: Axis) -> Accumulation:
+    """e4m3 holds coarse weights exactly, so an operand of that type need not be widened."""
+    core, factor = split_factor(accumulation.operand, accumulation.feature)
+    match core:
+        case Pointwise(op=Op.CAST, args=(narrow,)) if narrow.dtype is DataType.FP8_E4M3:
+            if accumulation.weight_type is FLOAT and group_size(factor, j) % TILE_KEYS == 0:
+                return replace(
+                    accumulation, weight_type=narrow.dtype, operand=narrow, operand_factor=factor
+                )
+    return accumulation
 
 
 def _online(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sdpa_graph.nodes.op_table import Op, ReduceKind
+from sdpa_graph.nodes.op_table import EXPONENTIALS, Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
 from sdpa_graph.nodes.sizes import is_traced
 from sdpa_graph.nodes.targets import MAX_FEATURES, Target
@@ -107,7 +107,7 @@ class RegionFinder:
             ops = [
                 value.op for value in cone(outlet.tile, self._tiles) if isinstance(value, Pointwise)
             ]
-            return Op.EXP in ops or Op.SIGMOID in ops, len(ops)
+            return not {*EXPONENTIALS, Op.SIGMOID}.isdisjoint(ops), len(ops)
 
         matmuls = [value for value in self._flow.values if isinstance(value, Matmul)]
         candidates = [outlet for matmul in matmuls for outlet in self._candidates(matmul)]

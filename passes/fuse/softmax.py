@@ -2,7 +2,7 @@
 
 from sdpa_graph.nodes.dtypes import FLOAT, SIXTEEN_BIT
 from sdpa_graph.nodes.elements import Slot
-from sdpa_graph.nodes.op_table import Op, ReduceKind
+from sdpa_graph.nodes.op_table import EXPONENTIALS, Op, ReduceKind
 from sdpa_graph.nodes.regions import Domain, Softmax
 from sdpa_graph.nodes.values import (
     INFINITY,
@@ -23,10 +23,10 @@ from sdpa_graph.passes.simplify.identities import simplify
 def find_softmax(weight: Value, domain: Domain, product: Slot) -> Softmax:
     """The softmax whose exponential is a factor of `weight`."""
     for value in reversed(walk([weight])):
-        if isinstance(value, Pointwise) and value.op is Op.EXP:
+        if isinstance(value, Pointwise) and value.op in EXPONENTIALS:
             score, _ = _score_and_shift(value, domain)
             if {slot for slot in walk([score]) if isinstance(slot, Slot)} == {product}:
-                return Softmax(score, domain)
+                return Softmax(score, domain, value.op is Op.COARSE_EXP)
     raise UnfusableError("its weights hold no exponential of the scores")
 
 
@@ -34,7 +34,7 @@ def factorise(value: Value, softmax: Softmax) -> tuple[Value, Value]:
     """(core, factor): the loop can compute the core from `e`, and the factor waits for its end."""
 
     def online(x: Value) -> Value:
-        if isinstance(x, Pointwise) and x.op is Op.EXP:
+        if isinstance(x, Pointwise) and x.op is (Op.COARSE_EXP if softmax.is_coarse else Op.EXP):
             score, shift = _score_and_shift(x, softmax.domain)
             if score is softmax.score:
                 return softmax.e * (softmax.unit * _correction(shift, softmax))
@@ -58,6 +58,8 @@ def row_reduction(kind: ReduceKind, term: Value, softmax: Softmax) -> Value:
 
 def row_amax(term: Value, weight: Value, softmax: Softmax) -> Value:
     """The largest magnitude of `term` in a row, given the core of the accumulation's weights."""
+    if softmax.is_coarse:
+        raise UnfusableError("the largest of a row's coarse weights is not kept")
     core, factor = factorise(term, softmax)
     if core is softmax.e:  # the largest is the one at the row max, where `unit * e` is 1
         return where(equal(softmax.row_max, -INFINITY), 0.0, 1.0) * factor / softmax.unit

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from sdpa_graph.nodes.elements import Buffer
-from sdpa_graph.nodes.op_table import Op
+from sdpa_graph.nodes.op_table import EXPONENTIALS
 from sdpa_graph.nodes.primitives import Matmul
 from sdpa_graph.nodes.values import Pointwise, Value
 from sdpa_graph.passes.fuse.tiles import cone, find_tiles
@@ -27,6 +27,6 @@ def _scores(values: Sequence[Value]) -> set[Value]:
     tiles, scores = find_tiles(values, ()), set[Value]()
     for operand in (x for value in values if isinstance(value, Matmul) for x in value.operands):
         between = cone(operand, tiles)
-        if any(isinstance(x, Pointwise) and x.op is Op.EXP for x in between):
+        if any(isinstance(x, Pointwise) and x.op in EXPONENTIALS for x in between):
             scores.update(between, tiles[operand])
     return scores

@@ -8,7 +8,7 @@ from functools import cached_property, partial, reduce
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT
 from sdpa_graph.nodes.elements import Axis, Slot, slot
-from sdpa_graph.nodes.op_table import Op
+from sdpa_graph.nodes.op_table import COARSE_BIAS, EIGHTHS, EXPONENTIALS, Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import (
     INFINITY,
@@ -88,7 +88,7 @@ def with_selections(root: Value) -> Value:
                 match other:
                     case Pointwise(op=Op.CAST, args=(is_kept,)) if is_kept.dtype is BOOLEAN:
                         if isinstance(tile, Slot) or (
-                            isinstance(tile, Pointwise) and tile.op is Op.EXP2
+                            isinstance(tile, Pointwise) and tile.op in (Op.EXP2, Op.FROM_BINADES)
                         ):
                             return where(is_kept, tile, 0.0)
         return value
@@ -183,7 +183,7 @@ class Reassociation:
         return None
 
     def _base_two(self, value: Value) -> Value:
-        if isinstance(value, Pointwise) and value.op is Op.EXP:
+        if isinstance(value, Pointwise) and value.op in EXPONENTIALS:
             core, offsets = value.args[0], []
             factor: Value = ONE
             # Offsets that follow one another become one, and each must be moderate.
@@ -194,8 +194,17 @@ class Reassociation:
                 self.offsets += offsets
                 self._require_finite([(core, factor)])
                 offset = reduce(Value.__add__, offsets)
+                if value.op is Op.COARSE_EXP:
+                    return self._from_binades(core * factor, offset)
                 return apply(Op.EXP2, core * (factor * LOG2_E) + offset * LOG2_E)
         return value
+
+    def _from_binades(self, term: Value, offset: Value) -> Value:
+        """The exponent as a share of a float's 256 binades. A row's factor rides on the FMA too."""
+        core, factor = split_factor(term, self.j)
+        slope = apply(Op.ROUNDED, factor * (EIGHTHS / 2048))
+        start = apply(Op.FMA, (127 * 8 + COARSE_BIAS) / 2048, offset, EIGHTHS / 2048)
+        return apply(Op.FROM_BINADES, core * slope + start)
 
     def _absorb(
         self, factor: Value, uses: dict[Value, Value], core: Value

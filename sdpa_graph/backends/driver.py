@@ -22,7 +22,7 @@ _CUDA_12_3 = 12030
 _L2_PROMOTION_128_BYTES = 2
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 # Copies only move bytes, but the floats' types matter where TMA adds.
-_TENSOR_MAP_TYPES = {"fp8e4nv": 0, "fp8e5": 0, "fp16": 6, "fp32": 7, "bf16": 9}
+_TENSOR_MAP_TYPES = {"i8": 0, "fp8e4nv": 0, "fp8e5": 0, "fp16": 6, "fp32": 7, "bf16": 9}
 
 
 @dataclass(frozen=True)

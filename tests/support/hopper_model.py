@@ -7,6 +7,7 @@ not modelled: only a GPU checks those.
 """
 
 import ctypes
+import functools
 import importlib
 import math
 import pkgutil
@@ -154,7 +155,8 @@ class Product:
         total = widened(self.left) @ widened(self.right)
         if self.acc is not None:
             total += widened(self.acc.value if isinstance(self.acc, Product) else self.acc)
-        self.value = as_tensor(total, tl.float32)
+        is_exact = self.left.dtype.is_int8()
+        self.value = as_tensor(total.astype(np.int32), tl.int32) if is_exact else as_tensor(total, tl.float32)
 
 
 @dataclass
@@ -287,6 +289,15 @@ def elementwise_asm(ptx, operands):
     if "max.NaN" in ptx:
         x, y = operands
         return tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
+    if "max.s32" in ptx:
+        return tl.maximum(tl.maximum(operands[0], operands[1]), operands[2])
+    if "cvt.sat" in ptx:
+        return as_tensor(np.nan_to_num(operands[0].handle.data).clip(0, 1), tl.float32)
+    if "cvt.pack.sat.u8" in ptx:
+        bits = np.nan_to_num(operands[0].handle.data).round().clip(0, 255)
+        return as_tensor(bits.astype(np.uint8).view(np.int8), tl.int8)
+    if "f16x2" in ptx or "add.f16" in ptx:
+        return half_arithmetic(ptx, [x.handle.data for x in operands], operands[0])
     if "cvt" in ptx:
         fp8 = tl.float8e4nv if "e4m3" in ptx else tl.float8e5
         low, high = (x.to(fp8).handle.data.astype(np.uint16) for x in operands)
@@ -294,11 +305,27 @@ def elementwise_asm(ptx, operands):
     return operands[0]  # packing, which changes no number
 
 
-def reduce(tile, axis, combine):
-    first, *rest = (as_tensor(part, tile.dtype) for part in np.moveaxis(tile.handle.data, axis, 0))
-    for part in rest:
-        first = combine(first, part)
-    return first
+def half_arithmetic(ptx, operands, first):
+    """On words that hold two fp16. Of every four FP8 numbers, the first gives the word."""
+    if "e4m3x2" in ptx:
+        pairs = widened(first).astype(np.float16).reshape(len(operands[0]), -1, 2, 2).sum(2)
+        words = np.zeros(operands[0].shape, np.int32)
+        words[:, ::4] = pairs.view(np.int32)[..., 0]
+        return as_tensor(words, tl.int32)
+    halves = [np.ascontiguousarray(x)[..., None].view(np.float16) for x in operands]
+    if len(halves) == 2:
+        return as_tensor((halves[0] + halves[1]).view(np.int32)[..., 0], tl.int32)
+    return as_tensor(halves[0].sum(-1).astype(np.float32), tl.float32)
+
+
+def reduce(tiles, axis, combine):
+    def parts(tile):
+        return [as_tensor(part, tile.dtype) for part in np.moveaxis(tile.handle.data, axis, 0)]
+
+    if isinstance(tiles, tl.tensor):
+        return functools.reduce(combine, parts(tiles))
+    steps = zip(*map(parts, tiles), strict=True)
+    return functools.reduce(lambda so_far, more: combine(*so_far, *more), steps)
 
 
 class Gluon:

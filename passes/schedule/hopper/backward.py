@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, DataType
+from sdpa_graph.nodes.dtypes import EIGHT_BIT, FLOAT, DataType
 from sdpa_graph.nodes.elements import Axis, Load, slot
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, Product, flop
@@ -57,33 +57,31 @@ _NEIGHBOURS = 4
 
 
 def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Accumulation, Accumulation]:
-    """The Hopper kernel loads four operands, and uses up to three of them twice."""
+    """In 16 bits, the sums use the products' operands again. In 8 they read transposed copies."""
     dv, dk, dq = region.dv, region.dk, region.dq
     if len(region.products) < 2 or not (dv and dk):
         raise DeclinedError("it does not compute both dK and dV")
     s, dp = region.products
-    reused = [(dv.operand, dp.rows), (dk.operand, s.rows)]
+    check_operands(region.products, list(region.accumulations.values()))
+    same: list[tuple[object, object]] = [(dv.feature, dp.feature), (dk.feature, s.feature)]
     if dq:
-        reused += [(dq.operand, s.columns), (dq.weight, dk.weight)]
-    if any(a is not b for a, b in reused):
+        same += [(dq.feature, s.feature), (dq.weight, dk.weight), (dq.weight_type, dk.weight_type)]
+    if s.rows.dtype not in EIGHT_BIT:
+        same += [(dv.operand, dp.rows), (dk.operand, s.rows), *([(dq.operand, s.columns)] if dq else [])]
+    if any(a is not b for a, b in same):
         raise DeclinedError("its matmuls do not share operands as attention's do")
-
-    operands = [s.rows, s.columns, dp.rows, dp.columns]
-    weight_types = [accumulation.weight_type for accumulation in region.accumulations.values()]
-    check_operands([*weight_types, *(x.dtype for x in operands)], [s.feature, dp.feature])
-    if dv.weight_type is not s.rows.dtype or set(weight_types[1:]) != {dp.rows.dtype}:
-        raise DeclinedError("P is not rounded to the type of Q, or dS to that of dO")
     return s, dp, dv, dk
 
 
 def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     check_hooks(region)
-    operands = Precomputing(region.domain)
+    is_fp8 = region.products[0].rows.dtype in EIGHT_BIT
+    operands = Precomputing(region.domain, only_products=is_fp8)
     region = operands.backward(region)
     s, dp, dv, dk = _attention_parts(region)
     domain = region.domain
     b, i, j = domain.b, domain.i, domain.j
-    is_fp8, is_wide = s.rows.dtype in FP8, max(s.feature.size, dp.feature.size) > ONE_PASS_FEATURES
+    is_wide = max(s.feature.size, dp.feature.size) > ONE_PASS_FEATURES
     if is_wide and (region.dq or region.amax is not None or is_fp8):
         raise DeclinedError(f"in FP8 or with dQ, heads stop at {ONE_PASS_FEATURES}")
     key_count = WARPGROUP_ROWS * (1 if is_wide else 2)
@@ -95,7 +93,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     packing = pack_sequences(b, i, WARPGROUP_ROWS, loop.keep)
     queries = Staging(domain, i, WARPGROUP_ROWS, order, packing=packing)
     packing = pack_sequences(b, j, key_count, loop.keep)
-    keys = Staging(domain, j, key_count, paired_order, heads_sharing(s.columns, domain.h), packing)
+    keys = Staging(domain, j, key_count, paired_order, _heads_sharing_keys(region), packing)
     bias = find_bias(loop.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
     feeds = backward_feeds(region, loop, queries, keys, bias)
     loop_spec = loop.spec(queries, lambda n: slot(f"rows[{n % loop.vector_count}]", i))
@@ -126,7 +124,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         spec, bias = leanest(None), None
     features = {each.feature: math.prod(parts_of(each.feature)) for each in (s, dp)}
     guards = Guards({i: WARPGROUP_ROWS, j: key_count, **features})
-    spec = prepared(deepened(spec, target), guards, domain, copied_tile=bias)
+    spec = prepared(deepened(spec, target), guards, domain, held_rows=j, copied_tile=bias)
     if loop.places.only_start_moves:
         spec = replace(spec, interleaved=_interleaved_heads(region, spec))
     work_done = flop(domain, [s, dp, *region.accumulations.values()])
@@ -138,6 +136,10 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         Stage(stage_name(region), spec, queue.programs, flop=work_done),
         *([conversion] if conversion else []),
     ]
+
+
+def _heads_sharing_keys(region: BackwardRegion) -> int:
+    return heads_sharing(region.dq.operand if region.dq else region.products[0].columns, region.domain.h)
 
 
 def _joint(
@@ -185,7 +187,9 @@ def _key_gradient(name: str, gradient: Accumulation, j: Axis, row_bytes: int) ->
     copied, destination = copied_store(name, stores, (j, d), tile, row_bytes)
     (result,) = epilogue(gradient, [ZERO if copied is None else copied.value])
     others = epilogue(gradient, (write for write in stores if write is not copied))
-    return KeyGradient(finish=Hook(result, others), destination=destination)
+    return KeyGradient(
+        weight_type=gradient.weight_type, finish=Hook(result, others), destination=destination
+    )
 
 
 def _interleaved_heads(region: BackwardRegion, spec: KeyTileSpec) -> int:

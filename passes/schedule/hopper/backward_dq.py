@@ -57,7 +57,7 @@ def _half_sum_scale(dq: Accumulation, domain: Domain, keys: Staging) -> Value | 
     """
     results = [write.buffer.dtype for write in dq.stores if write.update is Update.SET]
     is_e4m3 = dq.weight_type is dq.operand.dtype is DataType.FP8_E4M3
-    is_coarse = is_e4m3 and all(dtype in FP8 for dtype in results)
+    is_coarse = is_e4m3 and all(dtype is not FLOAT for dtype in results)
     if not is_coarse or domain.j.size > _MAX_KEYS_FOR_HALF_SUMS:
         return None
     largest_key = maximum(keys.amax("largest_key", dq.operand), _SMALLEST_E4M3)

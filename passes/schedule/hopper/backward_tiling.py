@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from sdpa_graph.nodes.dtypes import FP8
+from sdpa_graph.nodes.dtypes import EIGHT_BIT
 from sdpa_graph.nodes.elements import Axis, Load
-from sdpa_graph.nodes.regions import BackwardRegion
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion
 from sdpa_graph.nodes.specs.feeds import Feed
 from sdpa_graph.nodes.specs.hopper import (
     BackwardFeeds,
@@ -37,14 +37,15 @@ def backward_feeds(
     d, d_v = padded_size(s.feature), padded_size(dp.feature)
     bands, square = keys.block // WARPGROUP_ROWS, (WARPGROUP_ROWS, WARPGROUP_ROWS)
     transposed, dq_operand = None, None
-    if s.rows.dtype in FP8:
+    if s.rows.dtype in EIGHT_BIT:
+        assert region.dk
+        assert region.dv
         if s.feature is not dp.feature:
             raise DeclinedError("its FP8 heads have two sizes")
         transposed = TransposedFeeds(
-            q=_transposed("qt", s.rows, s.feature, queries),
-            do=_transposed("dot", dp.rows, s.feature, queries),
+            q=_transposed("qt", region.dk, queries), do=_transposed("dot", region.dv, queries)
         )
-        dq_operand = _transposed("kt", s.columns, s.feature, keys) if region.dq else None
+        dq_operand = _transposed("kt", region.dq, keys) if region.dq else None
     return BackwardFeeds(
         q=dense_feed("q", Rows.of(s.rows, i, s.feature), (WARPGROUP_ROWS, d)),
         do=dense_feed("do", Rows.of(dp.rows, i, dp.feature), (WARPGROUP_ROWS, d_v)),
@@ -62,9 +63,9 @@ def backward_feeds(
     )
 
 
-def _transposed(name: str, operand: Value, d: Axis, staging: Staging) -> Feed:
-    check_transposable(d)
-    buffer = staging.transposed(name, operand, d, WARPGROUP_ROWS)
+def _transposed(name: str, accumulation: Accumulation, staging: Staging) -> Feed:
+    check_transposable(d := accumulation.feature)
+    buffer = staging.transposed(name, accumulation.operand, d, WARPGROUP_ROWS)
     box = padded_size(d), WARPGROUP_ROWS
     return transposed_feed(buffer, box, staging.block // WARPGROUP_ROWS, staging)
 

@@ -1,10 +1,12 @@
 """Stages for a forward region on Hopper."""
 
+import os
 from functools import partial
 
+from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import ForwardRegion, flop
+from sdpa_graph.nodes.regions import Accumulation, ForwardRegion, Softmax, flop
 from sdpa_graph.nodes.specs.hopper import ForwardSpec
 from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
@@ -45,9 +47,9 @@ def forward_stages(region: ForwardRegion, target: Target) -> list[Stage]:
 def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
     domain, accumulation = region.domain, region.accumulation
     i, j, d = domain.i, domain.j, accumulation.feature
-    operands = [x for product in region.products for x in (product.rows, product.columns)]
-    types = [accumulation.weight_type, *(x.dtype for x in (*operands, accumulation.operand))]
-    check_operands(types, [d, *(product.feature for product in region.products)])
+    check_operands(region.products, [accumulation])
+    if region.softmax and region.softmax.is_coarse:
+        _check_coarse(region.softmax, accumulation)
 
     draft = ForwardLoop(region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
     bias = find_bias(draft.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
@@ -67,6 +69,8 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
         work=queue.spec(may_write(accumulation.stores, i)),
         has_lower_edge=loop.places.has_lower_edge,
         keys=tiling.keys,
+        x_turn=int(os.environ.get("X_TURN", 2)),
+        x_sum=int(os.environ.get("X_SUM", 0)),
         parts=parts,
         width=width,
         feeds=tiling.feeds,
@@ -86,6 +90,11 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
     )
     transposing = "bwd_transpose_k" if region.is_dq else "fwd_transpose_v"
     return [*loop.places.stages, *tiling.staging.stages(transposing), stage]
+
+
+def _check_coarse(softmax: Softmax, accumulation: Accumulation) -> None:
+    if accumulation.weight_type is not DataType.FP8_E4M3 or not softmax.only_drops(accumulation.weight):
+        raise DeclinedError("its coarse weights do not go straight into an e4m3 matmul")
 
 
 def _is_long(loop: ForwardLoop) -> bool:

@@ -95,6 +95,9 @@ def fit_forward(
 def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
     """What pays only in a long loop: it takes more code, and wastes more of an edge."""
     accumulation, softmax = region.accumulation, region.softmax
+    if softmax and softmax.is_coarse:
+        import os
+        return 2, (int(os.environ.get("X_KEYS", 256)), *_KEYS) if accumulation.feature.size <= 128 else _KEYS
     if not is_long or not softmax:
         return 2, _KEYS
     if accumulation.weight_type not in FP8:
@@ -204,6 +207,9 @@ def _with_k_ahead(feeds: ForwardFeeds) -> ForwardFeeds:
 def _defers(region: ForwardRegion, keys: int) -> bool:
     """FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'."""
     parts, _ = parts_of(region.accumulation.feature)
+    import os
+    if os.environ.get("X_DEFER") == "0":
+        return False
     return region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
 
 

@@ -1,13 +1,13 @@
 """What the Hopper kernels can take, and what they have room for."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.dtypes import EIGHT_BIT, FP8, SIXTEEN_BIT
 from sdpa_graph.nodes.elements import Axis, Load
 from sdpa_graph.nodes.op_table import Op
-from sdpa_graph.nodes.regions import BackwardRegion, Domain, ForwardRegion
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, ForwardRegion, Product
 from sdpa_graph.nodes.specs.feeds import shared_bytes
 from sdpa_graph.nodes.specs.spec import Spec
 from sdpa_graph.nodes.targets import Target
@@ -43,9 +43,13 @@ def check_hooks(region: ForwardRegion | BackwardRegion) -> None:
         raise DeclinedError("the work on each score is too long for that kernel's tiles")
 
 
-def check_operands(types: Iterable[DataType], features: Iterable[Axis]) -> None:
-    dtypes, widest = set(types), max(axis.size for axis in features)
-    if not (dtypes <= set(FP8) or (len(dtypes) == 1 and dtypes <= set(SIXTEEN_BIT))):
+def check_operands(products: Sequence[Product], accumulations: Sequence[Accumulation]) -> None:
+    """Beside FP8, a product may be of INT8."""
+    summed = {x for each in accumulations for x in (each.weight_type, each.operand.dtype)}
+    dtypes = summed | {x.dtype for each in products for x in (each.rows, each.columns)}
+    widest = max(each.feature.size for each in (*products, *accumulations))
+    is_narrow = summed <= set(FP8) and dtypes <= set(EIGHT_BIT)
+    if not (is_narrow or (len(dtypes) == 1 and dtypes <= set(SIXTEEN_BIT))):
         names = " and ".join(sorted(dtype.name for dtype in dtypes))
         raise DeclinedError(f"its operands are {names}, not FP8 or of one 16-bit type")
     if widest > MAX_FEATURES:

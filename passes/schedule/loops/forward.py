@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS
-from sdpa_graph.nodes.elements import slot
+from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS, INT8, INT32
+from sdpa_graph.nodes.elements import Slot, slot
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
-from sdpa_graph.nodes.specs.loops import ForwardLoopSpec, QuickWeights, SoftmaxSpec
+from sdpa_graph.nodes.specs.loops import CoarseSpec, ForwardLoopSpec, QuickWeights, SoftmaxSpec
 from sdpa_graph.nodes.specs.spec import AnyHook, Hook
-from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, walk, where
+from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, minimum, substitute, walk, where
 from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
 from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.masks.conditions import Conditions, assuming, support, visible
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.simplify.groups import in_groups
 from sdpa_graph.passes.simplify.reassociation import (
     LOG2_E,
     MODERATE_OFFSET,
@@ -80,7 +81,15 @@ class ForwardLoop:
         score, weight = self.interior
         domain, s = self.region.domain, self.region.products[0].result
         core, factor = split_factor(score, domain.i, domain.j)
-        return factor if self.region.softmax and core is s and s not in walk([weight]) else None
+        is_plain = core is s and s not in walk([weight])
+        softmax = self.region.softmax
+        return factor if softmax and not softmax.is_coarse and is_plain else None
+
+    def _by_tiles(self, value: Value) -> Value:
+        """What is one number for a tile's keys is then read once, and not for each."""
+        j = self.region.domain.j
+        first_key = minimum(Slot("first_key", INT32, ()), j.extent - 1)
+        return substitute(value, in_groups(value, j, self.block_j, first_key // self.block_j))
 
     @property
     def has_plain_scores(self) -> bool:
@@ -108,6 +117,7 @@ class ForwardLoop:
     def _softmax(self, softmax: Softmax) -> SoftmaxSpec:
         region, factor = self.region, self._plain_factor
         score = self.interior[0] if factor is None else region.products[0].result
+        score = self._by_tiles(score) if softmax.is_coarse else score
         edge = where(self._mask, score, -INFINITY)
         return SoftmaxSpec(
             has_plain_scores=self.has_plain_scores,
@@ -115,6 +125,18 @@ class ForwardLoop:
             score=Hook(edge, interior=score, inside=[region.domain.j]),
             headroom_bits=FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
             has_weight_max=softmax.weight_max in walk(region.accumulation.stores),
+            coarse=self._coarse() if softmax.is_coarse else None,
+        )
+
+    def _coarse(self) -> CoarseSpec:
+        region = self.region
+        core, factor = split_factor(self._by_tiles(self.interior[0]), region.domain.j)
+        product = region.products[0]
+        is_plain = core is product.result and product.rows.dtype is INT8
+        return CoarseSpec(
+            operand_factor=Hook(self._by_tiles(region.accumulation.operand_factor)),
+            score_factor=Hook(factor) if is_plain else None,
+            mask=Hook(self._mask),
         )
 
     def _quick_weights(self) -> QuickWeights:

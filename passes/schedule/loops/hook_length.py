@@ -11,7 +11,7 @@ MAX_INSTRUCTIONS = 300
 _INSTRUCTIONS = {
     **dict.fromkeys((Op.SIN, Op.COS), 100),
     **dict.fromkeys((Op.POW, Op.LOG, Op.LOG2, Op.ERF), 25),
-    **dict.fromkeys((Op.MOD, Op.FLOORDIV, Op.FLOORMOD, Op.TANH, Op.SIGMOID), 5),
+    **dict.fromkeys((Op.MOD, Op.FLOORDIV, Op.FLOORMOD, Op.TANH, Op.SIGMOID, Op.COARSE_EXP), 5),
 }
 # With its address and its mask, a load takes as long to compile as this many.
 _LOAD_INSTRUCTIONS = 40

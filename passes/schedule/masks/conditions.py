@@ -75,7 +75,7 @@ def _conditions(roots: Sequence[Value], root_fill: float) -> Conditions:
                 return with_bits([shows]) | (yield kept, fill)
             case Op.CAST, (x,) if x.dtype.is_float and value.dtype.itemsize > 1:
                 return (yield x, fill)
-            case Op.EXP, (x,) if fill == 0:
+            case Op.EXP | Op.COARSE_EXP, (x,) if fill == 0:
                 return (yield x, -INFINITY)
             case Op.NEG | Op.DIV, (x, *_) if fill == 0:
                 return (yield x, fill)

@@ -38,6 +38,8 @@ def fp8_pairs(region: ForwardRegion, width: int) -> Pairs | None:
     is_bounded = softmax is not None and softmax.only_drops(accumulation.weight)
     if accumulation.weight_type not in (DataType.HALF, *FP8, *[DataType.BFLOAT16] * is_bounded):
         return None
+    if softmax and softmax.is_coarse:
+        return None
 
     load, conditions = _unwrapped(simplify(accumulation.operand))
     if not isinstance(load, Load) or not _has_pairs(load, d):

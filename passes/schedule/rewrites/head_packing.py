@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from sdpa_graph.nodes.elements import Slot, Store, Update, runtime_axis
-from sdpa_graph.nodes.regions import ForwardRegion, Softmax
+from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.values import Value, walk
 from sdpa_graph.passes.schedule.tile_sizes import FEW_QUERIES
 from sdpa_graph.passes.simplify.groups import heads_sharing, in_groups
@@ -21,6 +21,7 @@ def packable_heads(region: ForwardRegion) -> int:
     shared = [
         *(product.columns for product in region.products),
         region.accumulation.operand,
+        region.accumulation.operand_factor,
         *(simplify(index) for write in amaxes for index in write.indices),
     ]
     return math.gcd(*(heads_sharing(value, h) for value in shared))
@@ -52,7 +53,10 @@ def packed(region: ForwardRegion, group: int) -> ForwardRegion:
         result=moved_slot(region.accumulation.result),
         weight=moved(region.accumulation.weight),
         operand=moved(region.accumulation.operand),
+        operand_factor=moved(region.accumulation.operand_factor),
         stores=tuple(x for x in map(moved, region.accumulation.stores) if isinstance(x, Store)),
     )
-    softmax = region.softmax and Softmax(moved(region.softmax.score), domain)
+    softmax = region.softmax and replace(
+        region.softmax, score=moved(region.softmax.score), domain=domain
+    )
     return ForwardRegion(domain, products, softmax, accumulation)

@@ -27,9 +27,15 @@ def _takes_arithmetic(operand: Value, d: Axis) -> bool:
 
 
 class Precomputing:
-    """Gives regions that read such operands, `wanted` ones and distance tables from workspace."""
+    """Gives regions that read such operands, `wanted` ones and distance tables from workspace.
 
-    def __init__(self, domain: Domain, wanted: Container[Value] = ()) -> None:
+    `only_products` is for a kernel whose sums read staged copies in any case.
+    """
+
+    def __init__(
+        self, domain: Domain, wanted: Container[Value] = (), only_products: bool = False
+    ) -> None:
+        self._only_products = only_products
         self._domain = domain
         self._wanted = wanted
         self._copies: dict[Value, Value] = {}
@@ -60,7 +66,9 @@ class Precomputing:
     def _accumulation(
         self, accumulation: Accumulation, summed: Axis, tables: DistanceTables
     ) -> Accumulation:
-        operand = self._operand(accumulation.operand, summed, accumulation.feature)
+        operand = accumulation.operand
+        if not self._only_products:
+            operand = self._operand(operand, summed, accumulation.feature)
         return replace(accumulation, operand=operand, weight=tables.rewritten(accumulation.weight))
 
     def forward(self, region: ForwardRegion) -> ForwardRegion:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Slot, load, runtime_axis, scratch, store
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import Domain, ForwardRegion, Softmax
+from sdpa_graph.nodes.regions import Domain, ForwardRegion
 from sdpa_graph.nodes.sizes import greatest, least
 from sdpa_graph.nodes.specs.auxiliary import CombineSpec
 from sdpa_graph.nodes.specs.spec import Hook
@@ -115,7 +115,7 @@ def split(region: ForwardRegion, parts: int, tile_keys: int) -> tuple[ForwardReg
         for row in (softmax.total, softmax.weight_max):
             if row in walk(accumulation.stores):
                 sums[row] = scratch(f"partial_{row.name}", FLOAT, (*rows, 1))
-        softmax = Softmax(where(keep, softmax.score, -INFINITY), domain)
+        softmax = replace(softmax, score=where(keep, softmax.score, -INFINITY), domain=domain)
     else:
         accumulation = replace(accumulation, weight=where(keep, accumulation.weight, 0.0))
 

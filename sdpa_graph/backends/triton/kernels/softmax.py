@@ -90,11 +90,14 @@ def exponentials(
 
 @triton.jit
 def finish(
-    row_max: tl.tensor, factor: tl.tensor, K: "SoftmaxSpec | None"
+    stats: RowStats, factor: tl.tensor, K: "SoftmaxSpec | None"
 ) -> tuple[tl.tensor, tl.tensor]:
     """(row max, unit). Times `unit`, the largest score's weight is 1."""
+    row_max = stats.max
     if K is None:
         return row_max, row_max
+    elif K.coarse is not None:
+        return row_max, tl.exp2((or_zero(stats.shift) - or_zero(row_max)) * LOG2_E - K.headroom_bits)
     elif K.has_plain_scores:
         slope, shift = _exponent(or_zero(row_max), factor, K)
         return row_max * factor, tl.exp2(-tl.fma(or_zero(row_max), slope, -shift))

@@ -8,8 +8,9 @@ WARPGROUP_ROWS = gl.constexpr(64)
 
 @gluon.constexpr_function
 def accumulator_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    """For the product of operands of this type."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+    """For the product of operands of this type. Triton has no INT8 wgmma that is 256 wide."""
+    step = min(columns, 128) if dtype.is_int8() else columns
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, step, 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function
@@ -70,16 +71,20 @@ def by_thread(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) -> gl.tensor:
-    """Rounds an fp32 tile for the next product. No number leaves its thread.
+def in_operand_order(tile: gl.tensor, ACCUMULATOR: gl.constexpr) -> gl.tensor:
+    """For 8 bits. That permutes the columns, as the other operand was when it was transposed."""
+    COLUMNS: gl.constexpr = tile.shape[1]
+    groups = tile.reshape([WARPGROUP_ROWS, COLUMNS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
+    LAYOUT: gl.constexpr = operand_layout(ACCUMULATOR, gl.float8e4nv)
+    return gl.convert_layout(groups.reshape([WARPGROUP_ROWS, COLUMNS]), LAYOUT)
 
-    For FP8 that permutes the columns, as the other operand was when it was transposed.
-    """
+
+@gluon.jit
+def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) -> gl.tensor:
+    """Rounds an fp32 tile for the next product. No number leaves its thread."""
     LAYOUT: gl.constexpr = operand_layout(ACCUMULATOR, dtype)
     if dtype.is_fp8():
-        COLUMNS: gl.constexpr = tile.shape[1]
-        groups = tile.reshape([WARPGROUP_ROWS, COLUMNS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
-        return gl.convert_layout(groups.reshape([WARPGROUP_ROWS, COLUMNS]), LAYOUT).to(dtype)
+        return in_operand_order(tile, ACCUMULATOR).to(dtype)
     else:
         # LLVM would move a mask's selection past the rounding, and so unpack every pair.
         return gl.convert_layout(opaque(tile).to(dtype), LAYOUT, assert_trivial=True)
@@ -100,8 +105,10 @@ def packed(operand: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def unpacked(words: gl.tensor, dtype: gl.constexpr, N: gl.constexpr = 0) -> gl.tensor:
     """The operand that `packed` was given."""
+    if N:
+        words = gl.convert_layout(words, operand_layout(accumulator_layout(N, dtype), dtype), assert_trivial=True)
     if dtype.is_fp8():
         bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, True, 4)
     else:

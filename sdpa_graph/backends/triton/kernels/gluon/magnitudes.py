@@ -1,5 +1,6 @@
-"""Largest magnitudes in a warpgroup's tile. They keep a NaN."""
+"""Maxima and largest magnitudes in a warpgroup's tile. They keep a NaN."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -22,3 +23,15 @@ def thread_amax(tile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def row_amax(per_thread: gl.tensor) -> gl.tensor:
     return gl.reduce(per_thread, 1, larger)
+
+
+@gluon.jit
+def _higher(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def row_max_or_nan(tile: gl.tensor) -> gl.tensor:
+    per_thread = gl.reduce(gl.reduce(by_thread(tile), 3, _higher), 1, _higher)
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
+    return gl.convert_layout(gl.reduce(per_thread, 1, _higher), LAYOUT, assert_trivial=True)

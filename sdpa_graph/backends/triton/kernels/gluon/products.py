@@ -11,7 +11,8 @@ from sdpa_graph.backends.triton.kernels.state import Parts
 @gluon.jit
 def zero_tile(COLUMNS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     """An accumulator for operands of this type."""
-    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, dtype))
+    SUMS: gl.constexpr = gl.int32 if dtype.is_int8() else gl.float32
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], SUMS, accumulator_layout(COLUMNS, dtype))
 
 
 @gluon.jit

@@ -29,6 +29,26 @@ def any_above(per_thread: gl.tensor, LIMIT: gl.constexpr, CONSUMER: gl.constexpr
         _vote(_FIRST_BARRIER + CONSUMER, LIMIT), "=r,=r,r,r", [per_thread], gl.int32, False, 2
     )
     # It changes nothing, but a warp's own vote shows ptxas that its threads agree.
+    return _warp_outcome()
+
+
+@gluon.constexpr_function
+def _comparison(limit: float) -> str:
+    return (
+        f"{{ .reg .pred upper; setp.gtu.f32 upper, $2, {limit:f};"
+        f"setp.gtu.or.f32 outcome, $3, {limit:f}, upper; }}"
+    )
+
+
+@gluon.jit
+def any_in_warp_above(per_row: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
+    """For a branch that each warp takes by itself, and which so must hold no barrier."""
+    gl.inline_asm_elementwise(_comparison(LIMIT), "=r,=r,r,r", [per_row], gl.int32, False, 2)
+    return _warp_outcome()
+
+
+@gluon.jit
+def _warp_outcome() -> gl.tensor:
     READ: gl.constexpr = (
         "{ .reg .pred p; vote.sync.any.pred p, outcome, -1; selp.b32 $0, 1, 0, p; }"
     )

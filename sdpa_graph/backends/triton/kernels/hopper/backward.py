@@ -36,8 +36,15 @@ from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     visits,
 )
 from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, Sums, accumulate, band
-from sdpa_graph.backends.triton.kernels.state import Args, Piece
+from sdpa_graph.backends.triton.kernels.state import Args, Piece, Uniforms
 from sdpa_graph.nodes.specs.hopper import BackwardSpec
+
+
+@gluon.jit
+def _uniforms(args: Args, piece: Piece, CONSUMER: gl.constexpr, K: "BackwardSpec") -> Uniforms:
+    SCORES: gl.constexpr = accumulator_layout(QUERIES, K.dk.weight_type)
+    j = column(piece.first + CONSUMER * WARPGROUP_ROWS, SCORES)
+    return K.uniforms(args, piece.b, piece.h, j)
 
 
 @gluon.jit
@@ -56,7 +63,7 @@ def _take_heads(
     OPERAND: gl.constexpr = operand_layout(accumulator_layout(QUERIES, dtype), dtype)
     b, h, origin = piece
     start, low, high, stop = visits(args, piece, K)
-    u = K.uniforms(args, b, h)
+    u = _uniforms(args, piece, CONSUMER, K)
     dq_row = origin if K.dq is None else K.dq.first_row(args, b, h)
     k, v = acquire(shared.k, step)[0], acquire(shared.v, step)[0]
     if K.feeds.dq_operand is not None:
@@ -107,7 +114,7 @@ def _consumer(
     CONSUMER: gl.constexpr,
     K: "BackwardSpec",
 ) -> None:
-    dtype: gl.constexpr = shared.q.dtype
+    dtype: gl.constexpr = K.dk.weight_type
     step, count = 0, 0
     b, group, origin = receive(shared.queue, step)
     while b >= 0:
@@ -121,10 +128,10 @@ def _consumer(
 
         count = state.count
         if K.dq is not None and CONSUMER == 0:
-            u = K.uniforms(args, b, group * K.group)
+            u = _uniforms(args, Piece(b, group * K.group, origin), CONSUMER, K)
             operand = acquired(shared.dq_operand, step, step >> 30)
             await_other(exchange, count, CONSUMER)
-            dq_token = begin_dq(operand, shared.do.dtype, exchange, count - 1, CONSUMER)
+            dq_token = begin_dq(operand, dtype, exchange, count - 1, CONSUMER)
             tma.store_wait(0)
             dq = warpgroup_mma_wait(0, deps=[dq_token])
             add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, state.owed_row, CONSUMER)

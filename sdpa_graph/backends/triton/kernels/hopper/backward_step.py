@@ -88,10 +88,7 @@ def accumulate(
     EDGE: gl.constexpr,
     K: "BackwardSpec",
 ) -> Sums:
-    """The query tiles of visits `stop - 1` down to `start`.
-
-    P is rounded to the type of Q, and dS to that of dO.
-    """
+    """The query tiles of visits `stop - 1` down to `start`."""
     SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
     b = own.b
     dv, dk, largest, count, owed_row = state
@@ -114,6 +111,7 @@ def accumulate(
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
             s = warpgroup_mma_wait(1, deps=[s_token])
+        s = s.to(gl.float32)
         if EDGE and K.feeds.row_vectors.blocks > 2:  # registers have no room to hold these ahead
             rows = row_vectors(shared, slot, SCORES, K)
         p, kept = K.loop.first(args, u, b, h, i, j, rows, s, EDGE)
@@ -121,7 +119,7 @@ def accumulate(
             finish_here(p)
         rows = row_vectors(shared, slot, SCORES, K)
         if K.starts_dv_early:
-            dv_token = _begin_accumulation(p, shared.q.dtype, shared.dv_operand.index(slot), dv)
+            dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
             dp = warpgroup_mma_wait(1, deps=[dp_token])
         elif not K.has_heavy_hooks:
             # Already passed. It ends the basic block, which keeps the exp2 ahead of the next wait.
@@ -129,17 +127,18 @@ def accumulate(
             dp = warpgroup_mma_wait(0, deps=[dp_token])
         if EDGE:  # only now have the first hook's vectors left room for the second's
             rows = row_vectors(shared, slot, SCORES, K)
+        dp = dp.to(gl.float32)
         ds, _same, watched, factor = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         if EDGE:
             finish_here(ds)
         if K.dq is not None:
-            share_ds(ds, shared.do.dtype, exchange, count, CONSUMER)
+            share_ds(ds, K.dk.weight_type, exchange, count, CONSUMER)
 
         dk_operand = shared.dk_operand.index(slot)
         if not K.starts_dv_early:
-            dv_token = _begin_accumulation(p, shared.q.dtype, shared.dv_operand.index(slot), dv)
-        if shared.q.dtype.is_fp8() or K.dq is None:
-            dk_token = _begin_accumulation(ds, shared.do.dtype, dk_operand, dk)
+            dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
+        if K.dk.weight_type.is_fp8() or K.dq is None:
+            dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
         if K.dq is not None:
@@ -147,16 +146,16 @@ def accumulate(
             dq_row, owed_row = owed_row if CONSUMER == 0 else row_at_hand, row_at_hand
             dq_operand = acquired(shared.dq_operand, own.step, zero)
             dq_token = begin_dq(
-                dq_operand, shared.do.dtype, exchange, count - 1 + CONSUMER, CONSUMER
+                dq_operand, K.dk.weight_type, exchange, count - 1 + CONSUMER, CONSUMER
             )
-            if shared.q.dtype.is_fp8():
+            if K.dk.weight_type.is_fp8():
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
                 mbarrier.arrive(shared.free.index(slot))
                 add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
             else:
                 # dK goes last, and runs while dQ is sent off.
-                dk_token = _begin_accumulation(ds, shared.do.dtype, dk_operand, dk)
+                dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
                 add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)

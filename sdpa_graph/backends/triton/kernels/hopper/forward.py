@@ -20,7 +20,7 @@ from sdpa_graph.backends.triton.kernels.gluon.queue import receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquire
 from sdpa_graph.backends.triton.kernels.gluon.votes import any_above, prepare_votes
 from sdpa_graph.backends.triton.kernels.gluon.windows import store
-from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_fp8
+from sdpa_graph.backends.triton.kernels.hopper import forward_16_bit, forward_coarse, forward_fp8
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import (
     Shared,
     allocate_shared,
@@ -82,7 +82,7 @@ def _finish(
     K: "ForwardSpec",
 ) -> None:
     total = gl.sum(stats.sum, 1)
-    row_max, unit = softmax.finish(stats.max, own.factor, K.loop.softmax)
+    row_max, unit = softmax.finish(stats, own.factor, K.loop.softmax)
     of_rows = (row_max, total, gl.max(stats.weight_max, 1), unit)
     # The same registers, but a column such as Stats is then stored twice and not `width / 4` times.
     NARROW: gl.constexpr = accumulator_layout(8, K.loop.weight_type)
@@ -124,9 +124,11 @@ def _consumer(
     args: Args, maps: Maps, shared: Shared, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> None:
     IS_FP8: gl.constexpr = shared.operand.blocks.dtype.is_fp8()
-    ATTEND: gl.constexpr = forward_fp8.attend if IS_FP8 else forward_16_bit.attend
+    IS_COARSE: gl.constexpr = K.loop.softmax is not None and K.loop.softmax.coarse is not None
+    EXACT: gl.constexpr = forward_fp8.attend if IS_FP8 else forward_16_bit.attend
+    ATTEND: gl.constexpr = forward_coarse.attend if IS_COARSE else EXACT
     step, count = 0, 0
-    if K.roles.consumers == CONSUMER + 1:
+    if K.roles.consumers == CONSUMER + 1 and K.x_turn:
         ping_pong.signal_next(CONSUMER, K.roles.consumers)
     b, h, origin, lowest, highest = receive(shared.queue, step)
     while b >= 0:
@@ -140,7 +142,7 @@ def _consumer(
         count = skip(shared, count, places.start - lowest, CONSUMER, K)
         step += 1
         b, h, origin, lowest, highest = receive(shared.queue, step)
-    if CONSUMER == 0:
+    if CONSUMER == 0 and K.x_turn:
         ping_pong.wait(CONSUMER)  # the one that is left over
     tma.store_wait(0)
 

@@ -19,6 +19,7 @@ from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, re
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import Shared
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import (
     begin_products,
+    finished_products,
     release_products,
     release_rows,
     with_bias,
@@ -100,7 +101,8 @@ def attend(
             before = acquired(shared.operand, gl.maximum(count - 1, first_count), 0)[0]
             accumulating = _begin_accumulation(weights, before, sums[0], K)
         u = with_bias(own, shared, count, CONSUMER, K)
-        products = finished(tokens, 1 if K.defers_accumulation else 0)
+        exact = finished_products(tokens, 1 if K.defers_accumulation else 0, K)
+        products = [x.to(gl.float32) for x in exact]
         if is_edge:
             scores = score(args, own, u, products[0], tile, True, K)
         else:

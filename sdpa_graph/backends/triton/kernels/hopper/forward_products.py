@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels.gluon import ping_pong
 from sdpa_graph.backends.triton.kernels.gluon.layouts import accumulator_layout
-from sdpa_graph.backends.triton.kernels.gluon.products import begin_product
+from sdpa_graph.backends.triton.kernels.gluon.products import begin_product, finished
 from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, acquire, acquired, release
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import Shared
 from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import Own
@@ -35,12 +35,19 @@ def begin_products(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec")
 
 
 @gluon.jit
+def finished_products(tokens: Parts, LATER: gl.constexpr, K: "ForwardSpec") -> Parts:
+    """Those of INT8 are integers, in the same registers but under another layout's name."""
+    SCORES: gl.constexpr = accumulator_layout(K.keys, K.loop.weight_type)
+    return [gl.convert_layout(x, SCORES, assert_trivial=True) for x in finished(tokens, LATER)]
+
+
+@gluon.jit
 def with_bias(
     own: Own, shared: Shared, count: gl.tensor, CONSUMER: gl.constexpr, K: "ForwardSpec"
 ) -> Uniforms:
     """The hooks' uniforms, which end with the tile that was copied for them."""
     if K.feeds.bias is not None:
-        SCORES: gl.constexpr = accumulator_layout(K.keys, own.s_rows[0].dtype)
+        SCORES: gl.constexpr = accumulator_layout(K.keys, K.loop.weight_type)
         return own.u + (acquire(shared.bias, count)[CONSUMER].load(SCORES),)
     else:
         return own.u
@@ -73,8 +80,9 @@ def skip(
 ) -> gl.tensor:
     """Lets tiles go by that only the other consumers need."""
     for passing in range(count, count + tiles):
-        ping_pong.wait(CONSUMER)
-        ping_pong.signal_next(CONSUMER, K.roles.consumers)
+        if K.x_turn:
+            ping_pong.wait(CONSUMER)
+            ping_pong.signal_next(CONSUMER, K.roles.consumers)
         acquire(shared.s_columns, passing)
         if K.feeds.dp is not None:
             acquire(shared.dp_columns, passing)

@@ -55,19 +55,31 @@ def _thread_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _thread_maxima(tile: gl.tensor) -> gl.tensor:
-    """Neighbours first: they lie in different register banks, and the chains are then short."""
-    return gl.max(gl.max(by_thread(tile), 3), 1)
+def _with_two_more(
+    first: gl.tensor, second: gl.tensor, third: gl.tensor, fourth: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The maximum of three integers is one instruction, unless LLVM regroups them."""
+    PTX: gl.constexpr = "{ .reg .s32 m; max.s32 m, $1, $2; max.s32 $0, m, $3; }"
+    return gl.inline_asm_elementwise(PTX, "=r,r,r,r", [first, third, fourth], gl.int32, True, 1), second
 
 
 @gluon.jit
-def _row_maxima(tile: gl.tensor) -> gl.tensor:
+def _thread_maxima(tile: gl.tensor) -> gl.tensor:
+    if tile.dtype.is_int():
+        first, second = gl.reduce(gl.split(by_thread(tile)), 1, _with_two_more)
+        return gl.maximum(first, second)
+    else:  # neighbours lie in different register banks, and the chains are then short
+        return gl.max(gl.max(by_thread(tile), 3), 1)
+
+
+@gluon.jit
+def row_maxima(tile: gl.tensor) -> gl.tensor:
     maxima = gl.max(_thread_maxima(tile), 1)
     return gl.convert_layout(maxima, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
 
 
 @gluon.jit
-def _indices(
+def tile_indices(
     own: Own, tile: gl.tensor, s: gl.tensor, EDGE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     SCORES: gl.constexpr = s.type.layout
@@ -91,8 +103,8 @@ def score(
     K: "ForwardSpec",
 ) -> gl.tensor:
     if K.loop.softmax is not None:
-        i, j = _indices(own, tile, s, EDGE)
-        return K.loop.softmax.score(args, u, own.b, own.h, i, j, s, EDGE)
+        i, j = tile_indices(own, tile, s, EDGE)
+        return K.loop.softmax.score(args, u, own.b, own.h, i, j, tile * K.keys, s, EDGE)
     else:
         return s
 
@@ -103,7 +115,7 @@ def rise(
 ) -> tuple[RowStats, gl.tensor]:
     """Takes in a tile's maxima, and gives the old sums' decay."""
     if K.loop.softmax is not None:
-        return softmax.rise(stats, _row_maxima(scores), own.factor, K.loop.softmax)
+        return softmax.rise(stats, row_maxima(scores), own.factor, K.loop.softmax)
     else:
         return stats, gl.zeros_like(stats.max) + 1.0
 
@@ -138,7 +150,7 @@ def exponentiate_lazily(
     """An interior tile's exponentials under the maxima so far, and each thread's sums of them."""
     assert K.loop.softmax is not None
     assert K.lazy_exponentials is not None
-    i, j = _indices(own, tile, s, False)
+    i, j = tile_indices(own, tile, s, False)
     slope, offset = softmax.moderate_exponent(stats.max, own.factor, K.loop.softmax)
     e = K.lazy_exponentials(args, u, own.b, own.h, i, j, s, slope, offset[:, None])
     return e, _thread_sums(e)
@@ -187,7 +199,7 @@ def weigh(
     EDGE: gl.constexpr,
     K: "ForwardSpec",
 ) -> gl.tensor:
-    i, j = _indices(own, tile, e, EDGE)
+    i, j = tile_indices(own, tile, e, EDGE)
     s, dp = products[0], products[-1]
     if K.loop.quick is not None and not EDGE:
         return K.loop.quick.weight(args, u, own.b, own.h, i, j, s, dp)

@@ -165,7 +165,8 @@ def _consumer(
         acquire(shared.v, step)
         for h in range(group * K.group, (group + 1) * K.group, K.interleaved):
             start, low, high, stop = visits(args, Piece(b, h, first), K)
-            own = Own(K.uniforms(args, b, h), Piece(b, h, first), step)
+            j = column(first, accumulator_layout(QUERIES, K.dk.weight_type))
+            own = Own(K.uniforms(args, b, h, j), Piece(b, h, first), step)
             state = _accumulate(args, shared, handed, own, state, high, stop, IS_DV, True, K)
             state = _accumulate(args, shared, handed, own, state, low, high, IS_DV, False, K)
             if K.has_lower_edge:

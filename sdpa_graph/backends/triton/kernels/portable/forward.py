@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels import softmax
+from sdpa_graph.backends.triton.kernels import coarse_softmax, lib, softmax
 from sdpa_graph.backends.triton.kernels.portable import pairs
 from sdpa_graph.backends.triton.kernels.portable.checks import begin_scan, conclude
 from sdpa_graph.backends.triton.kernels.portable.tiles import (
@@ -43,20 +43,62 @@ class State(NamedTuple):
 def _step(
     args: Args, own: Own, state: State, place: tl.tensor, EDGE: tl.constexpr, K: "ForwardSpec"
 ) -> State:
-    u, b, h, stats = own.u, own.b, own.h, state.stats
-    first_key = K.loop.tile(args, b, h, own.first, place) * K.block_j
-    i, keys, j = (
-        column(own.first, K.block_i),
-        column(first_key, K.block_j),
-        row(first_key, K.block_j),
-    )
-    at = Operands(b, h, i, keys)
+    first_key = K.loop.tile(args, own.b, own.h, own.first, place) * K.block_j
+    at = Operands(own.b, own.h, column(own.first, K.block_i), column(first_key, K.block_j))
     s = product(args, at, own.s_rows, K.s, False, EDGE, K.fp32_precision)
     dp = s if K.dp is None else product(args, at, own.dp_rows, K.dp, False, EDGE, K.fp32_precision)
+    if K.loop.softmax is not None and K.loop.softmax.coarse is not None:
+        return _coarse_step(args, own, state, first_key, s, EDGE, K)
+    else:
+        return _exact_step(args, own, state, first_key, s, dp, EDGE, K)
+
+
+@triton.jit
+def _coarse_step(
+    args: Args,
+    own: Own,
+    state: State,
+    first_key: tl.tensor,
+    s: tl.tensor,
+    EDGE: tl.constexpr,
+    K: "ForwardSpec",
+) -> State:
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
+    u, b, h, stats = own.u, own.b, own.h, state.stats
+    i, j = column(own.first, K.block_i), row(first_key, K.block_j)
+    scores = K.loop.softmax.score(args, u, b, h, i, j, first_key, s, EDGE)
+    tile_max = tl.max(scores, 1)
+    peak = coarse_softmax.peak_of(tile_max)
+    shift, decay = coarse_softmax.rise(stats.shift, peak)
+    share = coarse_softmax.share_of(peak, shift)
+    e = lib.coarse_exp(scores - softmax.or_zero(peak)[:, None]) * 2.0**K.loop.softmax.headroom_bits
+    row_sum = tl.fma(stats.sum, decay, tl.sum(e, 1) * share)
+    weight = K.loop.weight(args, u, b, h, i, j, s, s, e, EDGE).to(K.loop.weight_type)
+    operand = K.operand(args, b, h, column(first_key, K.block_j), own.d, EDGE)
+    sums = dot(weight, operand, tl.zeros_like(state.acc), K.fp32_precision)
+    share *= K.loop.softmax.coarse.operand_factor(args, u, b, h, first_key)
+    acc = tl.fma(sums, share[:, None], state.acc * decay[:, None])
+    return State(RowStats(tl.maximum(stats.max, tile_max), shift, row_sum, stats.weight_max), acc)
+
+
+@triton.jit
+def _exact_step(
+    args: Args,
+    own: Own,
+    state: State,
+    first_key: tl.tensor,
+    s: tl.tensor,
+    dp: tl.tensor,
+    EDGE: tl.constexpr,
+    K: "ForwardSpec",
+) -> State:
+    u, b, h, stats = own.u, own.b, own.h, state.stats
+    i, j = column(own.first, K.block_i), row(first_key, K.block_j)
     if K.loop.softmax is not None:
         if EDGE and K.loop.softmax.has_plain_scores:
             s *= own.sign
-        scores = K.loop.softmax.score(args, u, b, h, i, j, s, EDGE)
+        scores = K.loop.softmax.score(args, u, b, h, i, j, first_key, s, EDGE)
         stats, decay = softmax.rise(stats, tl.max(scores, 1), own.factor, K.loop.softmax)
         e = softmax.exponentials(stats.max, scores, own.factor, K.loop.softmax)
         row_sum, weight_max = tl.fma(stats.sum, decay, tl.sum(e, 1)), stats.weight_max
@@ -70,6 +112,7 @@ def _step(
             weight = K.loop.quick.weight(args, u, b, h, i, j, s, dp)
         else:
             weight = K.loop.weight(args, u, b, h, i, j, s, dp, s, EDGE)
+    keys = column(first_key, K.block_j)
     weight, operand = weight.to(K.loop.weight_type), K.operand(args, b, h, keys, own.d, EDGE)
     if K.pairs is not None:
         return State(stats, pairs.accumulate(weight, operand, state.acc, decay[:, None], K.pairs))
@@ -111,7 +154,7 @@ def forward_kernel(args: Args, K: "ForwardSpec") -> None:
     stats, sums = through(_step, args, own, state, Places(start, low, high, stop), True, K)
     if K.pairs is not None:
         sums = tl.interleave(sums[0], sums[1])
-    row_max, unit = softmax.finish(stats.max, factor, K.loop.softmax)
+    row_max, unit = softmax.finish(stats, factor, K.loop.softmax)
     row_max, unit = row_max[:, None], unit[:, None]
     total, weight_max = stats.sum[:, None], stats.weight_max[:, None]
     found = conclude(args, b, h, scanned, K.checks)

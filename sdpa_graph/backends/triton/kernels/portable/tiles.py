@@ -45,6 +45,8 @@ def dot(
     """FP8 units keep few bits of a running sum, so each tile's sum is added to `acc` in fp32."""
     if left.dtype.is_fp8():
         return tl.dot(left, right, acc, max_num_imprecise_acc=left.shape[1])
+    elif left.dtype.is_int8():
+        return acc + tl.dot(left, right, out_dtype=tl.int32).to(tl.float32)
     elif left.dtype.is_fp32():
         return tl.dot(left, right, acc, input_precision=FP32_PRECISION)
     else:
