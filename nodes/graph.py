@@ -28,6 +28,7 @@ class Packing:
     rows: int
     bound_name: str
     fill: float = 0.0
+    has_gaps: bool = False  # a sequence may end before the next one starts
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,6 +81,8 @@ class Op(Enum):
     SQRT = _FLOATING, "sqrt", "tl.sqrt({0})"
     RSQRT = _FLOATING, "rsqrt", "tl.rsqrt({0})"
     CEIL = _FLOATING, "ceil", "tl.ceil({0})"
+    # The least power of two that is no smaller than the magnitude, or 0 for 0.
+    POW2_CEIL = _FLOATING, "", "lib.pow2_ceil({0})"
     FLOOR = _FLOATING, "floor", "tl.floor({0})"
     SIN = _FLOATING, "sin", "tl.sin({0})"
     COS = _FLOATING, "cos", "tl.cos({0})"

@@ -75,8 +75,10 @@ class PointwiseMode(Enum):
     ABS = "abs", 1
     CEIL = "ceil", 1
     FLOOR = "floor", 1
+    POW2_CEIL = "pow2_ceil", 1
     NEG = "neg", 1
     EXP = "exp", 1
+    COARSE_EXP = "coarse_exp", 1
     LOG = "log", 1
     SQRT = "sqrt", 1
     RSQRT = "rsqrt", 1
@@ -162,6 +164,16 @@ class ReductionNode(Node):
     KIND = "reduction"
 
     mode: ReductionMode
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlockAmaxNode(Node):
+    """The largest magnitude in each block along `axis`. The last block may be partial."""
+
+    KIND = "block_amax"
+
+    block_size: int
+    axis: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -277,6 +277,13 @@ def amax(x: Value, shape: Shape = ()) -> Value:
     return Amax(cast(x, FLOAT), (1,) * (len(x.shape) - len(shape)) + shape)
 
 
+def block_amax(x: Value, axis: int, block: int) -> Value:
+    """A gather pads the last block with zeros. It always does, so that one plan serves any size."""
+    blocks = -(-x.shape[axis] // block)
+    padded = Gather(cast(x, FLOAT), indices_of(with_size(x.shape, axis, blocks * block)))
+    return reduce_axis(ReduceKind.MAX, abs(padded), axis, blocks)
+
+
 def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else Reshape(x, shape)
 
@@ -294,6 +301,10 @@ def indices_of(shape: Sequence[int]) -> tuple[Value, ...]:
     return tuple(Index(len(shape), axis, size) for axis, size in enumerate(shape))
 
 
+def unbroadcast(x: Value) -> Value:
+    return x.x if isinstance(x, Broadcast) else x
+
+
 def is_within(index: Value, size: int) -> bool:
     """Whether `index` is sure to lie in range(size)."""
     match index:
@@ -303,8 +314,10 @@ def is_within(index: Value, size: int) -> bool:
             return index.size <= size
         case Broadcast(x=x):
             return is_within(x, size)
-        case Pointwise(op=Op.FLOORDIV, args=(Index() as x, Constant(number=divisor))):
-            return x.size <= size * divisor
+        case Pointwise(op=Op.FLOORDIV, args=(x, by)):
+            match unbroadcast(x), unbroadcast(by):
+                case Index(size=count), Constant(number=divisor):
+                    return count <= size * divisor
         case Pointwise(op=Op.FLOORMOD, args=(Index(), Constant(number=divisor))):
             return 0 < divisor <= size
         case Pointwise(op=Op.MIN, args=(Pointwise(op=Op.MAX, args=(_, low)), Parameter() as high)):

@@ -82,6 +82,7 @@ _DERIVATIVES: dict[Op, Callable[..., Sequence[Value | None]]] = {
     Op.RSQRT: lambda g, result, x: (g * -0.5 * result / x,),
     Op.CEIL: lambda g, _, x: (None,),
     Op.FLOOR: lambda g, _, x: (None,),
+    Op.POW2_CEIL: lambda g, _, x: (None,),
     Op.SIN: lambda g, _, x: (g * apply(Op.COS, x),),
     Op.COS: lambda g, _, x: (-g * apply(Op.SIN, x),),
     Op.ERF: lambda g, _, x: (g * exp(-x * x) * (2 / math.sqrt(math.pi)),),

@@ -13,6 +13,7 @@ from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, Data
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
     BITWISE,
+    BlockAmaxNode,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -23,6 +24,7 @@ from sdpa_graph.nodes.operations import (
     SliceNode,
     TransposeNode,
 )
+from sdpa_graph.nodes.primitives import with_size
 from sdpa_graph.nodes.tensor import Shape, Tensor, row_major
 from sdpa_graph.nodes.values import broadcast_shapes
 
@@ -133,6 +135,10 @@ def _result_shape(node: Node, dims: dict[str, Shape]) -> Shape:
         case MatmulNode() if min(map(len, dims.values())) >= 2:
             left, right = dims["A"], dims["B"]
             return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+        case BlockAmaxNode(block_size=size, axis=axis) if size > 0:
+            dim = dims["input"]
+            if -len(dim) <= axis < len(dim):
+                return with_size(dim, axis % len(dim), -(-dim[axis] // size))
         case TransposeNode() if sorted(node.permutation) == list(range(len(dims["input"]))):
             return tuple(dims["input"][axis] for axis in node.permutation)
         case SliceNode() if len(node.slices) <= len(dims["input"]):

@@ -48,6 +48,16 @@ class Extents:
         """From the ports that the tensor is on, or else the nearest tensors that share its rows."""
         return [x for at in sorted(self._nearest.get(position, ())) for x in self._own[at]]
 
+    def reaches_next_start(self, position: int) -> bool:
+        """So a sequence does where no node could say otherwise, if its offsets count rows."""
+        tensor = self._graph.tensors[position]
+        counts_rows = tensor.stride[ROWS:][:1] == (tensor.ragged_offset_multiplier,)
+        return counts_rows and not self._has_lengths
+
+    @cached_property
+    def _has_lengths(self) -> bool:
+        return any(isinstance(node, AttentionNode | ExpandedNode) for node in self._graph.nodes)
+
     @cached_property
     def _own(self) -> dict[int, list[Extent | StatedExtent]]:
         own: dict[int, list[Extent | StatedExtent]] = defaultdict(list)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 
 from sdpa_graph.nodes import provenance
-from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward
+from sdpa_graph.nodes.attention import ROWS, AttentionNode, Sdpa, SdpaBackward
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.expanded import ExpandedNode
@@ -14,7 +14,7 @@ from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.primitives import Fill, Input, Program, Ragged, broadcast_to
 from sdpa_graph.nodes.tensor import Shape
-from sdpa_graph.nodes.values import Parameter, Value, cast, constant, maximum, walk
+from sdpa_graph.nodes.values import ONE, Parameter, Value, cast, constant, maximum, walk
 from sdpa_graph.passes.expand import attention, int8_attention
 from sdpa_graph.passes.expand.operations import expand_operation
 from sdpa_graph.passes.expand.placement import Placement, within_buffers
@@ -146,6 +146,8 @@ class _Expansion:
         return self._sequences[node]
 
     def _lengths(self, position: int) -> dict[int, Value]:
+        if self._extents.reaches_next_start(position):
+            return {ROWS: self._placements[position].rows_to_next_start()}
         lengths: dict[int, Value] = {}
         for extent in self._extents.of(position):
             if isinstance(extent, StatedExtent):
@@ -159,10 +161,10 @@ class _Expansion:
         return lengths
 
     def _fill(self, placement: Placement, packing: Packing) -> Fill:
-        extent, *_ = self._extents.of(placement.position)
-        assert isinstance(extent, Extent)
-        check = self._sequences[extent.node].check
+        check: Value | None = broadcast_to(ONE, (1, 1, 1, 1))
+        for extent in self._extents.of(placement.position)[:1]:
+            assert isinstance(extent, Extent)
+            check = self._sequences[extent.node].check
         assert check is not None
-        has_gaps = f"seq_len_{extent.side}" in extent.node.inputs
-        covered = None if has_gaps else placement.spanned_rows()
+        covered = None if packing.has_gaps else placement.spanned_rows()
         return Fill(packing.rows, packing.fill, check, covered)

@@ -9,6 +9,7 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.operations import (
     BITWISE,
+    BlockAmaxNode,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -25,6 +26,7 @@ from sdpa_graph.nodes.primitives import (
     Slice,
     Transpose,
     amax,
+    block_amax,
     is_within,
     matmul,
     reduce_axis,
@@ -50,6 +52,8 @@ def expand_operation(graph: Graph, node: Node, inputs: Mapping[str, Value]) -> V
             return Gather(x, tuple(map(_from_start, indices, x.shape)))
         case ReductionNode(mode=mode):
             return _reduction(mode, cast(x, FLOAT), result.dim)
+        case BlockAmaxNode(block_size=size, axis=axis):
+            return block_amax(x, axis % len(x.shape), size)
         case TransposeNode(permutation=permutation):
             return _permuted(x, permutation)
         case SliceNode():

@@ -153,6 +153,11 @@ class Placement:
                 "elements: move it, or call set_alignment",
             )
 
+    def rows_to_next_start(self) -> Value:
+        """Where its offsets count rows."""
+        rows = clamp(self._offset(1) - self._offset(), _wide("size", self._tensor.dim[ROWS]))
+        return cast(rows, INT32)
+
     def overrun(self, length: Value) -> Value:
         """Whether a packed sequence of that length reaches into the next."""
         return length > self._offset(1) - self._offset()
@@ -206,7 +211,8 @@ def within_buffers(
         dim = placement.graph.tensors[position].dim
         own = {n: clamp(x, Parameter("size", dim[n], INT32)) for n, x in lengths[position].items()}
         safe[position] = own | {min(own): fitting(own[min(own)], *placement.room(own))}
-        faults[dim[BATCH]] |= {x: Rule(Scope.OWN, text) for x, text in placement.faults(own)}
+        if placement.packing is None:  # whose faults are left to the attention that reads it
+            faults[dim[BATCH]] |= {x: Rule(Scope.OWN, text) for x, text in placement.faults(own)}
 
     def checked(x: Value) -> Value:
         rules = faults.get(x.shape[0]) if len(x.shape) == 4 and x.dtype.is_float else None

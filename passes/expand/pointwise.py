@@ -6,7 +6,7 @@ from functools import partial
 
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
-from sdpa_graph.nodes.primitives import Broadcast, is_within
+from sdpa_graph.nodes.primitives import is_within, unbroadcast
 from sdpa_graph.nodes.values import (
     Constant,
     Value,
@@ -46,7 +46,7 @@ def _gelu_tanh_slope(x: Value) -> Value:
 
 
 def _number(value: Value) -> float | None:
-    scalar = value.x if isinstance(value, Broadcast) else value
+    scalar = unbroadcast(value)
     return scalar.number if isinstance(scalar, Constant) else None
 
 
@@ -108,6 +108,8 @@ _SAME_NAME = "ADD SUB MUL DIV MAX MIN POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT 
 
 FORMULAS: dict[Mode, Callable[..., Value]] = {
     **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},
+    Mode.POW2_CEIL: partial(apply, Op.POW2_CEIL),
+    Mode.COARSE_EXP: partial(apply, Op.COARSE_EXP),
     Mode.ADD_SQUARE: lambda a, b: a + b * b,
     Mode.MOD: _mod,
     Mode.FLOOR_DIV: _floor_div,

@@ -51,7 +51,7 @@ class _Fusion:
         if fills := self._program.fills:
             filler = Filler({self._as_rows(at, fill.rows): fill for at, fill in fills.items()})
             screens = [n for n, each in enumerate(self._clusters) if isinstance(each, Screen)]
-            self._clusters.insert(screens[-1] + 1, filler)
+            self._clusters.insert(max(screens, default=-1) + 1, filler)
             self._stored[filler] = []
 
         lowered: dict[Cluster, Work] = {}

@@ -8,6 +8,7 @@ from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.operations import (
     BITWISE,
+    BlockAmaxNode,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -22,6 +23,8 @@ from sdpa_graph.nodes.operations import (
 from sdpa_graph.nodes.tensor import broadcast_together, memory_walk
 from sdpa_graph.passes.infer import KEEP_INTEGERS, PREDICATES, result_shapes
 from sdpa_graph.passes.validate.node_view import NodeView
+
+_MAX_BLOCK = 2**16
 
 
 def common_problems(view: NodeView) -> Iterator[Problem]:
@@ -71,10 +74,12 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
         case ReshapeNode():
             yield from _reshape(view, node)
         case IndexNode(axis=axis):
-            rank = len(view.inputs["input"].dim)
-            if not -rank <= axis < rank:
-                message = f"axis is {axis}, but the input has {rank} axes"
-                yield view.invalid(Code.OPTION_VALUE, message, f"use 0 to {rank - 1}")
+            yield from _axis(view, axis)
+        case BlockAmaxNode(block_size=size, axis=axis):
+            yield from _axis(view, axis)
+            if not 0 < size <= _MAX_BLOCK:
+                message = f"block_size is {size}"
+                yield view.invalid(Code.OPTION_VALUE, message, f"use 1 to {_MAX_BLOCK}")
         case TransposeNode(permutation=permutation):
             axes = list(range(len(view.inputs["input"].dim)))
             if sorted(permutation) != axes:
@@ -82,6 +87,13 @@ def operation_problems(view: NodeView) -> Iterator[Problem]:
                 yield view.invalid(Code.OPTION_VALUE, message, f"name each of {axes} once")
         case SliceNode():
             yield from _slice(view, node)
+
+
+def _axis(view: NodeView, axis: int) -> Iterator[Problem]:
+    rank = len(view.inputs["input"].dim)
+    if not -rank <= axis < rank:
+        message = f"axis is {axis}, but the input has {rank} axes"
+        yield view.invalid(Code.OPTION_VALUE, message, f"use 0 to {rank - 1}")
 
 
 def _broadcasting(view: NodeView, ports: Iterable[str]) -> Iterator[Problem]:

@@ -34,7 +34,7 @@ def ragged_problems(
     found = extents.of(position)
     ports = [(extent.node, extent.length_port) for extent in found if isinstance(extent, Extent)]
     lengths = [node.inputs[port] for node, port in ports if port]
-    if not found or len(lengths) < len(ports):
+    if not (found or extents.reaches_next_start(position)) or len(lengths) < len(ports):
         message = "it is ragged, but no attention node gives the lengths of its sequences"
         fix = "pass use_padding_mask=True with seq_len_q and seq_len_kv"
         yield subject.invalid(Code.RAGGED_LENGTHS, message, fix)

@@ -159,6 +159,10 @@ def _compute(value: Value, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         case Pointwise(op=Op.COARSE_EXP):
             eighths = (x.double() * EIGHTHS + COARSE_BIAS).round() + 127 * 8
             result = torch.where(x.isnan(), x, _from_eighths(eighths))
+        case Pointwise(op=Op.POW2_CEIL):
+            fraction = torch.frexp(x.double().abs()).mantissa
+            is_rounded = (fraction > 0.5) & x.isfinite()
+            result = torch.where(is_rounded, x / fraction, x).abs().float()
         case Pointwise(op=Op.FROM_BINADES):
             result = _from_eighths((x * 2048).round())
         case Pointwise(op=Op.RANDOM_KEY):

@@ -14,6 +14,7 @@ from sdpa_graph.nodes.enums import (
 )
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import (
+    BlockAmaxNode,
     GatherNode,
     IndexNode,
     MatmulNode,
@@ -121,6 +122,7 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     MatmulNode: _COMMON,
     GatherNode: _COMMON,
     ReductionNode: _COMMON | {"mode": member_of(ReductionMode)},
+    BlockAmaxNode: _COMMON | {"block_size": INTEGER, "axis": INTEGER},
     ReshapeNode: _COMMON | {"mode": member_of(ReshapeMode)},
     TransposeNode: _COMMON | {"permutation": array_of(INTEGER)},
     SliceNode: _COMMON | {"slices": array_of(array_of(optional(INTEGER), length=3))},

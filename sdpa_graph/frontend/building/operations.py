@@ -18,6 +18,7 @@ from sdpa_graph.frontend.building.builder import Builder
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.operations import (
+    BlockAmaxNode,
     IndexNode,
     MatmulNode,
     Node,
@@ -55,6 +56,18 @@ class OperationMethods:
         """Reduces each axis to the size, 1 or another divisor, that `set_dim` gives the result."""
         mode = as_member(mode, ReductionMode, "mode")
         return self._unary(ReductionNode, input, compute_data_type, name, mode=mode)
+
+    def block_amax(
+        self,
+        input: GraphTensor,
+        block_size: int,
+        axis: int,
+        compute_data_type: AnyDataType = NOT_SET,
+        name: str = "",
+    ) -> GraphTensor:
+        """The largest magnitude in each block along `axis`. The last block may be partial."""
+        fields = {"block_size": as_int(block_size, "block_size"), "axis": as_int(axis, "axis")}
+        return self._unary(BlockAmaxNode, input, compute_data_type, name, **fields)
 
     def gen_index(
         self,

@@ -35,6 +35,12 @@ class PointwiseMethods:
     ) -> GraphTensor:
         return self._pointwise(Mode.FLOOR, locals())
 
+    def pow2_ceil(
+        self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        """The least power of two that is no smaller than the magnitude, exactly, or 0 for 0."""
+        return self._pointwise(Mode.POW2_CEIL, locals())
+
     def neg(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
@@ -44,6 +50,12 @@ class PointwiseMethods:
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
     ) -> GraphTensor:
         return self._pointwise(Mode.EXP, locals())
+
+    def coarse_exp(
+        self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""
+    ) -> GraphTensor:
+        """`exp` to within 9%, with the three bits of mantissa that FP8_E4M3 has."""
+        return self._pointwise(Mode.COARSE_EXP, locals())
 
     def log(
         self, input: Operand, compute_data_type: AnyDataType = NOT_SET, name: str = ""

@@ -45,7 +45,8 @@ class Ports:
         step = int(stride[2])
         bound_name = "max_seqlen" if side == "q" else "max_seqlen_kv"
         fill = -math.inf if name == "lse" else 0.0
-        self._declarations.packings[name] = Packing(rows, bound_name, fill)
+        has_gaps = f"seqlens_{side}" in self._given
+        self._declarations.packings[name] = Packing(rows, bound_name, fill, has_gaps)
         if features > 1:  # a sequence starts wherever a row does
             tensor.set_alignment(math.gcd(given.alignment, step * given.dtype.itemsize))
         return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(step)

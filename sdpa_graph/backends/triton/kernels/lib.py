@@ -35,6 +35,16 @@ def from_binades(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pow2_ceil(x: tl.tensor) -> tl.tensor:
+    """Any bit of the mantissa carries into the exponent. A subnormal is lifted until it has one."""
+    magnitude = tl.abs(tl.cast(x, tl.float32))
+    is_tiny = magnitude < 2.0**-64
+    bits = (magnitude * tl.where(is_tiny, 2.0**64, 1.0)).to(tl.int32, bitcast=True)
+    power = ((bits + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, power * tl.where(is_tiny, 2.0**-64, 1.0), x)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     # 1 - 2 / (1 + exp(2x)), with a reciprocal square root, which is far quicker than a division.
     root = tl.rsqrt(1.0 + tl.exp2(x * 2.8853900817779268))

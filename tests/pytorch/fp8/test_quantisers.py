@@ -1,0 +1,238 @@
+"""The block recipe's quantisers, beside float64, one sequence at a time."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sdpa_graph.pytorch.fp8 import quantisers
+from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, call_of, on
+
+everywhere = on(REFERENCE, INTERPRETER, GPU)
+EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
+
+# The arguments, and then each sequence's queries and keys as (start, first live, stop).
+LAYOUTS = {
+    "dense": ({}, [(0, 0, 37)] * 2, [(0, 0, 300)] * 2),
+    "causal": ({"is_causal": True}, [(0, 0, 37)] * 2, [(0, 0, 37)] * 2),
+    "padded": (
+        {"seqlens_q": [20, 0, 37], "seqlens_kv": [257, 9, 0]},
+        [(0, 0, 20), (0, 0, 0), (0, 0, 37)],
+        [(0, 0, 257), (0, 0, 0), (0, 0, 0)],
+    ),
+    "window": (
+        {"seqlens_kv": [300, 30], "window": (5, 0), "alignment": "bottom_right"},
+        [(0, 0, 37)] * 2,
+        [(0, 258, 300), (0, 0, 30)],
+    ),
+    "packed": (
+        {"cu_seqlens": [1, 4, 4, 35], "cu_seqlens_kv": [2, 21, 21, 290]},
+        [(1, 0, 3), (4, 0, 0), (4, 0, 31)],
+        [(2, 0, 19), (21, 0, 0), (21, 0, 269)],
+    ),
+    "gaps": (
+        {
+            "cu_seqlens": [0, 30, 37],
+            "cu_seqlens_kv": [0, 290, 300],
+            "seqlens_q": [3, 7],
+            "seqlens_kv": [260, 4],
+            "max_seqlen": 7,
+            "max_seqlen_kv": 260,
+        },
+        [(0, 0, 3), (30, 0, 7)],
+        [(0, 0, 260), (290, 0, 4)],
+    ),
+}
+
+
+def random_call(backend, device, batch=2, queries=37, keys=300, features=(24, 40), **arguments):
+    """Q has 4 heads, K has 2 and V has 1, and rows come before heads in memory."""
+    torch.manual_seed(0)
+    shapes = (queries, 4, features[0]), (keys, 2, features[0]), (keys, 1, features[1])
+    operands = [torch.randn(batch, *shape).to(device, torch.bfloat16) for shape in shapes]
+    operands[1] += 3
+    operands = [x[0] if "cu_seqlens" in arguments else x.transpose(1, 2) for x in operands]
+    for name, x in arguments.items():
+        arguments[name] = torch.tensor(x, device=device) if isinstance(x, list) else x
+    return call_of(*operands, enable_gqa=True, backend=backend, **arguments)
+
+
+def with_gradient(call):
+    q = call.tensors["q"]
+    rows = {name: torch.randn(q.shape[:3]) for name in ("score_max", "d_lse")}
+    rows["score_sum_exp"] = (torch.rand(q.shape[:3]) * 20).exp2()
+    rows["d_o"] = torch.randn(*q.shape[:3], 40).bfloat16()
+    return call._replace(tensors=call.tensors | {n: x.to(q.device) for n, x in rows.items()})
+
+
+def sequence(x, b, span):
+    return x[min(b, len(x) - 1), :, span[0] : span[0] + span[2]].cpu().double()
+
+
+def dead_rows(x, spans):
+    is_dead = torch.ones(x.shape[:3], dtype=torch.bool, device=x.device)
+    for b, (start, first, stop) in enumerate(spans):
+        is_dead[min(b, len(x) - 1), :, start + first : start + stop] = False
+    return is_dead
+
+
+def by_block(rows, blocks):
+    return F.pad(rows, (0, blocks * 256 - rows.shape[1])).unflatten(1, (blocks, 256)).amax(2, True)
+
+
+def assert_near(got, want, size=None):
+    """To fp32's rounding, which at the bottom of its range is absolute."""
+    size = want.abs() if size is None else size
+    assert ((got.cpu().double() - want).abs() <= 2e-6 * size + 2.0**-149).all()
+
+
+def assert_int8(got, x, descale):
+    assert ((got * descale - x).abs() <= 0.501 * descale + 127 * 2.0**-149).all()
+
+
+def assert_e4m3(got, x, descale):
+    assert ((got * descale - x).abs() <= (x.abs() * 1.001 / 16).maximum(descale / 1000)).all()
+
+
+def assert_operands(call, found, queries, keys):
+    for b, (of_q, of_k) in enumerate(zip(queries, keys, strict=True)):
+        q = sequence(call.tensors["q"], b, of_q)
+        k, v = (sequence(call.tensors[name], b, of_k) for name in "kv")
+        live, mean = k[:, of_k[1] :], found["key_mean"][b].cpu().double()
+        count = max(live.shape[1], 1)
+        assert_near(mean, live.sum(1, True) / count, live.abs().sum(1, True) / count)
+
+        descale = sequence(found["q_descale"], b, of_q)
+        assert_near(descale, q.abs().amax(2) / 127)
+        assert_int8(sequence(found["q"], b, of_q), q, descale[..., None])
+        terms = q * mean.repeat_interleave(2, 0)
+        assert_near(sequence(found["score_offset"], b, of_q), terms.sum(2), terms.abs().sum(2))
+
+        k = k - mean
+        k[:, : of_k[1]] = v[:, : of_k[1]] = 0
+        k_descale, v_descale = (found[f"{name}_descale"][b].cpu().double() for name in "kv")
+        blocks, block = k_descale.shape[1], torch.arange(of_k[2]) // 256
+        assert_near(k_descale, by_block(k.abs().amax(2), blocks) / 127)
+        assert_int8(sequence(found["k"], b, of_k), k, k_descale[:, block])
+        want = (by_block(v.norm(dim=2), blocks) / 448).log2().ceil().exp2()
+        assert_near(v_descale, want)
+        assert_e4m3(sequence(found["v"], b, of_k), v, v_descale[:, block])
+
+
+def assert_gradient(call, found, queries):
+    for b, span in enumerate(queries):
+        given, got = ({n: sequence(x, b, span) for n, x in each} for each in (
+            ((n, call.tensors[n]) for n in ("d_o", "d_lse", "score_max", "score_sum_exp")),
+            found.items(),
+        ))  # fmt: skip
+        shift, total = given["score_max"], given["score_sum_exp"]
+        lift = (0.8 * (total.log2() - 8).clamp(min=0)).floor() * math.log(2)
+        assert_near(got["score_max"], shift + lift, shift.abs() + lift)
+        total = total * (shift - got["score_max"]).exp()
+        assert_near(got["score_sum_exp"], total)
+        assert_near(got["d_lse"], given["d_lse"] / total)
+        g = given["d_o"] / total[..., None]
+        assert_near(got["dO_descale"], (g.norm(dim=2) / 448).log2().ceil().exp2())
+        assert_e4m3(got["d_o"], g, got["dO_descale"][..., None])
+
+
+@everywhere
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_live_rows_are_quantised_and_dead_ones_reach_nothing(backend, device, layout):
+    arguments, queries, keys = LAYOUTS[layout]
+    call = with_gradient(random_call(backend, device, len(queries), **arguments))
+    for name in ("q", "k", "v", "d_o", "d_lse", "score_max", "score_sum_exp"):
+        x = call.tensors[name]
+        x[dead_rows(x, keys if name in ("k", "v") else queries)] = math.nan
+    found = quantisers.quantised_operands(call)
+    assert_operands(call, found, queries, keys)
+    gradient = quantisers.quantised_gradient(call)
+    assert_gradient(call, gradient, queries)
+    for x in (found["q_descale"], found["score_offset"], gradient["dO_descale"], gradient["d_lse"]):
+        assert not x[dead_rows(x, queries)].any()
+    for name in "kv":
+        assert not found[name].float()[dead_rows(found[name], keys)].any()
+
+
+@everywhere
+@pytest.mark.parametrize("size", [1e-38, 1e-30, 1e30, 5e37])
+def test_the_whole_range_of_bf16(backend, device, size):
+    call, spans = with_gradient(random_call(backend, device, 1, 37, 37)), [(0, 0, 37)]
+    for name in ("k", "v", "d_o"):
+        call.tensors[name].mul_(size)
+    call.tensors["k"][:, :, 0] *= -1
+    call.tensors["q"].mul_(1e-3 if size > 1 else 1e30)
+    call.tensors["score_sum_exp"].clamp_(max=8)
+    assert_operands(call, quantisers.quantised_operands(call), spans, spans)
+    assert_gradient(call, quantisers.quantised_gradient(call), spans)
+
+
+@everywhere
+@pytest.mark.parametrize("number", [0.0, math.inf, math.nan])
+def test_a_descale_is_zero_for_zeros_and_nan_for_what_is_not_finite(backend, device, number):
+    call = with_gradient(random_call(backend, device))
+    for name in ("q", "k", "v", "d_o"):
+        x = call.tensors[name]
+        (x[0, 0, -1, -1:] if number else x[0, 0]).fill_(number)
+    found = quantisers.quantised_operands(call) | quantisers.quantised_gradient(call)
+    for name in ("q_descale", "k_descale", "v_descale", "dO_descale"):
+        descales = found[name][0, 0].flatten()
+        assert descales[-1].isnan() if number else not descales.any()
+        assert found[name].isnan().sum() == bool(number)
+
+
+@everywhere
+def test_rows_whose_statistics_are_empty_huge_or_nan(backend, device):
+    call = with_gradient(random_call(backend, device))
+    call.tensors["score_max"][0, 0, :3] = torch.tensor([-math.inf, 1e30, 0.0])
+    call.tensors["score_sum_exp"][0, 0, :3] = torch.tensor([0.0, 1e5, math.nan])
+    found = {name: x[0, 0].float() for name, x in quantisers.quantised_gradient(call).items()}
+    assert found["score_max"][:2].tolist() == call.tensors["score_max"][0, 0, :2].tolist()
+    assert found["score_sum_exp"][:2].tolist() == [0.0, 1e5]
+    assert not any(found[name][0].any() for name in ("d_o", "dO_descale", "d_lse"))
+    assert found["dO_descale"][2].isnan()
+
+
+@everywhere
+def test_the_mean_of_many_keys_is_that_of_an_even_sample(backend, device):
+    call = random_call(backend, device, 1, 3, 2500)
+    sample = call.tensors["k"][:, :, torch.arange(1024) * 2500 // 1024].cpu().double()
+    assert_near(quantisers.key_mean(call), sample.mean(2, True))
+
+
+@everywhere
+def test_a_given_mean_is_used(backend, device):
+    call = random_call(backend, device)
+    own = quantisers.quantised_operands(call)
+    again = quantisers.quantised_operands(call, quantisers.key_mean(call))
+    torch.testing.assert_close(
+        *({n: x.float() for n, x in f.items()} for f in (own, again)), **EXACTLY
+    )
+    assert not quantisers.quantised_operands(call, own["key_mean"] * 0)["score_offset"].any()
+
+
+@on(INTERPRETER, GPU)
+@pytest.mark.parametrize("starts", [[-5, 400, 3, 2**40], [290, 2**31, -(2**62), 299]])
+def test_bad_starts_stay_in_their_buffers(backend, device, starts):
+    call = with_gradient(random_call(backend, device, **LAYOUTS["packed"][0]))
+    for side in ("q", "kv"):
+        call.tensors[f"cu_seqlens_{side}"].copy_(torch.tensor(starts))
+    quantisers.quantised_operands(call)
+    quantisers.quantised_gradient(call)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("sizes", [(0, 5, 5), (2, 0, 5), (2, 5, 0), (1, 1, 1)])
+def test_empty_operands_and_the_twins_of_fakes(device, sizes):
+    call = with_gradient(random_call("auto", device, *sizes))
+    for name in ("quantised_operands", "quantised_gradient"):
+        found, twins = (getattr(quantisers, prefix + name)(call) for prefix in ("", "empty_"))
+        assert found.keys() == twins.keys()
+        for key, x in found.items():
+            assert (x.shape, x.stride(), x.dtype) == (
+                twins[key].shape,
+                twins[key].stride(),
+                twins[key].dtype,
+            )
+            assert x.is_meta or x.float().isfinite().all()
