@@ -82,7 +82,7 @@ class Sdpa(AttentionNode):
     INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     OUTPUTS: ClassVar[tuple[str, ...]] = ("O",)
     OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*ATTENTION_OPTIONS, *_CACHE_SCALES)
-    OPTIONAL_OUTPUTS = (*STATISTICS, "rng_dump")
+    OPTIONAL_OUTPUTS: ClassVar[tuple[str, ...]] = (*STATISTICS, "rng_dump")
 
     implementation: AttentionImplementation = AttentionImplementation.AUTO
     stats_use_log2: bool = False
@@ -97,9 +97,13 @@ class SdpaBackward(AttentionNode):
     INPUTS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "o", "dO", "stats")
     OUTPUTS: ClassVar[tuple[str, ...]] = ("dQ", "dK", "dV")
     OPTIONAL_INPUTS: ClassVar[tuple[str, ...]] = (*_BACKWARD_OPTIONS, *_CACHE_SCALES)
-    OPTIONAL_OUTPUTS = ("dBias", "dSink_token", "rng_dump")
+    OPTIONAL_OUTPUTS: ClassVar[tuple[str, ...]] = ("dBias", "dSink_token", "rng_dump")
 
     use_deterministic_algorithm: bool = False
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.use_deterministic_algorithm
 
     @property
     def captured(self) -> dict[str, str]:

@@ -48,3 +48,13 @@ class ReshapeMode(PublicEnum):
 class ScalarType(PublicEnum):
     RUNTIME_PARAM = auto()
     COMPILE_TIME_CONST = auto()
+
+
+class TensorReordering(PublicEnum):
+    NONE = auto()
+    INT8x32 = auto()
+    F16x16 = auto()
+    F8_128x4 = auto()
+
+
+REORDERINGS = (TensorReordering.NONE, TensorReordering.F8_128x4)  # those that a tensor may have

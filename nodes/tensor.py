@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from sdpa_graph.nodes.dtypes import DataType
-from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.enums import ScalarType, TensorReordering
 from sdpa_graph.nodes.sizes import gcd
 
 Shape = tuple[int, ...]
@@ -33,6 +33,7 @@ class Tensor:
     # The position of a tensor whose entry b, times the multiplier, replaces b * stride[0].
     ragged_offset: int | None = None
     ragged_offset_multiplier: int = 1
+    reordering_type: TensorReordering = TensorReordering.NONE
     source: str = ""
 
     @property
@@ -42,6 +43,20 @@ class Tensor:
     @property
     def is_ragged(self) -> bool:
         return self.ragged_offset is not None
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.reordering_type is not TensorReordering.NONE
+
+    @property
+    def stored(self) -> "Tensor":
+        """As primitives see it: FP8_E8M0 is bytes, and reordered elements are flat memory."""
+        tensor = self
+        if self.data_type is DataType.FP8_E8M0:
+            tensor = replace(tensor, data_type=DataType.UINT8)
+        if self.is_reordered:
+            tensor = replace(tensor, dim=(math.prod(self.dim),), stride=(1,))
+        return tensor
 
     @property
     def span_bytes(self) -> int:
@@ -80,6 +95,12 @@ def matches_dim(shape: Shape, dim: Shape) -> bool:
 
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def packed(shape: Shape, order: Sequence[int]) -> Shape:
+    """Strides that leave no gap, with the axes in `order` from the outermost in."""
+    strides = row_major(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
 
 
 def span(shape: Shape, strides: Shape) -> int:

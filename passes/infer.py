@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count
 
 from sdpa_graph.nodes.attention import STATISTICS, AttentionNode, Sdpa, SdpaBackward, is_scale_port
+from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode, scalings_of
 from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
@@ -25,7 +26,7 @@ from sdpa_graph.nodes.operations import (
     TransposeNode,
 )
 from sdpa_graph.nodes.primitives import with_size
-from sdpa_graph.nodes.tensor import Shape, Tensor, row_major
+from sdpa_graph.nodes.tensor import Shape, Tensor, may_overlap, memory_order, packed, row_major
 from sdpa_graph.nodes.values import broadcast_shapes
 
 Ports = dict[str, Tensor]
@@ -49,6 +50,8 @@ def infer(graph: Graph) -> Graph:
         shapes = result_shapes(node, port_dims(node, tensors))
         for port, position in node.outputs.items():
             tensor = tensors[position]
+            if isinstance(node, QuantizeNode):
+                tensor = _quantized(node, port, inputs["input"], tensor)
             dtype = _natural_type(node, port, inputs, tensor.is_virtual)
             tensors[position] = _completed(graph, tensor, shapes.get(port, ()), dtype)
     return replace(graph, tensors=with_uids(tensors))
@@ -73,10 +76,27 @@ def _completed(graph: Graph, tensor: Tensor, shape: Shape, natural: DataType | N
     return replace(tensor, dim=dim, stride=tensor.stride or row_major(dim), data_type=dtype)
 
 
+def _quantized(node: QuantizeNode, port: str, x: Tensor, result: Tensor) -> Tensor:
+    """A result with cuDNN's layout: the input's order, turned by `transpose`."""
+    (scaling,) = scalings_of(node, {"input": x.dim})
+    if not scaling.fits(x.dim) or len(x.stride) != len(x.dim):
+        return result
+    dim = result.dim or (x.dim if port == "Y" else scaling.scale_dim(x.dim, result.is_reordered))
+    if result.stride or result.is_reordered or len(dim) != len(x.dim):
+        return replace(result, dim=dim)
+    if port == "Y" and not node.transpose and not may_overlap(x.dim, x.stride):
+        return replace(result, dim=dim, stride=x.stride)
+    order = memory_order(x.stride)
+    turn = order.index(len(dim) - len(scaling.block)) + 1 if node.transpose else 0
+    return replace(result, dim=dim, stride=packed(dim, order[turn:] + order[:turn]))
+
+
 def _natural_type(node: Node, port: str, inputs: Ports, is_virtual: bool) -> DataType | None:
     """The type of a result that the graph's default types would spoil, such as an index."""
     if isinstance(node, AttentionNode):
         return FLOAT if port in STATISTICS or is_scale_port(port) else None
+    if isinstance(node, QuantizeNode):
+        return DataType.FP8_E8M0 if port == "scale" else None
     if not is_virtual:
         return None
     match node:
@@ -101,7 +121,7 @@ def result_shapes(node: Node, dims: dict[str, Shape]) -> dict[str, Shape]:
         return _attention_shapes(node, dims)
     dims = {port: dims[port] for port in node.inputs}
     shape = _result_shape(node, dims) if all(dims.values()) else ()
-    return {"output": shape} if shape else {}
+    return {node.OUTPUTS[0]: shape} if shape else {}
 
 
 def _attention_shapes(node: AttentionNode, dims: dict[str, Shape]) -> dict[str, Shape]:
@@ -130,6 +150,8 @@ def _result_shape(node: Node, dims: dict[str, Shape]) -> Shape:
     match node:
         case PointwiseNode() | IndexNode():
             return broadcast_shapes(*dims.values())
+        case QuantizeNode() | DequantizeNode():
+            return dims["input"]
         case GatherNode():
             return broadcast_shapes(*(dims[port] for port in node.index_ports))
         case MatmulNode() if min(map(len, dims.values())) >= 2:

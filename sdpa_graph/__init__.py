@@ -11,7 +11,6 @@ from sdpa_graph.compat.wrapper import Graph
 from sdpa_graph.frontend.building.tensor import GraphTensor as tensor
 from sdpa_graph.frontend.enums import BuildPlanPolicy as build_plan_policy
 from sdpa_graph.frontend.enums import HeurMode as heur_mode
-from sdpa_graph.frontend.enums import TensorReordering as tensor_reordering
 from sdpa_graph.frontend.launching.handles import (
     create_handle,
     destroy_handle,
@@ -28,6 +27,7 @@ from sdpa_graph.nodes.enums import DiagonalAlignment as diagonal_alignment
 from sdpa_graph.nodes.enums import ReductionMode as reduction_mode
 from sdpa_graph.nodes.enums import ReshapeMode as reshape_mode
 from sdpa_graph.nodes.enums import ScalarType as scalar_type
+from sdpa_graph.nodes.enums import TensorReordering as tensor_reordering
 from sdpa_graph.nodes.errors import (
     GraphFormatError,
     InvalidGraphError,

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import ROWS, AttentionNode, Sdpa, SdpaBackward
+from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.expanded import ExpandedNode
@@ -16,6 +17,7 @@ from sdpa_graph.nodes.primitives import Fill, Input, Program, Ragged, broadcast_
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.nodes.values import ONE, Parameter, Value, cast, constant, maximum, walk
 from sdpa_graph.passes.expand import attention, int8_attention
+from sdpa_graph.passes.expand.block_scales import expand_block_scales, without_block_scales
 from sdpa_graph.passes.expand.operations import expand_operation
 from sdpa_graph.passes.expand.placement import Placement, within_buffers
 from sdpa_graph.passes.expand.scores import Scores
@@ -33,6 +35,7 @@ class _Expansion:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._stored = tuple(tensor.stored for tensor in graph.tensors)
         self._values: dict[int, Value] = {}
         self._origins: dict[Value, str] = {}
         self._waiting: dict[AttentionNode, list[Node]] = defaultdict(list)
@@ -57,12 +60,12 @@ class _Expansion:
         ragged = {at: Ragged(x.start, lengths[at], x.capacity) for at, x in placements.items()}
         packed = graph.packings.items()
         fills = {at: self._fill(placements[at], each) for at, each in packed if at in outputs}
-        return Program(graph.tensors, outputs, self._origins, ragged, fills)
+        return Program(self._stored, outputs, self._origins, ragged, fills)
 
     def _value(self, position: int) -> Value:
         if position in self._values:
             return self._values[position]
-        tensor = self._graph.tensors[position]
+        tensor = self._stored[position]
         if tensor.value is None:
             return Input(position, tensor.dim, tensor.data_type)
         if tensor.scalar_type is ScalarType.RUNTIME_PARAM:
@@ -81,7 +84,8 @@ class _Expansion:
         if isinstance(node, AttentionNode):
             dims = port_dims(node, self._graph.tensors)
             sequences = self._sequences_of(node, node.score_shape(dims))
-            given = node, sequences.ports, dims, sequences, partial(self._call, node)
+            ports = without_block_scales(node, self._graph.tensors, sequences.ports)
+            given = node, ports, dims, sequences, partial(self._call, node)
             if isinstance(node, SdpaInt8):
                 results = int8_attention.forward(node, int8_attention.Int8Scores(*given))
             elif isinstance(node, SdpaInt8Backward):
@@ -93,6 +97,8 @@ class _Expansion:
                 results = attention.backward(node, Scores(*given))
         elif isinstance(node, ExpandedNode):
             results = self._replay(node)
+        elif isinstance(node, QuantizeNode | DequantizeNode):
+            results = expand_block_scales(node, self._graph.tensors, self._ports(node))
         else:
             results = {"output": expand_operation(self._graph, node, self._ports(node))}
         for port, position in node.outputs.items():
@@ -107,7 +113,7 @@ class _Expansion:
         return {port: values[number] for port, number in node.results.items()}
 
     def _define(self, position: int, value: Value, node: Node) -> None:
-        tensor = self._graph.tensors[position]
+        tensor = self._stored[position]
         self._values[position] = broadcast_to(cast(value, tensor.data_type), tensor.dim)
         if record := provenance.current():
             record.tensors[position] = self._values[position]

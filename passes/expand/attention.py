@@ -61,9 +61,11 @@ def forward(node: Sdpa, a: Scores) -> Results:
 
 
 def backward(node: SdpaBackward, a: Scores) -> Results:
-    q, k, v, o, do = map(a.live, ("q", "k", "v", "o", "dO"))
+    v, do = a.live("v"), a.live("dO")
+    q, k, do_t = (a.live_copy(port, "_T") for port in ("q", "k", "dO"))
+    o, do_wide = (a.live_copy(port, "_f16") for port in ("o", "dO"))
     p = _weights(a, a.masked(a.changed))
-    delta = a.scaled(reduce_axis(ReduceKind.SUM, do * o, COLUMNS), "descale_dO", "descale_o")
+    delta = a.scaled(reduce_axis(ReduceKind.SUM, do_wide * o, COLUMNS), "descale_dO", "descale_o")
     if "dropout_scale_inv" in a.ports:
         delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
     if "dStats" in a.ports:
@@ -75,12 +77,12 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     d_plain, results = through_score_mod(node, a, ds)
     g = d_plain * a.attn_scale
 
-    summation = Summation(is_repeatable=node.use_deterministic_algorithm)
+    summation = Summation(is_repeatable=node.is_repeatable)
     p_rounded = cast(a.scaled(kept, "scale_s"), q.dtype)
     g_rounded = cast(a.scaled(g, "scale_dP"), do.dtype)
     dq = matmul(g_rounded, k, summation)
     dk = matmul(transposed(g_rounded), q, summation)
-    dv = matmul(transposed(p_rounded), do, summation)
+    dv = matmul(transposed(p_rounded), do_t, summation)
     provenance.name(S=a.changed, P=p, delta=delta, dP=dp, dS=ds, dq=dq, dk=dk, dv=dv)
     gradients = {
         "dQ": a.scaled(dq, "descale_dP", "descale_k"),
@@ -123,7 +125,7 @@ def through_score_mod(node: SdpaBackward, a: Scores, ds: Value) -> tuple[Value, 
         a.masked(ds, 0.0),
         [a.plain, *(a.ports[port] for port in node.captured)],
         barrier=a.plain,
-        repeatable=node.use_deterministic_algorithm,
+        repeatable=node.is_repeatable,
     )
     if "score_mod_bprop" in node.inputs:
         given = a.call("score_mod_bprop", score=a.plain, dScore=ds)

@@ -46,7 +46,8 @@ class Operands:
     def live(self, port: str) -> Value:
         """An operand with zeros in the rows that are not live, whose memory may hold anything."""
         x = self._unpaged(port) if self.node.is_paged(port) else self.ports[port]
-        count, end = self.sequences.live_keys if port in PAGE_TABLES else (None, self.length("q"))
+        has_keys = port.removesuffix("_T") in PAGE_TABLES
+        count, end = self.sequences.live_keys if has_keys else (None, self.length("q"))
         if end is not None:
             row = Index(4, ROWS, x.shape[ROWS])
             x = where(row < end if count is None else (row < end) & (end - count <= row), x, 0)
@@ -54,6 +55,10 @@ class Operands:
         query_type = self.ports["q"].dtype
         is_narrower_cache = port in PAGE_TABLES and query_type not in EIGHT_BIT
         return cast(x, query_type) if is_narrower_cache else x
+
+    def live_copy(self, port: str, suffix: str) -> Value:
+        """An operand as rounded for one use, where the node takes such a copy of it."""
+        return self.live(port + suffix if port + suffix in self.ports else port)
 
     def _unpaged(self, port: str) -> Value:
         pages, table = self.ports[port], self.ports[PAGE_TABLES[port]]

@@ -9,6 +9,7 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate.attention import attention_problems
+from sdpa_graph.passes.validate.block_scales import block_scale_problems
 from sdpa_graph.passes.validate.callbacks import scope_problems
 from sdpa_graph.passes.validate.expanded import expanded_problems
 from sdpa_graph.passes.validate.node_view import NodeView
@@ -36,4 +37,5 @@ def _problems(graph: Graph, target: Target) -> Iterator[Problem]:
             yield from expanded_problems(view, node, target)
         else:
             yield from operation_problems(view)
+        yield from block_scale_problems(view)
         yield from common_problems(view)

@@ -30,6 +30,7 @@ from sdpa_graph.nodes.int8_attention import INT8_NODES, KEY_BLOCK, ROW_PORTS
 from sdpa_graph.nodes.sizes import least
 from sdpa_graph.nodes.targets import MAX_FEATURES
 from sdpa_graph.nodes.tensor import Shape, broadcasts_to
+from sdpa_graph.passes.validate.block_scales import block_scaled_types
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.tensors import MAX_AXIS_SIZE
 
@@ -63,10 +64,17 @@ def shape_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
     scores = node.score_shape(dims)
     yield from _operands(view, node, scores)
     yield from _pages(view, scores)
-    for port, dim in dims.items():
+    for port in _own_ports(view):
+        dim = dims[port]
         if dim and least(*dim) > 0 and (expected := _expectation(port, dim, dims, scores)):
             message = f"{port} has dim {dim}, but must {expected}"
             yield view.invalid(Code.SHAPE_MISMATCH, message, _AXES_HINT)
+
+
+def _own_ports(view: NodeView) -> list[str]:
+    """Block scales and what they scale have other rules."""
+    others = block_scaled_types(view)
+    return [port for port in view.ports if port not in others]
 
 
 def _operands(view: NodeView, node: AttentionNode, scores: Shape) -> Iterator[Problem]:
@@ -167,7 +175,8 @@ def _allowed_types(port: str, node: AttentionNode, query_type: DataType) -> tupl
 
 
 def type_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:
-    for port, tensor in view.ports.items():
+    for port in _own_ports(view):
+        tensor = view.ports[port]
         allowed = _allowed_types(port, node, view.inputs["q"].data_type)
         if tensor.data_type in (*allowed, DataType.NOT_SET) or allowed == SUPPORTED:
             continue

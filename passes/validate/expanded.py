@@ -30,7 +30,7 @@ _MAX_LENGTH_STEPS = 1024
 def expanded_problems(view: NodeView, node: ExpandedNode, target: Target) -> Iterator[Problem]:
     """A step cannot be judged without its operands, so only the first wrong one is reported."""
     ports = {
-        port: Input(node.inputs[port], tensor.dim, tensor.data_type)
+        port: Input(node.inputs[port], tensor.stored.dim, tensor.stored.data_type)
         for port, tensor in view.inputs.items()
     }
     values: list[Value] = []
@@ -76,7 +76,7 @@ def _results(view: NodeView, node: ExpandedNode, values: Sequence[Value]) -> Ite
         yield _unsound(view, "it reads a tensor that belongs to a callback")
     for port, tensor in view.outputs.items():
         shape = values[node.results[port]].shape
-        if shape != tensor.dim or not shape:
+        if shape != tensor.stored.dim or not shape:
             yield _unsound(view, f"{port} has dim {tensor.dim}, but its step gives {shape}")
 
 

@@ -35,7 +35,7 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
         is_result = position in graph.producers or position in graph.suppliers
         subject = Subject(labels[position], tensor.source)
         yield from _layout(subject, tensor, is_result)
-        yield from data_type_problems(subject, tensor, target)
+        yield from data_type_problems(subject, tensor.stored, target)
         yield from _role(subject, tensor, is_result)
         yield from ragged_problems(subject, graph, position, extents)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sdpa_graph.frontend.building.attention import AttentionMethods
+from sdpa_graph.frontend.building.block_scales import BlockScaleMethods
 from sdpa_graph.frontend.building.operations import OperationMethods
 from sdpa_graph.frontend.building.pointwise import PointwiseMethods
 from sdpa_graph.frontend.building.tensor import GraphTensor
@@ -15,13 +16,14 @@ from sdpa_graph.frontend.pygraph import PyGraph, builder_of, executor_of
 
 NODE_METHODS = frozenset(
     name
-    for methods in (AttentionMethods, OperationMethods, PointwiseMethods)
+    for methods in (AttentionMethods, BlockScaleMethods, OperationMethods, PointwiseMethods)
     for name in vars(methods)
     if not name.startswith("_")
 )
 
 # Scripts spell results as cuDNN does. A lone result is OUT_0 unless its method is listed.
 _LONE_RESULTS = {"matmul": "C"} | dict.fromkeys(("reduction", "reshape", "transpose", "slice"), "Y")
+_LONE_RESULTS |= {"block_scale_dequantize": "Y"}
 _AMAXES = {f"amax_{x}": f"Amax_{x}" for x in ("dQ", "dK", "dV", "dP")}
 _AMAXES |= {"amax_s": "Amax_S", "amax_o": "Amax_O"}
 

@@ -37,7 +37,7 @@ def of_node(graph: Graph, node: Node) -> Caption:
         return node.KIND, node.name, *_options(graph, node)
     if isinstance(node, ExpandedNode):
         return node.KIND, node.name, counted(len(node.steps), "primitive")
-    result = graph.tensors[node.outputs["output"]]
+    result = graph.tensors[node.outputs[node.OUTPUTS[0]]]
     return _operation(graph, node), node.name, type_and_shape(result.data_type, result.dim)
 
 

@@ -15,10 +15,3 @@ class HeurMode(PublicEnum):
 class BuildPlanPolicy(PublicEnum):
     HEURISTICS_CHOICE = auto()
     ALL = auto()
-
-
-class TensorReordering(PublicEnum):
-    NONE = auto()
-    INT8x32 = auto()
-    F16x16 = auto()
-    F8_128x4 = auto()

@@ -20,13 +20,13 @@ from sdpa_graph.frontend.arguments import (
     as_name,
     wrong_type,
 )
-from sdpa_graph.frontend.building.attention import AttentionMethods
+from sdpa_graph.frontend.building.block_scales import BlockScaleMethods
 from sdpa_graph.frontend.building.builder import Builder
 from sdpa_graph.frontend.building.inputs import declaration_like, scalar_declaration
 from sdpa_graph.frontend.building.operations import OperationMethods
 from sdpa_graph.frontend.building.pointwise import PointwiseMethods
-from sdpa_graph.frontend.building.tensor import UNSET_UID, GraphTensor, as_uid, refuse_reordering
-from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode, TensorReordering
+from sdpa_graph.frontend.building.tensor import UNSET_UID, GraphTensor, as_reordering, as_uid
+from sdpa_graph.frontend.enums import BuildPlanPolicy, HeurMode
 from sdpa_graph.frontend.launching.executor import Executor
 from sdpa_graph.frontend.launching.handles import checked_handle
 from sdpa_graph.frontend.launching.overrides import Overrides, Shapes, Uids, read_overrides
@@ -39,7 +39,7 @@ from sdpa_graph.frontend.planning.plan_format import read_plan, write_plan
 from sdpa_graph.frontend.planning.plans import ExecutionPlan
 from sdpa_graph.frontend.planning.targeting import Targeting
 from sdpa_graph.frontend.planning.verdicts import check
-from sdpa_graph.nodes.enums import ScalarType
+from sdpa_graph.nodes.enums import ScalarType, TensorReordering
 from sdpa_graph.nodes.errors import GraphFormatError, Report
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.tensor import Tensor
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 
 
 # The bases only spell out the methods that add nodes. All state is in the builder and the executor.
-class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
+class PyGraph(BlockScaleMethods, PointwiseMethods, OperationMethods):
     """A graph of tensors and nodes, to validate, explain, save, compile and run.
 
     A tensor with no type takes `intermediate_data_type` if it is virtual, else `io_data_type`.
@@ -140,7 +140,6 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
         ragged_offset_multiplier: int = 1,
     ) -> GraphTensor:
         """Declares an input. Strides count elements, and are row-major if left out."""
-        refuse_reordering(reordering_type)
         declaration = Tensor(
             name=as_name(name),
             dim=as_ints(dim, "dim"),
@@ -151,6 +150,7 @@ class PyGraph(AttentionMethods, PointwiseMethods, OperationMethods):
             is_pass_by_value=as_flag(is_pass_by_value, "is_pass_by_value"),
             ragged_offset=self._builder.offsets_position(ragged_offset),
             ragged_offset_multiplier=as_int(ragged_offset_multiplier, "ragged_offset_multiplier"),
+            reordering_type=as_reordering(reordering_type),
         )
         return self._builder.add_tensor(declaration)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import networkx as nx
 
@@ -11,6 +12,7 @@ from sdpa_graph.harness.launch import Engine
 from sdpa_graph.harness.memory import Memory, attention_nodes, laid_out, shaped
 from sdpa_graph.harness.samples import Use, uses_of
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8
+from sdpa_graph.nodes.block_scales import DequantizeNode, MxAttention, SdpaMxfp8Backward
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import Node, PointwiseMode, PointwiseNode
@@ -40,11 +42,15 @@ class _Derivation:
         return uses_of(self.graph)
 
     def complete(self, node: AttentionNode) -> None:
+        if isinstance(node, MxAttention):  # which has no scale to calibrate
+            if isinstance(node, SdpaMxfp8Backward):
+                self._run_forward(*_dequantized(self.graph, node))
+            return
         if node.IS_FP8:
             # A weight is at most 1, and the rest leaves room for dropout's scale.
             self._set_scale(node, "s", self._dtype(node.inputs["q"]), amax=2.0)
         if isinstance(node, SdpaBackward):
-            self._run_forward(node)
+            self._run_forward(self.graph, node)
         if node.IS_FP8 and isinstance(node, SdpaBackward):
             # First, because the gradients' own amaxes depend on how dP is rounded.
             self._calibrate(self.graph, node, node, {"dP": node.inputs["dO"]})
@@ -61,13 +67,14 @@ class _Derivation:
     def _is_free(self, node: Node, port: str) -> bool:
         """Whether the tensor on a port was drawn, and serves no other purpose."""
         position = node.inputs[port]
-        return position in self.drawn and all(use == port for _, use in self.uses[position])
+        uses = {use.removesuffix("_f16") for _, use in self.uses[position]}
+        return position in self.drawn and uses <= {port}
 
-    def _run_forward(self, node: SdpaBackward) -> None:
+    def _run_forward(self, graph: Graph, node: SdpaBackward) -> None:
         wanted = [port for port in _FORWARD_PORTS if self._is_free(node, port)]
         if not wanted:
             return
-        graph, forward = _forward_of(self.graph, node)
+        graph, forward = _forward_of(graph, node)
         if node.IS_FP8 and "o" in wanted:
             self._calibrate(graph, forward, node, {"o": node.inputs["o"]})
         results = {node.inputs[port]: forward.outputs[_FORWARD_PORTS[port]] for port in wanted}
@@ -105,6 +112,29 @@ def _pair(node: Node, name: str) -> list[str]:
     return [port for port in (f"scale_{name}", f"descale_{name}") if port in node.inputs]
 
 
+def _dequantized(graph: Graph, node: SdpaMxfp8Backward) -> tuple[Graph, SdpaBackward]:
+    """The graph with a 16-bit node of the same scores, since MXFP8's forward scales V otherwise."""
+    tensors, nodes = list(graph.tensors), [each for each in graph.nodes if each is not node]
+    inputs = {port: at for port, at in node.inputs.items() if not port.startswith("descale_")}
+    inputs["o"] = inputs.pop("o_f16")
+    for scaling in node.SCALINGS:
+        ports = {"input": node.inputs[scaling.data], "descale": node.inputs[scaling.scale]}
+        inputs[scaling.data] = len(tensors)
+        tensors.append(replace(_VIRTUAL_FLOAT, data_type=DataType.BFLOAT16))
+        outputs = {"output": inputs[scaling.data]}
+        nodes.append(
+            DequantizeNode(
+                name=scaling.data, inputs=ports, outputs=outputs, block_size=scaling.block
+            )
+        )
+    plain = replace(SdpaBackward(**_options(node)), inputs=inputs)
+    return replace(graph, tensors=tuple(tensors), nodes=(*nodes, plain)), plain
+
+
+def _options(node: AttentionNode) -> dict[str, Any]:
+    return {field.name: getattr(node, field.name) for field in fields(AttentionNode)}
+
+
 def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
     """The graph with a forward node, of the same options, in place of a backward one."""
     kind = SdpaFp8 if backward.IS_FP8 else Sdpa
@@ -130,8 +160,7 @@ def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
             parameters={},
         )
         nodes.append(reciprocal)
-    options = {field.name: getattr(backward, field.name) for field in fields(AttentionNode)}
-    forward = replace(kind(**options), inputs=inputs, outputs=outputs)
+    forward = replace(kind(**_options(backward)), inputs=inputs, outputs=outputs)
     return replace(graph, tensors=tuple(tensors), nodes=(*nodes, forward)), forward
 
 

@@ -4,8 +4,10 @@ Files outlive releases: a new key needs a new VERSION. In older files it takes i
 """
 
 from sdpa_graph.nodes.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
+from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode, SdpaMxfp8, SdpaMxfp8Backward
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import (
+    REORDERINGS,
     AttentionImplementation,
     DiagonalAlignment,
     ReductionMode,
@@ -36,6 +38,7 @@ from sdpa_graph.serialization.codecs import (
     Fields,
     array_of,
     member_of,
+    named,
     object_of,
     one_of,
     optional,
@@ -46,10 +49,15 @@ from sdpa_graph.serialization.limits import MAX_NODES, MAX_PORTS, MAX_STEPS, MAX
 from sdpa_graph.serialization.steps import STEP
 
 FORMAT = "sdpa_graph"
-VERSION = 3
-_FIRST_WITH_EXPANSIONS = 3
+VERSION = 4
+# The version that brought each kind of node, unless it is the first.
+_FIRST_VERSIONS: dict[type[Node], int] = {
+    ExpandedNode: 3,
+    **dict.fromkeys((QuantizeNode, DequantizeNode, SdpaMxfp8, SdpaMxfp8Backward), 4),
+}
 
 _DATA_TYPE = member_of(DataType)
+REORDERING = named({reordering.name: reordering for reordering in REORDERINGS})
 
 ENVELOPE = {"format": one_of([FORMAT]), "version": INTEGER}
 
@@ -73,6 +81,7 @@ TENSOR_FIELDS = {
     "scalar_type": member_of(ScalarType),
     "ragged_offset": since(2, optional(INTEGER)),
     "ragged_offset_multiplier": since(2, INTEGER),
+    "reordering_type": since(4, REORDERING),
 }
 
 _COMMON = {
@@ -127,6 +136,10 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     TransposeNode: _COMMON | {"permutation": array_of(INTEGER)},
     SliceNode: _COMMON | {"slices": array_of(array_of(optional(INTEGER), length=3))},
     ExpandedNode: _EXPANDED,
+    QuantizeNode: _COMMON | {"block_size": INTEGER, "axis": optional(INTEGER), "transpose": FLAG},
+    DequantizeNode: _COMMON | {"block_size": array_of(INTEGER), "is_negative_scale": FLAG},
+    SdpaMxfp8: _FORWARD,
+    SdpaMxfp8Backward: _BACKWARD,
 }
 
 
@@ -138,8 +151,7 @@ def contents(tensor: Codec, node: Codec) -> dict[str, Codec]:
 
 
 def kinds_of(version: int) -> dict[str, type[Node]]:
-    has_expansions = version >= _FIRST_WITH_EXPANSIONS
-    return {kind.KIND: kind for kind in NODE_FIELDS if has_expansions or kind is not ExpandedNode}
+    return {kind.KIND: kind for kind in NODE_FIELDS if _FIRST_VERSIONS.get(kind, 1) <= version}
 
 
 def known_to(version: int, fields: Fields) -> dict[str, Codec]:

@@ -197,7 +197,7 @@ def test_a_block_mask_and_q_are_told_apart(version, port, losses):
         ("2.0", "causal", '"2.0"', '"3.0"', "$.json_version: cuDNN's version '3.0' is neither"),
         ("2.0", "causal", '"SDPA"', '"CONV_FPROP"', "$.nodes[0].tag: expected one of SDPA,"),
         ("2.0", "causal", '"3E800000"', "0.25", "attn_scale_value: expected the 8 hexadecimal"),
-        ("2.0", "causal", '"NONE"', '"F16x16"', "$.tensors[0].reordering_type: expected NONE"),
+        ("2.0", "causal", '"NONE"', '"F16x16"', "$.tensors[0].reordering_type: expected one of"),
         ("2.0", "fp8", '"is_mxfp8":false', '"is_mxfp8":true', "is_mxfp8: expected false"),
         ("2.0", "ragged", '_uid":20', '_uid":21', "ragged_offset_uid: there is no tensor 21"),
         ("2.0", "operations", '"elu_alpha":null', '"elu_alpha":"40000000"', "expected null or 1"),

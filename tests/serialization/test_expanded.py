@@ -73,7 +73,8 @@ def test_the_format_covers_every_primitive_and_attribute():
 
 def test_version_3_stays_readable():
     loaded = sg.from_json(EXPANDED_3.read_bytes(), backend="reference")
-    assert loaded.to_json() == EXPANDED_3.read_text(encoding="utf-8")
+    as_version_3 = loaded.to_json().replace(', "reordering_type": "NONE"', "")
+    assert as_version_3.replace('"version": 4', '"version": 3') == EXPANDED_3.read_text("utf-8")
     inputs = inputs_of_every_primitive()
     torch.testing.assert_close(loaded(**inputs), every_primitive()(**inputs))
 

@@ -14,12 +14,13 @@ from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.serialization.keys import NODE_FIELDS, TENSOR_FIELDS
-from tests.frontend.graphs import attention, attention_inputs, doubling, required_ports
+from tests.frontend.graphs import attention, attention_inputs, doubling, new_graph, required_ports
 
 # Users have files like these. They must stay readable, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version_1.json")
 VERSION_2 = VERSION_1.with_name("version_2.json")
 VERSION_3 = VERSION_1.with_name("version_3.json")
+VERSION_4 = VERSION_1.with_name("version_4_block_scales.json")
 
 
 def of_version_1():
@@ -52,6 +53,26 @@ def of_version_1():
 
 def of_version_3():
     return attention(options={"implementation": sg.attention_implementation.UNIFIED})[0]
+
+
+def with_block_scales():
+    graph = new_graph(data_type.FP8_E4M3)
+    x = graph.tensor((1, 1, 2, 8), data_type=data_type.HALF)
+    by_row, by_column = (graph.block_scale_quantize(x, 32, *rest) for rest in ([], [2, True]))
+    (rows, row_scales), (columns, column_scales) = by_row, by_column
+    rows.set_data_type(data_type.FP8_E4M3)
+    columns.set_data_type(data_type.FP8_E5M2)
+    row_scales.set_reordering_type(sg.tensor_reordering.F8_128x4)
+    o, stats, _ = graph.sdpa_mxfp8(
+        rows, rows, columns, row_scales, row_scales, column_scales, generate_stats=True
+    )
+    dq, *_ = graph.sdpa_mxfp8_backward(
+        *(rows, columns, rows, columns, rows, o, x, rows, columns, stats),
+        *(row_scales, column_scales) * 2,
+        *(row_scales, row_scales, column_scales),
+    )
+    graph.block_scale_dequantize(dq, graph.tensor((1, 1, 1, 2)), [2, 4], True).set_output(True)
+    return graph
 
 
 def every_kind():
@@ -111,10 +132,11 @@ def test_the_format_covers_every_kind_and_field():
         own = {kind} if "KIND" in vars(kind) else set()
         return own.union(*map(leaves, kind.__subclasses__()))
 
+    declared = [compilation_of(build()).declared for build in (every_kind, with_block_scales)]
     assert (
         set(NODE_FIELDS)
         == leaves(Node)
-        == {ExpandedNode, *map(type, compilation_of(every_kind()).declared.nodes)}
+        == {ExpandedNode, *(type(node) for x in declared for node in x.nodes)}
     )
     for kind, saved in {Tensor: TENSOR_FIELDS, **NODE_FIELDS}.items():
         assert {field.name for field in dataclasses.fields(kind)} == {*saved, "source"}
@@ -131,8 +153,13 @@ def test_a_round_trip_loses_nothing_and_validating_changes_nothing():
 
 @pytest.mark.parametrize(
     ("path", "build"),
-    [(VERSION_1, of_version_1), (VERSION_2, every_kind), (VERSION_3, of_version_3)],
-    ids=["1", "2", "3"],
+    [
+        (VERSION_1, of_version_1),
+        (VERSION_2, every_kind),
+        (VERSION_3, of_version_3),
+        (VERSION_4, with_block_scales),
+    ],
+    ids=["1", "2", "3", "4"],
 )
 def test_each_version_stays_readable(path, build):
     loaded = sg.from_json(path.read_bytes())
@@ -184,9 +211,9 @@ def test_a_loaded_graph_runs_and_can_be_extended():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 3', '"version": 4, "more": 0', "$.version: version 4 is newer than 3"),
-        ('"version": 3', '"version": 0', "$.version: there is no version 0"),
-        ('"version": 3', '"version": "1"', '$.version: expected an integer, found "1"'),
+        ('"version": 4', '"version": 5, "more": 0', "$.version: version 5 is newer than 4"),
+        ('"version": 4', '"version": 0', "$.version: there is no version 0"),
+        ('"version": 4', '"version": "1"', '$.version: expected an integer, found "1"'),
         ('"sdpa_graph"', '"onnx"', '$.format: expected one of sdpa_graph, found "onnx"'),
         ('"format"', '"form"', "$: missing key 'format'"),
         ('"in_1": 1', '"in_1": 2', "$.nodes[0]: there is a cycle: 'mul.0' -> 'mul.0'"),
@@ -204,13 +231,13 @@ def test_a_loaded_graph_runs_and_can_be_extended():
         ('"in_1": 1', '"in_1": 3', "$.nodes[0].inputs.in_1: there is no tensor 3"),
         ('"in_1": 1', '"in_1": -1', "$.nodes[0].inputs.in_1: there is no tensor -1"),
         ('"in_1": 1', '"in_0": 1', "$.nodes[0].inputs: duplicate key 'in_0'"),
-        ('"version": 3', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
+        ('"version": 4', '"version": 1', "$.tensors[0]: unknown key 'ragged_offset'"),
         ('"ragged_offset": null', '"ragged_offset": 9', "ragged_offset: there is no tensor 9"),
         ('"pointwise"', '"softmax"', "$.nodes[0].kind: expected one of sdpa,"),
         ('"in_1": 1', '"a\\n": 3', '$.nodes[0].inputs["a\\n"]: there is no tensor 3'),
         ('"name": "x"', '"name": "\\ud800"', "$.tensors[0].name: expected text with no lone"),
         ("]\n}", "]\n} {}", "line 16, column 3: not JSON: more text follows"),
-        ('"version": 3,', '"version": 3', "line 4, column 3: not JSON"),
+        ('"version": 4,', '"version": 4', "line 4, column 3: not JSON"),
     ],
 )
 def test_a_malformed_file_is_refused_with_the_place(old, new, message):

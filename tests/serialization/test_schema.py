@@ -35,8 +35,8 @@ def test_the_files_of_each_version_conform(version):
         ("[4, 8]", "[4, 8.5]"),
         ('"MUL"', '"TIMES"'),
         ('"pointwise"', '"matmul"'),
-        ('"version": 3', '"version": 1'),
-        ('"version": 3', '"version": 4'),
+        ('"version": 4', '"version": 1'),
+        ('"version": 4', '"version": 5'),
     ],
 )
 def test_what_the_reader_refuses_does_not_conform(old, new):

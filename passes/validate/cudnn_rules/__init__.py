@@ -14,6 +14,10 @@ from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.infer import infer
 from sdpa_graph.passes.validate import validate
+from sdpa_graph.passes.validate.cudnn_rules.block_scale_rules import (
+    BLOCK_SCALE_RULES,
+    stored_dequantization,
+)
 from sdpa_graph.passes.validate.cudnn_rules.extensions import EXTENSIONS, foreign_operations
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 from sdpa_graph.passes.validate.cudnn_rules.option_rules import OPTION_RULES
@@ -21,7 +25,7 @@ from sdpa_graph.passes.validate.cudnn_rules.tensor_rules import TENSOR_RULES
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.structure import structure_problems
 
-RULES = (*EXTENSIONS, *TENSOR_RULES, *OPTION_RULES)
+RULES = (*EXTENSIONS, *TENSOR_RULES, *OPTION_RULES, *BLOCK_SCALE_RULES)
 
 _NVIDIA_TARGETS = [name for name, target in TARGETS.items() if target.is_nvidia]
 
@@ -66,6 +70,7 @@ def _refusals(graph: Graph, target_name: str) -> Iterator[Problem]:
     for node in graph.ordered_nodes:
         view = NodeView(graph, node)
         yield from foreign_operations(view)
+        yield from stored_dequantization(view)
         if not view.inputs_have_shapes:
             yield from _empty_inputs(view)
         elif isinstance(node, AttentionNode) and node.score_shape(view.dims):

@@ -15,7 +15,7 @@ from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.passes.validate.node_view import NodeView
 
-_MAIN_PORTS = ("q", "k", "v", "o", "O", "dO", "stats", "dQ", "dK", "dV")
+_MAIN_PORTS = ("q", "k", "v", "o", "o_f16", "O", "dO", "stats", "dQ", "dK", "dV")
 # cuDNN calls a node ragged by these alone, but in the FP8 backward by any main port.
 _RAGGED_PORTS = ("q", "k", "v", "o", "O")
 
@@ -48,8 +48,8 @@ class Facts:
     def any_ragged(self) -> str:
         return self.ragged(_MAIN_PORTS)
 
-    def strided(self) -> str:
-        strides = {port: self.ports[port].stride for port in _MAIN_PORTS if port in self.ports}
+    def strided(self, ports: Iterable[str] = _MAIN_PORTS) -> str:
+        strides = {port: self.ports[port].stride for port in ports if port in self.ports}
         return _listing(
             f"{port} has stride {stride}" for port, stride in strides.items() if stride[-1:] != (1,)
         )
@@ -67,6 +67,7 @@ class Facts:
             f"{port} has dim {tensor.dim}"
             for port, tensor in self.ports.items()
             if (is_scale_port(port) or port == "attn_scale") and math.prod(tensor.dim) > 1
+            if tensor.data_type is not DataType.FP8_E8M0
         )
 
     def other_widths(self, keys: int) -> str:

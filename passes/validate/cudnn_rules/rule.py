@@ -4,10 +4,13 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
+from sdpa_graph.nodes.block_scales import SdpaMxfp8, SdpaMxfp8Backward
 from sdpa_graph.nodes.errors import Code
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 
-F, B, F8, B8 = (Sdpa,), (SdpaBackward,), (SdpaFp8,), (SdpaFp8Backward,)
+F, B = (Sdpa,), (SdpaBackward,)
+# To cuDNN, MXFP8 is a mode of its FP8 nodes.
+F8, B8 = (SdpaFp8, SdpaMxfp8), (SdpaFp8Backward, SdpaMxfp8Backward)
 ALL = F + B + F8 + B8
 
 PADDING_FIX = "pass use_padding_mask=True with seq_len_q and seq_len_kv"

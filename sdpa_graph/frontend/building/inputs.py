@@ -3,6 +3,7 @@
 import math
 import numbers
 import sys
+from dataclasses import replace
 from typing import Any
 
 from sdpa_graph.backends.devices import CPU
@@ -34,12 +35,13 @@ def declaration_like(template: Any, name: str, is_virtual: bool) -> Tensor:
     if isinstance(template, GraphTensor):
         model = inferred_declaration(template)
         dim, stride, data_type = model.dim, model.stride, model.data_type
-        by_value = model.is_pass_by_value
+        by_value, reordering = model.is_pass_by_value, model.reordering_type
     else:
         dim, stride, data_type, on_host = _describe_array(template)
-        dim, stride = dim or (1,), stride or (1,)
+        dim, stride, reordering = dim or (1,), stride or (1,), Tensor.reordering_type
         by_value = on_host and math.prod(dim) == 1 and data_type in SCALAR_TYPES
-    return Tensor(name, dim, stride, data_type, is_virtual=is_virtual, is_pass_by_value=by_value)
+    layout = Tensor(name, dim, stride, data_type, reordering_type=reordering)
+    return replace(layout, is_virtual=is_virtual, is_pass_by_value=by_value)
 
 
 def _describe_array(template: Any) -> tuple[Shape, Shape, DataType, bool]:

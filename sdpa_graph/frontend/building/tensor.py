@@ -15,8 +15,8 @@ from sdpa_graph.frontend.arguments import (
     as_name,
     refusal,
 )
-from sdpa_graph.frontend.enums import TensorReordering
 from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.enums import REORDERINGS, TensorReordering
 from sdpa_graph.nodes.operations import MatmulNode
 from sdpa_graph.nodes.operations import PointwiseMode as Mode
 from sdpa_graph.nodes.tensor import Tensor
@@ -36,9 +36,11 @@ def as_uid(uid: object) -> int | None:
     return None if number == UNSET_UID else number
 
 
-def refuse_reordering(reordering_type: TensorReordering) -> None:
-    if as_member(reordering_type, TensorReordering, "reordering_type") is not TensorReordering.NONE:
-        raise refusal("tensor", "reordering_type")
+def as_reordering(reordering_type: object) -> TensorReordering:
+    reordering = as_member(reordering_type, TensorReordering, "reordering_type")
+    if reordering not in REORDERINGS:
+        raise refusal("tensor", f"reordering_type {reordering.name}")
+    return reordering
 
 
 class GraphTensor:
@@ -139,11 +141,10 @@ class GraphTensor:
         return self._set(alignment=as_int(alignment, "alignment"))
 
     def get_reordering_type(self) -> TensorReordering:
-        return TensorReordering.NONE
+        return self._declared.reordering_type
 
     def set_reordering_type(self, reordering_type: TensorReordering) -> Self:
-        refuse_reordering(reordering_type)
-        return self
+        return self._set(reordering_type=as_reordering(reordering_type))
 
     def set_ragged_offset(self, ragged_offset: GraphTensor | None) -> Self:
         """Sequence b then starts `ragged_offset[b]` elements into the buffer."""

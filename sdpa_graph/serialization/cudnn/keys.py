@@ -1,9 +1,11 @@
 """The keys and the ports of cuDNN frontend's dumps, and what each is called here."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaFp8Backward
+from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode, SdpaMxfp8, SdpaMxfp8Backward
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment, ReductionMode, ReshapeMode
 from sdpa_graph.nodes.operations import (
@@ -33,6 +35,7 @@ from sdpa_graph.serialization.codecs import (
     unexpected,
 )
 from sdpa_graph.serialization.cudnn.scalars import CONSTANT, FLOAT_BITS, RUNTIME_SCALAR
+from sdpa_graph.serialization.keys import REORDERING
 
 BY_NAME, BY_UID = "1.0", "2.0"
 # Only dumps written here have this key. It lists what cuDNN's format could not say.
@@ -75,6 +78,7 @@ TENSOR_FIELDS = {
     "is_pass_by_value": FLAG,
     "alignment": if_present(INTEGER),
     "ragged_offset_multiplier": if_present(INTEGER),
+    "reordering_type": if_present(REORDERING),
 }
 TENSOR_EXTRAS = {
     "uid": INTEGER,
@@ -82,7 +86,6 @@ TENSOR_EXTRAS = {
     "pass_by_value": optional(RUNTIME_SCALAR),
     "has_compile_time_constant": if_present(FLAG),
     "compile_time_constant_value": if_present(CONSTANT),
-    "reordering_type": _only(one_of(["NONE", "INT8x32", "F16x16", "F8_128x4"]), "NONE", "NONE"),
     "ragged_offset_uid": if_present(INTEGER),
     "ragged_offset_name": if_present(STRING),
 }
@@ -120,10 +123,10 @@ GEN_INDEX = "GEN_INDEX"
 
 
 def _ports(capitalised: str, **others: str) -> dict[str, str]:
-    """Most ports differ from ours only in letter case, which gradients such as dQ keep."""
+    """Most ports differ from ours only in letter case, which dQ and its like, and _T, keep."""
 
     def ours(port: str) -> str:
-        return "_".join(w if w[0] == "d" and len(w) == 2 else w.lower() for w in port.split("_"))
+        return "_".join(w if re.fullmatch("d.|T", w) else w.lower() for w in port.split("_"))
 
     return {port: ours(port) for port in capitalised.split()} | others
 
@@ -171,6 +174,7 @@ _FORWARD = (_ATTENTION | _COMPUTE_TYPE) | {
 }
 _BACKWARD = _ATTENTION | {"is_deterministic_algorithm": FLAG}
 _SCALING = {"is_mxfp8": _only(FLAG, False, "false"), "rescale_threshold": if_present(FLOAT)}
+_MX_SCALING = _SCALING | {"is_mxfp8": _only(FLAG, True, "true")}
 _FORWARD_EXTRAS = _SCALING | {
     "generate_stats": optional(FLAG),
     "mma_core_mode": if_present(DATA_TYPE),
@@ -206,6 +210,34 @@ TAGS = {
         _GRADIENTS | _ports("Amax_dQ Amax_dK Amax_dV Amax_dP", Amax_d="amax_dP"),
         _BACKWARD | _COMPUTE_TYPE,
         _SCALING,
+    ),
+    "SDPA_MXFP8_FWD": Tag(
+        SdpaMxfp8,
+        _FORWARD_INPUTS | _CACHE_SCALES | _ports("Descale_Q"),
+        _FORWARD_OUTPUTS | _ports("Amax_O"),
+        _FORWARD,
+        _FORWARD_EXTRAS | _MX_SCALING,
+    ),
+    "SDPA_MXFP8_BWD": Tag(
+        SdpaMxfp8Backward,
+        (_BACKWARD_INPUTS | _CACHE_SCALES)
+        | _ports("Descale_Q Descale_dO dO_f16", O="o_f16")
+        | _ports("Q_T K_T dO_T Descale_Q_T Descale_K_T Descale_dO_T"),
+        _GRADIENTS | _ports("Amax_dQ Amax_dK Amax_dV"),
+        _BACKWARD | _COMPUTE_TYPE,
+        _MX_SCALING,
+    ),
+    "BLOCK_SCALE_QUANTIZE": Tag(
+        QuantizeNode,
+        _X,
+        {"Y": "Y", "scale": "scale"},
+        _COMPUTE_TYPE | {"block_size": INTEGER, "axis": _COUNT},
+    ),
+    "BLOCK_SCALE_DEQUANTIZE": Tag(
+        DequantizeNode,
+        _X | {"scale": "descale"},
+        _Y,
+        _COMPUTE_TYPE | {"block_size": _INTEGERS, "is_negative_scale": FLAG},
     ),
     "POINTWISE": Tag(
         PointwiseNode,

@@ -12,6 +12,7 @@ from sdpa_graph.nodes.attention import (
     SdpaBackward,
     SdpaFp8Backward,
 )
+from sdpa_graph.nodes.block_scales import MxAttention, QuantizeNode
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import ReshapeMode
 from sdpa_graph.nodes.graph import Graph
@@ -90,7 +91,7 @@ class _Restoration:
         """cuDNN takes none beside ALiBi, padding or a bound. Lengths need one, or padding."""
         has_bound = (node.left_bound, node.right_bound) != (None, None)
         has_rival = node.use_alibi_mask or node.use_padding_mask or has_bound
-        if has_rival or isinstance(node, SdpaFp8Backward):
+        if has_rival or isinstance(node, SdpaFp8Backward | MxAttention):
             return
         if not node.inputs.keys().isdisjoint(LENGTH_PORTS):
             raise malformed(
@@ -124,6 +125,18 @@ class _Restoration:
                     f"{tensor.source}: a COMPOSITE build has swapped the last two axes of "
                     f"{port.upper()}. Its dim is taken to be {dim}."
                 )
+                if isinstance(node, MxAttention):
+                    self._restore_block_scales(node, port)
+
+    def _restore_block_scales(self, node: MxAttention, port: str) -> None:
+        """The build swaps an operand's scales with it, and spells out the planes in strides."""
+        for name, position in node.inputs.items():
+            tensor = self.tensors[position]
+            if name == f"descale_{port}" and len(tensor.dim) == len(tensor.stride) == 4:
+                dim, stride = _swapped(tensor.dim), _swapped(tensor.stride)
+                self.tensors[position] = replace(tensor, dim=dim, stride=stride)
+            elif name in ("descale_q_T", "descale_k_T"):
+                self.tensors[position] = replace(tensor, stride=())
 
     def report_unset_strides(self) -> None:
         """Until it validates, cuDNN leaves them unset. It then mostly copies an operand's."""
@@ -138,9 +151,10 @@ class _Restoration:
             matters = position in viewed or not tensor.is_virtual
             is_row_major_there = isinstance(node, AttentionNode | MatmulNode)
             if matters and not tensor.stride and not is_row_major_there:
+                guess = "in the input's order" if isinstance(node, QuantizeNode) else "row-major"
                 self.losses.append(
                     f"{tensor.source}: the dump was made before cuDNN chose this tensor's "
-                    "strides. They are taken to be row-major."
+                    f"strides. They are taken to be {guess}."
                 )
 
     def without_built_scalars(self, node: Node) -> Node:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
-from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, Sdpa
+from sdpa_graph.nodes.attention import CALLBACK_ARGUMENTS, Sdpa, SdpaBackward
+from sdpa_graph.nodes.block_scales import MxAttention
 from sdpa_graph.nodes.dtypes import FLOAT, DataType
 from sdpa_graph.nodes.enums import ScalarType
 from sdpa_graph.nodes.graph import Graph
@@ -40,7 +41,7 @@ _DEFAULTS = {"alignment": VECTOR_BYTES, "ragged_offset_multiplier": 1}
 # cuDNN's own reader needs these keys, whether or not a node has a use for them.
 _UNUSED = {
     **dict.fromkeys(("axis", "elu_alpha", "softplus_beta", *PARAMETER_NAMES)),
-    **dict.fromkeys(("is_mxfp8", "is_deterministic"), False),
+    "is_deterministic": False,
     **dict.fromkeys(("dim", "stride"), ()),
     "implementation": "UNIFIED",
     "padding_value": 0.0,
@@ -56,6 +57,7 @@ _APART = (
     "axis",
     "slices",
     "implementation",
+    "transpose",
 )
 
 
@@ -91,7 +93,7 @@ class _Dump:
         tensor = self._graph.tensors[position]
         written = write_record(tensor, TENSOR_FIELDS)
         record = {k: v for k, v in written.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
-        record |= {"uid": tensor.uid, "reordering_type": "NONE", "pass_by_value": None}
+        record |= {"uid": tensor.uid, "pass_by_value": None}
         if tensor.ragged_offset is not None:
             offsets = self._graph.tensors[tensor.ragged_offset]
             record |= {"ragged_offset_uid": offsets.uid, "ragged_offset_name": offsets.name}
@@ -133,8 +135,11 @@ class _Dump:
 
     def _extras(self, node: Node) -> dict[str, Any]:
         match node:
+            case SdpaBackward() if node.IS_FP8:
+                return {"is_mxfp8": isinstance(node, MxAttention)}
             case Sdpa():
                 return {
+                    "is_mxfp8": isinstance(node, MxAttention),
                     "generate_stats": "Stats" in node.outputs,
                     "mma_core_mode": DataType.FP8_E4M3 if node.IS_FP8 else DataType.HALF,
                 }

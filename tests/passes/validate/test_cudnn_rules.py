@@ -8,7 +8,9 @@ from sdpa_graph import data_type
 from sdpa_graph.frontend.pygraph import builder_of
 from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.validate import cudnn_rules
+from tests.block_scales import cases as mxfp8
 from tests.frontend.graphs import doubling, new_graph, required_ports
+from tests.support.runners import REFERENCE
 
 F, B, F8, B8 = "sdpa", "sdpa_backward", "sdpa_fp8", "sdpa_fp8_backward"
 ALL = (F, B, F8, B8)
@@ -255,6 +257,9 @@ def test_captured_gradients_are_not_in_cudnn(method):
 def test_the_cases_above_break_every_rule():
     said = [verdict(method, **outside) for method, _, outside, *_ in EDGES]
     said += [verdict(method, **options) for method, _, options in for_each_node(ONLY_NATIVE)]
+    plain_scales = mxfp8.forward(mxfp8.Case(is_tiled=False), REFERENCE)[0].rig
+    plain_scales.tensor("descale_q").set_stride((148, 74, 1, 37))
+    said.append(plain_scales.graph.check("sm_90", rules="cudnn"))
     messages = {problem.message for report in said for problem in report.problems}
     for rule in cudnn_rules.RULES:
         pattern = ".+".join(map(re.escape, re.split(r"\{.*?\}", rule.message)))

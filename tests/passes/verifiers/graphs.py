@@ -58,7 +58,7 @@ def after_expand(program, graph):
         if position not in inputs:
             yield f"it reads {graph.label(position)}, which is no input"
     for position, value in (*bound, *program.outputs.items()):
-        tensor = graph.tensors[position]
+        tensor = graph.tensors[position].stored
         if (plain(value.shape), value.dtype) != (plain(tensor.dim), tensor.data_type):
             yield f"{graph.label(position)} is given as {value.dtype.name} {plain(value.shape)}"
 

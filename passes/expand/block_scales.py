@@ -1,0 +1,73 @@
+"""Block scales in primitives. MXFP8 attention is 16-bit attention on dequantised operands."""
+
+from collections.abc import Mapping, Sequence
+
+from sdpa_graph.nodes.block_scales import (
+    DequantizeNode,
+    MxAttention,
+    QuantizeNode,
+    Scaling,
+    scalings_of,
+)
+from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, DataType
+from sdpa_graph.nodes.op_table import ReduceKind
+from sdpa_graph.nodes.operations import Node
+from sdpa_graph.nodes.primitives import Gather, indices_of, reduce_axis, with_size
+from sdpa_graph.nodes.tensor import Shape, Tensor
+from sdpa_graph.nodes.values import Value, cast
+from sdpa_graph.passes.expand import e8m0
+from sdpa_graph.passes.expand.scale_tiles import ScaleTiles
+from sdpa_graph.passes.infer import port_dims
+
+Ports = Mapping[str, Value]
+
+
+def expand_block_scales(
+    node: QuantizeNode | DequantizeNode, tensors: Sequence[Tensor], ports: Ports
+) -> Ports:
+    (scaling,) = scalings_of(node, port_dims(node, tensors))
+    if isinstance(node, DequantizeNode):
+        return {"output": _dequantized(scaling, tensors[node.inputs["descale"]], ports)}
+    x, scale = cast(ports["input"], FLOAT), tensors[node.outputs["scale"]]
+    axis = len(x.shape) - len(scaling.block)
+    limit = FP8_MAX[tensors[node.outputs["Y"]].data_type]
+    scales = e8m0.covering(_block_amax(x, axis, node.block_size), limit)
+    y = x * e8m0.reciprocal(Gather(scales, _block_indices(scaling, x.shape)))
+    if scale.is_reordered:  # the gather fills the padding with zeros
+        scales = Gather(scales, ScaleTiles(scaling, scale.dim).places())
+    return {"Y": y, "scale": scales}
+
+
+def without_block_scales(node: Node, tensors: Sequence[Tensor], ports: Ports) -> Ports:
+    """An attention node's ports, with each block-scaled operand times its scales."""
+    if not isinstance(node, MxAttention):
+        return ports
+    plain = dict(ports)
+    for scaling in node.SCALINGS:
+        # BFLOAT16 has FP8's digits and a scale's range, so this rounds nothing.
+        operand = _dequantized(scaling, tensors[node.inputs[scaling.scale]], ports)
+        plain[scaling.data] = cast(operand, DataType.BFLOAT16)
+        del plain[scaling.scale]
+    return plain
+
+
+def _dequantized(scaling: Scaling, scale: Tensor, ports: Ports) -> Value:
+    x = ports[scaling.data]
+    at = _block_indices(scaling, x.shape)
+    if scale.is_reordered:
+        at = (ScaleTiles(scaling, scale.dim).offset(at),)
+    factor = Gather(ports[scaling.scale], at)
+    return x * (e8m0.decoded(factor) if scale.data_type is DataType.FP8_E8M0 else factor)
+
+
+def _block_indices(scaling: Scaling, shape: Shape) -> tuple[Value, ...]:
+    """Of the block that each element is in."""
+    sized = zip(indices_of(shape), scaling.block_for(shape), strict=True)
+    return tuple(index // size if size > 1 else index for index, size in sized)
+
+
+def _block_amax(x: Value, axis: int, block: int) -> Value:
+    count = -(-x.shape[axis] // block)
+    if count > 1 and x.shape[axis] % block:  # zeros complete the last block
+        x = Gather(x, indices_of(with_size(x.shape, axis, count * block)))
+    return reduce_axis(ReduceKind.MAX, abs(x), axis, count)
