@@ -1,6 +1,7 @@
 """Runs causal bf16 and FP8 attention, forward and backward, on a file from capture_attention.py.
 
-Errors are against float64 on the same rounded inputs, and stand beside cuDNN's where it is present.
+The nodes' errors are against float64 on the same rounded inputs, and stand beside cuDNN's where it
+is present. Those of `Fp8Attention` are against float64 on the bf16 inputs, so quantising counts.
 """
 
 import math
@@ -26,6 +27,7 @@ from sdpa_graph.terminal import ABSENT, new_table, print_table
 
 CUDNN_FP8_BACKWARD_HEAD_SIZE = 128
 RESULTS = {Pass.FORWARD: ["o"], Pass.BACKWARD: ["dQ", "dK", "dV"]}
+SCALINGS = ("block", "current")
 
 
 def read_layers(path, device):
@@ -97,6 +99,46 @@ def compare(layers, backend, find_peer=find_cudnn):
     return all_finite
 
 
+def key_heads(problem, operands):
+    """Q, K, V and dO of each key head, as (batch, heads, tokens, features)."""
+    tensors = (operands[port].unflatten(0, (problem.batch, -1)) for port in OPERANDS)
+    return zip(*(x.transpose(1, 2).chunk(problem.kv_heads, 1) for x in tensors), strict=True)
+
+
+def step(attend, scale, q, k, v, do, bias=None):
+    """O, dQ, dK and dV. The gradient of a bias of zeros is dS, and follows if there is one."""
+    leaves = [x.detach().requires_grad_() for x in (q, k, v, bias) if x is not None]
+    o = attend(*leaves, is_causal=True, scale=scale, enable_gqa=True)
+    return o.detach(), *torch.autograd.grad(o, leaves, do)
+
+
+def recipe_errors(problem, operands, backend):
+    """(key heads, SCALINGS, 5): the errors of O, dQ, dK and dV, and the drift of dS's rows."""
+    device, rows = operands["q"].device, []
+    for head in key_heads(problem, operands):
+        exact = step(F.scaled_dot_product_attention, problem.scale, *(x.double() for x in head))
+        zeros = torch.zeros(*head[0].shape[:3], head[1].shape[2], device=device)
+        for scaling in SCALINGS:
+            attend = sdpa_graph.Fp8Attention(scaling, backend=backend, device=device)
+            found = step(attend, problem.scale, *head)
+            *_, ds = step(attend, problem.scale, *head, zeros)
+            errors = [(x - want).norm() / want.norm() for x, want in zip(found, exact, strict=True)]
+            rows.append([*map(float, errors), float(ds.sum(-1).norm() / ds.norm())])
+    return torch.tensor(rows).unflatten(0, (-1, len(SCALINGS)))
+
+
+def compare_recipes(layers, backend):
+    """Prints the table of means over the key heads, and returns whether all are finite."""
+    means = {str(n): recipe_errors(*layer, backend).mean(0) for n, layer in layers.items()}
+    means["all"] = torch.stack(list(means.values())).mean(0)
+    table = new_table(("layer", "Fp8Attention"), ("O", "dQ", "dK", "dV", "drift"))
+    for layer, (block, current) in means.items():
+        for name, row in zip((*SCALINGS, "ratio"), (block, current, block / current), strict=True):
+            table.add_row(layer, name, *(f"{x:.4f}" for x in row))
+    print_table(table)
+    return bool(means["all"].isfinite().all())
+
+
 def main(
     capture: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     backend: Annotated[
@@ -114,7 +156,7 @@ def main(
         raise typer.BadParameter(f"{capture} holds no captured layer")
 
     print("on", torch.cuda.get_device_name() if on_gpu else "the CPU")
-    if not compare(layers, backend):
+    if not compare(layers, backend) & compare_recipes(layers, backend):
         raise SystemExit("a result is not finite")
 
 

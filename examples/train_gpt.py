@@ -24,12 +24,13 @@ from sdpa_graph.whole_files import check_writable, write_whole
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# Each entry makes the attention of one layer. An FP8 layer has scales of its own.
+# Each entry makes the attention of one layer. Under tensor scaling, each has a history of its own.
 ATTENTIONS = {
     "pytorch": lambda: F.scaled_dot_product_attention,
     # On a GPU no two runs add in the same order, so this shows the noise of the comparison.
     "pytorch-again": lambda: F.scaled_dot_product_attention,
     "bf16": lambda: sdpa_graph.attention,
+    "fp8": sdpa_graph.Fp8Attention,
     "fp8-current": partial(sdpa_graph.Fp8Attention, "current"),
     "fp8-delayed": partial(sdpa_graph.Fp8Attention, "delayed"),
     "fp8-e4m3": partial(sdpa_graph.Fp8Attention, "current", fp8_format="e4m3"),

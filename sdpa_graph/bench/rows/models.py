@@ -29,6 +29,12 @@ def _pretraining(d: Draw, **options: Any) -> list[Problem]:
     return [shape(heads, batch, d.near(n, 128), causal=True, **options) for batch, n in sizes]
 
 
+def _fp8_module(d: Draw) -> list[Problem]:
+    causal = _pretraining(d, fp8_module=True)
+    video = shape(d.pick(*_VIDEO), 1, d.near(32768, 128), fp8_module=True)
+    return [*causal, replace(causal[-1], causal=False), video]
+
+
 def _chunked_prefill(d: Draw) -> list[Problem]:
     heads, chunk = d.pick(*_LLMS), d.pick(2048, 1024, 4096)
     even = shape(heads, 2, chunk + d.near(10000), chunk, causal=True)
@@ -102,8 +108,5 @@ GROUPS = {
     "top-k": Group(_top_k, _APART, where=lambda x: x.problem.is_self_attention == (x.timed == Pass.BACKWARD)),
     "head-512": Group(lambda d: [shape(d.pick(*_GEMMA_4), 1, d.near(8192, 128), causal=True)], _APART, _FLEX),
     "shared-gpu": Group(lambda d: [shape(d.pick(*_LLMS), 2, d.near(6144, 128))], _APART, baseline="alone", busy=(1, 16)),
-    "fp8-module": Group(lambda d: [
-        *_pretraining(d, fp8_module=True),
-        shape(d.pick(*_VIDEO), 1, d.near(32768, 128), fp8_module=True),
-    ], peers=(), baseline="bf16"),
+    "fp8-module": Group(_fp8_module, peers=(), baseline="bf16"),
 }

@@ -14,6 +14,16 @@ Results = tuple[torch.Tensor, torch.Tensor]  # O and the log-sum-exp
 # What a forward gives its backward. The last is what the log-sum-exp lost in being rounded to fp32.
 # Without it, the weights of a row of huge scores would not sum to 1.
 SAVED_RESULTS = ("o", "lse", "lse_residual")
+# What backward takes in place of the last two if the scores are INT8: each row's shift, and the sum
+# of its weights under that shift.
+SHIFTS = ("score_max", "score_sum_exp")
+
+# The tensors that have a row, or one number, for each query, and those that follow the keys.
+OF_QUERIES = (
+    *("q", "q_descale", "score_offset", *SAVED_RESULTS, *SHIFTS),
+    *("d_o", "dO_descale", "d_lse"),
+)
+OF_KEYS = ("k", "v", "k_descale", "v_descale")
 
 
 class Call(NamedTuple):
@@ -24,7 +34,8 @@ class Call(NamedTuple):
     - "seed", one integer, and the mods' "captured_0", "captured_1" and so on
     - the FP8 nodes' scales by port, each one fp32 number. "descale_q" selects those nodes, and a
       scale that is left out is 1. `launches.forward` overwrites an "amax_s" with that amax.
-    - for backward, the SAVED_RESULTS, "d_o" and perhaps "d_lse"
+    - the INT8 nodes' descales, "score_offset" and "key_mean", by port. "q_descale" selects those.
+    - for backward, what forward saved, "d_o" and perhaps "d_lse"
 
     `integers` may change without a new graph: the most queries and the most keys that a packed or
     paged sequence has (or else 0), and then those of the mods.
@@ -34,10 +45,21 @@ class Call(NamedTuple):
     options: Options
     integers: tuple[int, ...]
 
+    def with_tensors(self, tensors: Tensors) -> "Call":
+        return Call(self.tensors | tensors, self.options, self.integers)
+
+    def without(self, *names: str) -> "Call":
+        kept = {name: x for name, x in self.tensors.items() if name not in names}
+        return Call(kept, self.options, self.integers)
+
 
 def has_listed_keys(call: Call) -> bool:
     """Whether they are packed or paged, and so are counted by `integers` and not by K's shape."""
     return "cu_seqlens_kv" in call.tensors or "page_table" in call.tensors
+
+
+def has_int8_scores(tensors: Container[str]) -> bool:
+    return "q_descale" in tensors
 
 
 def captured_name(position: int) -> str:

@@ -36,6 +36,9 @@ class Options(NamedTuple):
     mods: str  # the traced program of score_mod and mask_mod, or ""
     backend: str
     return_lse: Annotated[bool, Scalar(scalars.is_set)]  # to the caller, who may merge it
+    # Of a backward with INT8 scores whose rows have other keys too, as its node has them.
+    is_partial: bool = False
+    omits_row_terms: bool = False
 
 
 class Extent(NamedTuple):

@@ -25,13 +25,15 @@ class Form(NamedTuple):
     has_features: bool = True
 
     def restore(self, o: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.has_features:
-            o = o[..., :0]
+        return self.restore_output(o), self._restore_rows(lse)
+
+    def restore_output(self, o: torch.Tensor) -> torch.Tensor:
+        return self._restore_rows(o if self.has_features else o[..., :0])
+
+    def _restore_rows(self, x: torch.Tensor) -> torch.Tensor:
         if self.tokens_first:
-            return o.squeeze(0).transpose(0, 1), lse.squeeze(0).transpose(0, 1)
-        if self.leading is None:
-            return o, lse
-        return o.view(*self.leading, *o.shape[2:]), lse.view(*self.leading, lse.shape[2])
+            return x.squeeze(0).transpose(0, 1)
+        return x if self.leading is None else x.view(*self.leading, *x.shape[2:])
 
 
 FOUR_AXES = Form()

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK
+from sdpa_graph.pytorch.calls.call import OF_KEYS, OF_QUERIES, Call, Tensors, has_int8_scores
 from sdpa_graph.pytorch.calls.options import EXTRA_KEYS
 from sdpa_graph.pytorch.distributed.positions import ORIGINS
 from sdpa_graph.pytorch.distributed.sharding import chunks_of
 
 _BOTH = range(2)
-_OF_QUERIES = ("q", *SAVED_RESULTS, "d_o", "d_lse")
 
 
 class Block(NamedTuple):
@@ -31,13 +31,20 @@ def halves_of(tensor: Tensor, halves: range) -> Tensor:
     return tensor.narrow(2, halves.start * size, len(halves) * size)
 
 
+def keys_of(call: Call) -> Tensors:
+    """What goes round the ring."""
+    return {name: call.tensors[name] for name in OF_KEYS if name in call.tensors}
+
+
 class Blocks:
     def __init__(self, call: Call, rank: int, ranks: int) -> None:
         self._call, self._rank, self._ranks = call, rank, ranks
         self._is_packed = "starts_q" in call.tensors
         # Halves go together where nothing needs to know that they are not neighbours.
         knows_places = {"live_q", "live_kv", "mask"} & call.tensors.keys()
-        self._may_join = not knows_places and not call.options.mods
+        # The second half starts a block of descales, however short the first half's last one is.
+        has_seam = has_int8_scores(call.tensors) and call.tensors["k"].shape[2] // 2 % KEY_BLOCK
+        self._may_join = not knows_places and not call.options.mods and not has_seam
 
     def at(self, step: int) -> list[Block]:
         """Those that are not wholly hidden, while the keys from `step` ranks back are here."""
@@ -59,12 +66,18 @@ class Blocks:
             for row, column in pairs
         ]
 
-    def call(self, block: Block, k: Tensor, v: Tensor, dtype: torch.dtype) -> Call:
-        """`k` and `v` are the source's shards. The results will have `dtype`."""
+    def halves(self) -> list[Call]:
+        """This rank's own chunks, each with no band, which would hide keys that others see."""
+        keys, dtype = keys_of(self._call), self._call.options.dtype
+        own = (Block(half, half, self._rank, False) for half in (_BOTH[:1], _BOTH[1:]))
+        return [self.call(block, keys, dtype) for block in own]
+
+    def call(self, block: Block, keys: Tensors, dtype: torch.dtype) -> Call:
+        """`keys` are the source's shards. The results will have `dtype`."""
         whole, options, integers = self._call
-        tensors = {**whole, "k": halves_of(k, block.columns), "v": halves_of(v, block.columns)}
+        tensors = whole | {name: halves_of(x, block.columns) for name, x in keys.items()}
         tensors |= {
-            name: halves_of(whole[name], block.rows) for name in _OF_QUERIES if name in whole
+            name: halves_of(whole[name], block.rows) for name in OF_QUERIES if name in whole
         }
         chunks = self._first_chunks(block)
         for side, chunk in chunks.items():
@@ -82,6 +95,10 @@ class Blocks:
             tensors = {name: x for name, x in tensors.items() if name not in EXTRA_KEYS}
         right = options.right if block.is_diagonal and not options.mods else None
         options = options._replace(dtype=dtype, left=None, right=right, return_lse=False)
+        if has_int8_scores(whole):  # which give no log-sum-exp unless they are asked
+            options = options._replace(
+                return_lse=True, is_partial=True, omits_row_terms=not block.is_diagonal
+            )
         return Call(tensors, options, integers)
 
     def of_mask(self, mask: Tensor, block: Block) -> Tensor:

@@ -85,9 +85,9 @@ def prepare_in_ring(
 ) -> tuple[Call, Form, RingAttention]:
     """Like `prepare`, on every rank together. Only the `RingAttention` can run the call.
 
-    "q", "k" and "v" are this rank's shards. The caller may replace them with FP8 tensors and add
-    scales, which must be the same on all ranks. `ring_call` describes the other tensors. What
-    `check` raises, or tells the agreement, is compared with the rest.
+    "q", "k" and "v" are this rank's shards. The caller may replace them with 8-bit tensors and
+    add scales. Those that are not OF_QUERIES or OF_KEYS must be the same on all ranks. `ring_call`
+    describes the other tensors. What `check` raises, or tells the agreement, is compared too.
     """
     ring = parallel._ring  # noqa: SLF001 (it is no part of the public class)
     with agreeing(ring, method, arguments["query"]) as agreement:

@@ -19,23 +19,23 @@ class RingAttention:
     """A GPU's report is not raised on the way, where it would leave the other ranks waiting."""
 
     def __init__(self, ring: Ring, number: int, validities: Sequence[Tensor]) -> None:
-        self._ring, self._number = ring, number
+        self.ring, self._number = ring, number
         self._validity = reduce(operator.mul, validities) if validities else None
 
     @property
     def group(self) -> dist.ProcessGroup:
-        return self._ring.group
+        return self.ring.group
 
     def forward(self, call: Call) -> Tensors:
         """Like `dispatch.forward`, on every rank together."""
         with postponed():
-            return self._all_marked(steps.forward(call, self._ring))
+            return self._all_marked(steps.forward(call, self.ring))
 
     def agree_on_backward(
         self, call: Call, wanted: Sequence[str], facts: Mapping[str, object]
     ) -> None:
         """Comes before anything of backward is sent."""
-        with agreeing(self._ring, "backward", call.tensors["q"]) as agreement:
+        with agreeing(self.ring, "backward", call.tensors["q"]) as agreement:
             own = {"its forward": f"call {self._number}", "what needs a gradient": wanted}
             agreement.describe({**own, **facts})
             refuse_freed(call.tensors)
@@ -47,7 +47,7 @@ class RingAttention:
         rank's terms.
         """
         with postponed():
-            return self._all_marked(steps.backward(call, wanted, self._ring))
+            return self._all_marked(steps.backward(call, wanted, self.ring))
 
     def agreed_backward(self, call: Call, wanted: Sequence[str]) -> Tensors:
         self.agree_on_backward(call, wanted, {})

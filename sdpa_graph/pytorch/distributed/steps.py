@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, Call, Tensors, gradient_name
-from sdpa_graph.pytorch.distributed.blocks import Block, Blocks, halves_of
+from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, SHIFTS, Call, Tensors, gradient_name
+from sdpa_graph.pytorch.distributed.blocks import Block, Blocks, halves_of, keys_of
 from sdpa_graph.pytorch.distributed.ring import Ring, Transfer
 from sdpa_graph.pytorch.merge.ops import merge_with_residuals
 from sdpa_graph.pytorch.ops import dispatch, launches
@@ -20,21 +20,33 @@ def forward(call: Call, ring: Ring) -> Tensors:
     if (only := _only_call(call, blocks, ring)) is not None:
         return dispatch.forward(only)
 
-    merged: dict[int, Sequence[Tensor]] = {}
-    for step, (k, v) in enumerate(_keys_and_values(call, ring)):
+    merged: dict[int, Tensors] = {}
+    for step, keys in enumerate(_keys_and_values(call, ring)):
         for block in blocks.at(step):
-            found = dispatch.forward(blocks.call(block, k, v, torch.float32))
-            parts = (found[name].tensor_split(len(block.rows), 2) for name in SAVED_RESULTS)
-            for half, *part in zip(block.rows, *parts, strict=True):
+            found = dispatch.forward(blocks.call(block, keys, torch.float32))
+            parts = (x.tensor_split(len(block.rows), 2) for x in found.values())
+            for half, *results_of_half in zip(block.rows, *parts, strict=True):
+                part = dict(zip(found, results_of_half, strict=True))
                 if half in merged:
-                    part = merge_with_residuals([merged[half], part], call.options.backend)
+                    part = _merged([merged[half], part], call.options.backend)
                 merged[half] = part
 
-    results = launches.named(launches.new_results(call, for_backward=True))
+    results = launches.new_results(call, for_backward=True)
     for half, sums in merged.items():
-        for result, total in zip(results.values(), sums, strict=True):
-            halves_of(result, range(half, half + 1)).copy_(total)
+        for name, result in results.items():
+            halves_of(result, range(half, half + 1)).copy_(sums[name])
     return results
+
+
+def _merged(parts: Sequence[Tensors], backend: str) -> Tensors:
+    saved = merge_with_residuals([[x[name] for name in SAVED_RESULTS] for x in parts], backend)
+    merged = dict(zip(SAVED_RESULTS, saved, strict=True))
+    if SHIFTS[0] in parts[0]:
+        shifts, totals = (torch.stack([part[name] for part in parts]) for name in SHIFTS)
+        largest = shifts.amax(0)
+        shares = (shifts - largest.masked_fill(largest.isneginf(), 0)).exp()
+        merged |= zip(SHIFTS, (largest, (totals * shares).sum(0)), strict=True)
+    return merged
 
 
 def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
@@ -47,10 +59,10 @@ def backward(call: Call, wanted: Sequence[str], ring: Ring) -> Tensors:
     circulating = [name for name in ("k", "v") if name in wanted]
     amaxes: Tensors = {}
     arriving: Transfer | None = None
-    for step, (k, v) in enumerate(_keys_and_values(call, ring)):
+    for step, keys in enumerate(_keys_and_values(call, ring)):
         terms: list[tuple[Block, str, Tensor]] = []
         for block in blocks.at(step):
-            part = blocks.call(block, k, v, torch.float32)
+            part = blocks.call(block, keys, torch.float32)
             names = [name for name in wanted if name in part.tensors]
             found = dispatch.backward(part, names) if names else {}
             _keep_amaxes(amaxes, found)
@@ -78,16 +90,16 @@ def _only_call(call: Call, blocks: Blocks, ring: Ring) -> Call | None:
     """A ring of one may have a single block, and then nothing to sum."""
     if ring.size > 1 or len(own := blocks.at(0)) > 1:
         return None
-    return blocks.call(own[0], call.tensors["k"], call.tensors["v"], call.options.dtype)
+    return blocks.call(own[0], keys_of(call), call.options.dtype)
 
 
-def _keys_and_values(call: Call, ring: Ring) -> Iterator[list[Tensor]]:
+def _keys_and_values(call: Call, ring: Ring) -> Iterator[Tensors]:
     """Each step's, with the next step's already under way."""
-    held = [call.tensors["k"], call.tensors["v"]]
+    held = keys_of(call)
     for _ in range(ring.size - 1):
-        transfer = ring.pass_on(held)
+        transfer = ring.pass_on(list(held.values()))
         yield held
-        held = transfer.wait()
+        held = dict(zip(held, transfer.wait(), strict=True))
     yield held
 
 

@@ -23,7 +23,7 @@ from sdpa_graph.pytorch.fp8.scales import (
 )
 from sdpa_graph.pytorch.ops import launches
 from sdpa_graph.pytorch.runtime.cache import CachedGraph
-from sdpa_graph.pytorch.runtime.storage import has_memory, is_freed
+from sdpa_graph.pytorch.runtime.storage import in_memory
 from sdpa_graph.pytorch.symbolic import presently
 
 # What forward returns. The operands are in FP8, and "forward" holds the FORWARD_NUMBERS.
@@ -126,7 +126,7 @@ def _measured(
 ) -> tuple[Casting, Tensors]:
     """The settings and the inputs of the graph that quantises these tensors."""
     tensors, options, _ = call
-    inputs = {n: _in_memory(tensors[n]) for n in names if n in tensors and tensors[n].numel()}
+    inputs = {n: in_memory(tensors[n]) for n in names if n in tensors and tensors[n].numel()}
     if inputs:
         inputs |= locators(call, ranks, ("q", "kv") if names is OPERANDS else ("q",))
     if ranks is not None:
@@ -147,11 +147,6 @@ def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
         given = inputs | {"forward": numbers} | _casts(operands, inputs)
         _DEQUANTISE_OPERANDS(None, given, (), options.backend)
     return call._replace(tensors=tensors | operands)
-
-
-def _in_memory(x: torch.Tensor) -> torch.Tensor:
-    """A ring's call skips the dispatcher, which would bring out lazy negatives and zeros."""
-    return x.resolve_neg() if has_memory(x) or is_freed(x) or x.is_meta else x.clone()
 
 
 def _nan_or_zero(x: torch.Tensor) -> torch.Tensor | float:

@@ -9,11 +9,13 @@ from torch import nn
 
 from sdpa_graph.pytorch import signatures
 from sdpa_graph.pytorch.calls.arguments import prepare
-from sdpa_graph.pytorch.calls.call import Call, Results
+from sdpa_graph.pytorch.calls.call import Call
 from sdpa_graph.pytorch.calls.checks import check_backend
+from sdpa_graph.pytorch.calls.shapes import Form
 from sdpa_graph.pytorch.fp8 import calibration, ops
+from sdpa_graph.pytorch.fp8.block import ops as block_ops
 from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
-from sdpa_graph.pytorch.fp8.recipe import ROWS, State, checked_recipe
+from sdpa_graph.pytorch.fp8.recipe import ROWS, BlockRecipe, Recipe, State, checked_recipe
 from sdpa_graph.pytorch.fp8.recomputation import forward_scale
 from sdpa_graph.pytorch.nested import attend_nested
 from sdpa_graph.pytorch.signatures import Arguments, bind
@@ -24,18 +26,22 @@ if TYPE_CHECKING:  # importing them takes seconds
 
 
 class Fp8Attention(nn.Module):
-    """`attention` in FP8, on 16-bit tensors. Each layer needs one of its own, for the scales.
+    """`attention` in 8 bits, on 16-bit tensors.
 
     Args:
-        scaling: "current" scales a tensor by its own amax, and "delayed" by those of earlier steps.
-        fp8_format: "hybrid" has e5m2 gradients, and "e4m3" has that type throughout.
+        scaling: "block" has INT8 scores, and scales for rows and for blocks of keys. "current"
+            scales a tensor by its own amax, and "delayed" by those of earlier steps. Those two
+            keep a history, so each layer needs a module of its own. The default is "block", or
+            "current" beside `fp8_format="hybrid"` or `fp8_backward=False`.
+        fp8_format: "hybrid" has e5m2 gradients, and is the default of "current" and "delayed".
+            "e4m3" has e4m3 gradients, as "block" always does.
         fp8_backward: False runs backward in the inputs' type.
         amax_history_len: For delayed scaling, how many steps are remembered. The default is 1,024.
         amax_compute_algo: For delayed scaling, "max" of the history (the default) or "most_recent".
         margin: For delayed scaling, scales are divided by 2 ** margin. The default is 0.
         context_parallel: The ranks that share the sequence. Inputs and results are then shards.
         backend: As for `attention`.
-        device: Of the buffers.
+        device: Of the buffers, which block scaling neither reads nor changes.
     """
 
     amax_history: torch.Tensor
@@ -43,9 +49,9 @@ class Fp8Attention(nn.Module):
 
     def __init__(
         self,
-        scaling: Literal["current", "delayed"] = "current",
+        scaling: Literal["block", "current", "delayed"] | None = None,
         *,
-        fp8_format: Literal["hybrid", "e4m3"] = "hybrid",
+        fp8_format: Literal["hybrid", "e4m3"] | None = None,
         fp8_backward: bool = True,
         amax_history_len: int | None = None,
         amax_compute_algo: Literal["max", "most_recent"] | None = None,
@@ -80,15 +86,15 @@ class Fp8Attention(nn.Module):
 
         arguments["backend"] = self._backend
         if self._ranks is None:
-            results = self._attend_alone(arguments)
-        elif torch.compiler.is_compiling():  # the ring runs between compiled graphs
-            results = torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
-        else:
-            results = self._attend_in_ring(self._ranks, arguments)
-        return results if arguments["return_lse"] else results[0]
+            return self._attend_alone(arguments)
+        if torch.compiler.is_compiling():  # the ring runs between compiled graphs
+            return torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
+        return self._attend_in_ring(self._ranks, arguments)
 
     def extra_repr(self) -> str:
         recipe = self._recipe
+        if isinstance(recipe, BlockRecipe):
+            return f"scaling='block', fp8_backward={recipe.fp8_backward}"
         shown: dict[str, object] = {
             "scaling": "delayed" if recipe.is_delayed else "current",
             "fp8_format": "hybrid" if recipe.is_hybrid else "e4m3",
@@ -100,7 +106,7 @@ class Fp8Attention(nn.Module):
             shown["margin"] = recipe.margin
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
-    def _attend_alone(self, arguments: Arguments) -> Results:
+    def _attend_alone(self, arguments: Arguments) -> Any:
         if arguments["page_table"] is not None:
             raise ValueError(
                 "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
@@ -108,27 +114,34 @@ class Fp8Attention(nn.Module):
             )
         call, form = prepare(arguments)
         self._check(call)
-        return form.restore(*self._attend(call, arguments, None))
+        return self._attend(call, form, arguments, None)
 
-    def _attend_in_ring(self, parallel: "ContextParallel", arguments: Arguments) -> Results:
+    def _attend_in_ring(self, parallel: "ContextParallel", arguments: Arguments) -> Any:
         from sdpa_graph.pytorch.distributed.context_parallel import prepare_in_ring
 
         call, form, ranks = prepare_in_ring(
             parallel, arguments, "Fp8Attention", self._check_among_ranks
         )
-        return form.restore(*self._attend(call, arguments, ranks))
+        return self._attend(call, form, arguments, ranks)
 
-    def _attend(self, call: Call, arguments: Arguments, ranks: Ranks) -> Results:
-        has_score_mod = arguments["score_mod"] is not None
-        recipe = self._recipe._replace(has_score_mod=has_score_mod, is_training=self.training)
-        scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
-        return ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
+    def _attend(self, call: Call, form: Form, arguments: Arguments, ranks: Ranks) -> Any:
+        recipe = self._recipe
+        if isinstance(recipe, BlockRecipe):
+            o, lse = block_ops.attend(call, recipe.fp8_backward, ranks)
+        else:
+            has_score_mod = arguments["score_mod"] is not None
+            recipe = recipe._replace(has_score_mod=has_score_mod, is_training=self.training)
+            scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
+            o, lse = ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
+        if lse is None or not arguments["return_lse"]:
+            return form.restore_output(o)
+        return form.restore(o, lse)
 
     def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:
         """Keys that one rank has scaled are descaled by another."""
         self._check(call)
         agreement.describe({"the recipe": self.extra_repr(), "training": self.training})
-        if self._recipe.is_delayed:
+        if isinstance(self._recipe, Recipe) and self._recipe.is_delayed:
             agreement.read({"the module's scale": self.scale})
 
     def _check(self, call: Call) -> None:
@@ -138,6 +151,8 @@ class Fp8Attention(nn.Module):
                 "query has dtype torch.float32, but outside autocast Fp8Attention takes only "
                 "torch.bfloat16 or torch.float16"
             )
+        if isinstance(self._recipe, BlockRecipe):
+            return
         if self.scale.device != query.device:
             raise ValueError(
                 f"query is on {query.device}, but the scales of this Fp8Attention are on "

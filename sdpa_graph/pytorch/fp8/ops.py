@@ -59,15 +59,14 @@ def _forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks) -> T
 def _run_forward(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     recipe, call = _unpacked(arguments[2:])
     found = _viewed(launches.forward(call, recipe, forward_scale), torch.uint8)
-    o, lse, residual, *others = found.values()
-    return *dispatch.unaliased(call, o, lse, residual), *others, seeds.used(call)
+    return *dispatch.unaliased(call, found).values(), seeds.used(call)
 
 
 def _fake_forward(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
     _, call = _unpacked(arguments[2:])
     operands = _viewed(launches.empty_operands(call), torch.uint8)
     results = empty_results(call._replace(tensors=call.tensors | operands), for_backward=True)
-    return *results, *operands.values(), seeds.used(call)
+    return *results.values(), *operands.values(), seeds.used(call)
 
 
 def _run_backward(wanted: str, scale: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:

@@ -52,24 +52,29 @@ class Recipe(NamedTuple):
         return self.is_delayed or (row == "d_s" and (self.has_score_mod or not self.is_hybrid))
 
 
+class BlockRecipe(NamedTuple):
+    fp8_backward: bool
+
+
 def checked_recipe(
-    scaling: str,
-    fp8_format: str,
+    scaling: str | None,
+    fp8_format: str | None,
     fp8_backward: bool,
     amax_history_len: int | None,
     amax_compute_algo: str | None,
     margin: int | None,
-) -> tuple[Recipe, int]:
+) -> tuple[Recipe | BlockRecipe, int]:
     """The recipe, and the length of its history."""
-    _check_choice("scaling", scaling, "current", "delayed")
+    _check_choice("scaling", scaling, "block", "current", "delayed")
     _check_choice("fp8_format", fp8_format, "hybrid", "e4m3")
     if not isinstance(fp8_backward, bool):
         raise wrong_type("fp8_backward", "True or False", fp8_backward)
-    if amax_compute_algo is not None:
-        _check_choice("amax_compute_algo", amax_compute_algo, "max", "most_recent")
+    _check_choice("amax_compute_algo", amax_compute_algo, "max", "most_recent")
     _check_range("amax_history_len", amax_history_len, 1, _MAX_HISTORY)
     _check_range("margin", margin, 0, _MAX_MARGIN)
 
+    if scaling is None:  # blocks have no e5m2, and with a 16-bit backward they save no time
+        scaling = "block" if fp8_backward and fp8_format != "hybrid" else "current"
     is_delayed = scaling == "delayed"
     of_delayed = {
         "amax_history_len": amax_history_len,
@@ -79,14 +84,22 @@ def checked_recipe(
     for name, value in of_delayed.items():
         if value is not None and not is_delayed:
             raise ValueError(f'{name} is given, but only scaling="delayed" has one')
-    is_hybrid, most_recent = fp8_format == "hybrid", amax_compute_algo == "most_recent"
+    if scaling == "block":
+        if fp8_format == "hybrid":
+            raise ValueError(
+                'fp8_format is "hybrid", but scaling="block" has e4m3 gradients: '
+                'leave it out, or pass scaling="current"'
+            )
+        return BlockRecipe(fp8_backward), _CURRENT_HISTORY
+    is_hybrid, most_recent = fp8_format != "e4m3", amax_compute_algo == "most_recent"
     recipe = Recipe(is_delayed, is_hybrid, fp8_backward, margin or 0, most_recent)
     return recipe, amax_history_len or (_DELAYED_HISTORY if is_delayed else _CURRENT_HISTORY)
 
 
-def _check_choice(name: str, value: object, first: str, second: str) -> None:
-    if value not in (first, second):
-        raise ValueError(f'{name} must be "{first}" or "{second}", not {value!r}')
+def _check_choice(name: str, value: object, *choices: str) -> None:
+    if value is not None and value not in choices:
+        *others, last = (f'"{choice}"' for choice in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
 
 
 def _check_range(name: str, value: object, least: int, most: int) -> None:

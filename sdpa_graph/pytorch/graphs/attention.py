@@ -1,7 +1,7 @@
 """The forward and the backward graph of a call."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from sdpa_graph.nodes.attention import (
     is_scale_port,
 )
 from sdpa_graph.nodes.enums import DiagonalAlignment
+from sdpa_graph.nodes.int8_attention import BLOCK_PORTS, SdpaInt8, SdpaInt8Backward
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls.call import captured_names, gradient_name
+from sdpa_graph.pytorch.calls.call import SHIFTS, captured_names, gradient_name, has_int8_scores
 from sdpa_graph.pytorch.calls.options import CAPTURED, SCALAR_OPTIONS, SCORE_OPTIONS, Options
 from sdpa_graph.pytorch.graphs.declarations import Declarations
 from sdpa_graph.pytorch.graphs.ports import Ports
@@ -26,25 +27,29 @@ from sdpa_graph.pytorch.graphs.ports import Ports
 Callback = Callable[..., Any]
 
 # By port, the tensors that have a row or a number for each query.
+_FORWARD_OUTPUTS = {"stats_residual": "lse_residual", **{name: name for name in SHIFTS}}
 _BACKWARD_INPUTS = {
     "o": "o",
     "dO": "d_o",
     "stats": "lse",
-    "stats_residual": "lse_residual",
     "dStats": "d_lse",
+    "dO_descale": "dO_descale",
+    **_FORWARD_OUTPUTS,
 }
 _GRADIENTS = ("dQ", "d_q", "q"), ("dK", "d_k", "kv"), ("dV", "d_v", "kv")
 
 
 def forward(declarations: Declarations, options: Options) -> None:
     given = declarations.given
-    node = _Node(SdpaFp8 if "descale_q" in given else Sdpa, declarations, options)
+    node = _Node(_kinds(given)[0], declarations, options)
     ports = node.ports
-    if "lse_residual" in given:
-        node.outputs["stats_residual"] = ports.rows("lse_residual", "q")
-    results = node.add()
+    for port, name in _FORWARD_OUTPUTS.items():
+        if name in given:
+            node.outputs[port] = ports.rows(name, "q")
+    results = node.add(has_stats="lse" in given)
     ports.rows("o", "q", results["O"])
-    ports.rows("lse", "q", results["Stats"])
+    if "lse" in given:
+        ports.rows("lse", "q", results["Stats"])
     if "amax_s" in given:
         ports.number("amax_s", results["amax_s"])
 
@@ -52,18 +57,28 @@ def forward(declarations: Declarations, options: Options) -> None:
 def backward(declarations: Declarations, options: Options) -> None:
     """Computes those gradients, and that "amax_dP", which the call has a tensor for."""
     given = declarations.given
-    node = _Node(SdpaFp8Backward if "descale_q" in given else SdpaBackward, declarations, options)
+    node = _Node(_kinds(given)[1], declarations, options)
     ports = node.ports
     for port, name in _BACKWARD_INPUTS.items():
         if name in given:
             node.inputs[port] = ports.rows(name, "q")
     _add_optional_gradients(node, declarations)
-    results = node.add()
+    if has_int8_scores(given):
+        node.inputs["key_mean"] = ports.key_mean()
+        node.fields["is_partial"] = options.is_partial
+        node.fields["omits_row_terms"] = options.omits_row_terms
+    results = node.add(has_stats=False)
     for port, name, side in _GRADIENTS:
         if name in given:
             ports.rows(name, side, results[port])
     if "amax_dP" in given:
         ports.number("amax_dP", results["amax_dP"])
+
+
+def _kinds(given: Container[str]) -> tuple[type[Sdpa], type[SdpaBackward]]:
+    if has_int8_scores(given):
+        return SdpaInt8, SdpaInt8Backward
+    return (SdpaFp8, SdpaFp8Backward) if "descale_q" in given else (Sdpa, SdpaBackward)
 
 
 def _add_optional_gradients(node: "_Node", declarations: Declarations) -> None:
@@ -93,7 +108,7 @@ class _Node:
         self.ports = Ports(declarations)
         self.inputs: dict[str, GraphTensor] = {}
         self.outputs: dict[str, GraphTensor] = {}
-        self._fields: dict[str, Any] = {}
+        self.fields: dict[str, Any] = {}
         # A node's own causal ALiBi is cuDNN's, which is off by a constant on a shifted diagonal.
         self._masks_by_hand = options.alibi and options.bottom_right and options.right == 0
 
@@ -105,25 +120,27 @@ class _Node:
         for port in filter(is_scale_port, kind.INPUTS):
             self.inputs[port] = self._scale(port)
 
-    def add(self) -> dict[str, GraphTensor]:
+    def add(self, has_stats: bool) -> dict[str, GraphTensor]:
         """Returns its results, by port."""
-        has_stats = issubclass(self._kind, Sdpa)
         return self._declarations.builder.add_attention(
-            self._kind, self.inputs, self.outputs, self._callbacks, has_stats, **self._fields
+            self._kind, self.inputs, self.outputs, self._callbacks, has_stats, **self.fields
         )
 
     def _set_operands(self) -> None:
         ports, inputs = self.ports, self.inputs
         inputs["q"] = ports.rows("q", "q")
+        if has_int8_scores(self._given):
+            inputs |= {port: ports.rows(port, "q") for port in ("q_descale", "score_offset")}
+            inputs |= {port: ports.key_blocks(port) for port in BLOCK_PORTS}
         if "page_table" not in self._given:
             inputs["k"], inputs["v"] = ports.rows("k", "kv"), ports.rows("v", "kv")
             return
         inputs["k"], inputs["v"] = ports.pages("k"), ports.pages("v")
         inputs["paged_attention_k_table"] = inputs["paged_attention_v_table"] = ports.page_table()
-        self._fields["paged_attention_max_seq_len_kv"] = ports.longest("kv")
+        self.fields["paged_attention_max_seq_len_kv"] = ports.longest("kv")
 
     def _set_scores(self) -> None:
-        ports, options, fields = self.ports, self._options, self._fields
+        ports, options, fields = self.ports, self._options, self.fields
         for option in SCORE_OPTIONS:
             if option.name in self._given:
                 self.inputs[option.port] = ports.with_extent(option.extent, option.name)
@@ -142,10 +159,10 @@ class _Node:
 
     def _set_band(self) -> None:
         options = self._options
-        self._fields["left_bound"] = None if options.left is None else options.left + 1
-        self._fields["right_bound"] = None if self._masks_by_hand else options.right
+        self.fields["left_bound"] = None if options.left is None else options.left + 1
+        self.fields["right_bound"] = None if self._masks_by_hand else options.right
         if options.bottom_right:
-            self._fields["diagonal_alignment"] = DiagonalAlignment.BOTTOM_RIGHT
+            self.fields["diagonal_alignment"] = DiagonalAlignment.BOTTOM_RIGHT
 
     def _set_lengths(self) -> None:
         given = self._given
@@ -156,8 +173,8 @@ class _Node:
             else:
                 self.inputs[f"cu_seq_len_{side}"] = self.ports.starts(side)
             if f"cu_seqlens_{side}" in given:
-                self._fields[f"max_total_seq_len_{side}"] = given[side[0]].shape[2]
-        self._fields["use_padding_mask"] = len(sides) == 2
+                self.fields[f"max_total_seq_len_{side}"] = given[side[0]].shape[2]
+        self.fields["use_padding_mask"] = len(sides) == 2
 
     def _scale(self, port: str) -> GraphTensor:
         graph = self._declarations.graph

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.graph import Packing
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK
 from sdpa_graph.nodes.sizes import gcd, never_one
 from sdpa_graph.nodes.tensor import VECTOR_BYTES, Shape
 from sdpa_graph.pytorch.calls.options import PER_HEAD, PER_SCORE, Extent
@@ -50,6 +51,16 @@ class Ports:
         if features > 1:  # a sequence starts wherever a row does
             tensor.set_alignment(math.gcd(given.alignment, step * given.dtype.itemsize))
         return tensor.set_ragged_offset(self.starts(side)).set_ragged_offset_multiplier(step)
+
+    def key_blocks(self, name: str) -> GraphTensor:
+        """One number for each block of a sequence's keys."""
+        _, shape, stride, _ = self._given[name]
+        blocks = -(-self.longest("kv") // KEY_BLOCK)
+        return self._declare(name, None, (self.batch, int(shape[1]), blocks, 1), stride)
+
+    def key_mean(self) -> GraphTensor:
+        _, (_, heads, _, features), stride, _ = self._given["key_mean"]
+        return self._declare("key_mean", None, (self.batch, int(heads), 1, int(features)), stride)
 
     def pages(self, name: str) -> GraphTensor:
         (pages, *sizes), stride = self._given[name].shape, self._given[name].stride

@@ -20,7 +20,7 @@ from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, captured_name,
 from sdpa_graph.pytorch.calls.options import DIFFERENTIABLE, Options
 from sdpa_graph.pytorch.ops import incoming_gradients
 
-Forward = Callable[[], Tensors]  # gives the SAVED_RESULTS, and whatever else backward needs
+Forward = Callable[[], Tensors]  # gives "o", perhaps "lse", and whatever else backward needs
 Backward = Callable[[Call, Sequence[str]], Tensors]
 
 
@@ -134,10 +134,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, forward: Forward, backward: Backward, call: Call, *_tensors: torch.Tensor
-    ) -> Results:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         results = forward()
         save(ctx, call, results, backward)
-        return results["o"], results["lse"]
+        return results["o"], results.get("lse")
 
     @staticmethod
     def backward(ctx: Any, *d_results: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -7,12 +7,20 @@ from typing import Any
 import torch
 
 from sdpa_graph.pytorch.calls import seeds
-from sdpa_graph.pytorch.calls.call import Call, Results, Tensors, gradient_name
+from sdpa_graph.pytorch.calls.call import (
+    SAVED_RESULTS,
+    Call,
+    Results,
+    Tensors,
+    gradient_name,
+    has_int8_scores,
+)
 from sdpa_graph.pytorch.ops import autograd, flops, launches
 from sdpa_graph.pytorch.ops.incoming_gradients import run_backward
 from sdpa_graph.pytorch.ops.interception import define_op, needs_dispatcher, profiled
-from sdpa_graph.pytorch.ops.launches import Outputs
 from sdpa_graph.pytorch.ops.schema import CALL_SCHEMA, as_call, count_flops, op_arguments
+
+Outputs = tuple[torch.Tensor, ...]
 
 FORWARD, BACKWARD = "sdpa_graph::attention", "sdpa_graph::attention_backward"
 
@@ -32,10 +40,11 @@ def attend(call: Call) -> Results:
 
 
 def forward(call: Call) -> Tensors:
-    """Returns the SAVED_RESULTS, unseen by autograd, for a caller that has its own function."""
-    if needs_dispatcher(call.tensors.values()):
-        return launches.named(attention_op(*op_arguments(call))[:-1])
-    return profiled(FORWARD, call.tensors.values(), launches.forward, call, True)
+    """Returns what backward needs, unseen by autograd, for a caller that has its own function."""
+    if not needs_dispatcher(call.tensors.values()):
+        return profiled(FORWARD, call.tensors.values(), launches.forward, call, True)
+    op = int8_attention_op if has_int8_scores(call.tensors) else attention_op
+    return dict(zip(launches.result_names(call, True), op(*op_arguments(call)), strict=False))
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -46,21 +55,32 @@ def backward(call: Call, wanted: Sequence[str]) -> Tensors:
     return dict(zip(names, backward_op(" ".join(wanted), *op_arguments(call)), strict=False))
 
 
-def unaliased(call: Call, o: torch.Tensor, lse: torch.Tensor, residual: torch.Tensor) -> Outputs:
+def unaliased(call: Call, results: Tensors) -> Tensors:
     """An op's results must not share a storage."""
-    return o, lse, residual.clone() if call.options.return_lse else residual
+    if not call.options.return_lse:
+        return results
+    return results | {"lse_residual": results["lse_residual"].clone()}
 
 
 def _run_forward(*arguments: Any) -> Outputs:
     """A program that was traced without gradients may be run with them, so this saves all."""
     call = as_call(*arguments)
     results = launches.forward(call, for_backward=True)
-    return *unaliased(call, *results.values()), seeds.used(call)
+    return *unaliased(call, results).values(), seeds.used(call)
 
 
 def _fake_forward(*arguments: Any) -> Outputs:
     call = as_call(*arguments)
-    return *launches.empty_results(call, for_backward=True), seeds.used(call)
+    return *launches.empty_results(call, for_backward=True).values(), seeds.used(call)
+
+
+def _run_int8_forward(*arguments: Any) -> list[torch.Tensor]:
+    call = as_call(*arguments)
+    return list(unaliased(call, launches.forward(call, for_backward=True)).values())
+
+
+def _fake_int8_forward(*arguments: Any) -> list[torch.Tensor]:
+    return list(launches.empty_results(as_call(*arguments), for_backward=True).values())
 
 
 def _run_backward(wanted: str, *arguments: Any) -> list[torch.Tensor]:
@@ -81,9 +101,8 @@ def _batched_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     call = as_call(*inputs)
     ctx.mark_non_differentiable(*output[2:])
-    autograd.save(
-        ctx, call, launches.named(output[:-1]) | seeds.to_save(call, output[-1]), backward
-    )
+    results = dict(zip(SAVED_RESULTS, output[:-1], strict=True))
+    autograd.save(ctx, call, results | seeds.to_save(call, output[-1]), backward)
 
 
 def _gradients(ctx: Any, *d_results: torch.Tensor | None) -> tuple[Any, ...]:
@@ -97,10 +116,17 @@ attention_op = define_op(
     _fake_forward,
     schema=f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
+int8_attention_op = define_op(
+    "sdpa_graph::int8_attention",
+    _run_int8_forward,
+    _fake_int8_forward,
+    schema=f"({CALL_SCHEMA}) -> Tensor[]",
+)
 backward_op = define_op(
     BACKWARD, _run_backward, _fake_backward, schema=f"(str wanted, {CALL_SCHEMA}) -> Tensor[]"
 )
 attention_op.register_autograd(_gradients, setup_context=_save)
 torch.library.impl(BACKWARD, "Batched", _batched_backward)
 count_flops(torch.ops.sdpa_graph.attention, flops.of_forward)
+count_flops(torch.ops.sdpa_graph.int8_attention, flops.of_forward)
 count_flops(torch.ops.sdpa_graph.attention_backward, flops.of_backward)

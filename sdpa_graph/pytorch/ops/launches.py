@@ -8,10 +8,14 @@ import torch
 
 from sdpa_graph.backends.torch_interop import allocator, allocator_beside
 from sdpa_graph.pytorch.calls.call import (
+    OF_KEYS,
+    OF_QUERIES,
     SAVED_RESULTS,
+    SHIFTS,
     Call,
     Tensors,
     gradient_name,
+    has_int8_scores,
     has_listed_keys,
 )
 from sdpa_graph.pytorch.calls.options import EXTRA_KEYS
@@ -23,17 +27,20 @@ from sdpa_graph.pytorch.runtime.cache import LAUNCHES, CachedGraph, key_of
 from sdpa_graph.pytorch.runtime.planning import Launch
 from sdpa_graph.pytorch.symbolic import presently
 
-Outputs = tuple[torch.Tensor, ...]  # the SAVED_RESULTS, or only O and the log-sum-exp
 Forward = Callable[[list[int]], Tensors]  # of the addresses of a call's tensors
 
 _FORWARD = CachedGraph("attention", graphs.forward)
 _BACKWARD = CachedGraph("attention_backward", graphs.backward)
-_OF_QUERIES = ("q", "d_o", "d_lse")
-_OPERANDS = (*_OF_QUERIES, "k", "v")
+_QUERY_OPERANDS = ("q", "d_o", "d_lse")
+_OPERANDS = (*_QUERY_OPERANDS, "k", "v")
 
 
-def named(results: Outputs) -> Tensors:
-    return dict(zip(SAVED_RESULTS, results, strict=False))
+def result_names(call: Call, for_backward: bool) -> tuple[str, ...]:
+    """What forward gives. With INT8 scores, only a caller has a use for the log-sum-exp."""
+    return_lse = call.options.return_lse
+    if has_int8_scores(call.tensors):
+        return (SAVED_RESULTS if return_lse else ("o",)) + (SHIFTS if for_backward else ())
+    return SAVED_RESULTS if for_backward or return_lse else SAVED_RESULTS[:2]
 
 
 def _empty_output(call: Call) -> torch.Tensor:
@@ -46,21 +53,20 @@ def _empty_output(call: Call) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=call.options.dtype, device=q.device)
 
 
-def empty_results(call: Call, for_backward: bool = False) -> Outputs:
+def empty_results(call: Call, for_backward: bool = False) -> Tensors:
     """Each has a storage of its own, as a trace expects."""
-    o = _empty_output(call)
-    lse = o.new_empty(o.shape[:3], dtype=torch.float32)
-    return (o, lse, torch.empty_like(lse)) if for_backward else (o, lse)
+    o, (_, *of_rows) = _empty_output(call), result_names(call, for_backward)
+    return {"o": o} | {name: o.new_empty(o.shape[:3], dtype=torch.float32) for name in of_rows}
 
 
-def new_results(call: Call, for_backward: bool = False) -> Outputs:
+def new_results(call: Call, for_backward: bool = False) -> Tensors:
     """`empty_results`, but a log-sum-exp that the caller is given has its residual with it."""
-    if not call.options.return_lse:
-        return empty_results(call, for_backward)
-    o = _empty_output(call)
-    like = torch.empty(o.shape[:3], device="meta")
-    lse = residuals.empty_lse(like.shape, like.stride(), allocator_beside(o))
-    return o, lse, residuals.residual_of(lse)
+    results = empty_results(call, for_backward)
+    if call.options.return_lse:
+        like = results["lse"]
+        lse = residuals.empty_lse(like.shape, like.stride(), allocator_beside(like))
+        results |= {"lse": lse, "lse_residual": residuals.residual_of(lse)}
+    return results
 
 
 def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -76,26 +82,26 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
 
 
 def forward(call: Call, for_backward: bool = False) -> Tensors:
-    """The SAVED_RESULTS, or only O and the log-sum-exp."""
+    """The results that `result_names` lists."""
     key, addresses = key_of(call.tensors, [call.options, call.integers, for_backward])
     run: Forward | None = LAUNCHES.get(key)
     if run is None:
         if key is None or not is_one_launch(call):
-            return named(_irregular_forward(call, for_backward))
+            return _irregular_forward(call, for_backward)
         LAUNCHES.add(key, run := prepared_forward(call, for_backward))
     return run(addresses)
 
 
-def _irregular_forward(call: Call, for_backward: bool) -> Outputs:
+def _irregular_forward(call: Call, for_backward: bool) -> Tensors:
     results = new_results(call, for_backward)
     if not _has_queries(call):
-        _clear(*results)
+        _clear(results)
     else:
         tensors, options, integers = _fitted(
             call if _has_keys(call) else _with_one_hidden_key(call)
         )
-        _FORWARD(options, _in_rows(tensors) | named(results), integers, options.backend)
-    _require_no_rows(call, results)
+        _FORWARD(options, _in_rows(tensors) | results, integers, options.backend)
+    _require_no_rows(call, results.values())
     return results
 
 
@@ -114,30 +120,31 @@ def prepared_forward(
     """
     results = new_results(call, for_backward)
     launch = _planned_forward(call, results, wanted)
-    o_like, lse_like = ((tuple(x.shape), x.stride(), x.dtype) for x in form.restore(*results[:2]))
-    has_residual, return_lse = len(results) == len(SAVED_RESULTS), call.options.return_lse
-    device = launch.call.device
+    if form != FOUR_AXES:
+        o, lse = form.restore(results["o"], results["lse"])
+        results = dict.fromkeys(results, lse) | {"o": o}
+    likes = [(name, (tuple(x.shape), x.stride(), x.dtype)) for name, x in results.items()]
+    device, return_lse = launch.call.device, call.options.return_lse
 
     def run(addresses: list[int]) -> Tensors:
-        allocate = allocator(device)
-        found = {"o": allocate(*o_like)}
-        if return_lse:
-            found["lse"] = residuals.empty_lse(*lse_like[:2], allocate)
-            found["lse_residual"] = residuals.residual_of(found["lse"])
-        else:
-            found["lse"] = allocate(*lse_like)
-            if has_residual:
-                found["lse_residual"] = allocate(*lse_like)
+        allocate, found = allocator(device), {}
+        for name, like in likes:
+            if return_lse and name == "lse":
+                found[name] = residuals.empty_lse(*like[:2], allocate)
+            elif return_lse and name == "lse_residual":
+                found[name] = residuals.residual_of(found["lse"])
+            else:
+                found[name] = allocate(*like)
         launch.run([*addresses, *map(torch.Tensor.data_ptr, found.values())], allocate)
         return found
 
     return run
 
 
-def _planned_forward(call: Call, results: Outputs, wanted: Sequence[str]) -> Launch:
+def _planned_forward(call: Call, results: Tensors, wanted: Sequence[str]) -> Launch:
     """If it has to compile, the backward that is most likely to follow compiles beside it."""
     tensors, options, integers = call
-    own = _FORWARD.describe(options, tensors | named(results), integers, options.backend)
+    own = _FORWARD.describe(options, tensors | results, integers, options.backend)
     if not wanted:
         return _FORWARD.plan(own)
     with ThreadPoolExecutor(1) as pool:
@@ -147,17 +154,15 @@ def _planned_forward(call: Call, results: Outputs, wanted: Sequence[str]) -> Lau
         )
 
 
-def _likely_backward(call: Call, results: Outputs, wanted: Sequence[str]) -> GraphCall:
-    call = call._replace(tensors=call.tensors | named(results) | {"d_o": results[0]})
+def _likely_backward(call: Call, results: Tensors, wanted: Sequence[str]) -> GraphCall:
+    call = call._replace(tensors=call.tensors | results | {"d_o": results["o"]})
     tensors, options, integers = _with_gradients(call, empty_gradients(call, wanted))
     return _BACKWARD.describe(options, tensors, integers, options.backend)
 
 
-def _clear(o: torch.Tensor, lse: torch.Tensor, residual: torch.Tensor | None = None) -> None:
-    o.zero_()
-    lse.fill_(-math.inf)
-    if residual is not None:
-        residual.zero_()
+def _clear(results: Tensors) -> None:
+    for name, x in results.items():
+        x.fill_(-math.inf if name in ("lse", "score_max") else 0)
 
 
 def backward(call: Call, wanted: Sequence[str]) -> Tensors:
@@ -232,16 +237,11 @@ def _with_one_hidden_key(call: Call) -> Call:
     tensors, (most_queries, *_) = call.tensors, call.integers
     q, starts = tensors["q"], tensors.get("cu_seqlens_q")
     batch = len(q) if starts is None else len(starts) - 1
-    of_queries = (
-        *_OF_QUERIES,
-        *SAVED_RESULTS,
-        *EXTRA_KEYS,
-        "seqlens_q",
-        "cu_seqlens_q",
-        "descale_q",
-    )
+    of_queries = (*OF_QUERIES, *EXTRA_KEYS, "seqlens_q", "cu_seqlens_q", "descale_q")
     kept = {name: tensors[name] for name in of_queries if name in tensors}
-    kept |= {name: q.new_zeros((batch, 1, 1, tensors[name].shape[3])) for name in "kv"}
+    for name in (*OF_KEYS, "key_mean"):
+        if name in tensors:
+            kept[name] = tensors[name].new_zeros((batch, 1, 1, tensors[name].shape[3]))
     kept["seqlens_kv"] = q.new_zeros(batch, dtype=torch.int32)
     return Call(kept, call.options._replace(dropout_p=0.0, mods=""), (most_queries, 0))
 
@@ -251,7 +251,7 @@ def _in_rows(tensors: Tensors) -> Tensors:
 
     The tuned kernels then take it, which saves far more than the copy costs. A cache may be huge.
     """
-    for name in _OF_QUERIES if "page_table" in tensors else _OPERANDS:
+    for name in _QUERY_OPERANDS if "page_table" in tensors else _OPERANDS:
         if name in tensors:
             stride = tensors[name].stride()
             if stride[2] == 0 or stride[3:] not in ((1,), ()):

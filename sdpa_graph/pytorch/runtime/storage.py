@@ -34,6 +34,11 @@ def is_freed(tensor: torch.Tensor) -> bool:
         return False
 
 
+def in_memory(x: torch.Tensor) -> torch.Tensor:
+    """A ring's call skips the dispatcher, which would bring out lazy negatives and zeros."""
+    return x.resolve_neg() if has_memory(x) or is_freed(x) or x.is_meta else x.clone()
+
+
 def check_memory(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if not has_memory(tensor):

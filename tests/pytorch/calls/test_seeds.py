@@ -149,8 +149,9 @@ def test_an_exported_program_draws_a_mask_for_each_call(strict):
 
 
 @pytest.mark.parametrize("budget", [0.5, 0])
-def test_fp8_attention_keeps_its_mask_too(budget):
+@pytest.mark.parametrize("scaling", ["block", "current"])
+def test_fp8_attention_keeps_its_mask_too(scaling, budget):
     q, k, v = operands(dtype=torch.bfloat16)
-    layer = torch.compile(Fp8Attention("current"), backend=MIN_CUT, fullgraph=True)
+    layer = torch.compile(Fp8Attention(scaling), backend=MIN_CUT, fullgraph=True)
     with budget_of(budget):
         assert_one_mask(layer(q, k, v, dropout_p=0.5), v)

@@ -88,11 +88,12 @@ def test_results_of_huge_scores_merge_by_their_keys(ranks, size):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_rows_of_huge_scores_in_fp8(ranks, device):
+@pytest.mark.parametrize("recipe", ["block", "current"])
+def test_rows_of_huge_scores_in_fp8(ranks, device, recipe):
     make = partial(with_lost_rows, LEAST, dtype=torch.bfloat16)
-    found, want = summed(ranks(2).run(on_rank, partial(make, device), "current")), eager(make())
+    found, want = summed(ranks(2).run(on_rank, partial(make, device), recipe)), eager(make())
     for name, like in (("o", "o"), ("d_value", "d_v"), ("d_query", "d_q"), ("d_key", "d_k")):
-        assert error(found[name], want[name].double()) < limit("current", like), name
+        assert error(found[name], want[name].double()) < limit(recipe, like), name
 
 
 # Each call, and the keys that lie outside every query's window.
@@ -118,7 +119,7 @@ def with_unseen_keys(case, filling, dtype):
     return arguments
 
 
-@pytest.mark.parametrize("recipe", [None, "delayed"])
+@pytest.mark.parametrize("recipe", [None, "block", "delayed"])
 @pytest.mark.parametrize("case", UNSEEN)
 def test_keys_that_no_query_sees_may_hold_nan(ranks, case, recipe):
     make = partial(with_unseen_keys, case, dtype=torch.bfloat16 if recipe else torch.float32)
@@ -153,7 +154,7 @@ def with_odd_gradients(recipe):
         attend(x, freed, x)
 
 
-@pytest.mark.parametrize("recipe", [None, "current"])
+@pytest.mark.parametrize("recipe", [None, "block", "current"])
 def test_tensors_with_no_memory_and_batched_gradients(ranks, recipe):
     ranks(2).run(with_odd_gradients, recipe)
 
@@ -170,7 +171,7 @@ def counted_in_ring(recipe):
     return counted(attend, randn(1, 2, 8, 16))
 
 
-@pytest.mark.parametrize("recipe", [None, "current"])
+@pytest.mark.parametrize("recipe", [None, "block", "current"])
 def test_the_ranks_count_the_flops_of_one_process(ranks, recipe):
     whole = counted(sg.attention, randn(1, 2, 16, 16))
     assert sum(ranks(2).run(counted_in_ring, recipe)) == whole > 0

@@ -165,6 +165,8 @@ def fp8_dissenters():
     make = partial(module_of, context_parallel=parallel)
     with pytest.raises(ValueError, match=RULE + "the recipe is"):
         step(make("delayed" if is_last() else "current"), batch)
+    with pytest.raises(ValueError, match=RULE + "the recipe is"):
+        step(make("block" if is_last() else "current"), batch)
     with pytest.raises(ValueError, match=RULE + "training is True on rank 0"):
         step(make("current").train(not is_last()), batch)
     with pytest.raises(ValueError, match=r"rank 1 met ValueError: .*scales .* are on meta"):

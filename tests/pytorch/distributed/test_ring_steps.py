@@ -134,7 +134,7 @@ def test_memory_follows_the_shard_and_not_the_sequence():
 )
 def test_blocks_take_the_hopper_kernels_and_need_no_block_map(events_of, options):
     forward, *_, backward = calls_in(events_of(1, 4, is_causal=True, **options))
-    results = dict(zip(("o", "lse"), launches.empty_results(forward), strict=True))
+    results = launches.empty_results(forward)
     for graph, call, outputs in (
         (launches._FORWARD, forward, results),
         (launches._BACKWARD, backward, launches.empty_gradients(backward, "qkv")),

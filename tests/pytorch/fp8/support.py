@@ -11,9 +11,11 @@ from tests.pytorch.support import plain_attention
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 RECIPES = {
-    "current": {},
-    "current_e4m3": {"fp8_format": "e4m3"},
-    "current_forward": {"fp8_backward": False},
+    "block": {},
+    "block_forward": {"scaling": "block", "fp8_backward": False},
+    "current": {"scaling": "current"},
+    "current_e4m3": {"scaling": "current", "fp8_format": "e4m3"},
+    "current_forward": {"scaling": "current", "fp8_backward": False},
     "delayed": {"scaling": "delayed"},
     "delayed_e4m3": {"scaling": "delayed", "fp8_format": "e4m3", "amax_history_len": 4},
     "delayed_forward": {"scaling": "delayed", "fp8_backward": False, "amax_history_len": 4},
@@ -39,12 +41,27 @@ def batch_of(device, seed=0, shape=(2, 2, 48, 64), dtype=torch.bfloat16, **sizes
     }
 
 
+def with_shared_offset(batch, deviations):
+    """Every feature of the keys is moved by that much, up or down."""
+    k = batch["k"]
+    signs = torch.randn(k.shape[-1], generator=torch.Generator().manual_seed(2)).sign()
+    return batch | {"k": k + deviations * signs.to(k)}
+
+
 def step(attend, batch, **options):
     """One forward and one backward."""
     leaves = [batch[name].detach().requires_grad_() for name in "qkv"]
     o = attend(*leaves, **options)
     gradients = torch.autograd.grad(o, leaves, batch["d_o"].to(o.dtype))
     return dict(zip(("o", "d_q", "d_k", "d_v"), (o.detach(), *gradients), strict=True))
+
+
+def saved_operands(module, batch):
+    """What the module keeps for backward, and a function that runs backward."""
+    saved, leaves = [], [batch[name].detach().requires_grad_() for name in "qkv"]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        o = module(*leaves)
+    return saved, lambda: o.backward(batch["d_o"])
 
 
 def repeatable(module):
@@ -67,7 +84,8 @@ def limit(recipe, name):
     meet those of Q and K, one of them twice, and those of V, O, dO and dS.
     """
     forward = ROUNDING[E4M3]
-    backward = 0 if "forward" in recipe else ROUNDING[E4M3 if "e4m3" in recipe else E5M2]
+    is_e4m3 = "e4m3" in recipe or recipe == "block"
+    backward = 0 if "forward" in recipe else ROUNDING[E4M3 if is_e4m3 else E5M2]
     forwards, backwards = {"o": (4, 0), "d_v": (3, 1)}.get(name, (5, 2))
     return 1.25 * (forwards * forward**2 + backwards * backward**2) ** 0.5
 

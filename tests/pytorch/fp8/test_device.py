@@ -30,14 +30,15 @@ def test_the_kernels_of_a_step(recipe, passes, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed", "packed_with_gaps"])
-def test_a_new_size_needs_no_new_plan(layout, monkeypatch):
+@recipes("block", "delayed")
+def test_a_new_size_needs_no_new_plan(recipe, layout, monkeypatch):
     plans, make = [], interpreter.InterpretedExecutable.__init__
     monkeypatch.setattr(interpreter.InterpretedExecutable, "run", lambda *_: None)
     monkeypatch.setattr(calibration, "has_history", lambda *_: True)
     monkeypatch.setattr(
         interpreter.InterpretedExecutable, "__init__", lambda *x: plans.append(x) or make(*x)
     )
-    module, counts = module_of("delayed", backend="interpreter"), []
+    module, counts = module_of(recipe, backend="interpreter"), []
     for batch, length in [(11, 200), (12, 210), (13, 230)]:
         options, shape = {}, (batch, 2, length, 32)
         if layout.startswith("packed"):
@@ -59,11 +60,12 @@ def test_no_step_synchronises(recipe):
             step(module, batch, dropout_p=0.1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (module.amax_history[0, :4] == batch["q"].abs().max()).all()
+    amax = 0 if "block" in recipe else batch["q"].abs().max()
+    assert (module.amax_history[0, :4] == amax).all()
 
 
 @pytest.mark.gpu
-@recipes("current", "current_e4m3", "delayed", "delayed_forward")
+@recipes("block", "current", "current_e4m3", "delayed", "delayed_forward")
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_a_cuda_graph_advances_the_scales(recipe, steps_before):
     plain, module, inputs = module_of(recipe, "cuda"), module_of(recipe, "cuda"), batch_of("cuda")
@@ -81,9 +83,10 @@ def test_a_cuda_graph_advances_the_scales(recipe, steps_before):
 
 
 @pytest.mark.gpu
-def test_compiling_to_cuda_graphs():
+@recipes("block", "delayed")
+def test_compiling_to_cuda_graphs(recipe):
     torch.compiler.reset()
-    plain, module = module_of("delayed", "cuda"), module_of("delayed", "cuda")
+    plain, module = module_of(recipe, "cuda"), module_of(recipe, "cuda")
     compiled = repeatable(torch.compile(module, mode="reduce-overhead", fullgraph=True))
     for seed in range(5):
         torch.compiler.cudagraph_mark_step_begin()

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import sdpa_graph
-from tests.pytorch.fp8.support import batch_of, module_of
+from tests.pytorch.fp8.support import batch_of, module_of, recipes
 
 
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"scaling": "block"}, ValueError, 'scaling must be "current" or "delayed"'),
+        ({"scaling": "row"}, ValueError, 'scaling must be "block", "current" or "delayed"'),
+        ({"scaling": "block", "fp8_format": "hybrid"}, ValueError, 'pass scaling="current"'),
         ({"fp8_format": "e5m2"}, ValueError, "fp8_format must be"),
         ({"fp8_backward": "no"}, TypeError, "fp8_backward must be True or False"),
         ({"margin": 0}, ValueError, 'margin is given, but only scaling="delayed"'),
@@ -31,14 +32,19 @@ def test_constructor(arguments, error, message):
         sdpa_graph.Fp8Attention(**arguments)
 
 
-def test_forward():
-    module, (q, k, v, _) = module_of("current"), batch_of("cpu").values()
+@recipes("block", "current")
+def test_forward(recipe):
+    module, (q, k, v, _) = module_of(recipe), batch_of("cpu").values()
     with pytest.raises(TypeError, match=r"query has dtype torch\.float32, but outside autocast"):
         module(q.float(), k.float(), v.float())
     with pytest.raises(ValueError, match="key has shape"):
         module(q, k[..., :8], v)
     with pytest.raises(ValueError, match="page_table cannot go with Fp8Attention"):
         module(q, k, v, page_table=torch.zeros(2, 1, dtype=torch.int32))
+
+
+def test_scales_that_cannot_be_used():
+    module, (q, k, v, _) = module_of("current"), batch_of("cpu").values()
     with pytest.raises(ValueError, match="scales of this Fp8Attention are on meta"):
         module_of("current", "meta")(q, k, v)
     module.scale.data = module.scale.bfloat16()
@@ -53,9 +59,10 @@ def test_forward_takes_the_arguments_of_attention():
     assert list(own.values()) == list(plain.values())
 
 
-def test_a_second_derivative():
+@recipes("block", "block_forward", "current")
+def test_a_second_derivative(recipe):
     q, k, v, _ = (x.requires_grad_() for x in batch_of("cpu").values())
-    (d_q,) = torch.autograd.grad(module_of("current")(q, k, v).sum(), q, create_graph=True)
+    (d_q,) = torch.autograd.grad(module_of(recipe)(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="cannot differentiate twice"):
         (d_q.sum() + q.sum()).backward()
 
@@ -66,6 +73,7 @@ def test_a_history_of_another_length_does_not_load():
 
 
 def test_repr_shows_the_recipe():
+    assert repr(module_of("block")) == "Fp8Attention(scaling='block', fp8_backward=True)"
     assert repr(module_of("delayed_e4m3", margin=1)) == (
         "Fp8Attention(scaling='delayed', fp8_format='e4m3', fp8_backward=True, "
         "amax_history_len=4, amax_compute_algo='max', margin=1)"

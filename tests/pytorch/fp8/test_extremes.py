@@ -31,7 +31,7 @@ def on_device(options, device):
 
 
 @on(REFERENCE, INTERPRETER, GPU)
-@recipes("current", "delayed_forward")
+@recipes("block", "current", "delayed_forward")
 @pytest.mark.parametrize("filling", [torch.finfo(torch.float32).min, -1e9])
 def test_rows_of_huge_scores(backend, device, recipe, filling):
     batch, mask = batch_of(device, shape=(1, 1, 32, 32)), torch.zeros(32, 32, device=device)
@@ -62,7 +62,8 @@ UNSEEN = {
 
 @on(REFERENCE, INTERPRETER, GPU)
 @pytest.mark.parametrize("case", UNSEEN)
-def test_keys_that_no_query_sees_reach_no_amax_and_no_result(backend, device, case):
+@recipes("block", "delayed")
+def test_keys_that_no_query_sees_reach_no_amax_and_no_result(backend, device, recipe, case):
     options, of_queries, of_keys, unseen = UNSEEN[case]
     options, outcomes = on_device(options, device), []
     for filling in (math.nan, 0):
@@ -70,11 +71,11 @@ def test_keys_that_no_query_sees_reach_no_amax_and_no_result(backend, device, ca
         for name in "kv":
             batch[name] = batch_of(device, 1, (*of_keys, 32))[name]
             batch[name][unseen] = filling
-        module = module_of("delayed", device, backend)
+        module = module_of(recipe, device, backend)
         found = step(module, batch, deterministic=True, **options)
         outcomes.append(found | state_of(module))
     assert_same(*outcomes)
-    assert_accurate("delayed", found, batch, **options)
+    assert_accurate(recipe, found, batch, **options)
 
 
 # Each is for 40 rows, of which the last 10 are in no sequence.
@@ -106,14 +107,15 @@ def with_bad_lengths(case, device):
     ("case", "backend"),
     [*((case, "reference") for case in BAD_LENGTHS), ("in a window", "interpreter")],
 )
-def test_bad_lengths_are_named_on_the_cpu(case, backend):
+@recipes("block", "delayed")
+def test_bad_lengths_are_named_on_the_cpu(recipe, case, backend):
     batch, options, name = with_bad_lengths(case, "cpu")
     with pytest.raises(ValueError, match=name):
-        step(module_of("delayed", "cpu", backend), batch, **options)
+        step(module_of(recipe, "cpu", backend), batch, **options)
 
 
 @pytest.mark.gpu
-@recipes("current_e4m3", "delayed", "delayed_forward")
+@recipes("block", "current_e4m3", "delayed", "delayed_forward")
 @pytest.mark.parametrize("case", BAD_LENGTHS)
 def test_bad_lengths_give_nan_and_no_history_on_a_gpu(recipe, case):
     module, (batch, options, name) = module_of(recipe, "cuda"), with_bad_lengths(case, "cuda")

@@ -95,19 +95,21 @@ def assert_matches_float64(recipe, module, arguments, uses_lse, steps=1):
 
 
 @on(REFERENCE, GPU)
-@recipes("current", "delayed_e4m3", "current_forward")
+@recipes("block", "block_forward", "current", "delayed_e4m3", "current_forward")
 @pytest.mark.parametrize("option", OPTIONS)
 def test_option(backend, device, recipe, option):
     torch.manual_seed(0)
     arguments = operands(device) | OPTIONS[option](device)
     module = module_of(recipe, device, backend)
-    assert_matches_float64(recipe, module, arguments, uses_lse=recipe != "current", steps=2)
+    steps = 1 if "block" in recipe else 2  # the second has a history
+    assert_matches_float64(recipe, module, arguments, recipe != "current", steps)
 
 
 @on(INTERPRETER)
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
+        ("block", {"is_causal": True}),
         ("current", {"is_causal": True}),
         ("delayed_e4m3", {"seqlens_q": ints([41], "cpu"), "seqlens_kv": ints([30], "cpu")}),
         ("delayed_forward", {}),
@@ -130,7 +132,7 @@ def test_a_long_sequence(recipe, is_causal):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "delayed_forward")
+@recipes("block", "current", "delayed_forward")
 def test_fp16_and_slices_of_one_buffer(device, recipe):
     fused = randn(2, 48, 3, 2, 64, dtype=torch.float16, device=device)
     batch = batch_of(device) | dict(zip("qkv", fused.permute(2, 0, 3, 1, 4), strict=True))
@@ -141,7 +143,7 @@ def test_fp16_and_slices_of_one_buffer(device, recipe):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "current_e4m3")
+@recipes("block", "current", "current_e4m3")
 def test_a_steep_score_mod_and_its_captured_table(device, recipe):
     """The derivative, 4,096, takes dS far past any bound that the operands give."""
     torch.manual_seed(0)
@@ -161,7 +163,7 @@ def test_a_steep_score_mod_and_its_captured_table(device, recipe):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "delayed_e4m3", "current_forward")
+@recipes("block", "block_forward", "current", "delayed_e4m3", "current_forward")
 def test_dropout(device, recipe):
     module, batch = module_of(recipe, device), batch_of(device, shape=(2, 2, 64, 64))
     torch.manual_seed(0)
@@ -180,7 +182,7 @@ def test_dropout(device, recipe):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "current_e4m3", "delayed")
+@recipes("block", "current", "current_e4m3", "delayed")
 def test_a_loss_of_the_lse_alone(device, recipe):
     batch = batch_of(device)
     batch["d_o"] = batch["d_o"][..., 0] * 1e4
@@ -195,7 +197,7 @@ def test_a_loss_of_the_lse_alone(device, recipe):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "current_forward")
+@recipes("block", "current", "current_forward")
 def test_expanded_transposed_and_negated_views(device, recipe):
     dense = batch_of(device)
     views = {
@@ -210,9 +212,10 @@ def test_expanded_transposed_and_negated_views(device, recipe):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_jagged_tensors_are_packed_ones(device):
+@recipes("block", "current")
+def test_jagged_tensors_are_packed_ones(device, recipe):
     batch, starts = batch_of(device, shape=(48, 2, 64)), torch.tensor([0, 30, 48], device=device)
-    module = repeatable(module_of("current", device))
+    module = repeatable(module_of(recipe, device))
 
     def jagged(*operands):
         nested = (torch.nested.nested_tensor_from_jagged(x, starts) for x in operands)
@@ -245,23 +248,24 @@ DEAD_ROWS = {
 
 @on(REFERENCE, INTERPRETER, GPU)
 @pytest.mark.parametrize("layout", DEAD_ROWS)
-def test_dead_rows_reach_no_amax_and_no_result(backend, device, layout):
+@recipes("block", "delayed_e4m3")
+def test_dead_rows_reach_no_amax_and_no_result(backend, device, recipe, layout):
     options, shape, dead = DEAD_ROWS[layout](device)
     outcomes = []
     for filling in (0, math.nan):
-        module, batch = module_of("delayed_e4m3", device, backend), batch_of(device, shape=shape)
+        module, batch = module_of(recipe, device, backend), batch_of(device, shape=shape)
         for x in batch.values():
             x[dead] = filling
-        for _ in range(1 if backend == "interpreter" else 3):
+        for _ in range(1 if backend == "interpreter" or recipe == "block" else 3):
             found = step(module, batch, deterministic=True, **options)
         outcomes.append(found | state_of(module))
     assert_same(*outcomes)
     amaxes = [x.nan_to_num(0).abs().max().item() for x in batch.values()]
-    assert module.amax_history[:4, 0].tolist() == amaxes
+    assert module.amax_history[:4, 0].tolist() == ([0] * 4 if recipe == "block" else amaxes)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@recipes("current", "delayed_e4m3", "current_forward")
+@recipes("block", "block_forward", "current", "delayed_e4m3", "current_forward")
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 8, 8), (2, 0, 8), (2, 8, 0)])
 def test_empty_tensors(device, recipe, batch, queries, keys):
     tensors = batch_of(device, shape=(batch, 2, queries, 64))

@@ -18,6 +18,7 @@ from tests.pytorch.fp8.support import (
     module_of,
     recipes,
     repeatable,
+    saved_operands,
     state_of,
     step,
 )
@@ -38,14 +39,6 @@ class TransformerEngineScale:
         chosen = max(self.history) if self.algorithm == "max" else amax
         self.history = [0.0, *self.history[2:], amax][: len(self.history)]
         self.scale = self.fp8_max / chosen / 2**self.margin
-
-
-def saved_operands(module, batch):
-    """What the module keeps for backward, and a function that runs backward."""
-    saved, leaves = [], [batch[name].detach().requires_grad_() for name in "qkv"]
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        o = module(*leaves)
-    return saved, lambda: o.backward(batch["d_o"])
 
 
 def assert_quantised(got, x, scale):
@@ -143,7 +136,7 @@ def test_the_bound_on_d_s_is_reached_and_not_passed(device):
 
 
 @on_each_device
-@recipes("current", "current_e4m3")
+@recipes("block", "current", "current_e4m3")
 def test_weights_that_are_all_tiny_keep_their_gradient(device, recipe):
     """Times 448, a weight of 2 ** -18 would round to the least number that e4m3 has."""
     batch = batch_of(device, shape=(1, 1, 2**18, 16), q=0.5)
@@ -152,16 +145,17 @@ def test_weights_that_are_all_tiny_keep_their_gradient(device, recipe):
 
 
 @on(REFERENCE, INTERPRETER, GPU)
-def test_a_16_bit_backward_meets_the_very_scores_of_forward(backend, device):
+@recipes("block_forward", "current_forward")
+def test_a_16_bit_backward_meets_the_scores_of_its_statistics(backend, device, recipe):
     """With scores in the hundreds, any other rounding of Q and K leaves weights far from 1."""
     batch = batch_of(device, shape=(1, 1, 32, 64), q=10, k=10)
     batch["d_o"] = torch.ones_like(batch["d_o"])
-    found = step(module_of("current_forward", device, backend), batch)
+    found = step(module_of(recipe, device, backend), batch)
     assert found["d_v"].float().sum(2).flatten().tolist() == pytest.approx([32] * 64, rel=0.02)
 
 
 @on_each_device
-@recipes("current", "current_e4m3", "delayed", "delayed_forward")
+@recipes("block", "current", "current_e4m3", "delayed", "delayed_forward")
 @pytest.mark.parametrize("steps_before", [0, 3])
 @pytest.mark.parametrize(
     ("name", "bad"),
@@ -184,8 +178,9 @@ def test_a_bad_step_shows_and_is_forgotten(device, recipe, steps_before, name, b
 
 
 @on(REFERENCE, INTERPRETER, GPU)
-def test_bad_values_show_in_the_generated_kernels_and_through_the_lse(backend, device):
-    module, batch = module_of("delayed", device, backend), batch_of(device, shape=(1, 1, 16, 32))
+@recipes("block", "delayed")
+def test_bad_values_show_in_the_generated_kernels_and_through_the_lse(backend, device, recipe):
+    module, batch = module_of(recipe, device, backend), batch_of(device, shape=(1, 1, 16, 32))
     q = batch["q"].requires_grad_()
     _, lse = module(q, batch["k"], batch["v"], return_lse=True)
     (d_q,) = torch.autograd.grad(lse, q, torch.full_like(lse, math.inf))
@@ -194,7 +189,7 @@ def test_bad_values_show_in_the_generated_kernels_and_through_the_lse(backend, d
 
 
 @on_each_device
-@recipes("current", "current_e4m3", "delayed", "delayed_e4m3")
+@recipes("block", "current", "current_e4m3", "delayed", "delayed_e4m3")
 @pytest.mark.parametrize("name", ["v", "d_o"])
 def test_steps_of_zeros_give_zeros_and_no_history(device, recipe, name):
     """As behind an output projection that starts at zero."""

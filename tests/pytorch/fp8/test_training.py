@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sdpa_graph.pytorch.fp8 import ops
+from sdpa_graph.pytorch.fp8.block import ops as block_ops
 from sdpa_graph.pytorch.ops.schema import op_arguments
 from tests.pytorch.fp8.support import (
     assert_accurate,
@@ -87,7 +88,7 @@ def test_a_module_made_on_the_meta_device(device, loads):
     assert_same(run(repeatable(module), module, device), run(repeatable(plain), plain, device))
 
 
-@recipes("current_e4m3", "delayed")
+@recipes("block", "current_e4m3", "delayed")
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_a_module_that_is_called_twice(device, recipe, use_reentrant):
     def outcome(wrap):
@@ -99,7 +100,7 @@ def test_checkpointing_a_module_that_is_called_twice(device, recipe, use_reentra
             leaves = [batch[name].requires_grad_() for name in "qkv"]
             attend(*leaves).backward(batch["d_o"])
             found += [x.grad for x in leaves]
-        assert recorded_steps(module) == [6] * 5
+        assert recorded_steps(module) == [0 if recipe == "block" else 6] * 5
         return [*found, state_of(module)]
 
     checkpointed = outcome(lambda f: partial(checkpoint, f, use_reentrant=use_reentrant))
@@ -133,12 +134,13 @@ def test_only_a_training_backward_changes_the_state(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(device, dtype):
+@recipes("block", "current")
+def test_autocast(device, recipe, dtype):
     batch = batch_of(device, dtype=torch.float32)
     with torch.autocast(device, dtype):
-        found = step(module_of("current", device), batch)
+        found = step(module_of(recipe, device), batch)
     assert (found["o"].dtype, found["d_q"].dtype) == (dtype, torch.float32)
-    assert_accurate("current", found, batch)
+    assert_accurate(recipe, found, batch)
 
 
 class Layer(nn.Module):
@@ -152,8 +154,9 @@ class Layer(nn.Module):
             return twice(repeatable(self.attend))(*self.qkv(x).chunk(3, -1)).float()
 
 
-def test_a_grad_scaler_sees_each_overflow_and_training_goes_on(device):
-    layer, x = Layer("delayed_e4m3", device), batch_of(device, dtype=torch.float32)["q"]
+@recipes("block", "delayed_e4m3")
+def test_a_grad_scaler_sees_each_overflow_and_training_goes_on(device, recipe):
+    layer, x = Layer(recipe, device), batch_of(device, dtype=torch.float32)["q"]
     scaler = torch.amp.GradScaler(device, init_scale=2.0**34, backoff_factor=2**-4)
     optimizer, losses = torch.optim.SGD(layer.parameters(), lr=0.05), []
     for _ in range(10):
@@ -192,6 +195,9 @@ def test_distributed_data_parallel(device, tmp_path):
         ("delayed_forward", "aot_eager", False),
         ("delayed_e4m3", "aot_eager", True),
         ("current", "aot_eager", False),
+        slow("block", "inductor", False),
+        ("block", "aot_eager", True),
+        ("block_forward", "aot_eager", False),
     ],
 )
 def test_compiling(device, recipe, compiler, checkpoints):
@@ -229,4 +235,13 @@ def test_opcheck(device):
     state, recipe = (module.amax_history, module.scale), module._recipe._replace(is_training=False)
     arguments = module.scale.clone(), *state, *recipe, *op_arguments(call)
     report = torch.library.opcheck(ops.attention_op, arguments)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_opcheck_of_block_scaling(device, return_lse):
+    batch = batch_of(device, shape=(1, 2, 16, 32))
+    leaves = (batch[name].requires_grad_() for name in "qkv")
+    call = call_of(*leaves, deterministic=True, return_lse=return_lse)
+    report = torch.library.opcheck(block_ops.attention_op, (True, *op_arguments(call)))
     assert set(report.values()) == {"SUCCESS"}

@@ -133,9 +133,10 @@ def test_under_the_cuda_graphs_of_a_compiler():
 
 @on(REFERENCE, GPU)
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_parts_of_fp8_attention(backend, device, is_compiled):
+@pytest.mark.parametrize("scaling", ["block", "current"])
+def test_parts_of_fp8_attention(backend, device, scaling, is_compiled):
     torch.compiler.reset()
-    arguments, attend = masked(device, dtype=torch.bfloat16), sg.Fp8Attention().to(device)
+    arguments, attend = masked(device, dtype=torch.bfloat16), sg.Fp8Attention(scaling).to(device)
     if is_compiled:
         attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
     assert_even(merged(parts_of(**arguments, attend=attend))[0], arguments["value"], 0.03)

@@ -53,8 +53,9 @@ def test_a_paged_cache_counts_the_keys_that_its_table_holds():
     assert found == torch_s_count(2, 2, 1, 8, 8, 8)
 
 
-def test_fp8_is_counted():
-    found = counted(Fp8Attention("current"), *randn(3, 1, 2, 5, 16))
+@pytest.mark.parametrize("scaling", ["block", "current"])
+def test_fp8_is_counted(scaling):
+    found = counted(Fp8Attention(scaling), *randn(3, 1, 2, 5, 16))
     assert found == torch_s_count(1, 2, 5, 5, 16, 16)
 
 
@@ -73,6 +74,7 @@ def test_a_counter_may_be_made_before_attention_is_loaded():
 
 FUNCTIONS = {
     "attention": attention,
+    "block_attention": lambda *qkv: Fp8Attention()(*qkv),
     "fp8_attention": lambda *qkv: Fp8Attention("current", device=qkv[0].device)(*qkv),
     "merge": lambda q, k, v: merge_attention([q, k], [v[..., 0].float()] * 2)[0],
 }

@@ -46,7 +46,7 @@ KINDS = {
     "functional": lambda x: (torch._to_functional_tensor(x), x),
     "subclass": lambda x: (TwoTensor(x, x.clone()), x),
 }
-FUNCTIONS = {"attention": attention, "merge": merged, "fp8": in_fp8}
+FUNCTIONS = {"attention": attention, "merge": merged, "fp8": in_fp8, "block": Fp8Attention()}
 
 
 def unwrapped(x):

@@ -259,6 +259,10 @@ def _two_steps_in_fp8(device):
         layer.scale.fill_(1.0)  # for the fake GPU, which runs no kernel
 
 
+def _a_step_in_blocks(device):
+    backward(sg.Fp8Attention()(*operands(device, requires_grad=True), is_causal=True))
+
+
 WORKLOADS = [
     _training,
     _packed,
@@ -268,6 +272,7 @@ WORKLOADS = [
     _inference,
     _compiled_inference,
     _two_steps_in_fp8,
+    _a_step_in_blocks,
 ]
 
 
@@ -317,17 +322,17 @@ def test_a_check_on_contents_is_a_graph_too(monkeypatch, tmp_path):
     assert any(path.is_file() for path in tmp_path.rglob("*"))
 
 
-@pytest.mark.parametrize("in_fp8", [False, True])
-def test_a_rank_of_a_ring_is_recorded_with_nothing_sent(in_fp8, monkeypatch):
+@pytest.mark.parametrize("scaling", [None, "block", "current"])
+def test_a_rank_of_a_ring_is_recorded_with_nothing_sent(scaling, monkeypatch):
     monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
     parallel = object.__new__(sg.ContextParallel)
     parallel._ring = Ring(SimpleNamespace(rank=lambda: 1, size=lambda: 4))
-    in_ring = sg.Fp8Attention(context_parallel=parallel, device="meta")
+    in_ring = sg.Fp8Attention(scaling, context_parallel=parallel, device="meta")
     with sg.record("sm_90") as graphs:
-        o = (in_ring if in_fp8 else parallel.attention)(
+        o = (in_ring if scaling else parallel.attention)(
             *operands(requires_grad=True), is_causal=True
         )
         backward(parallel.unshard(o, 2))
     assert {"attention", "merge", "attention_backward"} <= set(names(graphs))
-    assert ("fp8_measure" in names(graphs)) == in_fp8
+    assert ("fp8_measure" in names(graphs)) == (scaling == "current")
     assert graphs[-1].explain()

@@ -64,7 +64,7 @@ def modded(draw):
 def request(workload, draw, direction):
     operands, options = workload(draw)
     call = call_of(*operands, **options)
-    o, lse = launches.empty_results(call)
+    o, lse = launches.empty_results(call).values()
     tensors = call.tensors | {"o": o, "lse": lse}
     if direction is graphs.backward:
         wanted = [name for name, x in call.tensors.items() if x.is_floating_point()]

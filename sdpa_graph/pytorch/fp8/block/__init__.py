@@ -1,0 +1,1 @@
+"""Block scaling: INT8 scores, e4m3 for the rest, and no state."""

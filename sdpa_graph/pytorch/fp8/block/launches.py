@@ -1,0 +1,60 @@
+"""One forward and one backward under block scaling, on real tensors."""
+
+from collections.abc import Sequence
+
+from sdpa_graph.pytorch.calls.call import OF_KEYS, SAVED_RESULTS, SHIFTS, Call, Tensors
+from sdpa_graph.pytorch.fp8 import quantisers
+from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
+from sdpa_graph.pytorch.ops import dispatch, launches
+
+# What takes the place of Q, K and V.
+OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
+
+
+def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
+    """O and what else `result_names` lists. For a backward in 8 bits, the OPERANDS follow."""
+    if ranks is None:
+        operands = quantisers.quantised_operands(call)
+        results = launches.forward(call.with_tensors(operands), for_backward)
+    else:
+        from sdpa_graph.pytorch.fp8.block import shards
+
+        with in_step(ranks):
+            operands = shards.quantised_operands(call, ranks.ring)
+        results = ranks.forward(call.with_tensors(operands))
+    return results | {name: operands[name] for name in OPERANDS} if for_backward else results
+
+
+def empty_results(call: Call, for_backward: bool) -> Tensors:
+    """Like those of `forward`."""
+    operands = quantisers.empty_quantised_operands(call)
+    results = launches.empty_results(call.with_tensors(operands), for_backward)
+    return results | {name: operands[name] for name in OPERANDS} if for_backward else results
+
+
+def backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
+    """The call has the results of `forward` in place of its own operands, and their gradients."""
+    if ranks is None:
+        return launches.backward(_for_node(call, quantisers.quantised_gradient(call)), wanted)
+    from sdpa_graph.pytorch.fp8.block import shards
+
+    ranks.agree_on_backward(call, wanted, {})
+    with in_step(ranks):
+        gradient = shards.quantised_gradient(call, ranks.ring)
+    return ranks.backward(_for_node(call, gradient), wanted)
+
+
+def wide_backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
+    """In the operands' own type. It repeats forward in that, whose weights were not these."""
+    if ranks is not None:
+        ranks.agree_on_backward(call, wanted, {})
+        call = call.without(*SHIFTS)
+    runner = dispatch if ranks is None else ranks
+    results = runner.forward(call.without(*SAVED_RESULTS, "d_o", "d_lse"))
+    return runner.backward(call.with_tensors(results), wanted)
+
+
+def _for_node(call: Call, gradient: Tensors) -> Call:
+    """It reads no log-sum-exp, and the rows' sums only beside the gradient of that."""
+    unread = ("lse", "lse_residual", *(() if "d_lse" in call.tensors else ("score_sum_exp",)))
+    return call.with_tensors(gradient).without(*unread)
