@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_graph.pytorch.fp8 import Fp8Attention
 from sdpa_graph.pytorch.function import attention
 from sdpa_graph.pytorch.huggingface.blind_rows import fill_blind_rows
 from sdpa_graph.pytorch.huggingface.conventions import attends_to_text, eager_parameters
@@ -17,6 +18,8 @@ from sdpa_graph.pytorch.huggingface.pattern import Band, LazyMask, Packing, Patt
 _REFUSED = ("head_mask", "layer_head_mask", "block_indices", "block_table", "read_index")
 # Models hand on every keyword of their forward, so most unknown ones mean nothing to attention.
 _SUSPECT_WORDS = ("mask", "bias", "sink", "window", "alibi")
+# Fewer queries than this take less time to read a cache than it would take to quantise it.
+_DECODING_QUERIES = 128
 
 
 def attend(
@@ -29,6 +32,7 @@ def attend(
     scaling: float | None = None,
     *,
     backend: str,
+    in_fp8: Fp8Attention | None = None,
     is_causal: bool | None = None,
     sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -80,7 +84,9 @@ def attend(
         "deterministic": bool(deterministic),
         "backend": backend,
     }
-    output = _run(pattern, (query, key, value), s_aux, sinks, options)
+    if in_fp8 is not None and _is_decoding(module, query, key):
+        in_fp8 = None
+    output = _run(pattern, (query, key, value), s_aux, sinks, options, in_fp8)
     if pattern.blind_rows is not None and s_aux is None and sinks is None:  # a sink takes it all
         output = fill_blind_rows(
             output, pattern.blind_rows, (query, key, value), position_bias, options
@@ -90,19 +96,27 @@ def attend(
     return output.transpose(1, 2).contiguous(), None
 
 
+def _is_decoding(module: torch.nn.Module, query: Tensor, key: Tensor) -> bool:
+    queries = query.shape[2]
+    return not module.training and queries < key.shape[2] and queries < _DECODING_QUERIES
+
+
 def _run(
     pattern: Pattern,
     operands: tuple[Tensor, ...],
     head_sinks: Tensor | None,
     query_sinks: Tensor | None,
     options: dict[str, Any],
+    in_fp8: Fp8Attention | None,
 ) -> Tensor:
     """Gives (batch, heads, queries, dim)."""
     rows = (operands[0].shape[0], operands[0].shape[2])
     if pattern.packing is not None:
         operands = tuple(x.transpose(1, 2).flatten(0, 1) for x in operands)
     query, key, value = operands
-    result = attention(
+    if in_fp8 is not None:  # which has its back end
+        options = {name: x for name, x in options.items() if name != "backend"}
+    result = (attention if in_fp8 is None else in_fp8)(
         query,
         key,
         value,

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from sdpa_graph.frontend.arguments import wrong_type
 from sdpa_graph.pytorch.calls.checks import check_backend
+from sdpa_graph.pytorch.fp8 import Fp8Attention
 from sdpa_graph.pytorch.huggingface.conventions import files_of
 
 NAME = "sdpa_graph"
@@ -13,12 +15,18 @@ NAME = "sdpa_graph"
 _MISREAD_THEIR_MASK = ("nemotron_asr_streaming_encoder",)
 
 
-def register_transformers(*, backend: str = "auto") -> None:
+def register_transformers(*, backend: str = "auto", fp8: bool = False) -> None:
     """Lets Transformers' models take `attn_implementation="sdpa_graph"`.
 
-    `backend` is that of `attention`. The latest call sets it for every model, loaded or not.
+    The latest call sets its arguments for every model, loaded or not.
+
+    Args:
+        backend: As for `attention`.
+        fp8: Layers run `Fp8Attention`'s default recipe, except while they decode from a cache.
     """
     check_backend(backend, torch.device("meta"))
+    if not isinstance(fp8, bool):
+        raise wrong_type("fp8", "True or False", fp8)
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -32,7 +40,11 @@ def register_transformers(*, backend: str = "auto") -> None:
     from sdpa_graph.pytorch.huggingface.layer import attend
     from sdpa_graph.pytorch.huggingface.masks import make_mask
 
-    transformers.AttentionInterface.register(NAME, functools.partial(attend, backend=backend))
+    # Block scaling has no state, so one module serves every layer on every device.
+    in_fp8 = Fp8Attention("block", backend=backend, device="cpu") if fp8 else None
+    transformers.AttentionInterface.register(
+        NAME, functools.partial(attend, backend=backend, in_fp8=in_fp8)
+    )
     transformers.AttentionMaskInterface.register(
         NAME, functools.partial(make_mask, backend=backend)
     )
