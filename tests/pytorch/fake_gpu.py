@@ -9,7 +9,7 @@ from sdpa_graph.backends.devices import CPU
 from sdpa_graph.backends.torch_interop import allocator
 from sdpa_graph.backends.triton import compiler, launcher
 from sdpa_graph.pytorch.ops import launches
-from sdpa_graph.pytorch.runtime import cache, planning, recording
+from sdpa_graph.pytorch.runtime import cache, planning, recording, replay
 
 STREAM = 77
 
@@ -68,5 +68,5 @@ class FakeGpu:
         patch(planning, "current_raw_stream", lambda _: STREAM)
         patch(recording, "made_current", nullcontext)
         patch(launches, "_reads_lengths", lambda _: False)
-        for module in (cache, launches):
+        for module in (cache, launches, replay):
             patch(module, "allocator", lambda _: allocator(CPU))

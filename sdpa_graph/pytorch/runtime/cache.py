@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -43,6 +44,8 @@ class LaunchCache(dict[Hashable, Any]):
 
 
 LAUNCHES = LaunchCache()
+# While it is a list, it gains what each `CachedGraph` launches.
+LAUNCH_LOG: ContextVar[list[tuple[Launch, Tensors]] | None] = ContextVar("log", default=None)
 
 
 def key_of(tensors: Tensors, facts: list[Any]) -> tuple[Hashable, list[int]]:
@@ -79,6 +82,8 @@ class CachedGraph(Generic[Settings]):
             check_memory(tensors)
             LAUNCHES.add(key, launch := self.plan(call))
         launch.run(addresses, allocator(launch.call.device))
+        if (log := LAUNCH_LOG.get()) is not None:
+            log.append((launch, tensors))
 
     def describe(
         self, settings: Settings, tensors: Tensors, integers: tuple[int, ...], backend: str

@@ -6,6 +6,7 @@ from sdpa_graph.pytorch.calls.call import OF_KEYS, SAVED_RESULTS, SHIFTS, Call, 
 from sdpa_graph.pytorch.fp8 import quantisers
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.ops import dispatch, launches
+from sdpa_graph.pytorch.runtime.replay import replayed
 
 # What takes the place of Q, K and V.
 OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
@@ -14,7 +15,7 @@ OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
 def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
     """O and what else `result_names` lists. For a backward in 8 bits, the OPERANDS follow."""
     if ranks is None:
-        operands = quantisers.quantised_operands(call)
+        operands = replayed(quantisers.quantised_operands, call)
         results = launches.forward(call.with_tensors(operands), for_backward)
     else:
         from sdpa_graph.pytorch.fp8.block import shards
@@ -35,7 +36,8 @@ def empty_results(call: Call, for_backward: bool) -> Tensors:
 def backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
     """The call has the results of `forward` in place of its own operands, and their gradients."""
     if ranks is None:
-        return launches.backward(_for_node(call, quantisers.quantised_gradient(call)), wanted)
+        gradient = replayed(quantisers.quantised_gradient, call)
+        return launches.backward(_for_node(call, gradient), wanted)
     from sdpa_graph.pytorch.fp8.block import shards
 
     ranks.agree_on_backward(call, wanted, {})
