@@ -1,12 +1,13 @@
 """Recipes, inputs and error limits for the FP8 module."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 import sdpa_graph
-from tests.pytorch.support import plain_attention
+from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, plain_attention
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -26,6 +27,15 @@ ROUNDING = {E4M3: 0.027, E5M2: 0.053}
 
 def recipes(*names):
     return pytest.mark.parametrize("recipe", names or RECIPES)
+
+
+def on_each_back_end(*names):
+    """Gives a test `backend`, `device` and `recipe`. Block scaling is slow in the interpreter."""
+    cases = []
+    for place, name in product((REFERENCE, INTERPRETER, GPU), names):
+        marks = [pytest.mark.slow] if place is INTERPRETER and name == "block" else place.marks
+        cases.append(pytest.param(*place.values, name, id=f"{name}-{place.id}", marks=marks))
+    return pytest.mark.parametrize(("backend", "device", "recipe"), cases)
 
 
 def module_of(recipe, device="cpu", backend="auto", **changes):

@@ -39,7 +39,7 @@ def test_a_new_size_needs_no_new_plan(recipe, layout, monkeypatch):
         interpreter.InterpretedExecutable, "__init__", lambda *x: plans.append(x) or make(*x)
     )
     module, counts = module_of(recipe, backend="interpreter"), []
-    for batch, length in [(11, 200), (12, 210), (13, 230)]:
+    for batch, length in [(11, 190), (12, 210), (13, 230)]:
         options, shape = {}, (batch, 2, length, 32)
         if layout.startswith("packed"):
             options, shape = {"cu_seqlens": torch.arange(batch + 1) * 9}, (length, 2, 32)

@@ -12,11 +12,11 @@ from tests.pytorch.fp8.support import (
     error,
     limit,
     module_of,
+    on_each_back_end,
     recipes,
     state_of,
     step,
 )
-from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, on
 from tests.support.reports import outcome
 
 LOW = {"alignment": "bottom_right"}
@@ -30,8 +30,7 @@ def on_device(options, device):
     }
 
 
-@on(REFERENCE, INTERPRETER, GPU)
-@recipes("block", "current", "delayed_forward")
+@on_each_back_end("block", "current", "delayed_forward")
 @pytest.mark.parametrize("filling", [torch.finfo(torch.float32).min, -1e9])
 def test_rows_of_huge_scores(backend, device, recipe, filling):
     batch, mask = batch_of(device, shape=(1, 1, 32, 32)), torch.zeros(32, 32, device=device)
@@ -60,9 +59,8 @@ UNSEEN = {
 }
 
 
-@on(REFERENCE, INTERPRETER, GPU)
+@on_each_back_end("block", "delayed")
 @pytest.mark.parametrize("case", UNSEEN)
-@recipes("block", "delayed")
 def test_keys_that_no_query_sees_reach_no_amax_and_no_result(backend, device, recipe, case):
     options, of_queries, of_keys, unseen = UNSEEN[case]
     options, outcomes = on_device(options, device), []

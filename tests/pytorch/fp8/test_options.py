@@ -13,6 +13,7 @@ from tests.pytorch.fp8.support import (
     error,
     limit,
     module_of,
+    on_each_back_end,
     recipes,
     repeatable,
     state_of,
@@ -246,9 +247,8 @@ DEAD_ROWS = {
 }
 
 
-@on(REFERENCE, INTERPRETER, GPU)
+@on_each_back_end("block", "delayed_e4m3")
 @pytest.mark.parametrize("layout", DEAD_ROWS)
-@recipes("block", "delayed_e4m3")
 def test_dead_rows_reach_no_amax_and_no_result(backend, device, recipe, layout):
     options, shape, dead = DEAD_ROWS[layout](device)
     outcomes = []

@@ -16,6 +16,7 @@ from tests.pytorch.fp8.support import (
     exact_step,
     limit,
     module_of,
+    on_each_back_end,
     recipes,
     repeatable,
     saved_operands,
@@ -177,8 +178,7 @@ def test_a_bad_step_shows_and_is_forgotten(device, recipe, steps_before, name, b
     assert_accurate(recipe, step(module, batch), batch)
 
 
-@on(REFERENCE, INTERPRETER, GPU)
-@recipes("block", "delayed")
+@on_each_back_end("block", "delayed")
 def test_bad_values_show_in_the_generated_kernels_and_through_the_lse(backend, device, recipe):
     module, batch = module_of(recipe, device, backend), batch_of(device, shape=(1, 1, 16, 32))
     q = batch["q"].requires_grad_()
