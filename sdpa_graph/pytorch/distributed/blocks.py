@@ -79,6 +79,7 @@ class Blocks:
         tensors |= {
             name: halves_of(whole[name], block.rows) for name in OF_QUERIES if name in whole
         }
+        tensors.pop("seen_kv", None)
         chunks = self._first_chunks(block)
         for side, chunk in chunks.items():
             if f"starts_{side}" in whole:

@@ -5,6 +5,8 @@ It holds this rank's "q", "k" and "v", and differs from a plain call in these:
 - "live_q" and "live_kv" are tables, (chunks, batch), of how many rows of each chunk are live.
 - "starts_q" and "starts_kv" say where each packed sequence starts in either half of a shard.
   `integers` bounds the chunks' lengths, and not the sequences'.
+- "seen_kv", where the band leaves keys that no query sees, has where the others start and stop in
+  this rank's chunks, as (bounds, chunks, batch or 1). The bounds may lie outside their chunk.
 - "mask" has the keys of the whole sequence, and its queries or only this rank's.
 - If there are mods, they also apply the band and ALiBi. The first two captured tensors are then
   tables of where each chunk lies in its sequence, and a block reads one row of each.
@@ -130,6 +132,7 @@ def _clear_unseen_keys(
         first, stop = (torch.stack([x - chunk * keys.chunk for chunk in chunks]) for x in seen)
         is_seen = rows_between(first, stop, tensors["k"].shape[2] // 2, keys.starts)
         tensors |= {name: tensors[name].where(is_seen, 0) for name in "kv"}
+        tensors["seen_kv"] = torch.stack([first, stop])
 
 
 def _origins(side: Side, ranks: int, device: torch.device) -> Tensor:

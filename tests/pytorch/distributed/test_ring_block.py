@@ -9,9 +9,10 @@ import torch
 import sdpa_graph as sg
 from sdpa_graph.pytorch.distributed.ring import Ring
 from tests.pytorch.distributed import cases
-from tests.pytorch.distributed.cases import CAUSAL, arguments_of, summed, through
+from tests.pytorch.distributed.cases import CAUSAL, LOW, arguments_of, starts, summed, through
 from tests.pytorch.fp8.support import batch_of, error, limit, module_of, step, with_shared_offset
 from tests.pytorch.support import DEVICES
+from tests.support.sweeps import sweep
 
 OPERANDS = {"query": "q", "key": "k", "value": "v"}
 
@@ -43,10 +44,7 @@ def assert_like_one_process(processes, case, device="cpu", deviations=0, recipe=
 
 @pytest.mark.parametrize(
     "case",
-    [
-        *("full", "grouped", "softcap and sinks", "bias", "mask with empty rows", "lengths"),
-        *("shifted lengths", "both mods", "packed causal", "packed cross", "packed with gaps"),
-    ],
+    sweep(cases.CASES, quick=["grouped", "softcap and sinks", "lengths", "both mods", "packed"]),
 )
 def test_options(ranks, case):
     assert_like_one_process(ranks(2), case)
@@ -59,8 +57,17 @@ def test_halves_of_whole_and_of_broken_blocks_with_a_shared_offset(ranks, device
     assert_like_one_process(ranks(size), case, device, deviations=20)
 
 
-@pytest.mark.parametrize("case", ["shifted lengths", "packed causal"])
-def test_the_mean_is_of_the_live_keys(ranks, case):
+@pytest.mark.parametrize(
+    "case",
+    [
+        "shifted lengths",
+        "top left of more keys",
+        CAUSAL | LOW | {"queries": 16, "keys": 80, "window": (9, 0)},
+        LOW
+        | {"window": (3, 0), "cu_seqlens": starts(9, 0, 14), "cu_seqlens_kv": starts(40, 5, 21)},
+    ],
+)
+def test_the_mean_is_of_the_keys_that_some_query_sees(ranks, case):
     assert_like_one_process(ranks(2), case, deviations=20)
 
 

@@ -14,7 +14,6 @@ from tests.pytorch.fp8.support import (
     assert_same,
     batch_of,
     error,
-    exact_step,
     limit,
     module_of,
     saved_operands,
@@ -108,8 +107,7 @@ def test_a_faint_tail_keeps_its_share(device):
     v = torch.ones_like(k)
     v[:, :, 0] = 0
     batch = {"q": q, "k": k, "v": v, "d_o": torch.ones_like(q)}
-    found, exact = step(module_of("block", device), batch), exact_step(batch)
-    assert error(found["o"], exact["o"]) < limit("block", "o")
+    assert_accurate("block", step(module_of("block", device), batch), batch)
 
 
 @on_each_device

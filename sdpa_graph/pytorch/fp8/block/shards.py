@@ -16,9 +16,11 @@ from sdpa_graph.pytorch.runtime.storage import in_memory
 
 def quantised_operands(call: Call, ring: Ring) -> Tensors:
     halves = _halves(call, ring, "q", "k", "v")
-    queries = [_emptied(half, "k", "v") for half in halves]
     # A half's keys are live even where it has no query, so the two sides go apart.
-    keys = [_emptied(half, "q").without("seqlens_q", "cu_seqlens_q") for half in halves]
+    queries = [half.with_tensors({n: half.tensors[n][:, :, :0] for n in "kv"}) for half in halves]
+    keys = [_keys_alone(half) for half in halves]
+    if (seen := call.tensors.get("seen_kv")) is not None:
+        keys = [_between(half, *seen[:, n]) for n, half in enumerate(keys)]
     operands = {"key_mean": (mean := _mean_of_all_keys(keys, ring))}
     for side, names in ((queries, OF_QUERIES), (keys, OF_KEYS)):
         parts = [quantisers.quantised_operands(half, mean) for half in side]
@@ -36,16 +38,28 @@ def _halves(call: Call, ring: Ring, *operands: str) -> list[Call]:
     return Blocks(call, ring.rank, ring.size).halves()
 
 
-def _emptied(call: Call, *names: str) -> Call:
-    return call.with_tensors({name: call.tensors[name][:, :, :0] for name in names})
+def _keys_alone(half: Call) -> Call:
+    """Its Q has a row for each key, and no heads."""
+    return half.without("seqlens_q", "cu_seqlens_q").with_tensors({"q": half.tensors["k"][:, :0]})
+
+
+def _between(keys: Call, first: torch.Tensor, stop: torch.Tensor) -> Call:
+    """Only these are live: each has a query of its own, whose window is that one key."""
+    k = keys.tensors["k"]
+    lengths = keys.tensors.get("seqlens_kv", stop.new_full((len(k),), k.shape[2]))
+    stop = stop.clamp(min=0).minimum(lengths)
+    count = (stop - first.clamp(min=0)).clamp(min=0)
+    keys = keys.with_tensors({"seqlens_q": count, "seqlens_kv": stop})
+    return keys._replace(options=keys.options._replace(left=0, right=0, bottom_right=True))
 
 
 def _mean_of_all_keys(halves: Sequence[Call], ring: Ring) -> torch.Tensor:
     """Every rank adds the same terms in the same order, and so has the same bits."""
     terms = []
     for half in halves:
-        mean, lengths = quantisers.key_mean(half), half.tensors.get("seqlens_kv")
-        count = torch.ones_like(mean) * (1 if lengths is None else lengths[:, None, None, None])
+        mean = quantisers.key_mean(half)
+        live = half.tensors.get("seqlens_q", half.tensors.get("seqlens_kv"))
+        count = torch.ones_like(mean) * (1 if live is None else live[:, None, None, None])
         terms.append(torch.stack([mean * count, count]))
     total, count = torch.stack(ring.gather(terms[0] + terms[1])).sum(0).unbind()
     return total / count.clamp(min=1)
