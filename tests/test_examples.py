@@ -130,6 +130,14 @@ def test_padding_the_heads_for_cudnn_changes_no_error(capture, capsys):
     assert ratios == pytest.approx([1.0] * 8, abs=0.002)
 
 
+def test_block_scaling_errs_less_than_current_scaling_on_a_capture(capture, capsys):
+    assert check_capture.compare_recipes(check_capture.read_layers(capture, "cpu"), "reference")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    block, current, ratio = ([*map(float, row[2:])] for row in rows if row[:1] == ["all"])
+    assert ratio == pytest.approx([x / y for x, y in zip(block, current, strict=True)], rel=0.05)
+    assert max(ratio[1:]) < 1
+
+
 def test_a_file_that_is_not_a_capture_is_refused(tmp_path):
     save_file({"weight": torch.zeros(1)}, tmp_path / "weights")
     with pytest.raises(typer.BadParameter, match="holds no captured layer"):
