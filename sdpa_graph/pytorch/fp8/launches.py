@@ -38,8 +38,14 @@ _DEQUANTISE_OPERANDS = CachedGraph("fp8_dequantise_operands", graphs.dequantise_
 _ADVANCE_HISTORY = CachedGraph("fp8_advance_history", graphs.advance_history)
 
 
+def empty_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In the same order of axes, which results and gradients then take too."""
+    layout = torch.preserve_format if presently(x.stride(3) == 1) else torch.contiguous_format
+    return torch.empty_like(x, dtype=dtype, memory_format=layout)
+
+
 def empty_operands(call: Call) -> Tensors:
-    casts = {name: _empty_like(call.tensors[name], E4M3) for name in OPERANDS}
+    casts = {name: empty_cast(call.tensors[name], E4M3) for name in OPERANDS}
     return casts | {"forward": _empty_vector(casts["q"], FORWARD_NUMBERS)}
 
 
@@ -100,7 +106,7 @@ def _backward_in_fp8(
     needs_trial: bool,
 ) -> Tensors:
     casting, inputs = _measured(call, GRADIENTS, recipe, scale, ranks)
-    cast = {"d_o": _empty_like(call.tensors["d_o"], recipe.dtype("d_o"))}
+    cast = {"d_o": empty_cast(call.tensors["d_o"], recipe.dtype("d_o"))}
     numbers = _empty_vector(scale, BACKWARD_NUMBERS)
     given = inputs | {"forward": forward_numbers} | _casts(cast, inputs) | vector_output(numbers)
     ports = dict(zip(BACKWARD_PORTS, numbers.unbind(), strict=False))
@@ -142,7 +148,7 @@ def _measured(
 
 def _dequantised(call: Call, numbers: torch.Tensor) -> Call:
     tensors, options, _ = call
-    operands = {name: _empty_like(tensors[name], options.dtype) for name in OPERANDS}
+    operands = {name: empty_cast(tensors[name], options.dtype) for name in OPERANDS}
     if inputs := {name: tensors[name] for name in OPERANDS if tensors[name].numel()}:
         given = inputs | {"forward": numbers} | _casts(operands, inputs)
         _DEQUANTISE_OPERANDS(None, given, (), options.backend)
@@ -155,12 +161,6 @@ def _nan_or_zero(x: torch.Tensor) -> torch.Tensor | float:
 
 def _casts(results: Tensors, inputs: Tensors) -> Tensors:
     return {cast_name(n): x for n, x in results.items() if n in inputs}
-
-
-def _empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """In the same order of axes, which results and gradients then take too."""
-    layout = torch.preserve_format if presently(x.stride(3) == 1) else torch.contiguous_format
-    return torch.empty_like(x, dtype=dtype, memory_format=layout)
 
 
 def _empty_vector(beside: torch.Tensor, names: Sequence[str]) -> torch.Tensor:

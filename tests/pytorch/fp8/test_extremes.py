@@ -121,5 +121,8 @@ def test_bad_lengths_give_nan_and_no_history_on_a_gpu(recipe, case):
     before = state_of(module)
     found, message = outcome(lambda: step(module, batch, **options))
     assert name in message
+    if recipe == "block" and "cu_seqlens" not in options:  # where sequences share no scale
+        (bad,) = {int(row) for x in found.values() for row in x.isnan().nonzero()[:, 0].unique()}
+        found = {result: x[bad] for result, x in found.items()}
     assert all(x.isnan().any() and not x.nan_to_num(0).any() for x in found.values())
     assert_same(state_of(module), before)

@@ -209,7 +209,7 @@ def test_compiling(device, recipe, compiler, checkpoints):
 
     inner = partial(checkpoint, attend, use_reentrant=False) if checkpoints else attend
     compiled = torch.compile(lambda *x: inner(*x), backend=compiler, fullgraph=True, dynamic=True)
-    for length in (48, 70):
+    for length in (48, 270 if recipe == "block" else 70):  # past a block of keys
         shape = (2, 2, length, 64)
         with torch.compiler.set_stance("default" if length == 48 else "fail_on_recompile"):
             found = run(compiled, module, device, range(2), shape=shape)

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-from sdpa_graph.pytorch.calls.call import OF_KEYS, SAVED_RESULTS, SHIFTS, Call, Tensors
+from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, SHIFTS, Call, Tensors
 from sdpa_graph.pytorch.fp8 import quantisers
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.ops import dispatch, launches
 from sdpa_graph.pytorch.runtime.replay import replayed
 
-# What takes the place of Q, K and V.
-OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
-
 
 def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
-    """O and what else `result_names` lists. For a backward in 8 bits, the OPERANDS follow."""
+    """O and what else `result_names` lists. For a backward in 8 bits, the operands follow."""
     if ranks is None:
         operands = replayed(quantisers.quantised_operands, call)
         results = launches.forward(call.with_tensors(operands), for_backward)
@@ -23,14 +20,7 @@ def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
         with in_step(ranks):
             operands = shards.quantised_operands(call, ranks.ring)
         results = ranks.forward(call.with_tensors(operands))
-    return results | {name: operands[name] for name in OPERANDS} if for_backward else results
-
-
-def empty_results(call: Call, for_backward: bool) -> Tensors:
-    """Like those of `forward`."""
-    operands = quantisers.empty_quantised_operands(call)
-    results = launches.empty_results(call.with_tensors(operands), for_backward)
-    return results | {name: operands[name] for name in OPERANDS} if for_backward else results
+    return results | operands if for_backward else results
 
 
 def backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:

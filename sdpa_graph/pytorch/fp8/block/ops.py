@@ -7,18 +7,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sdpa_graph.nodes.int8_attention import BLOCK_PORTS
+from sdpa_graph.nodes.int8_attention import BLOCK_PORTS, KEY_BLOCK
 from sdpa_graph.pytorch.calls import seeds
-from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, SHIFTS, Call, Tensors, gradient_name
+from sdpa_graph.pytorch.calls.call import (
+    OF_KEYS,
+    SAVED_RESULTS,
+    SHIFTS,
+    Call,
+    Tensors,
+    gradient_name,
+)
+from sdpa_graph.pytorch.fp8 import quantisers
 from sdpa_graph.pytorch.fp8.block import launches
+from sdpa_graph.pytorch.fp8.launches import empty_cast
 from sdpa_graph.pytorch.fp8.ranks import Ranks
 from sdpa_graph.pytorch.fp8.recipe import E4M3
 from sdpa_graph.pytorch.ops import autograd, dispatch, flops
 from sdpa_graph.pytorch.ops.interception import define_op, needs_dispatcher, profiled
-from sdpa_graph.pytorch.ops.launches import empty_gradients
+from sdpa_graph.pytorch.ops.launches import empty_gradients, empty_results
 from sdpa_graph.pytorch.ops.schema import CALL_SCHEMA, as_call, count_flops, op_arguments
 
 FORWARD, BACKWARD = "sdpa_graph::block_attention", "sdpa_graph::block_attention_backward"
+_OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
 
 
 def attend(
@@ -48,24 +58,35 @@ def _with_values_as(dtype: torch.dtype, tensors: Tensors) -> Tensors:
 
 def _result_names(call: Call, fp8_backward: bool) -> tuple[str, ...]:
     names = SAVED_RESULTS if call.options.return_lse else ("o",)
-    return (*names, *SHIFTS, *launches.OPERANDS) if fp8_backward else names
+    return (*names, *SHIFTS, *_OPERANDS) if fp8_backward else names
 
 
-def _listed(call: Call, results: Tensors) -> list[torch.Tensor]:
-    """A spare descale keeps a trace from asking if there is one block, which would tie its size."""
-    results |= {name: F.pad(results[name], (0, 0, 0, 1)) for name in BLOCK_PORTS if name in results}
-    return [*_with_values_as(torch.uint8, results).values(), seeds.used(call)]
+def _listed(call: Call, fp8_backward: bool, results: Tensors) -> list[torch.Tensor]:
+    named = {name: results[name] for name in _result_names(call, fp8_backward)}
+    return [*_with_values_as(torch.uint8, named).values(), seeds.used(call)]
 
 
 def _run_forward(fp8_backward: bool, *arguments: Any) -> list[torch.Tensor]:
     """A program that was traced without gradients may be run with them, so this saves all."""
     call = as_call(*arguments)
-    return _listed(call, dispatch.unaliased(call, launches.forward(call, fp8_backward)))
+    results = dispatch.unaliased(call, launches.forward(call, fp8_backward))
+    # With a spare descale, no trace asks whether there is one block, which would tie it to a size.
+    results |= {name: F.pad(results[name], (0, 0, 0, 1)) for name in BLOCK_PORTS if fp8_backward}
+    return _listed(call, fp8_backward, results)
 
 
 def _fake_forward(fp8_backward: bool, *arguments: Any) -> list[torch.Tensor]:
     call = as_call(*arguments)
-    return _listed(call, launches.empty_results(call, fp8_backward))
+    operands = quantisers.empty_quantised_operands(_with_spare_block(call))
+    operands |= {name: empty_cast(call.tensors[name], operands[name].dtype) for name in "kv"}
+    results = empty_results(call.with_tensors(operands), for_backward=True)
+    return _listed(call, fp8_backward, results | operands)
+
+
+def _with_spare_block(call: Call) -> Call:
+    tensors, options, (most_queries, most_keys, *others) = call
+    longer = {name: F.pad(tensors[name], (0, 0, 0, KEY_BLOCK)) for name in "kv"}
+    return Call(tensors | longer, options, (most_queries, most_keys + KEY_BLOCK, *others))
 
 
 def _run_backward(wanted: str, *arguments: Any) -> list[torch.Tensor]:
