@@ -1,15 +1,18 @@
 """Attention with INT8 scores and block scales: the nodes of `Fp8Attention`'s block recipe.
 
-Each operand is its tensor times its `_descale`, which is one number for a query's row, or for a
-block of `KEY_BLOCK` keys. The keys may have lost a `key_mean`. Each row's `score_offset` is then
-its query times that mean, which only a `score_mod`, a sink and Stats can tell.
+Each operand is its tensor times its `_descale`, which is one number for a row of dO, or for a
+block of `KEY_BLOCK` keys. Q's has an entry for each row, so that it is packed as Q is, but the first
+of every `QUERY_BLOCK` stands for them all.
+
+The keys may have lost a `key_mean`. Each row's `score_offset` is then its query times that mean,
+which only a `score_mod`, a sink and Stats can tell.
 """
 
 from dataclasses import dataclass
 
 from sdpa_graph.nodes.attention import ATTENTION_OPTIONS, PAGE_TABLES, Sdpa, SdpaBackward
 
-KEY_BLOCK = 256
+QUERY_BLOCK, KEY_BLOCK = 64, 256
 # Neither a row of V nor one of dO may be longer, before its descale. That bounds dS.
 MAX_ROW_LENGTH = 448.0
 

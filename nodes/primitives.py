@@ -318,6 +318,8 @@ def is_within(index: Value, size: int) -> bool:
             match unbroadcast(x), unbroadcast(by):
                 case Index(size=count), Constant(number=divisor):
                     return count <= size * divisor
+        case Pointwise(op=Op.MUL, args=(Pointwise(op=Op.FLOORDIV, args=(x, step)), factor)):
+            return step is factor and isinstance(step, Constant) and is_within(x, size)
         case Pointwise(op=Op.FLOORMOD, args=(Index(), Constant(number=divisor))):
             return 0 < divisor <= size
         case Pointwise(op=Op.MIN, args=(Pointwise(op=Op.MAX, args=(_, low)), Parameter() as high)):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, DataType
-from sdpa_graph.nodes.elements import Axis, Slot, Store, slot
+from sdpa_graph.nodes.elements import Axis, Load, Slot, Store, slot
 from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Summation
-from sdpa_graph.nodes.values import ONE, Pointwise, Value, constant
+from sdpa_graph.nodes.values import ONE, Pointwise, Value, constant, walk
 
 # A factor that is constant across so many keys is constant within a tile of every family.
 TILE_KEYS = 128
@@ -117,8 +117,9 @@ class ForwardRegion:
     @property
     def is_dq(self) -> bool:
         """Whether it is a backward pass's sum along j, in a pass of its own."""
-        products, operand = self.products, self.accumulation.operand
-        reuses_columns = len(products) > 1 and any(operand is each.columns for each in products)
+        sources = walk([self.accumulation.operand])
+        read = {x for each in self.products for x in walk([each.columns]) if each.feature in x.axes}
+        reuses_columns = len(self.products) > 1 and any(isinstance(x, Load) and x in read for x in sources)
         return self.accumulation.summation.is_repeatable or reuses_columns
 
     @property

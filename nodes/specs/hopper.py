@@ -56,8 +56,10 @@ class ForwardSpec(HopperSpec):
     skeleton = Skeleton(HOPPER, "forward", "forward_kernel", Language.GLUON, awaits_by_itself=True)
 
     x_turn: int = 1
-    x_sum: int = 0
+    x_d: int = 1
+    x_c: int = 1
     keys: int  # in a step
+    slice: int  # how many of them a product takes at a time
     parts: int
     width: int
     feeds: ForwardFeeds
@@ -103,8 +105,19 @@ class BackwardFeeds(Spec):
     transposed: TransposedFeeds | None
 
 
+class Carry(Spec):
+    """It takes over the sums every so many `steps`: shared memory, or else `rows` of workspace."""
+
+    steps: int
+    rows: int
+    memory: SharedBlocks | None = None
+    read: Hook[p.Column, p.Feature] | None = None
+    write: Hook[p.Column, p.Feature, p.Accumulator] | None = None
+
+
 class KeyGradient(Spec):
     weight_type: DataType
+    carry: Carry | None = None
     finish: Hook[p.Batch, p.Head, p.Column, p.Feature, p.Accumulator]
     destination: Dense | None  # of what `finish` returns
 
@@ -125,6 +138,7 @@ class KeyTileSpec(HopperSpec):
     feeds: BackwardFeeds
     uniforms: Hook[p.Batch, p.Head, p.Column] = UNIFORMS
     loop: BackwardLoopSpec
+    tile_numbers: int  # how many of the first row vectors are one number for a tile of queries
     group: int
     interleaved: int  # how many heads take each tile of queries, one after another
     dv: KeyGradient
@@ -139,6 +153,8 @@ class BackwardSpec(KeyTileSpec):
     holds_keys: bool  # K and V are in registers
     starts_dv_early: bool
     has_heavy_hooks: bool
+    x_a: int = 0
+    x_b: int = 0
 
 
 class WideBackwardSpec(KeyTileSpec):

@@ -37,7 +37,7 @@ class SoftmaxSpec(Spec):
 class QuickWeights(Spec):
     """For the interior, with their factors on FMAs. They hold for rows whose `doubt` is 0."""
 
-    weight: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.S, p.DP]
+    weight: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.FirstKey, p.S, p.DP]
     doubt: Hook[p.Uniforms, p.Batch, p.Head, p.Row]
 
 
@@ -45,7 +45,7 @@ class ForwardLoopSpec(Spec):
     tile: Hook[p.Batch, p.Head, p.First, p.Place]
     bounds: Hook[p.Batch, p.Head, p.First]  # gives the kernels' `Places`
     softmax: SoftmaxSpec | None
-    weight: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.S, p.DP, p.Exponentials, p.Edge]
+    weight: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.FirstKey, p.S, p.DP, p.Exponentials, p.Edge]
     quick: QuickWeights | None
     weight_type: DataType
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_HEADROOM_BITS, FP8_MAX, DataType
-from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, SdpaInt8, SdpaInt8Backward
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, QUERY_BLOCK, SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.op_table import MAX_WHOLE_SHIFT, Op, ReduceKind
 from sdpa_graph.nodes.primitives import (
     Gather,
@@ -67,6 +67,11 @@ class Int8Scores(Scores):
         return repeated(x, HEADS, self.shape[HEADS])
 
     @cached_property
+    def q_descale(self) -> Value:
+        b, h, i, _ = indices_of(self.dims["q_descale"])
+        return Gather(self.live("q_descale"), (b, h, i // QUERY_BLOCK * QUERY_BLOCK, ZERO))
+
+    @cached_property
     def offset(self) -> Value:
         return _fixed(self.live("score_offset") * self.attn_scale)
 
@@ -75,7 +80,7 @@ class Int8Scores(Scores):
         """Without a `score_mod`, they stay centred."""
         s = matmul(self.live("q"), transposed(self.live("k")))
         s = s * self.for_queries(transposed(self.of_keys("k_descale")))
-        s = s * _fixed(self.live("q_descale") * self.attn_scale)
+        s = s * _fixed(self.q_descale * self.attn_scale)
         return s + self.offset if "score_mod" in self.node.inputs else s
 
     def centred(self, logit: Value) -> Value:
@@ -140,7 +145,7 @@ def backward(node: SdpaInt8Backward, a: Int8Scores) -> Results:
 
     # A sum over queries or keys takes one scale, so each operand is rounded again under that.
     k = _keys(a, stays_centred)
-    q = _queries(a, "q", a.live("q_descale") * g.descale, a.dims["k"][HEADS], _INT8_LIMIT)
+    q = _queries(a, "q", a.q_descale * g.descale, a.dims["k"][HEADS], _INT8_LIMIT)
     do = _queries(a, "dO", a.live("dO_descale"), a.dims["v"][HEADS], _LARGEST)
     rounded, summation = cast(g.x, _E4M3), Summation(is_repeatable=node.use_deterministic_algorithm)
     dq = matmul(rounded, k.x, summation)

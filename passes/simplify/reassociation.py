@@ -25,6 +25,7 @@ from sdpa_graph.nodes.values import (
     where,
 )
 from sdpa_graph.passes.simplify.factors import TAME_FACTOR, Factoring, fold_factors, split_factor
+from sdpa_graph.passes.simplify.groups import group_size
 from sdpa_graph.passes.simplify.identities import simplify, simplify_last
 from sdpa_graph.passes.simplify.steps import rewrite_roughly
 
@@ -107,6 +108,7 @@ class Reassociation:
 
     i: Axis
     j: Axis
+    block_i: int = 0  # the rows of a tile, if what is constant across them is read only once
     conditions: list[Value] = field(default_factory=list)
     offsets: list[Value] = field(default_factory=list)
 
@@ -203,6 +205,9 @@ class Reassociation:
         """The exponent as a share of a float's 256 binades. A row's factor rides on the FMA too."""
         core, factor = split_factor(term, self.j)
         slope = apply(Op.ROUNDED, factor * (EIGHTHS / 2048))
+        if self.block_i and group_size(factor, self.i) % self.block_i == 0:
+            core, of_keys = split_factor(core, self.i)
+            slope = apply(Op.ROUNDED, slope * of_keys)
         start = apply(Op.FMA, (127 * 8 + COARSE_BIAS) / 2048, offset, EIGHTHS / 2048)
         return apply(Op.FROM_BINADES, core * slope + start)
 

@@ -8,17 +8,17 @@ import torch.nn.functional as F
 import sdpa_graph
 from sdpa_graph.frontend.pygraph import builder_of
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, SdpaInt8, SdpaInt8Backward
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, QUERY_BLOCK, SdpaInt8, SdpaInt8Backward
 
 E4M3 = torch.float8_e4m3fn
 
 
-def _block_maxima(rows):
-    return F.pad(rows, (0, -rows.shape[2] % KEY_BLOCK)).unflatten(2, (-1, KEY_BLOCK)).amax(3, True)
+def _block_maxima(rows, block=KEY_BLOCK):
+    return F.pad(rows, (0, -rows.shape[2] % block)).unflatten(2, (-1, block)).amax(3, True)
 
 
-def _per_key(blocks, keys):
-    return blocks.repeat_interleave(KEY_BLOCK, 2)[:, :, :keys]
+def _per_row(blocks, rows, block=KEY_BLOCK):
+    return blocks.repeat_interleave(block, 2)[:, :, :rows]
 
 
 def _power_of_two(x):
@@ -33,7 +33,7 @@ def quantised_operands(q, k, v):
     q, k, v, keys = q.float(), k.float(), v.float(), k.shape[2]
     mean = k.mean(2, True)
     found = {
-        "q_descale": q.abs().amax(3, True) / 127,
+        "q_descale": _per_row(_block_maxima(q.abs().amax(3), QUERY_BLOCK), q.shape[2], QUERY_BLOCK) / 127,
         "k_descale": _block_maxima((k - mean).abs().amax(3)) / 127,
         "v_descale": _power_of_two(_block_maxima(v.norm(dim=3)) / MAX_ROW_LENGTH),
         "score_offset": (q * mean.repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(3, True),
@@ -41,8 +41,8 @@ def quantised_operands(q, k, v):
     }
     return found | {
         "q": _under(q, found["q_descale"]).round().to(torch.int8),
-        "k": _under(k - mean, _per_key(found["k_descale"], keys)).round().to(torch.int8),
-        "v": _under(v, _per_key(found["v_descale"], keys)).to(E4M3),
+        "k": _under(k - mean, _per_row(found["k_descale"], keys)).round().to(torch.int8),
+        "v": _under(v, _per_row(found["v_descale"], keys)).to(E4M3),
     }
 
 

@@ -1,6 +1,6 @@
 """The Hopper family, in Gluon: persistent, warp-specialised kernels for sm_90."""
 
-from sdpa_graph.nodes.dtypes import SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.regions import ForwardRegion, Screening
 from sdpa_graph.nodes.specs.hopper import HOPPER
 from sdpa_graph.nodes.targets import Target
@@ -19,7 +19,7 @@ def _hosts(region: ForwardRegion, check: Screening) -> bool:
 
 def _prefers_two_passes(_target: Target, weights: DataType, features: int) -> bool:
     """A wide head leaves a program so few keys that its additions would swamp the cache."""
-    return weights in SIXTEEN_BIT and ONE_PASS_FEATURES < features <= MAX_FEATURES
+    return weights in (*SIXTEEN_BIT, *FP8) and ONE_PASS_FEATURES < features <= MAX_FEATURES
 
 
 HOPPER_FAMILY = Family(

@@ -1,6 +1,7 @@
 """Stages for a backward region on Hopper."""
 
 import math
+import os
 from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import EIGHT_BIT, FLOAT, DataType
@@ -25,6 +26,7 @@ from sdpa_graph.passes.schedule.feeds import blocks_of, copied_store, find_bias
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES
 from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.hooks import prepared
+from sdpa_graph.passes.schedule.hopper.backward_carry import with_carries
 from sdpa_graph.passes.schedule.hopper.backward_dq import query_gradient
 from sdpa_graph.passes.schedule.hopper.backward_tiling import (
     backward_feeds,
@@ -82,8 +84,8 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     domain = region.domain
     b, i, j = domain.b, domain.i, domain.j
     is_wide = max(s.feature.size, dp.feature.size) > ONE_PASS_FEATURES
-    if is_wide and (region.dq or region.amax is not None or is_fp8):
-        raise DeclinedError(f"in FP8 or with dQ, heads stop at {ONE_PASS_FEATURES}")
+    if is_wide and region.dq:
+        raise DeclinedError(f"with dQ, heads stop at {ONE_PASS_FEATURES}")
     key_count = WARPGROUP_ROWS * (1 if is_wide else 2)
     loop = BackwardLoop(region, WARPGROUP_ROWS, key_count)
     if loop.vector_count > _MAX_ROW_VECTORS:
@@ -109,6 +111,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
             has_lower_edge=loop.places.has_lower_edge,
             feeds=replace(feeds, bias=None) if bias is None else feeds,
             loop=loop_spec,
+            tile_numbers=loop.tile_numbers,
             group=region.group,
             interleaved=1,
             dv=_key_gradient("dv", dv, j, stored_bytes),
@@ -122,6 +125,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     spec = leanest(bias)
     if shared_bytes(spec) > usable_memory(target):  # the hooks then load the bias themselves
         spec, bias = leanest(None), None
+    spec = with_carries(spec, region, queue.programs, key_count, target)
     features = {each.feature: math.prod(parts_of(each.feature)) for each in (s, dp)}
     guards = Guards({i: WARPGROUP_ROWS, j: key_count, **features})
     spec = prepared(deepened(spec, target), guards, domain, held_rows=j, copied_tile=bias)
@@ -156,6 +160,8 @@ def _joint(
         holds_keys=is_small and not has_heavy_hooks,
         starts_dv_early=feeds.transposed is not None and not has_heavy_hooks,
         has_heavy_hooks=has_heavy_hooks,
+        x_a=int(os.environ.get("X_A", 0)),
+        x_b=int(os.environ.get("X_B", 0)),
     )
 
 

@@ -16,7 +16,6 @@ from sdpa_graph.nodes.specs.hopper import (
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Value
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
-from sdpa_graph.passes.schedule.family import DeclinedError
 from sdpa_graph.passes.schedule.feeds import dense_feed
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES, Rows
 from sdpa_graph.passes.schedule.feeds.staged import transposed_feed, vector_feed
@@ -25,6 +24,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
     check_transposable,
     grown,
     padded_size,
+    parts_of,
 )
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 
@@ -34,26 +34,21 @@ def backward_feeds(
 ) -> BackwardFeeds:
     """With one slot each."""
     (s, dp), i, j = region.products, region.domain.i, region.domain.j
-    d, d_v = padded_size(s.feature), padded_size(dp.feature)
     bands, square = keys.block // WARPGROUP_ROWS, (WARPGROUP_ROWS, WARPGROUP_ROWS)
     transposed, dq_operand = None, None
     if s.rows.dtype in EIGHT_BIT:
         assert region.dk
         assert region.dv
-        if s.feature is not dp.feature:
-            raise DeclinedError("its FP8 heads have two sizes")
         transposed = TransposedFeeds(
             q=_transposed("qt", region.dk, queries), do=_transposed("dot", region.dv, queries)
         )
         dq_operand = _transposed("kt", region.dq, keys) if region.dq else None
     return BackwardFeeds(
-        q=dense_feed("q", Rows.of(s.rows, i, s.feature), (WARPGROUP_ROWS, d)),
-        do=dense_feed("do", Rows.of(dp.rows, i, dp.feature), (WARPGROUP_ROWS, d_v)),
+        q=_rows("q", Rows.of(s.rows, i, s.feature), WARPGROUP_ROWS),
+        do=_rows("do", Rows.of(dp.rows, i, dp.feature), WARPGROUP_ROWS),
         # Each consumer makes half of dQ's features, so a swizzle must not span both halves of K.
-        k=dense_feed(
-            "k", Rows.of(s.columns, j, s.feature), (keys.block, d), 1, min(d, SWIZZLE_BYTES)
-        ),
-        v=dense_feed("v", Rows.of(dp.columns, j, dp.feature), (keys.block, d_v)),
+        k=_rows("k", Rows.of(s.columns, j, s.feature), keys.block, padded_size(s.feature)),
+        v=_rows("v", Rows.of(dp.columns, j, dp.feature), keys.block),
         transposed=transposed,
         dq_operand=dq_operand,
         row_vectors=vector_feed(
@@ -61,6 +56,13 @@ def backward_feeds(
         ),
         bias=None if bias is None else dense_feed("bias", Rows(bias, i, j), square, bands),
     )
+
+
+def _rows(name: str, rows: Rows, count: int, swizzle_bytes: int = SWIZZLE_BYTES) -> Feed:
+    """A swizzle spans no two parts of a head."""
+    part_bytes = parts_of(rows.d)[1] * rows.access.buffer.dtype.itemsize
+    block = count, padded_size(rows.d)
+    return dense_feed(name, rows, block, 1, min(part_bytes, swizzle_bytes, SWIZZLE_BYTES))
 
 
 def _transposed(name: str, accumulation: Accumulation, staging: Staging) -> Feed:

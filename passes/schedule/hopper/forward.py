@@ -6,7 +6,7 @@ from functools import partial
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import Accumulation, ForwardRegion, Softmax, flop
+from sdpa_graph.nodes.regions import TILE_KEYS, Accumulation, ForwardRegion, Softmax, flop
 from sdpa_graph.nodes.specs.hopper import ForwardSpec
 from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
@@ -15,7 +15,7 @@ from sdpa_graph.passes.schedule.family import DeclinedError
 from sdpa_graph.passes.schedule.feeds import find_bias
 from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.hooks import prepared
-from sdpa_graph.passes.schedule.hopper.forward_tiling import fit_forward
+from sdpa_graph.passes.schedule.hopper.forward_tiling import WIDE_KEYS, fit_forward
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
     check_hooks,
@@ -48,14 +48,14 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
     domain, accumulation = region.domain, region.accumulation
     i, j, d = domain.i, domain.j, accumulation.feature
     check_operands(region.products, [accumulation])
-    if region.softmax and region.softmax.is_coarse:
+    is_coarse = region.softmax is not None and region.softmax.is_coarse
+    if region.softmax and is_coarse:
         _check_coarse(region.softmax, accumulation)
 
     draft = ForwardLoop(region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
     bias = find_bias(draft.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
-    traits = LoopTraits(
-        _is_long(draft), is_heavy(draft.interior, domain, bias), draft.has_plain_scores
-    )
+    is_plain = draft.has_plain_scores or ForwardLoop(region, draft.block_i, WIDE_KEYS).has_plain_tiles
+    traits = LoopTraits(_is_long(draft), is_heavy(draft.interior, domain, bias), is_plain)
     tiling = fit_forward(region, draft.keep, target, bias, traits)
     queries = tiling.roles.consumers * WARPGROUP_ROWS
     loop = ForwardLoop(region, queries, tiling.keys, always_reads=True)
@@ -69,8 +69,10 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
         work=queue.spec(may_write(accumulation.stores, i)),
         has_lower_edge=loop.places.has_lower_edge,
         keys=tiling.keys,
-        x_turn=int(os.environ.get("X_TURN", 2)),
-        x_sum=int(os.environ.get("X_SUM", 0)),
+        x_c=int(os.environ.get("X_C", 0)),
+        x_d=int(os.environ.get("X_D", 0)),
+        slice=min(tiling.keys, TILE_KEYS) if is_coarse else tiling.keys,
+        x_turn=int(os.environ.get("X_TURN", 0 if region.softmax and region.softmax.is_coarse else 1)),
         parts=parts,
         width=width,
         feeds=tiling.feeds,

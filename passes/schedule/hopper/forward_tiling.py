@@ -36,7 +36,7 @@ from sdpa_graph.passes.simplify.groups import heads_sharing
 
 _KEYS = (128, 64, 32)
 # A step's waits cost the same at any width, and are much of an FP8 step of 128 keys.
-_LONG_FP8_KEYS = 256
+WIDE_KEYS = 256
 # The bytes in a row of a store buffer.
 _NARROW_STORES, _WIDE_STORES = 128, 256
 _MODEST_BYTES = 2**28
@@ -62,8 +62,7 @@ def fit_forward(
     loop: LoopTraits,
 ) -> ForwardTiling:
     """The most keys that fit. What is left goes to holding Q in registers, and to deeper rings."""
-    is_plain = not loop.has_heavy_hooks and bias is None
-    consumers, key_counts = _consumers_and_keys(region, loop.is_long and is_plain)
+    consumers, key_counts = _consumers_and_keys(region, loop, bias)
     for keys in key_counts:
         tiling = _leanest(region, keep, bias, consumers, keys, loop)
         registers = tile_registers(tiling.roles) - _needed_registers(region, bias, keys)
@@ -86,19 +85,21 @@ def fit_forward(
 
     feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * loop.has_heavy_hooks)
     feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
-    is_slow_to_issue = tiling.roles.producers > 1 or keys == _LONG_FP8_KEYS
+    is_slow_to_issue = tiling.roles.producers > 1 or keys == WIDE_KEYS
     if is_slow_to_issue and feeds.find(Paged) and feeds.s.columns.depth == 2:
         feeds = grown(feeds, target, _with_k_ahead)
     return replace(tiling, feeds=feeds)
 
 
-def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tuple[int, ...]]:
+def _consumers_and_keys(region: ForwardRegion, loop: LoopTraits, bias: Load | None) -> tuple[int, tuple[int, ...]]:
     """What pays only in a long loop: it takes more code, and wastes more of an edge."""
     accumulation, softmax = region.accumulation, region.softmax
+    is_lean = not loop.has_heavy_hooks and bias is None
     if softmax and softmax.is_coarse:
         import os
-        return 2, (int(os.environ.get("X_KEYS", 256)), *_KEYS) if accumulation.feature.size <= 128 else _KEYS
-    if not is_long or not softmax:
+        is_wide = is_lean and loop.has_plain_scores and accumulation.feature.size <= 128
+        return 2, (int(os.environ.get("X_KEYS", 256)), *_KEYS) if is_wide else _KEYS
+    if not (loop.is_long and is_lean and softmax):
         return 2, _KEYS
     if accumulation.weight_type not in FP8:
         # With a small head, the exponentials outweigh the matmuls, and more warps hide more.
@@ -107,7 +108,7 @@ def _consumers_and_keys(region: ForwardRegion, is_long: bool) -> tuple[int, tupl
     # Parts keep their tiles, so that the length changes none of their bits.
     has_room = accumulation.feature.size == 128 and len(region.products) == 1
     if has_room and softmax.only_drops(accumulation.weight) and region.domain.part is WHOLE:
-        return 2, (_LONG_FP8_KEYS, *_KEYS)
+        return 2, (WIDE_KEYS, *_KEYS)
     return 2, _KEYS
 
 
@@ -207,14 +208,13 @@ def _with_k_ahead(feeds: ForwardFeeds) -> ForwardFeeds:
 def _defers(region: ForwardRegion, keys: int) -> bool:
     """FP8 sums each tile apart before adding it in. Short of registers, it borrows the scores'."""
     parts, _ = parts_of(region.accumulation.feature)
-    import os
-    if os.environ.get("X_DEFER") == "0":
+    if region.softmax and region.softmax.is_coarse:
         return False
-    return region.accumulation.weight_type in FP8 and parts == 1 and keys < _LONG_FP8_KEYS
+    return region.accumulation.weight_type in FP8 and parts == 1 and keys < WIDE_KEYS
 
 
 def _needed_registers(region: ForwardRegion, bias: Load | None, keys: int) -> int:
-    if keys == _LONG_FP8_KEYS:  # it just fits, as weights take the place of their scores
+    if keys == WIDE_KEYS:  # it just fits, as weights take the place of their scores
         return tile_registers(roles_of(2))
     accumulation = region.accumulation
     parts, width = parts_of(accumulation.feature)

@@ -27,6 +27,7 @@ from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
 from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.masks.conditions import assuming, support
 from sdpa_graph.passes.simplify.factors import fold_factors, split_factor
+from sdpa_graph.passes.simplify.groups import group_size
 from sdpa_graph.passes.simplify.identities import simplify
 from sdpa_graph.passes.simplify.reassociation import MODERATE_OFFSET, Reassociation
 
@@ -58,7 +59,7 @@ class BackwardLoop:
     """
 
     def __init__(self, region: BackwardRegion, block_i: int, block_j: int) -> None:
-        self._region = region
+        self._region, self._block_i = region, block_i
         i, j = self._i, self._j = region.domain.i, region.domain.j
         accumulations = region.dv, region.dk, region.dq
         roots = [accumulation.weight if accumulation else None for accumulation in accumulations]
@@ -71,7 +72,7 @@ class BackwardLoop:
         self._mask = tile_mask(self.keep, i, j)
         *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
 
-        self._fast = Reassociation(i, j)
+        self._fast = Reassociation(i, j, block_i)
         present = [weight for weight in weights if weight is not _ABSENT]
         forms = self._fast.rewritten(present, [watched, _ABSENT])
         tile, factor = self._split(forms[watched])
@@ -125,7 +126,17 @@ class BackwardLoop:
 
     def _vectors_of(self, variant: _Variant) -> list[Value]:
         roots = flatten((variant.dv, variant.second))
-        return [x for x in walk(roots, stop=self._is_row_vector) if self._is_row_vector(x)]
+        vectors = filter(self._is_row_vector, walk(roots, stop=self._is_row_vector))
+        return sorted(vectors, key=self._is_tile_number, reverse=True)
+
+    def _is_tile_number(self, vector: Value) -> bool:
+        return group_size(vector, self._i) % self._block_i == 0
+
+    @property
+    def tile_numbers(self) -> int:
+        """How many of the first row vectors are constant across a tile's queries."""
+        variants = self._edge, self._interior
+        return min(sum(map(self._is_tile_number, self._vectors_of(each))) for each in variants)
 
     @cached_property
     def vector_count(self) -> int:

@@ -101,7 +101,7 @@ class ForwardLoop:
 
     def spec(self) -> ForwardLoopSpec:
         region, (_, weight) = self.region, self.interior
-        softmax = region.softmax
+        softmax, weight = region.softmax, self._by_tiles(weight)
         edge = weight if softmax and softmax.only_drops(weight) else where(self._mask, weight, 0.0)
         if softmax:
             edge, weight = with_selections(edge), with_selections(weight)
@@ -128,14 +128,26 @@ class ForwardLoop:
             coarse=self._coarse() if softmax.is_coarse else None,
         )
 
+    @cached_property
+    def _row_factor(self) -> Value | None:
+        """That of scores which are a product of integers times a number for each row of a tile."""
+        product = self.region.products[0]
+        core, factor = split_factor(self._by_tiles(self.interior[0]), self.region.domain.j)
+        return factor if core is product.result and product.rows.dtype is INT8 else None
+
+    @property
+    def has_plain_tiles(self) -> bool:
+        """Whether the factors of a coarse softmax are all constant across a tile's keys."""
+        softmax, factor = self.region.softmax, self._by_tiles(self.region.accumulation.operand_factor)
+        if not softmax or not softmax.is_coarse or self.region.domain.j in factor.axes:
+            return False
+        return self._row_factor is not None
+
     def _coarse(self) -> CoarseSpec:
-        region = self.region
-        core, factor = split_factor(self._by_tiles(self.interior[0]), region.domain.j)
-        product = region.products[0]
-        is_plain = core is product.result and product.rows.dtype is INT8
+        region, factor = self.region, self._row_factor
         return CoarseSpec(
             operand_factor=Hook(self._by_tiles(region.accumulation.operand_factor)),
-            score_factor=Hook(factor) if is_plain else None,
+            score_factor=None if factor is None else Hook(factor),
             mask=Hook(self._mask),
         )
 
@@ -145,7 +157,7 @@ class ForwardLoop:
         weight = fast.contracted(fast.rewritten([weight], [])[weight])
         is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
         doubt = where(is_sound, 0.0, 1.0)
-        return QuickWeights(weight=Hook(weight, inside=[domain.j]), doubt=Hook(doubt))
+        return QuickWeights(weight=Hook(self._by_tiles(weight), inside=[domain.j]), doubt=Hook(doubt))
 
     def lazy_exponentials(self) -> AnyHook | None:
         """For interior tiles, if the softmax may leave its row maxima where they are."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
@@ -34,7 +35,8 @@ def spread(
         remarks.insert(0, f"the keys in {parts} part{'s' * (parts > 1)}")
     # TMA needs evenly spaced rows, which packed ones are not.
     also = [region.products[0].rows] if copies_rows and group > 1 else []
-    operands = Precomputing(region.domain, also)
+    is_staged = copies_rows and region.accumulation.operand.dtype in FP8
+    operands = Precomputing(region.domain, also, only_products=is_staged)
     *preparation, main = kernel(operands.forward(region))
     main = replace(main, name="fwd_splitkv" if combining else name, remarks=tuple(remarks))
     return [*operands.stages(name), *preparation, main, *combining]

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS, in_operand_order
+from sdpa_graph.backends.triton.kernels.state import Parts
 
 # ptxas makes this two instructions, each of which rounds, clamps and packs a pair.
 _ROUND_FOUR = gl.constexpr(
@@ -36,10 +37,17 @@ def _add_halves(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def thread_sums(weights: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """Of each thread's part of a row, which is at most 64 weights of 256, and so fits fp16."""
+def _pair_sums(weights: gl.tensor) -> gl.tensor:
     pairs = gl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,=r,=r,r", [weights], gl.int32, True, 4)
     words = gl.sum(pairs.reshape([WARPGROUP_ROWS, weights.shape[1] // 16, 4, 4]), 3)
-    halves = gl.reduce(words, 1, _add_halves)
+    return gl.reduce(words, 1, _add_halves)
+
+
+@gluon.jit
+def thread_sums(slices: Parts, like: gl.tensor) -> gl.tensor:
+    """Of each thread's part of a row, which is at most 64 weights of 256, and so fits fp16."""
+    halves = _pair_sums(slices[0])
+    if len(slices) > 1:
+        halves = _add_halves(halves, _pair_sums(slices[1]))
     sums = gl.inline_asm_elementwise(_ADD_OWN_HALVES, "=r,r", [halves], gl.float32, True, 1)
     return gl.convert_layout(sums, like.type.layout, assert_trivial=True)

@@ -105,10 +105,8 @@ def packed(operand: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def unpacked(words: gl.tensor, dtype: gl.constexpr, N: gl.constexpr = 0) -> gl.tensor:
+def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """The operand that `packed` was given."""
-    if N:
-        words = gl.convert_layout(words, operand_layout(accumulator_layout(N, dtype), dtype), assert_trivial=True)
     if dtype.is_fp8():
         bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, True, 4)
     else:

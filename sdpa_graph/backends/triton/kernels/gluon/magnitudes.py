@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels.gluon.layouts import by_thread
+from sdpa_graph.backends.triton.kernels.state import Parts
 
 
 @gluon.jit
@@ -31,7 +32,8 @@ def _higher(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def row_max_or_nan(tile: gl.tensor) -> gl.tensor:
+def row_max_or_nan(slices: Parts) -> gl.tensor:
+    tile = slices[0] if len(slices) == 1 else _higher(slices[0], slices[1])
     per_thread = gl.reduce(gl.reduce(by_thread(tile), 3, _higher), 1, _higher)
     LAYOUT: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
     return gl.convert_layout(gl.reduce(per_thread, 1, _higher), LAYOUT, assert_trivial=True)

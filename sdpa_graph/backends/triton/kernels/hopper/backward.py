@@ -21,9 +21,11 @@ from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
 from sdpa_graph.backends.triton.kernels.gluon.queue import receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
 from sdpa_graph.backends.triton.kernels.gluon.windows import store
+from sdpa_graph.backends.triton.kernels.hopper.backward_carry import with_carried
 from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
     Exchange,
-    add_dq,
+    put_dq,
+    send_dq,
     allocate_exchange,
     await_other,
     begin_dq,
@@ -56,6 +58,7 @@ def _take_heads(
     state: Sums,
     piece: Piece,
     step: gl.tensor,
+    first_count: gl.tensor,
     CONSUMER: gl.constexpr,
     K: "BackwardSpec",
 ) -> Sums:
@@ -70,7 +73,7 @@ def _take_heads(
         acquire(shared.dq_operand, step)
     held_k = band(k, CONSUMER).load(OPERAND) if K.holds_keys else origin
     held_v = band(v, CONSUMER).load(OPERAND) if K.holds_keys else origin
-    own = Own(u, b, h, origin, step, dq_row, held_k, held_v)
+    own = Own(u, b, h, origin, step, first_count, dq_row, held_k, held_v)
     # Written out, because a loop around these makes the interior spill registers.
     state = accumulate(args, maps, shared, exchange, own, state, high, stop, CONSUMER, True, K)
     state = accumulate(args, maps, shared, exchange, own, state, low, high, CONSUMER, False, K)
@@ -85,11 +88,16 @@ def _finish(
     maps: Maps,
     piece: Piece,
     state: Sums,
-    buffer: gl.shared_memory_descriptor,
+    steps: gl.tensor,
+    exchange: Exchange,
+    CONSUMER: gl.constexpr,
     K: "BackwardSpec",
 ) -> None:
     b, group, first = piece
-    dv, dk, largest, _count, _owed_row = state
+    buffer = exchange.store_buffers.index(CONSUMER)
+    dv, dk, largest, _count, _owed_row, _put_row = state
+    dv = with_carried(args, exchange.carried_dv, (dv,), steps, CONSUMER, K.dv.carry)[0]
+    dk = with_carried(args, exchange.carried_dk, (dk,), steps, CONSUMER, K.dk.carry)[0]
     DV: gl.constexpr = dv.type.layout
     DK: gl.constexpr = dk.type.layout
     j, d = column(first, DV), row(0, dv.shape[1], DV)
@@ -120,13 +128,15 @@ def _consumer(
     while b >= 0:
         dv = zero_tile(shared.v.blocks.shape[5], dtype)
         dk = zero_tile(shared.k.blocks.shape[5], dtype)
-        state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1))
+        state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1), gl.to_tensor(-1))
         for member in range(0, K.group, K.interleaved):
             piece = Piece(b, group * K.group + member, origin)
-            state = _take_heads(args, maps, shared, exchange, state, piece, step, CONSUMER, K)
+            state = _take_heads(args, maps, shared, exchange, state, piece, step, count, CONSUMER, K)
         release(shared.v, step)
 
-        count = state.count
+        steps, count = state.count - count, state.count
+        if K.x_b:
+            send_dq(maps[K.dq.map], exchange, state.put_row, CONSUMER)
         if K.dq is not None and CONSUMER == 0:
             u = _uniforms(args, Piece(b, group * K.group, origin), CONSUMER, K)
             operand = acquired(shared.dq_operand, step, step >> 30)
@@ -134,12 +144,13 @@ def _consumer(
             dq_token = begin_dq(operand, dtype, exchange, count - 1, CONSUMER)
             tma.store_wait(0)
             dq = warpgroup_mma_wait(0, deps=[dq_token])
-            add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, state.owed_row, CONSUMER)
+            put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
+            send_dq(maps[K.dq.map], exchange, state.owed_row, CONSUMER)
         release(shared.k, step)
         if K.feeds.dq_operand is not None:
             release(shared.dq_operand, step)
         keys = Piece(b, group, origin + CONSUMER * WARPGROUP_ROWS)
-        _finish(args, maps, keys, state, exchange.store_buffers.index(CONSUMER), K)
+        _finish(args, maps, keys, state, steps, exchange, CONSUMER, K)
         step += 1
         b, group, origin = receive(shared.queue, step)
     tma.store_wait(0)

@@ -19,6 +19,7 @@ from sdpa_graph.backends.triton.kernels.gluon.compat import reinterpret, tma_add
 from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
 from sdpa_graph.backends.triton.kernels.gluon.memory import allocate, barriers
 from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
+from sdpa_graph.backends.triton.kernels.hopper.backward_carry import allocate_carry
 from sdpa_graph.backends.triton.kernels.hopper.backward_producer import QUERIES
 from sdpa_graph.backends.triton.kernels.state import Parts
 from sdpa_graph.nodes.specs.hopper import BackwardSpec
@@ -30,15 +31,18 @@ class Exchange(NamedTuple):
     ds: gl.shared_memory_descriptor
     written: gl.shared_memory_descriptor
     store_buffers: gl.shared_memory_descriptor
+    carried_dv: Parts
+    carried_dk: Parts
 
 
 @gluon.jit
 def allocate_exchange(K: "BackwardSpec") -> Exchange:
+    dv, dk = allocate_carry(K.dv.carry), allocate_carry(K.dk.carry)
     if K.dq is None:
         buffers = allocate(K.store_buffers)
-        return Exchange(buffers, barriers(2, 1), buffers)
+        return Exchange(buffers, barriers(2, 1), buffers, dv, dk)
     else:
-        return Exchange(allocate(K.dq.ds), barriers(2, 1), allocate(K.store_buffers))
+        return Exchange(allocate(K.dq.ds), barriers(2, 1), allocate(K.store_buffers), dv, dk)
 
 
 @gluon.jit
@@ -92,19 +96,21 @@ def begin_dq(
 
 
 @gluon.jit
-def add_dq(
-    term: gl.tensor,
-    tensor_map: gl.base_value,
-    exchange: Exchange,
-    first_row: gl.tensor,
-    CONSUMER: gl.constexpr,
-) -> None:
-    """Nothing is added at a negative row. The store buffer must be free."""
+def put_dq(term: gl.tensor, exchange: Exchange, CONSUMER: gl.constexpr) -> None:
+    """The store buffer must be free."""
     HALF: gl.constexpr = term.shape[1]
     if term.dtype.is_fp32():
         # In this order of rows, the stores have no bank conflict. dQ's epilogue undoes it.
         term = term.reshape([8, 2, 4, HALF]).permute((0, 2, 1, 3)).reshape([QUERIES, HALF])
     exchange.store_buffers.index(CONSUMER).store(term)
+
+
+@gluon.jit
+def send_dq(
+    tensor_map: gl.base_value, exchange: Exchange, first_row: gl.tensor, CONSUMER: gl.constexpr
+) -> None:
+    """Adds what was last put. Nothing is added at a negative row."""
+    HALF: gl.constexpr = exchange.store_buffers.shape[2]
     fence_async_shared()
     if first_row >= 0:
         tma_add(tensor_map, [first_row, CONSUMER * HALF], exchange.store_buffers.index(CONSUMER))

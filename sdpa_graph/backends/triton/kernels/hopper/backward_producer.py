@@ -66,7 +66,11 @@ def allocate_shared(FEEDS: "BackwardFeeds") -> Shared:
 def row_vectors(shared: Shared, slot: gl.tensor, LAYOUT: gl.constexpr, K: "KeyTileSpec") -> Parts:
     """Loads that a hook does not use are dropped."""
     blocks = blocks_of(shared.row_vectors, slot, K.feeds.row_vectors.blocks)
-    return [block.load(gl.SliceLayout(0, LAYOUT))[None, :] for block in blocks]
+    vectors: Parts = ()
+    for n in gl.static_range(len(blocks)):
+        block = blocks[n].slice(0, 1) if n < K.tile_numbers else blocks[n]
+        vectors = vectors + (block.load(gl.SliceLayout(0, LAYOUT))[None, :],)
+    return vectors
 
 
 @gluon.jit

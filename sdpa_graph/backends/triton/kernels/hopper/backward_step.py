@@ -21,9 +21,11 @@ from sdpa_graph.backends.triton.kernels.gluon.magnitudes import larger, thread_a
 from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, matrix
 from sdpa_graph.backends.triton.kernels.gluon.products import begin_accumulation, begin_product
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquired, slot_and_phase
+from sdpa_graph.backends.triton.kernels.hopper.backward_carry import carry
 from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
     Exchange,
-    add_dq,
+    put_dq,
+    send_dq,
     begin_dq,
     share_ds,
 )
@@ -46,6 +48,7 @@ class Own(NamedTuple):
     h: gl.tensor
     origin: gl.tensor
     step: gl.tensor
+    first_count: gl.tensor
     dq_row: gl.tensor
     k: gl.tensor
     v: gl.tensor
@@ -59,6 +62,7 @@ class Sums(NamedTuple):
     largest: gl.tensor
     count: gl.tensor
     owed_row: gl.tensor
+    put_row: gl.tensor
 
 
 @gluon.jit
@@ -91,7 +95,7 @@ def accumulate(
     """The query tiles of visits `stop - 1` down to `start`."""
     SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
     b = own.b
-    dv, dk, largest, count, owed_row = state
+    dv, dk, largest, count, owed_row, put_row = state
     for visit in range(stop - 1, start - 1, -1):
         tile, member = visited(args, Piece(b, own.h, own.origin), visit, K)
         h, zero = own.h + member, visit >> 30
@@ -107,6 +111,8 @@ def accumulate(
         s_token = begin_product((k,), (matrix(shared.q.index(slot)),))
         mbarrier.wait(shared.do_full.index(slot), phase)
         dp_token = begin_product((v,), (matrix(shared.do.index(slot)),))
+        if K.x_b:
+            send_dq(maps[K.dq.map], exchange, put_row, CONSUMER)
         if K.has_heavy_hooks:  # they have no room to keep their results from one to the other
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
@@ -131,13 +137,15 @@ def accumulate(
         ds, _same, watched, factor = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         if EDGE:
             finish_here(ds)
+        if K.x_a:
+            dk_token = _begin_accumulation(ds, K.dk.weight_type, shared.dk_operand.index(slot), dk)
         if K.dq is not None:
             share_ds(ds, K.dk.weight_type, exchange, count, CONSUMER)
 
         dk_operand = shared.dk_operand.index(slot)
         if not K.starts_dv_early:
             dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
-        if K.dk.weight_type.is_fp8() or K.dq is None:
+        if (K.dk.weight_type.is_fp8() or K.dq is None) and not K.x_a:
             dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
@@ -152,17 +160,24 @@ def accumulate(
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
                 mbarrier.arrive(shared.free.index(slot))
-                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
+                put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
+                if K.x_b:
+                    put_row = dq_row
+                else:
+                    send_dq(maps[K.dq.map], exchange, dq_row, CONSUMER)
             else:
                 # dK goes last, and runs while dQ is sent off.
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
-                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
+                put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
+                send_dq(maps[K.dq.map], exchange, dq_row, CONSUMER)
                 dk = warpgroup_mma_wait(0, deps=[dk_token])
                 mbarrier.arrive(shared.free.index(slot))
         else:
             dk, dv = warpgroup_mma_wait(0, deps=[dk_token, dv_token])
             mbarrier.arrive(shared.free.index(slot))
         count += 1
-    return Sums(dv, dk, largest, count, owed_row)
+        dv = carry(args, exchange.carried_dv, (dv,), count - own.first_count, CONSUMER, K.dv.carry)[0]
+        dk = carry(args, exchange.carried_dk, (dk,), count - own.first_count, CONSUMER, K.dk.carry)[0]
+    return Sums(dv, dk, largest, count, owed_row, put_row)

@@ -37,7 +37,7 @@ from sdpa_graph.nodes.specs.hopper import ForwardSpec
 def _held(blocks: Parts, COUNT: gl.constexpr, K: "ForwardSpec") -> Parts:
     """The first COUNT parts move to registers, which spares shared memory's bandwidth."""
     dtype: gl.constexpr = blocks[0].dtype
-    LAYOUT: gl.constexpr = operand_layout(accumulator_layout(K.keys, dtype), dtype)
+    LAYOUT: gl.constexpr = operand_layout(accumulator_layout(K.slice, dtype), dtype)
     parts: Parts = ()
     for n in gl.static_range(len(blocks)):
         parts = parts + (blocks[n].load(LAYOUT) if n < COUNT else blocks[n],)
@@ -54,7 +54,7 @@ def _take_rows(
     rows_count: gl.tensor,
     K: "ForwardSpec",
 ) -> Own:
-    SCORES: gl.constexpr = accumulator_layout(K.keys, K.loop.weight_type)
+    SCORES: gl.constexpr = accumulator_layout(K.slice, K.loop.weight_type)
     NARROW: gl.constexpr = accumulator_layout(8, K.loop.weight_type)
     u = K.uniforms(args, b, h, column(first, SCORES))
     factor = softmax.factor_of(args, b, h, K.loop.softmax)
@@ -113,7 +113,7 @@ def _own_places(
     low = gl.minimum(gl.maximum(low, start), top)
     high = gl.minimum(gl.maximum(high, low), top)
     if K.loop.quick is not None:  # only edges compute the weights as they are written
-        i = column(own.first, accumulator_layout(K.keys, K.loop.weight_type))
+        i = column(own.first, accumulator_layout(K.slice, K.loop.weight_type))
         doubts = K.loop.quick.doubt(args, own.u, own.b, own.h, i) + (i * 0).to(gl.float32)
         high = gl.where(any_above(gl.max(doubts, 1), 0.0, CONSUMER), low, high)
     return Descent(start, low, high, top)

@@ -1,27 +1,28 @@
 """The Hopper forward loop for coarse e4m3 weights: 64 queries against one tile of keys at a time.
 
-Nothing is exponentiated, so a plain score takes a conversion, an FMA and half each of a maximum and
-a rounding. Each tile is summed apart, and joins the sums in fp32 under its own share.
+Nothing is exponentiated, so a plain score takes a conversion, an FMA, and half each of a maximum
+and a rounding. A wide tile goes in two slices, so that the matmul of one hides the work on the
+other. Each tile is summed apart, and joins the sums in fp32 under its own share.
 """
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from sdpa_graph.backends.triton.kernels import coarse_softmax, softmax
+from sdpa_graph.backends.triton.kernels import coarse_softmax
 from sdpa_graph.backends.triton.kernels.gluon import coarse_weights, ping_pong
 from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     accumulator_layout,
     beside,
     column,
-    packed,
-    unpacked,
+    finish_here,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_max_or_nan
 from sdpa_graph.backends.triton.kernels.gluon.products import (
     begin_accumulation,
+    begin_product,
     finished,
     zero_sums,
     zero_tile,
@@ -30,94 +31,234 @@ from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, re
 from sdpa_graph.backends.triton.kernels.gluon.votes import any_in_warp_above
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import Shared
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import (
-    begin_products,
-    finished_products,
     release_products,
     release_rows,
+    s_rows,
     with_bias,
 )
 from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import (
     Descent,
     Own,
-    _thread_sums,
+    across_threads,
     first_stats,
-    row_maxima,
     score,
+    thread_maxima,
     tile_indices,
     weigh,
 )
 from sdpa_graph.backends.triton.kernels.lib import COARSE_BIAS, EIGHTHS
+from sdpa_graph.backends.triton.kernels.softmax import or_zero
 from sdpa_graph.backends.triton.kernels.state import Args, Parts, RowStats, Uniforms
 from sdpa_graph.nodes.specs.hopper import ForwardSpec
 
-# The bits of a peak's own weight, 256.
-PEAK_BITS = gl.constexpr(120.0)
-# An integer product stands for -inf. Times no less than this factor, its weight is zero.
-MASKED, LEAST_FACTOR = gl.constexpr(-(2**31)), gl.constexpr(2.0**-26)
+# The bits of a weight of 256, which a tile's peak has.
+PEAK_BITS = gl.constexpr(120.0 + COARSE_BIAS.value)
 
 
 class Exponents(NamedTuple):
-    """A tile's weights have the bits `scores * slope + offset`."""
+    """A tile's weights have the bits `slices * slope + offset`."""
 
-    scores: gl.tensor
+    slices: Parts
     slope: gl.tensor
     offset: gl.tensor
     tile_max: gl.tensor
     peak: gl.tensor
 
 
-@gluon.jit
-def _as_written(scores: gl.tensor) -> Exponents:
-    """The peak is subtracted first, so that a score of any size leaves no residue."""
-    tile_max = row_max_or_nan(scores)
-    peak = coarse_softmax.peak_of(tile_max)
-    zeros = gl.zeros_like(peak)
-    below = scores - softmax.or_zero(peak)[:, None]
-    return Exponents(below, zeros + EIGHTHS, zeros + (PEAK_BITS + COARSE_BIAS), tile_max, peak)
+class Sums(NamedTuple):
+    """Relative to `shift`. Each of a row's four threads has a `total` of its own."""
+
+    parts: Parts
+    total: gl.tensor
+    shift: gl.tensor
 
 
 @gluon.jit
-def _exponents(
+def _as_written(
     args: Args,
     own: Own,
     u: Uniforms,
-    s: gl.tensor,
-    factor: gl.tensor,
+    products: Parts,
     tile: gl.tensor,
-    is_edge: gl.tensor,
+    EDGE: gl.constexpr,
     K: "ForwardSpec",
 ) -> Exponents:
-    if K.loop.softmax.coarse.score_factor is not None:
-        if is_edge:
-            i, j = tile_indices(own, tile, s, True)
-            s = gl.where(K.loop.softmax.coarse.mask(args, u, own.b, own.h, i, j), s, MASKED)
-        largest = row_maxima(s).to(gl.float32)
-        tile_max = gl.where(largest == MASKED, float("-inf"), largest * factor)
-        size = gl.abs(softmax.or_zero(tile_max))
-        doubt = gl.where(factor >= gl.where(is_edge, LEAST_FACTOR, 0.0), size, float("nan"))
-        if any_in_warp_above(doubt, coarse_softmax.MAX_WHOLE_SHIFT - 1):
-            found = _as_written(score(args, own, u, s.to(gl.float32), tile, True, K))
-        else:
-            peak = coarse_softmax.whole_binades(tile_max)
-            offset = gl.fma(softmax.or_zero(peak), -EIGHTHS, PEAK_BITS + COARSE_BIAS)
-            found = Exponents(s.to(gl.float32), factor * EIGHTHS, offset, tile_max, peak)
-    else:
-        if is_edge:
-            scores = score(args, own, u, s.to(gl.float32), tile, True, K)
-        else:
-            scores = score(args, own, u, s.to(gl.float32), tile, False, K)
-        found = _as_written(scores)
-    return found
+    """The peak is subtracted first, so that a score of any size leaves no residue."""
+    scores: Parts = ()
+    for n in gl.static_range(len(products)):
+        scores = scores + (score(args, own, u, products[n], tile * len(products) + n, EDGE, K),)
+    tile_max = row_max_or_nan(scores)
+    peak = coarse_softmax.peak_of(tile_max)
+    zeros, below = gl.zeros_like(peak), [x - or_zero(peak)[:, None] for x in scores]
+    return Exponents(below, zeros + EIGHTHS, zeros + PEAK_BITS, tile_max, peak)
 
 
 @gluon.jit
-def _factor(args: Args, own: Own, key: gl.tensor, like: gl.tensor, K: "ForwardSpec") -> gl.tensor:
-    if K.loop.softmax.coarse.score_factor is not None:
-        i = column(own.first, accumulator_layout(K.keys, K.loop.weight_type))
-        factor = K.loop.softmax.coarse.score_factor(args, own.u, own.b, own.h, i, key)
-        return gl.sum(gl.zeros_like(like)[:, None] + factor, 1)
+def _scaled(products: Parts, factor: gl.tensor, tile_max: gl.tensor) -> Exponents:
+    peak = coarse_softmax.whole_binades(tile_max)
+    offset = gl.fma(or_zero(peak), -EIGHTHS, PEAK_BITS)
+    return Exponents(products, factor * EIGHTHS, offset, tile_max, peak)
+
+
+@gluon.jit
+def _masked(
+    args: Args, own: Own, u: Uniforms, products: Parts, factor: gl.tensor, tile: gl.tensor, K: "ForwardSpec"
+) -> Exponents:
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
+    kept: Parts = ()
+    for n in gl.static_range(len(products)):
+        i, j = tile_indices(own, tile * len(products) + n, products[n], True)
+        is_seen = K.loop.softmax.coarse.mask(args, u, own.b, own.h, i, j)
+        kept = kept + (gl.where(is_seen, products[n], float("-inf")),)
+    largest = row_max_or_nan(kept)
+    return _scaled(kept, factor, gl.where(largest == float("-inf"), largest, largest * factor))
+
+
+@gluon.jit
+def _doubt(found: Exponents) -> gl.tensor:
+    """Above 1 for a row whose factor is negative, or whose FMA would leave a residue."""
+    size = gl.abs(or_zero(found.tile_max)) * (1.001 / coarse_softmax.MAX_WHOLE_SHIFT)
+    return gl.where(found.slope >= 0.0, size, float("nan"))
+
+
+@gluon.jit
+def _rise(found: Exponents, sums: Sums) -> gl.tensor:
+    """Above 1 for a row whose shift has to move."""
+    return (found.peak - sums.shift) * (1 / coarse_softmax.SLACK)
+
+
+@gluon.jit
+def _risen(found: Exponents, sums: Sums) -> Sums:
+    if any_in_warp_above(_rise(found, sums), 1.0):
+        shift, decay = coarse_softmax.rise(sums.shift, found.peak)
+        parts = [part * beside(decay, part) for part in sums.parts]
+        sums = Sums(parts, sums.total * beside(decay, sums.total), shift)
+    return sums
+
+
+@gluon.jit
+def _plain_exponents(
+    args: Args,
+    shared: Shared,
+    own: Own,
+    tokens: Parts,
+    sums: Sums,
+    tile: gl.tensor,
+    is_edge: gl.tensor,
+    count: gl.tensor,
+    K: "ForwardSpec",
+) -> tuple[Exponents, Sums]:
+    """The maxima are those of the integers. All that is unusual shares one branch."""
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
+    assert K.loop.softmax.coarse.score_factor is not None
+    i = column(own.first, accumulator_layout(K.slice, K.loop.weight_type))
+    factor = K.loop.softmax.coarse.score_factor(args, own.u, own.b, own.h, i, tile * K.keys)
+    factor = gl.sum(gl.zeros_like(sums.shift)[:, None] + factor, 1)
+    products: Parts = ()
+    for n in gl.static_range(len(tokens)):
+        if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
+            acquire(shared.operand, count)
+        s = finished((tokens[n],), len(tokens) - 1 - n)[0]
+        if K.x_d and n < len(tokens) - 1:
+            s = s.to(gl.float32)
+        own_largest = across_threads(thread_maxima(s), s).to(gl.float32)
+        largest = own_largest if n == 0 else gl.maximum(largest, own_largest)
+        products = products + (s.to(gl.float32),)
+        finish_here(products[n])
+    release_products(shared, count, K)
+    found = _scaled(products, factor, largest * factor)
+    unusual = gl.maximum(_doubt(found), _rise(found, sums), tl.PropagateNan.ALL)
+    if any_in_warp_above(unusual, 1.0) | is_edge:
+        if is_edge:
+            found = _masked(args, own, own.u, products, factor, tile, K)
+        if any_in_warp_above(_doubt(found), 1.0):
+            found = _as_written(args, own, own.u, found.slices, tile, True, K)
+        sums = _risen(found, sums)
+    return found, sums
+
+
+@gluon.jit
+def _any_exponents(
+    args: Args,
+    shared: Shared,
+    own: Own,
+    u: Uniforms,
+    tokens: Parts,
+    sums: Sums,
+    tile: gl.tensor,
+    is_edge: gl.tensor,
+    count: gl.tensor,
+    K: "ForwardSpec",
+) -> tuple[Exponents, Sums]:
+    acquire(shared.operand, count)
+    products = [s.to(gl.float32) for s in finished(tokens)]
+    release_products(shared, count, K)
+    if is_edge:
+        found = _as_written(args, own, u, products, tile, True, K)
     else:
-        return like
+        found = _as_written(args, own, u, products, tile, False, K)
+    return found, _risen(found, sums)
+
+
+@gluon.jit
+def _accumulated(
+    args: Args,
+    shared: Shared,
+    own: Own,
+    u: Uniforms,
+    found: Exponents,
+    sums: Sums,
+    tile: gl.tensor,
+    count: gl.tensor,
+    K: "ForwardSpec",
+) -> Sums:
+    """A head's parts go one at a time, in the registers that the scores have left."""
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
+    RESULT: gl.constexpr = accumulator_layout(K.width, K.loop.weight_type)
+    SLICES: gl.constexpr = len(found.slices)
+    weights: Parts = ()
+    undropped: Parts = ()
+    parts: Parts = ()
+    operand = acquired(shared.operand, count, 0)
+    operand_factor = K.loop.softmax.coarse.operand_factor(args, u, own.b, own.h, tile * K.keys)
+    for part in gl.static_range(K.parts):
+        tokens = (sums.parts[part],)
+        for n in gl.static_range(SLICES):
+            if part == 0:
+                bits = gl.fma(found.slices[n], found.slope[:, None], found.offset[:, None])
+                kept = weigh(args, own, u, (bits,), bits, tile * SLICES + n, True, K)
+                weights = weights + (coarse_weights.from_eighths(kept, RESULT),)
+                undropped = undropped + (coarse_weights.from_eighths(bits, RESULT),)
+            keys = operand[part] if SLICES == 1 else operand[part].slice(n * K.slice, K.slice, dim=1)
+            if K.x_c != 2:
+                tokens = begin_accumulation(weights[n], (keys,), tokens, n > 0)
+        if K.x_c == 2:
+            for n in gl.static_range(SLICES):
+                keys = operand[part] if SLICES == 1 else operand[part].slice(n * K.slice, K.slice, dim=1)
+                tokens = begin_accumulation(weights[n], (keys,), tokens, n > 0)
+        if part == 0:
+            if K.x_c == 1:
+                acquire(shared.operand, count)  # or ptxas would hoist these over the last matmul
+            share = coarse_softmax.share_of(found.peak, sums.shift)
+            tile_total = coarse_weights.thread_sums(undropped, sums.total)
+            total = gl.fma(tile_total, beside(share, sums.total), sums.total)
+        so_far = sums.parts[part]
+        added = gl.fma(finished(tokens)[0], beside(share * operand_factor, so_far), so_far)
+        parts = parts + (added,)
+    return Sums(parts, total, sums.shift)
+
+
+@gluon.jit
+def _begin_slices(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec") -> Parts:
+    rows, keys = s_rows(own, shared, count, K), acquire(shared.s_columns, count)
+    if K.keys == K.slice:
+        return (begin_product(rows, keys),)
+    else:
+        first = begin_product(rows, [block.slice(0, K.slice) for block in keys])
+        return first, begin_product(rows, [block.slice(K.slice, K.slice) for block in keys])
 
 
 @gluon.jit
@@ -126,94 +267,33 @@ def attend(
     shared: Shared,
     own: Own,
     places: Descent,
-    first_count: gl.tensor,
+    count: gl.tensor,
     CONSUMER: gl.constexpr,
     K: "ForwardSpec",
 ) -> tuple[RowStats, Parts, gl.tensor]:
     """Gives the sums, and the new count."""
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
     TYPE: gl.constexpr = K.loop.weight_type
-    RESULT: gl.constexpr = accumulator_layout(K.width, TYPE)
     start, low, high, top = places
-    stats, sums = first_stats(zero_tile(K.keys, TYPE)), zero_sums(K.parts, K.width, TYPE)
-    row_max, shift, total, count = stats.max, stats.shift, stats.sum, first_count
-    if K.x_sum:
-        ones = gl.allocate_shared_memory(TYPE, [8, K.keys], gl.NVMMASharedLayout(128, 8))
-        ones.store(gl.full([8, K.keys], 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(TYPE))
-        fence_async_shared()
-    if K.defers_accumulation:
-        acquire(shared.operand, count)
-        words = gl.zeros_like(packed(coarse_weights.from_eighths(zero_tile(K.keys, TYPE), RESULT)))
-        owed, owed_total = gl.zeros_like(shift), gl.zeros_like(shift)
+    stats = first_stats(zero_tile(K.slice, TYPE))
+    row_max, sums = stats.max, Sums(zero_sums(K.parts, K.width, TYPE), stats.sum, stats.shift)
     for place in range(top, start - 1, -1):
         tile = K.loop.tile(args, own.b, own.h, own.first, place)
-        if K.x_turn == 1:
+        is_edge = (place < low) | (place >= high)
+        if K.x_turn:
             ping_pong.wait(CONSUMER)
-        tokens = begin_products(own, shared, count, K)
-        if K.defers_accumulation:
-            before = acquired(shared.operand, gl.maximum(count - 1, first_count), 0)
-            accumulating = begin_accumulation(unpacked(words, TYPE), before, sums, False)
-            if K.x_sum:
-                accumulating = accumulating + begin_accumulation(unpacked(words, TYPE, 8), (ones,), (zero_tile(8, TYPE),), False)
-        if K.x_turn == 1:
+        tokens = _begin_slices(own, shared, count, K)
+        if K.x_turn:
             ping_pong.signal_next(CONSUMER, K.roles.consumers)
-        factor = _factor(args, own, tile * K.keys, shift, K)
-        operand_factor = K.loop.softmax.coarse.operand_factor(args, own.u, own.b, own.h, tile * K.keys)
         u = with_bias(own, shared, count, CONSUMER, K)
-        s = finished_products(tokens, (1 + K.x_sum) if K.defers_accumulation else 0, K)[0]
-        if not K.defers_accumulation:
-            release_products(shared, count, K)
-        if K.x_turn == 2:
-            ping_pong.wait(CONSUMER)
-        found = _exponents(args, own, u, s, factor, tile, (place < low) | (place >= high), K)
-        row_max = gl.maximum(row_max, found.tile_max)
-        operand = acquire(shared.operand, count)
-        if K.defers_accumulation:
-            done = finished(accumulating)
-            sums = (gl.fma(done[0], beside(owed, sums[0]), sums[0]),)
-            if K.x_sum:
-                total = gl.fma(gl.convert_layout(_thread_sums(done[1]), total.type.layout, assert_trivial=True), beside(owed_total, total), total)
-            release_products(shared, count, K)
-            release(shared.operand, count - 1, place < top)
-        if any_in_warp_above(found.peak - shift, coarse_softmax.SLACK):
-            shift, decay = coarse_softmax.rise(shift, found.peak)
-            sums, total = [x * beside(decay, x) for x in sums], total * beside(decay, total)
-        share = coarse_softmax.share_of(found.peak, shift)
-        eighths = gl.fma(found.scores, found.slope[:, None], found.offset[:, None])
-        kept = weigh(args, own, u, (eighths,), eighths, tile, True, K)
-        weights = coarse_weights.from_eighths(kept, RESULT)
-        if not K.x_sum:
-            every = coarse_weights.from_eighths(eighths, RESULT)
-            tile_total = coarse_weights.thread_sums(every, total)
-            total = gl.fma(tile_total, beside(share, total), total)
-        if K.defers_accumulation:
-            words, owed, owed_total = packed(weights), share * operand_factor, share * 0.125
-            if K.x_turn == 2:
-                ping_pong.signal_next(CONSUMER, K.roles.consumers)
+        if K.loop.softmax.coarse.score_factor is not None:
+            found, sums = _plain_exponents(args, shared, own, tokens, sums, tile, is_edge, count, K)
         else:
-            parts: Parts = ()
-            for n in gl.static_range(K.parts):
-                accumulating = begin_accumulation(weights, (operand[n],), (sums[n],), False)
-                if K.x_sum and n == 0:
-                    accumulating = accumulating + begin_accumulation(unpacked(packed(weights), TYPE, 8), (ones,), (zero_tile(8, TYPE),), False)
-                if n == 0 and K.x_turn == 2:
-                    ping_pong.signal_next(CONSUMER, K.roles.consumers)
-                done = finished(accumulating)
-                parts = parts + (gl.fma(done[0], beside(share * operand_factor, sums[n]), sums[n]),)
-                if K.x_sum and n == 0:
-                    total = gl.fma(gl.convert_layout(_thread_sums(done[1]), total.type.layout, assert_trivial=True), beside(share * 0.125, total), total)
-            sums = parts
-            release(shared.operand, count)
+            found, sums = _any_exponents(args, shared, own, u, tokens, sums, tile, is_edge, count, K)
+        row_max = gl.maximum(row_max, found.tile_max)
+        sums = _accumulated(args, shared, own, u, found, sums, tile, count, K)
+        release(shared.operand, count)
         count += 1
-
     release_rows(shared, own.rows_count, False, K)
-    if K.defers_accumulation:
-        last = acquired(shared.operand, count - 1, 0)
-        accumulating = begin_accumulation(unpacked(words, TYPE), last, sums, False)
-        if K.x_sum:
-            accumulating = accumulating + begin_accumulation(unpacked(words, TYPE, 8), (ones,), (zero_tile(8, TYPE),), False)
-        done = finished(accumulating)
-        sums = (gl.fma(done[0], beside(owed, sums[0]), sums[0]),)
-        if K.x_sum:
-            total = gl.fma(gl.convert_layout(_thread_sums(done[1]), total.type.layout, assert_trivial=True), beside(owed_total, total), total)
-        release(shared.operand, count - 1)
-    return RowStats(row_max, shift, total, stats.weight_max), sums, count
+    return RowStats(row_max, sums.shift, sums.total, stats.weight_max), sums.parts, count

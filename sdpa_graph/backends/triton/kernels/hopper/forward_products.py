@@ -23,10 +23,14 @@ def _left(parts: Parts, HELD: gl.constexpr, ring: Ring, count: gl.tensor, zero: 
 
 
 @gluon.jit
+def s_rows(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec") -> Parts:
+    return _left(own.s_rows, K.feeds.s.held_blocks, shared.s_rows, own.rows_count, count >> 30)
+
+
+@gluon.jit
 def begin_products(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec") -> Parts:
     zero = count >> 30
-    s_rows = _left(own.s_rows, K.feeds.s.held_blocks, shared.s_rows, own.rows_count, zero)
-    s_token = begin_product(s_rows, acquire(shared.s_columns, count))
+    s_token = begin_product(s_rows(own, shared, count, K), acquire(shared.s_columns, count))
     if K.feeds.dp is not None:
         dp_rows = _left(own.dp_rows, K.feeds.dp.held_blocks, shared.dp_rows, own.rows_count, zero)
         return s_token, begin_product(dp_rows, acquire(shared.dp_columns, count))

@@ -64,7 +64,7 @@ def _with_two_more(
 
 
 @gluon.jit
-def _thread_maxima(tile: gl.tensor) -> gl.tensor:
+def thread_maxima(tile: gl.tensor) -> gl.tensor:
     if tile.dtype.is_int():
         first, second = gl.reduce(gl.split(by_thread(tile)), 1, _with_two_more)
         return gl.maximum(first, second)
@@ -73,9 +73,9 @@ def _thread_maxima(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def row_maxima(tile: gl.tensor) -> gl.tensor:
-    maxima = gl.max(_thread_maxima(tile), 1)
-    return gl.convert_layout(maxima, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+def across_threads(maxima: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """The maxima of the tile's rows."""
+    return gl.convert_layout(gl.max(maxima, 1), gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
 
 
 @gluon.jit
@@ -104,7 +104,7 @@ def score(
 ) -> gl.tensor:
     if K.loop.softmax is not None:
         i, j = tile_indices(own, tile, s, EDGE)
-        return K.loop.softmax.score(args, u, own.b, own.h, i, j, tile * K.keys, s, EDGE)
+        return K.loop.softmax.score(args, u, own.b, own.h, i, j, tile * K.slice, s, EDGE)
     else:
         return s
 
@@ -115,7 +115,7 @@ def rise(
 ) -> tuple[RowStats, gl.tensor]:
     """Takes in a tile's maxima, and gives the old sums' decay."""
     if K.loop.softmax is not None:
-        return softmax.rise(stats, row_maxima(scores), own.factor, K.loop.softmax)
+        return softmax.rise(stats, across_threads(thread_maxima(scores), scores), own.factor, K.loop.softmax)
     else:
         return stats, gl.zeros_like(stats.max) + 1.0
 
@@ -202,9 +202,9 @@ def weigh(
     i, j = tile_indices(own, tile, e, EDGE)
     s, dp = products[0], products[-1]
     if K.loop.quick is not None and not EDGE:
-        return K.loop.quick.weight(args, u, own.b, own.h, i, j, s, dp)
+        return K.loop.quick.weight(args, u, own.b, own.h, i, j, tile * K.slice, s, dp)
     else:
-        return K.loop.weight(args, u, own.b, own.h, i, j, s, dp, e, EDGE)
+        return K.loop.weight(args, u, own.b, own.h, i, j, tile * K.slice, s, dp, e, EDGE)
 
 
 @gluon.jit
@@ -214,7 +214,7 @@ def with_weights(
     if K.loop.softmax is not None and K.loop.softmax.has_weight_max:
         decayed = stats.weight_max * beside(decay, stats.weight_max)
         return RowStats(
-            stats.max, stats.shift, stats.sum, gl.maximum(decayed, _thread_maxima(weights))
+            stats.max, stats.shift, stats.sum, gl.maximum(decayed, thread_maxima(weights))
         )
     else:
         return stats

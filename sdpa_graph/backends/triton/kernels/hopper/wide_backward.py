@@ -13,16 +13,19 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     accumulator_layout,
     as_operand,
+    beside,
     column,
     row,
     streamed,
 )
+from sdpa_graph.backends.triton.kernels.gluon.magnitudes import larger, row_amax, thread_amax
 from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, barriers, matrix
 from sdpa_graph.backends.triton.kernels.gluon.products import (
     begin_accumulation,
     begin_product,
     finished,
     zero_sums,
+    zero_tile,
 )
 from sdpa_graph.backends.triton.kernels.gluon.queue import receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import (
@@ -32,6 +35,7 @@ from sdpa_graph.backends.triton.kernels.gluon.rings import (
     slot_and_phase,
 )
 from sdpa_graph.backends.triton.kernels.gluon.windows import store
+from sdpa_graph.backends.triton.kernels.hopper.backward_carry import allocate_carry, carry, with_carried
 from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     QUERIES,
     Shared,
@@ -47,30 +51,39 @@ from sdpa_graph.nodes.specs.hopper import KeyGradient, WideBackwardSpec
 
 
 class Handed(NamedTuple):
-    """A tile of S for each slot of queries."""
+    """A tile of S for each slot of queries. Each consumer also has what it carries."""
 
     scores: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
+    carried_dv: Parts
+    carried_dk: Parts
 
 
 class Own(NamedTuple):
     u: Uniforms
     piece: Piece
     step: gl.tensor
+    first_count: gl.tensor
 
 
 class Sums(NamedTuple):
     """After `count` tiles."""
 
     parts: Parts
+    largest: gl.tensor
     count: gl.tensor
 
 
 @gluon.jit
-def _parts(block: gl.shared_memory_descriptor, COUNT: gl.constexpr, WIDTH: gl.constexpr) -> Parts:
+def _parts(
+    block: gl.shared_memory_descriptor,
+    COUNT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    AXIS: gl.constexpr = 1,
+) -> Parts:
     parts: Parts = ()
     for n in gl.static_range(COUNT):
-        parts = parts + (matrix(block).slice(n * WIDTH, WIDTH, dim=1),)
+        parts = parts + (matrix(block).slice(n * WIDTH, WIDTH, dim=AXIS),)
     return parts
 
 
@@ -87,11 +100,13 @@ def _accumulate(
     EDGE: gl.constexpr,
     K: "WideBackwardSpec",
 ) -> Sums:
-    dtype: gl.constexpr = shared.q.dtype
+    GRADIENT: gl.constexpr = K.dv if IS_DV else K.dk
+    dtype: gl.constexpr = GRADIENT.weight_type
     SCORES: gl.constexpr = accumulator_layout(QUERIES, dtype)
     b, first_head, first = own.piece
-    scores, scores_full = handed
-    sums, count = state
+    scores, scores_full = handed.scores, handed.full
+    carried = handed.carried_dv if IS_DV else handed.carried_dk
+    sums, largest, count = state
     for visit in range(stop - 1, start - 1, -1):
         tile, member = visited(args, own.piece, visit, K)
         h, zero = first_head + member, visit >> 30
@@ -104,7 +119,7 @@ def _accumulate(
         u = with_bias(own.u, shared, slot, 0, SCORES, K)
         if IS_DV:
             k = _parts(acquired(shared.k, own.step, zero)[0], K.dk_parts, K.dk_width)
-            s = finished((begin_product(k, q),))[0]
+            s = finished((begin_product(k, q),))[0].to(gl.float32)
             scores.index(slot).store(s)
             mbarrier.arrive(scores_full.index(slot))
             weights = K.loop.first(args, u, b, h, i, j, rows, s, EDGE)[0]
@@ -117,13 +132,19 @@ def _accumulate(
             s = scores.index(slot).load(SCORES)
             kept = K.loop.first(args, u, b, h, i, j, rows, s, EDGE)[1]
             rows = row_vectors(shared, slot, SCORES, K)
-            dp = finished((dp_token,))[0]
-            weights = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)[0]
+            dp = finished((dp_token,))[0].to(gl.float32)
+            found = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+            weights, _same, watched, factor = found
+            if K.loop.finish_amax is not None:
+                largest = larger(largest, thread_amax(watched) * factor)
         left = as_operand(weights, dtype, accumulator_layout(sums[0].shape[1], dtype))
-        sums = finished(begin_accumulation(left, do if IS_DV else q, sums))
+        operand = (shared.dv_operand if IS_DV else shared.dk_operand).index(slot)
+        right = _parts(operand, len(sums), sums[0].shape[1], 0 if dtype.is_fp8() else 1)
+        sums = finished(begin_accumulation(left, right, sums))
         mbarrier.arrive(shared.free.index(slot))
         count += 1
-    return Sums(sums, count)
+        sums = carry(args, carried, sums, count - own.first_count, 0, GRADIENT.carry)
+    return Sums(sums, largest, count)
 
 
 @gluon.jit
@@ -157,25 +178,32 @@ def _consumer(
 ) -> None:
     PARTS: gl.constexpr = K.dv_parts if IS_DV else K.dk_parts
     WIDTH: gl.constexpr = K.dv_width if IS_DV else K.dk_width
+    GRADIENT: gl.constexpr = K.dv if IS_DV else K.dk
+    dtype: gl.constexpr = GRADIENT.weight_type
+    SCORES: gl.constexpr = accumulator_layout(QUERIES, dtype)
     step, count = 0, 0
     b, group, first = receive(shared.queue, step)
     while b >= 0:
-        state = Sums(zero_sums(PARTS, WIDTH, shared.q.dtype), count)
+        state = Sums(zero_sums(PARTS, WIDTH, dtype), thread_amax(zero_tile(QUERIES, dtype)), count)
         acquire(shared.k, step)
         acquire(shared.v, step)
         for h in range(group * K.group, (group + 1) * K.group, K.interleaved):
             start, low, high, stop = visits(args, Piece(b, h, first), K)
-            j = column(first, accumulator_layout(QUERIES, K.dk.weight_type))
-            own = Own(K.uniforms(args, b, h, j), Piece(b, h, first), step)
+            own = Own(K.uniforms(args, b, h, column(first, SCORES)), Piece(b, h, first), step, count)
             state = _accumulate(args, shared, handed, own, state, high, stop, IS_DV, True, K)
             state = _accumulate(args, shared, handed, own, state, low, high, IS_DV, False, K)
             if K.has_lower_edge:
                 state = _accumulate(args, shared, handed, own, state, start, low, IS_DV, True, K)
-        sums, count = state
+        carried = handed.carried_dv if IS_DV else handed.carried_dk
+        sums = with_carried(args, carried, state.parts, state.count - count, 0, GRADIENT.carry)
+        count = state.count
+        if K.loop.finish_amax is not None and not IS_DV:
+            j = column(first, SCORES)
+            K.loop.finish_amax(args, b, group, j, beside(row_amax(state.largest), j))
         own_ring = shared.k if IS_DV else shared.v
         release(shared.v if IS_DV else shared.k, step)
         buffer = own_ring.blocks.index(slot_and_phase(step, own_ring.full.shape[0])[0])
-        _finish(args, maps, buffer, Piece(b, group, first), sums, K.dv if IS_DV else K.dk)
+        _finish(args, maps, buffer, Piece(b, group, first), sums, GRADIENT)
         release(own_ring, step)
         step += 1
         b, group, first = receive(shared.queue, step)
@@ -187,7 +215,7 @@ def wide_backward_kernel(args: Args, maps: Maps, K: "WideBackwardSpec") -> None:
     # Four rows' runs of 8 numbers fall in different banks.
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     scores = gl.allocate_shared_memory(K.scores.dtype, K.scores.shape, LAYOUT)
-    handed = Handed(scores, barriers(shared.q.shape[0], 1))
+    handed = Handed(scores, barriers(shared.q.shape[0], 1), allocate_carry(K.dv.carry), allocate_carry(K.dk.carry))
     gl.warp_specialize(
         [
             (_consumer, (args, maps, shared, handed, True, K)),

@@ -74,7 +74,7 @@ def _coarse_step(
     share = coarse_softmax.share_of(peak, shift)
     e = lib.coarse_exp(scores - softmax.or_zero(peak)[:, None]) * 2.0**K.loop.softmax.headroom_bits
     row_sum = tl.fma(stats.sum, decay, tl.sum(e, 1) * share)
-    weight = K.loop.weight(args, u, b, h, i, j, s, s, e, EDGE).to(K.loop.weight_type)
+    weight = K.loop.weight(args, u, b, h, i, j, first_key, s, s, e, EDGE).to(K.loop.weight_type)
     operand = K.operand(args, b, h, column(first_key, K.block_j), own.d, EDGE)
     sums = dot(weight, operand, tl.zeros_like(state.acc), K.fp32_precision)
     share *= K.loop.softmax.coarse.operand_factor(args, u, b, h, first_key)
@@ -102,16 +102,16 @@ def _exact_step(
         stats, decay = softmax.rise(stats, tl.max(scores, 1), own.factor, K.loop.softmax)
         e = softmax.exponentials(stats.max, scores, own.factor, K.loop.softmax)
         row_sum, weight_max = tl.fma(stats.sum, decay, tl.sum(e, 1)), stats.weight_max
-        weight = K.loop.weight(args, u, b, h, i, j, s, dp, e, EDGE)
+        weight = K.loop.weight(args, u, b, h, i, j, first_key, s, dp, e, EDGE)
         if K.loop.softmax.has_weight_max:
             weight_max = tl.maximum(weight_max * decay, tl.max(weight, 1))
         stats = RowStats(stats.max, stats.shift, row_sum, weight_max)
     else:
         decay = stats.sum + 1.0
         if K.loop.quick is not None and not EDGE:
-            weight = K.loop.quick.weight(args, u, b, h, i, j, s, dp)
+            weight = K.loop.quick.weight(args, u, b, h, i, j, first_key, s, dp)
         else:
-            weight = K.loop.weight(args, u, b, h, i, j, s, dp, s, EDGE)
+            weight = K.loop.weight(args, u, b, h, i, j, first_key, s, dp, s, EDGE)
     keys = column(first_key, K.block_j)
     weight, operand = weight.to(K.loop.weight_type), K.operand(args, b, h, keys, own.d, EDGE)
     if K.pairs is not None:
