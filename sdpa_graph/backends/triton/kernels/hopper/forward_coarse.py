@@ -236,9 +236,9 @@ def _accumulated(
             if K.x_c != 2:
                 tokens = begin_accumulation(weights[n], (keys,), tokens, n > 0)
         if K.x_c == 2:
-            for n in gl.static_range(SLICES):
-                keys = operand[part] if SLICES == 1 else operand[part].slice(n * K.slice, K.slice, dim=1)
-                tokens = begin_accumulation(weights[n], (keys,), tokens, n > 0)
+            both = gl.join(weights[0], weights[1]).permute((0, 2, 1)).reshape([64, K.keys])
+            both = gl.convert_layout(both, weights[0].type.layout, assert_trivial=True)
+            tokens = begin_accumulation(both, (operand[part],), tokens, False)
         if part == 0:
             if K.x_c == 1:
                 acquire(shared.operand, count)  # or ptxas would hoist these over the last matmul
