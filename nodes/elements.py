@@ -151,7 +151,10 @@ def slot(name: str, *axes: Axis) -> Slot:
 
 @dataclass(frozen=True, eq=False)
 class Fold(Value):
-    """For each `row`, reduces `term` along an axis that fits in one tile."""
+    """For each `row`, reduces `term` along an axis that fits in one tile.
+
+    If that axis is `row` itself, each row is given the result of all the rows in its tile.
+    """
 
     kind: ReduceKind
     term: Value

@@ -116,12 +116,12 @@ EXPONENTIALS = Op.EXP, Op.COARSE_EXP
 
 
 class ReduceKind(Enum):
-    """(combining op, its identity, torch function, Triton text that reduces a tile's rows)."""
+    """(combining op, its identity, torch function, Triton text that reduces an axis of a tile)."""
 
-    SUM = Op.ADD, 0.0, "sum", "tl.sum({0}, 1)[:, None]"
-    PRODUCT = Op.MUL, 1.0, "prod", "lib.row_product({0})[:, None]"
-    MAX = Op.MAX, float("-inf"), "amax", "lib.row_max({0})[:, None]"
-    MIN = Op.MIN, float("inf"), "amin", "-lib.row_max(-{0})[:, None]"
+    SUM = Op.ADD, 0.0, "sum", "tl.sum({0}, {axis})"
+    PRODUCT = Op.MUL, 1.0, "prod", "lib.row_product({0}, {axis})"
+    MAX = Op.MAX, float("-inf"), "amax", "lib.row_max({0}, {axis})"
+    MIN = Op.MIN, float("inf"), "amin", "-lib.row_max(-{0}, {axis})"
 
     def __init__(self, op: Op, identity: float, torch_name: str, source: str) -> None:
         self.op = op

@@ -284,6 +284,15 @@ def block_amax(x: Value, axis: int, block: int) -> Value:
     return reduce_axis(ReduceKind.MAX, abs(padded), axis, blocks)
 
 
+def without_padding(value: Reduce) -> Value:
+    """What a reduction combines, less any zeros that only fill a block amax's last block."""
+    match value.x:
+        case Pointwise(op=Op.ABS, args=(Gather(x=x),)) if len(x.shape) == len(value.shape):
+            if block_amax(x, value.axis, value.group) is value:
+                return abs(x)
+    return value.x
+
+
 def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else Reshape(x, shape)
 

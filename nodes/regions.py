@@ -13,6 +13,8 @@ from sdpa_graph.nodes.values import ONE, Pointwise, Value, constant, walk
 # A factor that is constant across so many keys is constant within a tile of every family.
 TILE_KEYS = 128
 WHOLE = Axis("part", constant(1))
+# Of a block of rows, which one program holds in its registers.
+MAX_HELD_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -169,15 +171,16 @@ class Sweep:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """Pointwise work outside any region."""
+    """Pointwise work outside any region. It may fold whole rows, and each `block` of rows."""
 
     domain: Domain
     stores: tuple[Store, ...]
+    block: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Combines `term` along `over`: the domain's j, or an axis that steps through whole tiles."""
+    """Combines `term` along `over`: the domain's i or j, or an axis that steps through whole tiles."""
 
     name: str
     domain: Domain

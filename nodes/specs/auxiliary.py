@@ -16,12 +16,23 @@ class MapSpec(TiledSpec):
     body: Hook[p.Batch, p.Head, p.Row, p.Feature]
 
 
+class StridingMapSpec(TiledSpec):
+    """A program takes every few tiles of whole rows. Past the live rows, they are `vacant`."""
+
+    skeleton = Skeleton(PORTABLE, "generic", "striding_map_kernel")
+
+    bounds: Hook[p.Batch, p.Head]  # in rows: (a program's stride, the live ones' end, the end)
+    body: Hook[p.Batch, p.Head, p.Row, p.Feature]
+    vacant: Hook[p.Batch, p.Head, p.Row, p.Feature] | None
+
+
 class ReductionSpec(TiledSpec):
-    """With `fold`, its steps go along each row. Otherwise each step has a whole tile of terms."""
+    """With `fold`, its steps go along an axis of its tiles. Otherwise each has a tile of terms."""
 
     skeleton = Skeleton(PORTABLE, "generic", "reduction_kernel")
 
-    steps: Hook[()]
+    steps_down: bool  # from row to row
+    steps: Hook[p.Batch, p.Head]
     identity: Hook[()]
     accumulate: Hook[p.Batch, p.Head, p.Row, p.Feature, p.Step, p.Partial]
     fold: Hook[p.Partial] | None

@@ -17,6 +17,7 @@ from sdpa_graph.passes.fuse.checks import Filler, Screen
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.epilogues import place
+from sdpa_graph.passes.fuse.folding import foldings
 from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.generic import Copy, Single, amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
@@ -46,8 +47,16 @@ class _Fusion:
         self._tensor_buffer = cache(self._make_tensor_buffer)
 
     def run(self) -> FusedProgram:
-        for position, value in self._program.outputs.items():
-            self._write_out(value, self._tensor_buffer(position))
+        outputs = self._program.outputs
+        plain = [x for x in outputs.values() if not self._sweep_for(x)]
+        found = foldings(self._flow, self._placements, plain)
+        shared = {value: folding for folding in found for value in folding.outputs}
+        self._clusters += dict.fromkeys(shared.values())
+        for position, value in outputs.items():
+            if value in shared:
+                self._stored[shared[value]].append((value, self._tensor_buffer(position)))
+            else:
+                self._write_out(value, self._tensor_buffer(position))
         if fills := self._program.fills:
             filler = Filler({self._as_rows(at, fill.rows): fill for at, fill in fills.items()})
             screens = [n for n, each in enumerate(self._clusters) if isinstance(each, Screen)]
@@ -83,9 +92,11 @@ class _Fusion:
                         hosts[region] = screening
         return hosts
 
+    def _sweep_for(self, output: Value) -> Recomputed | None:
+        return self._finder.recomputed(output) if output.dtype.is_float else None
+
     def _write_out(self, value: Value, buffer: Buffer) -> None:
-        placement = self._placements.get(value)
-        sweep = self._finder.recomputed(value) if value.dtype.is_float else None
+        placement, sweep = self._placements.get(value), self._sweep_for(value)
         if not sweep and placement and not buffer.is_ragged and value not in self._homes:
             self._keep(value, buffer)
         elif not sweep and placement and placement.at is not None:

@@ -19,14 +19,19 @@ from sdpa_graph.passes.fuse.indexing import (
 
 # A last axis up to this size is compiled in, which lets its loads be vectors.
 _MAX_FIXED_COLUMNS = 1024
+# From this many on, the rows that a reduction combines are worth a tile's height.
+_MANY_ROWS = 64
 
 
-def _domain(shape: Shape) -> tuple[Domain, Coordinates]:
+def has_fixed_columns(shape: Shape) -> bool:
+    return not is_traced(shape[-1]) and shape[-1] <= _MAX_FIXED_COLUMNS
+
+
+def domain_of(shape: Shape) -> tuple[Domain, Coordinates]:
     *batch, rows, columns = (1, 1, *shape) if len(shape) < 2 else shape
     b, h, leading = leading_axes(tuple(batch))
     i = runtime_axis("i", rows)
-    is_fixed = not is_traced(columns) and columns <= _MAX_FIXED_COLUMNS
-    j = feature_axis(columns) if is_fixed else runtime_axis("d", columns)
+    j = feature_axis(columns) if has_fixed_columns((columns,)) else runtime_axis("d", columns)
     return Domain(b, h, i, j), (*leading, i, j)[-len(shape) :]
 
 
@@ -48,13 +53,13 @@ class Single:
         if isinstance(value, Reduce):
             return _reduction(self.reduction_name, value, indexer)
         if isinstance(value, Amax):
-            domain, at = _domain(value.x.shape)
+            domain, at = domain_of(value.x.shape)
             result = amax_result(value, indexer.read(value.x, at), at)
         elif isinstance(value, Scatter):
-            domain, at = _domain(value.x.shape)
+            domain, at = domain_of(value.x.shape)
             result = scatter_result(value, indexer, at, domain)
         else:
-            domain, at = _domain(value.shape)
+            domain, at = domain_of(value.shape)
             result = Result(indexer.compute(value, at), at)
         results = {rider: Result(indexer.read(rider, at), at) for rider in self.riders}
         return Draft({value: result, **results}, lambda stores: Map(domain, stores["result"]))
@@ -71,7 +76,7 @@ class Copy:
         return ()
 
     def draft(self, indexer: Indexer) -> Draft:
-        domain, at = _domain(self.value.shape)
+        domain, at = domain_of(self.value.shape)
         result = Result(indexer.read(self.value, at), at)
         return Draft({self.value: result}, lambda stores: Map(domain, stores["result"]))
 
@@ -101,7 +106,7 @@ def read_operand(indexer: Indexer, product: Matmul, operand: Value, at: Coordina
 
 
 def _contraction(value: Matmul, indexer: Indexer) -> Draft:
-    domain, at = _domain(value.shape)
+    domain, at = domain_of(value.shape)
     k = runtime_axis("k", value.depth)
     product = Product(
         slot("acc", domain.i, domain.j),
@@ -115,13 +120,20 @@ def _contraction(value: Matmul, indexer: Indexer) -> Draft:
     )
 
 
+def _are_many(rows: int) -> bool:
+    return is_traced(rows) or rows >= _MANY_ROWS
+
+
 def _reduction(name: str, value: Reduce, indexer: Indexer) -> Draft:
     if all(size == 1 for size in value.shape[value.axis :]):
-        domain, leading = _domain(value.x.shape[: value.axis + 1])
+        domain, leading = domain_of(value.x.shape[: value.axis + 1])
         term_at = (*leading, *[ZERO] * (len(value.shape) - len(leading)))
         over, at, total = domain.j, replaced(term_at, value.axis, ZERO), slot("acc", domain.i)
+    elif value.axis == len(value.shape) - 2 and value.size == 1 and _are_many(value.group):
+        domain, term_at = domain_of(value.x.shape)
+        over, at, total = domain.i, replaced(term_at, value.axis, ZERO), slot("acc", domain.j)
     else:
-        domain, at = _domain(value.shape)
+        domain, at = domain_of(value.shape)
         over, total = runtime_axis("r", value.group), slot("acc", domain.i, domain.j)
         term_at = replaced(at, value.axis, at[value.axis] * over.extent + over)
     term = indexer.read(value.x, term_at)

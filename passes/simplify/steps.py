@@ -11,7 +11,7 @@ from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.recursion import Recursion, unrolled
 from sdpa_graph.nodes.values import Pointwise, Value, apply, rewrite, walk
 
-_JUMPING = Op.FLOOR, Op.CEIL, Op.MOD
+_JUMPING = Op.FLOOR, Op.CEIL, Op.POW2_CEIL, Op.MOD
 
 
 def is_step(value: Value) -> bool:

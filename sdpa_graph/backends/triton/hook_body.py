@@ -135,8 +135,10 @@ class Body:
                     f'{self._address(value)}, {self._name(term)}, {self._name(mask)}, "relaxed"'
                 )
                 return self._assign(value.buffer.name, f"tl.atomic_add({addition})")
-            case Fold(kind=kind, term=term):
-                return self._assign(kind.name.lower(), kind.source.format(self._name(term)))
+            case Fold(kind=kind, term=term, over=over, row=row):
+                axis, restored = (0, "[None, :]") if over is row else (1, "[:, None]")
+                text = kind.source.format(self._name(term), axis=axis)
+                return self._assign(kind.name.lower(), text + restored)
             case Pointwise(op=Op.RANDOM_BITS, args=(key, Axis() as i, Axis() as j)):
                 return self._assign(
                     "bits", f"philox.tile_bits({self._name(key)}, {i.name}, {j.name})"

@@ -7,14 +7,18 @@ and again. Here Triton derives and checks each once. Types are not hashable, so 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
+
+from sdpa_graph.backends.triton.kernels import lib
 
 _shipped_numpy_type = interpreter._get_np_dtype
 _shipped_block_type = tl.block_type.__init__
 _shipped_tensor = tl.tensor.__init__
 _shipped_operands = TritonSemantic.binary_op_type_checking_impl
+_shipped_reduce = interpreter.ReduceOps.apply_impl
 
 _numpy_types: dict[str, Any] = {}
 _block_type_fields: dict[tuple[object, ...], dict[str, Any]] = {}
@@ -81,11 +85,20 @@ def _like(semantic: Any, operand: Any, model: Any) -> Any:
     return tl.tensor(operand.handle, model.type)
 
 
+def _reduce(ops: Any, inputs: Any) -> Any:
+    """As shipped, a combining function that it does not know is called for each element."""
+    if ops.combine_fn is not lib.larger:
+        return _shipped_reduce(ops, inputs)
+    (tile,) = inputs
+    return ops.to_tensor(np.max(tile.handle.data, ops.axis, keepdims=ops.keep_dims), tile.dtype)
+
+
 _builder = interpreter.interpreter_builder
 SHORTCUTS: tuple[tuple[object, str, object], ...] = (
     # The interpreter tests each integer operation for overflow, and then discards the outcome.
     (_builder, "options", replace(_builder.options, sanitize_overflow=False)),
     (interpreter, "_get_np_dtype", _numpy_type),
+    (interpreter.ReduceOps, "apply_impl", _reduce),
     (tl.block_type, "__init__", _init_block_type),
     (tl.tensor, "__init__", _init_tensor),
     (TritonSemantic, "binary_op_type_checking_impl", _typed_operands),

@@ -80,10 +80,14 @@ def shift_right(x: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def row_max(tile: tl.tensor) -> tl.tensor:
+def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_max(tile: tl.tensor, AXIS: tl.constexpr = 1) -> tl.tensor:
     """Unlike `tl.max`, this keeps a NaN."""
-    has_nan = tl.max((tile != tile).to(tl.int32), 1) > 0
-    return tl.where(has_nan, float("nan"), tl.max(tile, 1))
+    return tl.reduce(tile, AXIS, larger)
 
 
 @triton.jit
@@ -92,8 +96,8 @@ def _multiply(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_product(tile: tl.tensor) -> tl.tensor:
-    return tl.reduce(tile, 1, _multiply)
+def row_product(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.reduce(tile, AXIS, _multiply)
 
 
 @triton.jit

@@ -46,12 +46,12 @@ def gradient(declarations: Declarations, window: Window) -> None:
     lifted = graph.binary_select(shift + lift * math.log(2), shift, lift > 0.0)
     # A huge shift absorbs some of the lift, so the sum follows what has come of it.
     total = graph.binary_select(total * graph.exp(shift - lifted), total, lift > 0.0)
-    is_empty, divisor = graph.cmp_eq(total, 0.0), _or_one(graph, total)
+    is_empty, share = graph.cmp_eq(total, 0.0), 1.0 / _or_one(graph, total)
 
     x, unit, length = _in_units(rows, "d_o", "q")
-    descale = graph.pow2_ceil(length / divisor * unit)
+    descale = graph.pow2_ceil(length * share * unit)
     descale = graph.binary_select(0.0, descale, is_empty)
-    factor = unit / _or_one(graph, descale) / divisor
+    factor = unit / _or_one(graph, descale) * share
     results = {
         "d_o": graph.binary_select(0.0, x * factor, is_empty),
         "dO_descale": descale,
@@ -59,7 +59,7 @@ def gradient(declarations: Declarations, window: Window) -> None:
         "score_sum_exp": total,
     }
     if "d_lse" in declarations.given:
-        results["d_lse"] = graph.binary_select(0.0, rows.rows("d_lse", "q") / divisor, is_empty)
+        results["d_lse"] = graph.binary_select(0.0, rows.rows("d_lse", "q") * share, is_empty)
     for name, result in results.items():
         rows.rows(result_name(name), "q", result)
 
@@ -72,8 +72,9 @@ def _key_mean(rows: Rows) -> GraphTensor:
     first, count, _ = rows.live_keys
     span = graph.max(count, SAMPLES)
     row = n * (span // SAMPLES) + n * graph.mod(span, SAMPLES) // SAMPLES
-    keys = graph.binary_select(k[b, h, row if first is None else row + first, d], 0.0, n < count)
+    keys = k[b, h, row if first is None else row + first, d]
     terms = graph.binary_select(keys * (1 / SAMPLES), 0.0, abs(keys) < math.inf)
+    terms = graph.binary_select(terms, 0.0, n < count)
     total = graph.reduction(terms, ReductionMode.ADD).set_dim(rows.dim("k", 1))
     return total * (SAMPLES / graph.min(graph.max(count, 1), SAMPLES))
 
@@ -84,7 +85,7 @@ def _queries(rows: Rows, mean: GraphTensor) -> None:
     b, h, d = (graph.gen_index(q, axis) for axis in (BATCH, HEADS, COLUMNS))
     own_mean = mean[b, h // (rows.heads("q") // mean.get_dim()[HEADS]), 0, d]
     offset = _of_rows(rows, "q", "q", q * own_mean, ReductionMode.ADD)
-    rows.rows(result_name("q"), "q", q / _or_one(graph, descale))
+    rows.rows(result_name("q"), "q", _divided(graph, q, descale))
     rows.rows(result_name("q_descale"), "q", descale)
     rows.rows(result_name("score_offset"), "q", rows.live(offset, "q"))
 
@@ -94,8 +95,8 @@ def _keys(rows: Rows, mean: GraphTensor) -> None:
     half = rows.live(rows.rows("k", "kv") * 0.5 - mean * 0.5, "kv")  # which cannot overflow
     largest = _of_rows(rows, "k", "kv", half, ReductionMode.AMAX)
     descale = _finite_or_nan(graph, graph.block_amax(largest, KEY_BLOCK, ROWS)) / (_INT8_MAX / 2)
-    divisor = _of_keys(graph, _or_one(graph, descale * 0.5), largest)
-    rows.rows(result_name("k"), "kv", half / divisor)
+    divisor = _of_keys(graph, descale * 0.5, largest)
+    rows.rows(result_name("k"), "kv", _divided(graph, half, divisor))
     rows.per_head(result_name("k_descale"), descale)
 
 
@@ -114,7 +115,7 @@ def _in_units(rows: Rows, name: str, side: str) -> tuple[GraphTensor, GraphTenso
     unit = graph.pow2_ceil(graph.min(graph.max(largest, _UNIT_RANGE[0]), _UNIT_RANGE[1]))
     x = x * (1.0 / unit)
     length = _finite_or_nan(graph, _of_rows(rows, name, side, x, ReductionMode.NORM2))
-    return x, unit, length / MAX_ROW_LENGTH
+    return x, unit, length * (1 / MAX_ROW_LENGTH)
 
 
 def _of_rows(rows: Rows, name: str, side: str, x: GraphTensor, mode: ReductionMode) -> GraphTensor:
@@ -126,6 +127,12 @@ def _of_keys(graph: PyGraph, blocks: GraphTensor, column: GraphTensor) -> GraphT
     """Each block's number, for every key of a column."""
     b, h, row = (graph.gen_index(column, axis) for axis in (BATCH, HEADS, ROWS))
     return blocks[b, h, row // KEY_BLOCK, 0]
+
+
+def _divided(graph: PyGraph, x: GraphTensor, divisor: GraphTensor) -> GraphTensor:
+    """By a reciprocal for each row. A tiny divisor has none, so both sides are lifted first."""
+    lift = graph.binary_select(_UNIT_RANGE[1], 1.0, divisor < _UNIT_RANGE[0])
+    return x * lift * (1.0 / _or_one(graph, divisor * lift))
 
 
 def _finite_or_nan(graph: PyGraph, magnitude: GraphTensor) -> GraphTensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, own_tile, row
 from sdpa_graph.backends.triton.kernels.state import Args
-from sdpa_graph.nodes.specs.auxiliary import MapSpec, MatmulSpec, ReductionSpec
+from sdpa_graph.nodes.specs.auxiliary import MapSpec, MatmulSpec, ReductionSpec, StridingMapSpec
 
 
 @triton.jit
@@ -15,12 +15,27 @@ def map_kernel(args: Args, K: "MapSpec") -> None:
 
 
 @triton.jit
+def striding_map_kernel(args: Args, K: "StridingMapSpec") -> None:
+    b, h, tile, _ = K.work(args, tl.program_id(0))
+    stride, live_end, end = K.bounds(args, b, h)
+    first, d = tile * K.block_i, row(0, K.block_j)
+    while first < live_end:
+        K.body(args, b, h, column(first, K.block_i), d)
+        first += stride
+    if K.vacant is not None:
+        while first < end:
+            K.vacant(args, b, h, column(first, K.block_i), d)
+            first += stride
+
+
+@triton.jit
 def reduction_kernel(args: Args, K: "ReductionSpec") -> None:
     b, h, i, d = own_tile(args, K)
     partial = tl.zeros([K.block_i, K.block_j], tl.float32) + K.identity(args)
-    for step in range(K.steps(args)):
-        columns = d if K.fold is None else row(step * K.block_j, K.block_j)
-        partial = K.accumulate(args, b, h, i, columns, step, partial)
+    for step in range(K.steps(args, b, h)):
+        rows = column(step * K.block_i, K.block_i) if K.steps_down else i
+        columns = d if K.fold is None or K.steps_down else row(step * K.block_j, K.block_j)
+        partial = K.accumulate(args, b, h, rows, columns, step, partial)
     K.finish(args, b, h, i, d, partial if K.fold is None else K.fold(args, partial))
 
 
