@@ -36,7 +36,8 @@ FP8 = (DataType.FP8_E4M3, DataType.FP8_E5M2)
 INT8 = DataType.INT8
 EIGHT_BIT = (*FP8, INT8)  # that matrix units multiply
 INTEGERS = (INT32, INT64)
-SUPPORTED = (FLOAT, *SIXTEEN_BIT, *FP8, *INTEGERS, INT8, DataType.UINT8, BOOLEAN)
+ANY_INTEGERS = (*INTEGERS, INT8, DataType.UINT8)  # the narrow ones are computed in INT32
+SUPPORTED = (FLOAT, *SIXTEEN_BIT, *FP8, *ANY_INTEGERS, BOOLEAN)
 
 FP8_MAX = {DataType.FP8_E4M3: 448.0, DataType.FP8_E5M2: 57344.0}
 # A weight of at most 1 is rounded as 2**8 times itself, which uses the range and cannot saturate.

@@ -1,4 +1,4 @@
-"""Declared nodes other than attention: pointwise, reduction, matmul, gather and views."""
+"""Declared nodes other than attention: pointwise, reductions, matmul, gather and views."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -111,6 +111,8 @@ class PointwiseMode(Enum):
 
 
 BITWISE = frozenset(mode for mode in PointwiseMode if mode.name.startswith("BITWISE_"))
+# Those that cuDNN lacks.
+OWN_MODES = BITWISE | {PointwiseMode.FLOOR_DIV, PointwiseMode.POW2_CEIL, PointwiseMode.COARSE_EXP}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

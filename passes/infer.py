@@ -10,7 +10,7 @@ from itertools import count
 
 from sdpa_graph.nodes.attention import STATISTICS, AttentionNode, Sdpa, SdpaBackward, is_scale_port
 from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode, scalings_of
-from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
+from sdpa_graph.nodes.dtypes import ANY_INTEGERS, BOOLEAN, FLOAT, INT32, INT64, INTEGERS, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.operations import (
     BITWISE,
@@ -110,7 +110,7 @@ def _natural_type(node: Node, port: str, inputs: Ports, is_virtual: bool) -> Dat
             if node.compute_data_type in INTEGERS:
                 return node.compute_data_type
             numbers = [inputs[operand].data_type for operand in mode.ports[:2]]
-            if all(dtype in (*INTEGERS, DataType.UINT8) for dtype in numbers):
+            if all(dtype in ANY_INTEGERS for dtype in numbers):
                 return INT64 if INT64 in numbers else INT32
     return None
 

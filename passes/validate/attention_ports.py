@@ -47,7 +47,7 @@ _TYPES: dict[str, tuple[DataType, ...]] = {
     **dict.fromkeys(("dropout_mask", "rng_dump", *CALLBACKS), SUPPORTED),
     "bias": (*_FLOATS, BOOLEAN),
     "dBias": _FLOATS,
-    "attn_mask": (BOOLEAN, DataType.UINT8, INT32, INT64),
+    "attn_mask": (BOOLEAN, DataType.UINT8, INT8, INT32, INT64),
     "block_mask": (DataType.UINT8,),
 }
 

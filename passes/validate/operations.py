@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from sdpa_graph.nodes.dtypes import BOOLEAN, FLOAT, INTEGERS, DataType
+from sdpa_graph.nodes.dtypes import ANY_INTEGERS, BOOLEAN, FLOAT, INTEGERS, DataType
 from sdpa_graph.nodes.enums import ReductionMode, ReshapeMode
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.operations import (
@@ -111,7 +111,7 @@ def _gather(view: NodeView, node: GatherNode) -> Iterator[Problem]:
         yield view.invalid(Code.SHAPE_MISMATCH, message, "give one for each axis, 0 for size 1")
     yield from _broadcasting(view, ports)
     for port in ports:
-        if (dtype := view.inputs[port].data_type) not in (*INTEGERS, DataType.UINT8):
+        if (dtype := view.inputs[port].data_type) not in ANY_INTEGERS:
             message = f"{port} is {dtype.name}, but an index is an integer"
             fix = "divide with //, or call set_data_type(data_type.INT32) on it"
             yield view.invalid(Code.DATA_TYPE, message, fix)
@@ -121,7 +121,7 @@ def _pointwise(view: NodeView, node: PointwiseNode) -> Iterator[Problem]:
     yield from _broadcasting(view, node.inputs)
     if node.mode in BITWISE and node.compute_data_type not in INTEGERS:
         for port, tensor in view.inputs.items():
-            if tensor.data_type not in (*INTEGERS, DataType.UINT8):
+            if tensor.data_type not in ANY_INTEGERS:
                 yield view.invalid(
                     Code.DATA_TYPE,
                     f"{port} is {tensor.data_type.name}, but {node.mode.method} takes integers",
@@ -155,7 +155,7 @@ def _matmul(view: NodeView) -> Iterator[Problem]:
         yield view.invalid(Code.SHAPE_MISMATCH, message, fix)
     for port, tensor in view.inputs.items():
         if tensor.data_type in (*INTEGERS, DataType.UINT8, BOOLEAN):
-            message = f"{port} is {tensor.data_type.name}, but matmul multiplies floats"
+            message = f"{port} is {tensor.data_type.name}, but matmul multiplies floats and INT8"
             fix = "convert it with identity and set_data_type"
             yield view.unsupported(Code.DATA_TYPE, message, fix)
 

@@ -11,7 +11,7 @@ from sdpa_graph.explain.text import addressed_bytes, counted, quantity, type_and
 from sdpa_graph.nodes.attention import AttentionNode
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.operations import IndexNode, Node, PointwiseNode, ReductionNode
+from sdpa_graph.nodes.operations import BlockAmaxNode, IndexNode, Node, PointwiseNode, ReductionNode
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.tensor import Tensor
 
@@ -58,6 +58,8 @@ def _operation(graph: Graph, node: Node) -> str:
     title = node.KIND
     if isinstance(node, IndexNode):
         return f"index along axis {node.axis}"
+    if isinstance(node, BlockAmaxNode):
+        return f"amax of each {node.block_size} along axis {node.axis}"
     if isinstance(node, ReductionNode):
         title = f"reduce {node.mode.name.lower()}"
     elif isinstance(node, PointwiseNode):

@@ -17,11 +17,12 @@ from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward
 from sdpa_graph.nodes.elements import Buffer, Store
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.operations import IndexNode, MatmulNode, Node, ReductionNode
+from sdpa_graph.nodes.operations import BlockAmaxNode, IndexNode, MatmulNode, Node, ReductionNode
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.passes.pipeline import lower, make_plan
 
+_HEAVY = AttentionNode, ExpandedNode, MatmulNode, ReductionNode, BlockAmaxNode
 _LEGEND = {
     Role.INPUT: "input",
     Role.OUTPUT: "output",
@@ -96,7 +97,7 @@ class _Drawing:
         written = {access.buffer.position for access in accesses if isinstance(access, Store)}
         written.update(m.buffer.position for stage in stages for m in stage.tensor_maps.values())
         for node in nodes:
-            is_heavy = isinstance(node, AttentionNode | ExpandedNode | MatmulNode | ReductionNode)
+            is_heavy = isinstance(node, _HEAVY)
             caption = captions.of_node(self._graph, node)
             box = self._box(Role.HEAVY if is_heavy else Role.LIGHT, caption)
             if not isinstance(node, IndexNode):  # which takes only a shape from its input

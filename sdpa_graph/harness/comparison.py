@@ -18,6 +18,7 @@ _LIMITS = {
     DataType.FP8_E5M2: 0.16,
 }
 _WORST_ELEMENT_ALLOWANCE = 4
+_INT8_LIMIT = 1 / 127  # where a node rounds floats to that type, a tie may fall either way
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,21 @@ def compare(graph: Graph, outputs: Memory, reference: Memory) -> dict[int, Diffe
     """The narrowest float that the graph uses sets the limit."""
     used = {at for node in graph.nodes for at in (*node.inputs.values(), *node.outputs.values())}
     limit = max(_LIMITS.get(graph.tensors[at].data_type, 0.0) for at in used)
-    return {at: _difference(outputs[at], reference[at], limit) for at in outputs}
+    rounded = _rounded_to_int8(graph)
+    limit = max(limit, _INT8_LIMIT) if rounded else limit
+    return {
+        at: _difference(outputs[at].float() if at in rounded else outputs[at], reference[at], limit)
+        for at in outputs
+    }
+
+
+def _rounded_to_int8(graph: Graph) -> set[int]:
+    return {
+        position
+        for position, node in graph.producers.items()
+        if graph.tensors[position].data_type is DataType.INT8
+        and any(graph.tensors[at].data_type.is_float for at in node.inputs.values())
+    }
 
 
 def _difference(got: torch.Tensor, wanted: torch.Tensor, limit: float) -> Difference:

@@ -15,11 +15,12 @@ from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp
 from sdpa_graph.nodes.block_scales import DequantizeNode, MxAttention, SdpaMxfp8Backward
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, DataType
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.operations import Node, PointwiseMode, PointwiseNode
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.passes.infer import infer
 
-_FORWARD_PORTS = {"o": "O", "stats": "Stats"}
+_FORWARD_PORTS = {"o": "O", "stats": "Stats", **{x: x for x in ("score_max", "score_sum_exp")}}
 _VIRTUAL_FLOAT = Tensor(data_type=FLOAT, is_virtual=True)
 
 
@@ -71,7 +72,7 @@ class _Derivation:
         return position in self.drawn and uses <= {port}
 
     def _run_forward(self, graph: Graph, node: SdpaBackward) -> None:
-        wanted = [port for port in _FORWARD_PORTS if self._is_free(node, port)]
+        wanted = [port for port in _saved_ports(node) if self._is_free(node, port)]
         if not wanted:
             return
         graph, forward = _forward_of(graph, node)
@@ -108,6 +109,11 @@ class _Derivation:
                 self.memory[own] = laid_out(reciprocal, tensors[own])
 
 
+def _saved_ports(node: SdpaBackward) -> list[str]:
+    """Those that take a forward node's results."""
+    return [port for port in _FORWARD_PORTS if port in node.inputs]
+
+
 def _pair(node: Node, name: str) -> list[str]:
     return [port for port in (f"scale_{name}", f"descale_{name}") if port in node.inputs]
 
@@ -137,7 +143,9 @@ def _options(node: AttentionNode) -> dict[str, Any]:
 
 def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
     """The graph with a forward node, of the same options, in place of a backward one."""
-    kind = SdpaFp8 if backward.IS_FP8 else Sdpa
+    kind: type[Sdpa] = SdpaFp8 if backward.IS_FP8 else Sdpa
+    if isinstance(backward, SdpaInt8Backward):
+        kind = SdpaInt8
     tensors, nodes = list(graph.tensors), [node for node in graph.nodes if node is not backward]
 
     def add_tensor(like: Tensor) -> int:
@@ -146,9 +154,8 @@ def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
 
     ports = {*kind.INPUTS, *kind.OPTIONAL_INPUTS}
     inputs = {port: at for port, at in backward.inputs.items() if port in ports}
-    outputs = {
-        new: add_tensor(tensors[backward.inputs[old]]) for old, new in _FORWARD_PORTS.items()
-    }
+    saved = {_FORWARD_PORTS[port]: backward.inputs[port] for port in _saved_ports(backward)}
+    outputs = {port: add_tensor(tensors[at]) for port, at in saved.items()}
     if backward.IS_FP8:
         outputs |= {port: add_tensor(_VIRTUAL_FLOAT) for port in ("amax_s", "amax_o")}
         inputs["scale_o"] = add_tensor(_VIRTUAL_FLOAT)

@@ -17,16 +17,20 @@ from sdpa_graph.harness.memory import (
 from sdpa_graph.harness.ragged import buffer_size, sequence_spans
 from sdpa_graph.nodes.attention import (
     BATCH,
+    HEADS,
     LENGTH_PORTS,
     PAGE_TABLES,
+    ROWS,
     AttentionNode,
     is_scale_port,
 )
-from sdpa_graph.nodes.dtypes import BOOLEAN
+from sdpa_graph.nodes.dtypes import BOOLEAN, INT8
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.int8_attention import INT8_NODES, MAX_ROW_LENGTH
 from sdpa_graph.nodes.operations import GatherNode, Node, PointwiseMode, PointwiseNode
 from sdpa_graph.nodes.tensor import Tensor
+from sdpa_graph.passes.ragged import Extents
 
 _KEPT = 0.75  # the share of a mask that is set
 _GROUPS = 4  # of integers that label positions, as document ids do
@@ -96,14 +100,26 @@ class _Sampler:
         limit = min(longest(self._graph, *side) for side in sides)
         budget = min(total_bound(*side) for side in sides)
         are_sums = uses[0][1].startswith("cu_")
+        return self._counts(position, limit, budget, are_sums)
+
+    def _counts(self, position: int, limit: int, budget: float, are_sums: bool) -> torch.Tensor:
         drawn = self._integers(1, limit + 1, self._graph.tensors[position].dim[BATCH] - are_sums)
         drawn[0] = limit
         if (total := int(drawn.sum())) > budget:
             drawn = drawn * int(budget) // total
         return torch.cat([drawn.new_zeros(1), drawn.cumsum(0)]) if are_sums else drawn
 
+    def _starts(self, position: int) -> torch.Tensor:
+        """Offsets that also give the lengths. No head's rows may run into the next head's."""
+        tensors = [self._graph.tensors[at] for at in self._parted[position]]
+        by_heads = (x for x in tensors if x.dim[HEADS] > 1 and x.stride[HEADS] > x.stride[ROWS])
+        budget = min((x.stride[HEADS] // x.stride[ROWS] for x in by_heads), default=math.inf)
+        return self._counts(position, min(x.dim[ROWS] for x in tensors), budget, are_sums=True)
+
     def _offsets(self, position: int) -> torch.Tensor:
         """Sequences follow one another, each as aligned as every tensor that shares them needs."""
+        if Extents(self._graph).reaches_next_start(self._parted[position][0]):
+            return self._starts(position)
         unit, needs = 1, []
         for at in self._parted[position]:
             tensor = self._graph.tensors[at]
@@ -145,11 +161,17 @@ class _Sampler:
         if port in _PAGED_BY:  # no page is used twice, while there are enough
             pages = dim(_PAGED_BY[port])[BATCH]
             return torch.randperm(max(count, pages), generator=self._generator)[:count] % pages
+        if isinstance(node, INT8_NODES) and port in ("v", "dO"):  # whose rows have a limit
+            return (2 * self._uniform(count) - 1) * 0.9 * MAX_ROW_LENGTH / dim(port)[-1] ** 0.5
         if is_scale_port(port):
             return torch.ones(count)
         match port:
             case "attn_scale":
                 return torch.full((count,), dim("q")[-1] ** -0.5)
+            case "q_descale" | "k_descale":
+                return (self._uniform(count) + 0.5) / 64
+            case "v_descale" | "dO_descale":
+                return 2.0 ** self._integers(-6, -3, count)
             case "alibi_slopes":
                 return 2 ** (-8 * self._uniform(count))
             case "attn_mask" | "dropout_mask":
@@ -165,7 +187,7 @@ class _Sampler:
         return None
 
     def _other_integers(self, tensor: Tensor, uses: list[Use], count: int) -> torch.Tensor:
-        """Indices, labels along a sequence, or else positions in one, such as prefix lengths."""
+        """Indices, quantised numbers, labels along a sequence, or else positions in one."""
         table_sizes = [
             self._graph.tensors[node.inputs["input"]].dim[node.index_ports.index(port)]
             for node, port in uses
@@ -173,6 +195,8 @@ class _Sampler:
         ]
         if table_sizes:
             return self._integers(0, min(table_sizes), count)
+        if tensor.data_type is INT8:
+            return self._integers(-127, 128, count)
         if max(tensor.dim) < self._shortest or tensor.is_ragged:
             highest = min(self._shortest, 2 ** (8 * tensor.data_type.itemsize) - 1)
             return self._integers(1, highest + 1, count)

@@ -15,6 +15,7 @@ from sdpa_graph.nodes.enums import (
     ScalarType,
 )
 from sdpa_graph.nodes.expanded import ExpandedNode
+from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.operations import (
     BlockAmaxNode,
     GatherNode,
@@ -54,6 +55,7 @@ VERSION = 4
 _FIRST_VERSIONS: dict[type[Node], int] = {
     ExpandedNode: 3,
     **dict.fromkeys((QuantizeNode, DequantizeNode, SdpaMxfp8, SdpaMxfp8Backward), 4),
+    **dict.fromkeys((BlockAmaxNode, SdpaInt8, SdpaInt8Backward), 4),
 }
 
 _DATA_TYPE = member_of(DataType)
@@ -140,6 +142,8 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     DequantizeNode: _COMMON | {"block_size": array_of(INTEGER), "is_negative_scale": FLAG},
     SdpaMxfp8: _FORWARD,
     SdpaMxfp8Backward: _BACKWARD,
+    SdpaInt8: _FORWARD,
+    SdpaInt8Backward: _BACKWARD | {"is_partial": FLAG, "omits_row_terms": FLAG},
 }
 
 

@@ -6,7 +6,14 @@ from sdpa_graph.nodes.attention import PAGE_TABLES
 from sdpa_graph.nodes.dtypes import FP8, SIXTEEN_BIT
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
-from sdpa_graph.nodes.operations import BITWISE, GatherNode, PointwiseMode, PointwiseNode
+from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
+from sdpa_graph.nodes.operations import (
+    OWN_MODES,
+    BlockAmaxNode,
+    GatherNode,
+    PointwiseMode,
+    PointwiseNode,
+)
 from sdpa_graph.passes.validate.cudnn_rules.facts import Facts
 from sdpa_graph.passes.validate.cudnn_rules.rule import ALL, B8, F8, B, F, Rule
 from sdpa_graph.passes.validate.node_view import NodeView
@@ -70,11 +77,15 @@ def foreign_operations(view: NodeView) -> Iterator[Problem]:
     match view.node:
         case ExpandedNode():
             operation, fix = "an expanded graph", "check its original"
+        case SdpaInt8() | SdpaInt8Backward():
+            operation, fix = view.node.KIND, "use sdpa_fp8 and sdpa_fp8_backward"
+        case BlockAmaxNode():
+            operation, fix = "block_amax", "use reduction with AMAX, on whole blocks"
         case GatherNode():
             operation, fix = "gather", "pass the gathered values as a tensor"
         case PointwiseNode(mode=PointwiseMode.FLOOR_DIV):
             operation, fix = "floor_div", "use div and floor"
-        case PointwiseNode(mode=mode) if mode in BITWISE:
+        case PointwiseNode(mode=mode) if mode in OWN_MODES:
             operation, fix = mode.method, "pass its result as a tensor"
         case _:
             return

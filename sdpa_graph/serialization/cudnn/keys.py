@@ -9,7 +9,7 @@ from sdpa_graph.nodes.block_scales import DequantizeNode, QuantizeNode, SdpaMxfp
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.enums import DiagonalAlignment, ReductionMode, ReshapeMode
 from sdpa_graph.nodes.operations import (
-    BITWISE,
+    OWN_MODES,
     MatmulNode,
     Node,
     PointwiseMode,
@@ -136,8 +136,7 @@ def _mode_name(mode: PointwiseMode) -> str:
     return f"{mode.name}_FWD" if is_activation else mode.name.replace("_BACKWARD", "_BWD")
 
 
-_OUR_OWN_MODES = {PointwiseMode.FLOOR_DIV, *BITWISE}
-MODES = {_mode_name(mode): mode for mode in PointwiseMode if mode not in _OUR_OWN_MODES}
+MODES = {_mode_name(mode): mode for mode in PointwiseMode if mode not in OWN_MODES}
 
 _SHARED_INPUTS = _ports(
     "Q K V Attn_scale Bias SEQ_LEN_Q SEQ_LEN_KV Seed Offset Dropout_mask Dropout_scale SINK_TOKEN"
