@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import BOOLEAN, DataType
-from sdpa_graph.nodes.elements import Axis, Load, Slot, Store, slot
+from sdpa_graph.nodes.elements import Axis, Fold, Load, Slot, Store, slot
 from sdpa_graph.nodes.op_table import Op, ReduceKind
 from sdpa_graph.nodes.primitives import Summation
 from sdpa_graph.nodes.values import ONE, Pointwise, Value, constant, walk
@@ -177,10 +177,21 @@ class Map:
     stores: tuple[Store, ...]
     block: int | None = None
 
+    @cached_property
+    def folds(self) -> bool:
+        return any(isinstance(x, Fold) for x in walk(self.stores))
+
+
+@dataclass(frozen=True, eq=False)
+class SideBySide:
+    """Maps that share a launch, each with programs of its own. None reads what another writes."""
+
+    maps: tuple[Map, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Combines `term` along `over`: the domain's i or j, or an axis that steps through whole tiles."""
+    """Combines `term` along `over`: the domain's i or j, or an axis that steps through tiles."""
 
     name: str
     domain: Domain
@@ -224,7 +235,8 @@ class Filling:
     stores: Mapping[Store, Domain]
 
 
-Work = ForwardRegion | BackwardRegion | Sweep | Map | Reduction | Contraction | Screening | Filling
+GenericWork = Map | SideBySide | Reduction | Contraction | Filling
+Work = ForwardRegion | BackwardRegion | Sweep | Screening | GenericWork
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,16 @@ class MapSpec(TiledSpec):
     body: Hook[p.Batch, p.Head, p.Row, p.Feature]
 
 
+class SharedMapSpec(KernelSpec):
+    """The first `count` programs are those of `own`, and the others are left to `rest`."""
+
+    skeleton = Skeleton(PORTABLE, "generic", "shared_map_kernel")
+
+    count: Hook[()]
+    own: MapSpec
+    rest: "SharedMapSpec | None"
+
+
 class StridingMapSpec(TiledSpec):
     """A program takes every few tiles of whole rows. Past the live rows, they are `vacant`."""
 

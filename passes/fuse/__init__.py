@@ -22,6 +22,7 @@ from sdpa_graph.passes.fuse.forward import Forward
 from sdpa_graph.passes.fuse.generic import Copy, Single, amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
 from sdpa_graph.passes.fuse.regions import RegionFinder
+from sdpa_graph.passes.fuse.sharing import shared_launches
 from sdpa_graph.passes.fuse.spills import warn_of_scores
 from sdpa_graph.passes.fuse.sweep import Recomputed
 from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses
@@ -76,10 +77,14 @@ class _Fusion:
                 node_names[work] = tuple(dict.fromkeys(origins[value] for value in named))
                 notes += self._notes(cluster)
         warn_of_scores(self._flow.values, self._homes)
+        launches = {
+            work: tuple(dict.fromkeys(name for part in parts for name in node_names[part]))
+            for work, parts in shared_launches(reversed(node_names))
+        }
         return FusedProgram(
-            tuple(reversed(node_names)),
+            tuple(launches),
             self._hosts(lowered),
-            node_names,
+            launches,
             tuple(dict.fromkeys(reversed(notes))),
         )
 

@@ -13,9 +13,11 @@ from sdpa_graph.nodes.regions import (
     Filling,
     ForwardRegion,
     FusedProgram,
+    GenericWork,
     Map,
     Reduction,
     Screening,
+    SideBySide,
     Sweep,
     Work,
 )
@@ -90,12 +92,14 @@ def _needing_zeros(stages: list[Stage]) -> list[Buffer]:
     return [buffer for buffer, update in first_writes.items() if update is not Update.SET]
 
 
-def _other_stage(work: Sweep | Map | Reduction | Contraction | Filling, target: Target) -> Stage:
+def _other_stage(work: Sweep | GenericWork, target: Target) -> Stage:
     match work:
         case Sweep():
             return sweep_stage(work, target)
         case Map():
             return generic.pointwise_stage(work)
+        case SideBySide():
+            return generic.shared_stage(work)
         case Reduction():
             return generic.reduction_stage(work)
         case Contraction():

@@ -263,7 +263,7 @@ def test_a_cast_shares_a_pass_with_the_amax_of_its_input(runner):
     rig.output("late", y / amax, values["y"].shape)
 
     got = rig.run(values)
-    assert rig.stage_names == ["clear", "pointwise", "pointwise", "pointwise"]
+    assert rig.stage_names == ["clear", "pointwise", "pointwise"]  # x and y side by side, and late
     for name, value in values.items():
         assert_close(got[f"{name}_8"], oracle.rounded(value * 4, E4M3))
         assert got[f"amax_{name}"] == value.abs().max()

@@ -144,6 +144,17 @@ def test_reductions_down_many_rows(runner, mode):
     torch.testing.assert_close(rig.run({"x": x})["y"].cpu(), want, rtol=1e-5, atol=0)
 
 
+@on(*NOT_HOPPER)
+def test_kernels_of_any_shapes_share_a_launch_four_at_a_time(runner):
+    rig, dims = Rig(runner), [(3, 300), (5,), (2, 3, 130, 37), (70, 1), (2, 2), (1, 1100)]
+    values = {f"x{n}": noise(*dim) for n, dim in enumerate(dims)}
+    for name, x in values.items():
+        rig.output(f"twice_{name}", rig.input(name, x.shape) * 2.0, x.shape)
+    found = {name: y.cpu() for name, y in rig.run(values).items()}
+    torch.testing.assert_close(found, {f"twice_{n}": 2 * x for n, x in values.items()}, **EXACTLY)
+    assert rig.stage_names == ["pointwise"] * 2
+
+
 @pytest.mark.parametrize(("size", "axis"), [(0, 0), (2**16 + 1, 0), (4, 2), (4, -3)])
 def test_a_bad_block_is_reported(size, axis):
     rig = Rig()

@@ -40,9 +40,26 @@ def matmul_and_sums(rig, _case):
     )
 
 
+def side_by_side(rig, _case):
+    for name in "ab":
+        rig.output(f"twice_{name}", rig.input(name, (40, 40)) * 2.0, (40, 40))
+
+
+def ragged_blocks(rig, _case):
+    graph, dim = rig.graph, (2, 1, 40, 8)
+    starts = rig.input("starts", (3,), torch.int32)
+    x = rig.input("x", dim)
+    blocks = rig.output("blocks", graph.block_amax(x, 16, 2), (2, 1, 3, 8))
+    b, h, row, column = (graph.gen_index(x, axis) for axis in range(4))
+    for tensor in (x, rig.output("y", x / blocks[b, h, row // 16, column], dim)):
+        tensor.set_ragged_offset(starts).set_ragged_offset_multiplier(8)
+
+
 # Each is (nodes, case, whether portable). Between them, they take every branch on a setting.
 SAMPLE = [
     (matmul_and_sums, SMALL, True),
+    (side_by_side, SMALL, True),
+    (ragged_blocks, SMALL, True),
     (add_forward, PADDED.but(pages=(16, 0), bias="ij", mask="document"), False),
     (add_forward, FP8.but(pages=(1, 1)), False),
     (add_backward, FP8.but(bias="hij"), False),

@@ -9,10 +9,16 @@ from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Store, runtime_axis, slot, store
 from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.plan import Stage
-from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction, flop
+from sdpa_graph.nodes.regions import Contraction, Domain, Filling, Map, Reduction, SideBySide, flop
 from sdpa_graph.nodes.sizes import greatest, is_traced, least
 from sdpa_graph.nodes.specs import parameters as p
-from sdpa_graph.nodes.specs.auxiliary import MapSpec, MatmulSpec, ReductionSpec, StridingMapSpec
+from sdpa_graph.nodes.specs.auxiliary import (
+    MapSpec,
+    MatmulSpec,
+    ReductionSpec,
+    SharedMapSpec,
+    StridingMapSpec,
+)
 from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import (
@@ -24,7 +30,6 @@ from sdpa_graph.nodes.values import (
     ceil_div,
     constant,
     is_constant,
-    walk,
 )
 from sdpa_graph.passes.schedule.auxiliary.live_rows import LiveRows, live_rows
 from sdpa_graph.passes.schedule.grids import Grid, at_launch, tile_grid
@@ -75,13 +80,23 @@ def map_stage(
 
 def pointwise_stage(work: Map) -> Stage:
     domain, stores = work.domain, work.stores
-    if not any(isinstance(x, Fold) for x in walk(stores)):
+    if not work.folds:
         return map_stage("pointwise", domain, stores)
     blocks, warps = _folding_tile(work)
     is_ragged = any(x.buffer.is_ragged for x in stores)
     if is_ragged and (live := live_rows(stores, domain.i)):
         return replace(_striding_stage(work, blocks, live), warps=warps)
     return replace(map_stage(_FOLDING, domain, stores, blocks), warps=warps)
+
+
+def shared_stage(work: SideBySide) -> Stage:
+    stages = [pointwise_stage(each) for each in work.maps]
+    spec = None
+    for stage in reversed(stages):
+        assert isinstance(stage.spec, MapSpec)
+        spec = SharedMapSpec(count=at_launch("programs", stage.programs), own=stage.spec, rest=spec)
+    assert spec is not None
+    return Stage(stages[0].name, spec, sum(stage.programs for stage in stages))
 
 
 def _folding_tile(work: Map) -> tuple[dict[Axis, int], int]:

@@ -53,6 +53,9 @@ def _scopes(work):
     if isinstance(work, regions.Screening):
         yield "checks", [work.code, work.word, *work.verdict, *work.table], [work.b], []
         return
+    if isinstance(work, regions.SideBySide):
+        yield from (scope for each in work.maps for scope in _scopes(each))
+        return
     if isinstance(work, regions.Filling):
         yield from (("stores", [x], [at.b, at.h, at.i, at.j], []) for x, at in work.stores.items())
         return

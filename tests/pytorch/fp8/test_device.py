@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sdpa_graph.backends.triton import interpreter
+from sdpa_graph.nodes.elements import Load
 from sdpa_graph.pytorch.fp8 import calibration
 from tests.pytorch.fp8.support import (
     assert_same,
@@ -25,8 +26,10 @@ def test_the_kernels_of_a_step(recipe, passes, monkeypatch):
         interpreter.InterpretedExecutable, "_launch", lambda _, stage, *rest: stages.append(stage)
     )
     step(module, batch)
-    # The passes over Q, K, V and dO, then each direction's numbers and the new history.
-    assert sum(stage.name == "pointwise" for stage in stages) == 4 * passes + 3
+    # In each direction, the passes over its tensors and its numbers. Then the new history.
+    assert sum(stage.name == "pointwise" for stage in stages) == 5
+    reads = [x for stage in stages for x in stage.accesses if isinstance(x, Load)]
+    assert sum(x.buffer.name == "query" and x.dtype.itemsize == 2 for x in reads) == passes
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed", "packed_with_gaps"])

@@ -1,17 +1,26 @@
 """The block recipe's quantisers, beside float64, one sequence at a time."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import sdpa_graph
+from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.nodes.elements import Load
+from sdpa_graph.nodes.sizes import as_traced
 from sdpa_graph.pytorch.fp8 import quantisers
+from sdpa_graph.pytorch.runtime import planning
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, call_of, on
+from tests.support.machine_code import assembler_log, instructions
 
 everywhere = on(REFERENCE, INTERPRETER, GPU)
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
 
+# One sequence is so much longer than the others that its programs loop.
+_FEW, _MANY = [0, 1, 2, 695, 696, 697, 700], [0, 2, 3, 1390, 1391, 1395, 1400]
 # The arguments, and then each sequence's queries and keys as (start, first live, stop).
 LAYOUTS = {
     "dense": ({}, [(0, 0, 37)] * 2, [(0, 0, 300)] * 2),
@@ -31,6 +40,11 @@ LAYOUTS = {
         [(1, 0, 3), (4, 0, 0), (4, 0, 31)],
         [(2, 0, 19), (21, 0, 0), (21, 0, 269)],
     ),
+    "skewed": (
+        {"queries": 700, "keys": 1400, "cu_seqlens": _FEW, "cu_seqlens_kv": _MANY},
+        [(start, 0, stop - start) for start, stop in pairwise(_FEW)],
+        [(start, 0, stop - start) for start, stop in pairwise(_MANY)],
+    ),
     "gaps": (
         {
             "cu_seqlens": [0, 30, 37],
@@ -49,8 +63,11 @@ LAYOUTS = {
 def random_call(backend, device, batch=2, queries=37, keys=300, features=(24, 40), **arguments):
     """Q has 4 heads, K has 2 and V has 1, and rows come before heads in memory."""
     torch.manual_seed(0)
+    home = "meta" if device == "meta" else "cpu"
     shapes = (queries, 4, features[0]), (keys, 2, features[0]), (keys, 1, features[1])
-    operands = [torch.randn(batch, *shape).to(device, torch.bfloat16) for shape in shapes]
+    operands = [
+        torch.randn(batch, *shape, device=home).to(device, torch.bfloat16) for shape in shapes
+    ]
     operands[1] += 3
     operands = [x[0] if "cu_seqlens" in arguments else x.transpose(1, 2) for x in operands]
     for name, x in arguments.items():
@@ -62,7 +79,7 @@ def with_gradient(call):
     q = call.tensors["q"]
     rows = {name: torch.randn(q.shape[:3]) for name in ("score_max", "d_lse")}
     rows["score_sum_exp"] = (torch.rand(q.shape[:3]) * 20).exp2()
-    rows["d_o"] = torch.randn(*q.shape[:3], 40).bfloat16()
+    rows["d_o"] = torch.randn(*q.shape[:3], call.tensors["v"].shape[3], device=q.device).bfloat16()
     return call._replace(tensors=call.tensors | {n: x.to(q.device) for n, x in rows.items()})
 
 
@@ -100,6 +117,8 @@ def assert_operands(call, found, queries, keys):
         q = sequence(call.tensors["q"], b, of_q)
         k, v = (sequence(call.tensors[name], b, of_k) for name in "kv")
         live, mean = k[:, of_k[1] :], found["key_mean"][b].cpu().double()
+        count = live.shape[1]
+        live = live[:, torch.arange(min(count, 1024)) * max(count, 1024) // 1024]
         count = max(live.shape[1], 1)
         assert_near(mean, live.sum(1, True) / count, live.abs().sum(1, True) / count)
 
@@ -122,10 +141,10 @@ def assert_operands(call, found, queries, keys):
 
 def assert_gradient(call, found, queries):
     for b, span in enumerate(queries):
-        given, got = ({n: sequence(x, b, span) for n, x in each} for each in (
-            ((n, call.tensors[n]) for n in ("d_o", "d_lse", "score_max", "score_sum_exp")),
-            found.items(),
-        ))  # fmt: skip
+        got = {name: sequence(x, b, span) for name, x in found.items()}
+        given = {
+            name: sequence(call.tensors[name], b, span) for name in got.keys() - {"dO_descale"}
+        }
         shift, total = given["score_max"], given["score_sum_exp"]
         lift = (0.8 * (total.log2() - 8).clamp(min=0)).floor() * math.log(2)
         assert_near(got["score_max"], shift + lift, shift.abs() + lift)
@@ -195,10 +214,9 @@ def test_rows_whose_statistics_are_empty_huge_or_nan(backend, device):
 
 
 @everywhere
-def test_the_mean_of_many_keys_is_that_of_an_even_sample(backend, device):
-    call = random_call(backend, device, 1, 3, 2500)
-    sample = call.tensors["k"][:, :, torch.arange(1024) * 2500 // 1024].cpu().double()
-    assert_near(quantisers.key_mean(call), sample.mean(2, True))
+def test_heads_too_wide_for_one_tile(backend, device):
+    call = random_call(backend, device, 1, 5, 260, features=(264, 264))
+    assert_operands(call, quantisers.quantised_operands(call), [(0, 0, 5)], [(0, 0, 260)])
 
 
 @everywhere
@@ -236,3 +254,53 @@ def test_empty_operands_and_the_twins_of_fakes(device, sizes):
                 twins[key].dtype,
             )
             assert x.is_meta or x.float().isfinite().all()
+
+
+def plans_of(**arguments):
+    """On sm_90, with heads of 128."""
+    call = with_gradient(random_call("auto", "meta", features=(128, 128), **arguments))
+    with sdpa_graph.record("sm_90") as graphs:
+        quantisers.quantised_operands(call)
+        quantisers.quantised_gradient(call)
+    return [graph._plan_of_call().kernels for graph in graphs]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_operand_is_read_once_by_one_kernel(layout):
+    arguments, queries, _ = LAYOUTS[layout]
+    plans = plans_of(batch=len(queries), **arguments)
+    assert not any(plan.workspace_bytes for plan in plans)
+    reads = [
+        [x.buffer.name for x in stage.accesses if isinstance(x, Load) and x.dtype.itemsize == 2]
+        for plan in plans
+        for stage in plan.stages
+        if stage.name != "fill"
+    ]
+    assert reads == [["key"], ["query"], ["key"], ["value"], ["d_o"]]
+
+
+def test_a_skewed_batch_has_programs_for_its_tokens():
+    sizes = {"queries": 2**15, "keys": 2**15, "max_seqlen": 2**14}
+    for plan in plans_of(batch=1, cu_seqlens=[0] * 129, **sizes):
+        for stage in (stage for stage in plan.stages if stage.name == "reduce_and_map"):
+            assert as_traced(stage.programs) * stage.spec.block_i <= 8 * 4 * 2**15
+
+
+def test_one_plan_serves_many_sizes(monkeypatch):
+    def quantise(*sizes):
+        call = with_gradient(random_call("interpreter", "cpu", *sizes, features=(32, 32)))
+        return quantisers.quantised_operands(call), quantisers.quantised_gradient(call)
+
+    quantise(2, 37, 300)
+    monkeypatch.setattr(planning, "_built", None)
+    quantise(3, 50, 520)
+
+
+@pytest.mark.offline
+def test_the_kernels_move_whole_vectors_and_spill_nothing(tmp_path):
+    for plan in plans_of():
+        for stage, binary in zip(plan.stages, compile_plan(plan), strict=True):
+            assert " 0 bytes spill stores" in assembler_log(binary, tmp_path)
+            code = " ".join(instructions(binary, tmp_path).values())
+            assert "LDG.E.128" in code and ("STG.E.128" in code or stage.name == "reduce")
+            assert ".U16" not in code and "STG.E.U8" not in code

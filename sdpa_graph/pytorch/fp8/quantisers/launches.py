@@ -1,7 +1,6 @@
 """Allocates the quantisers' results and runs their graphs, on real or meta tensors.
 
-A call needs only the tensors that a function reads, with their lengths and starts. A sequence
-that has no query has no live key, unless the call says nothing of its queries' lengths.
+Keys are live as they are to attention: they exist, and the window of some query reaches them.
 """
 
 from collections.abc import Iterable

@@ -3,15 +3,35 @@
 import triton
 import triton.language as tl
 
-from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, own_tile, row
+from sdpa_graph.backends.triton.kernels.portable.tiles import column, dot, own_tile, row, tile_of
 from sdpa_graph.backends.triton.kernels.state import Args
-from sdpa_graph.nodes.specs.auxiliary import MapSpec, MatmulSpec, ReductionSpec, StridingMapSpec
+from sdpa_graph.nodes.specs.auxiliary import (
+    MapSpec,
+    MatmulSpec,
+    ReductionSpec,
+    SharedMapSpec,
+    StridingMapSpec,
+)
 
 
 @triton.jit
 def map_kernel(args: Args, K: "MapSpec") -> None:
     b, h, i, d = own_tile(args, K)
     K.body(args, b, h, i, d)
+
+
+@triton.jit
+def shared_map_kernel(args: Args, K: "SharedMapSpec") -> None:
+    _shared_map(args, K, tl.program_id(0))
+
+
+@triton.jit
+def _shared_map(args: Args, K: "SharedMapSpec", number: tl.tensor) -> None:
+    if number < K.count(args):
+        b, h, i, d = tile_of(args, K.own, number)
+        K.own.body(args, b, h, i, d)
+    elif K.rest is not None:
+        _shared_map(args, K.rest, number - K.count(args))
 
 
 @triton.jit

@@ -33,8 +33,15 @@ def row(first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def own_tile(args: Args, K: "TiledSpec") -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    return tile_of(args, K, tl.program_id(0))
+
+
+@triton.jit
+def tile_of(
+    args: Args, K: "TiledSpec", number: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """(batch, head, rows, columns)."""
-    b, h, row_tile, column_tile = K.work(args, tl.program_id(0))
+    b, h, row_tile, column_tile = K.work(args, number)
     return b, h, column(row_tile * K.block_i, K.block_i), row(column_tile * K.block_j, K.block_j)
 
 
