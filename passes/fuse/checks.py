@@ -141,7 +141,6 @@ def _filled(buffer: Buffer, fill: Fill, indexer: Indexer) -> tuple[Store, Domain
         start, end = (indexer.read(x, first) for x in fill.covered)
         is_needed = ~(equal(verdict, 1.0) & (i >= start) & (i < end))
     value = cast(verdict * fill.number, buffer.dtype)
-    write = store(
-        buffer, (ZERO, h, i, d if features > 1 else ZERO), value, mask=is_needed & h.in_range
-    )
+    at = ZERO, h, i, d if features > 1 else ZERO  # or a single column would span the tile
+    write = store(buffer, at, value, mask=is_needed & h.in_range)
     return write, Domain(runtime_axis("b", 1), h, i, d)

@@ -162,7 +162,7 @@ class _Sampler:
             pages = dim(_PAGED_BY[port])[BATCH]
             return torch.randperm(max(count, pages), generator=self._generator)[:count] % pages
         if isinstance(node, INT8_NODES) and port in ("v", "dO"):  # whose rows have a limit
-            return (2 * self._uniform(count) - 1) * 0.9 * MAX_ROW_LENGTH / dim(port)[-1] ** 0.5
+            return (2 * self._uniform(count) - 1) * 0.9 * MAX_ROW_LENGTH / math.sqrt(dim(port)[-1])
         if is_scale_port(port):
             return torch.ones(count)
         match port:

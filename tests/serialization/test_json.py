@@ -9,8 +9,9 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph import data_type
-from sdpa_graph.frontend.pygraph import compilation_of
+from sdpa_graph.frontend.pygraph import builder_of, compilation_of
 from sdpa_graph.nodes.expanded import ExpandedNode
+from sdpa_graph.nodes.int8_attention import BLOCK_PORTS, ROW_PORTS, SdpaInt8, SdpaInt8Backward
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.serialization.keys import NODE_FIELDS, TENSOR_FIELDS
@@ -75,6 +76,24 @@ def with_block_scales():
     return graph
 
 
+def with_int8():
+    """No method makes these attention nodes."""
+    graph, dim = new_graph(), (1, 1, 9, 8)
+    x, row = graph.tensor(dim), graph.tensor((*dim[:3], 1))
+    block = graph.pow2_ceil(graph.block_amax(row, 256, -2))
+    ports = dict.fromkeys("qk", graph.identity(x).set_data_type(data_type.INT8))
+    ports |= dict.fromkeys(("v", "dO"), graph.identity(x).set_data_type(data_type.FP8_E4M3))
+    ports |= dict.fromkeys((*ROW_PORTS, "score_max"), row) | dict.fromkeys(BLOCK_PORTS, block)
+    ports |= {"o": x, "key_mean": graph.tensor((1, 1, 1, 8))}
+    for kind, fields in ((SdpaInt8, {}), (SdpaInt8Backward, {"is_partial": True})):
+        inputs = {port: ports[port] for port in kind.INPUTS}
+        for result in (
+            builder_of(graph).add_attention(kind, inputs, {}, {}, False, **fields).values()
+        ):
+            result.set_output(True)
+    return graph
+
+
 def every_kind():
     graph = of_version_1()
     offsets, sums = (
@@ -132,7 +151,8 @@ def test_the_format_covers_every_kind_and_field():
         own = {kind} if "KIND" in vars(kind) else set()
         return own.union(*map(leaves, kind.__subclasses__()))
 
-    declared = [compilation_of(build()).declared for build in (every_kind, with_block_scales)]
+    builds = every_kind, with_block_scales, with_int8
+    declared = [compilation_of(build()).declared for build in builds]
     assert (
         set(NODE_FIELDS)
         == leaves(Node)
@@ -158,8 +178,9 @@ def test_a_round_trip_loses_nothing_and_validating_changes_nothing():
         (VERSION_2, every_kind),
         (VERSION_3, of_version_3),
         (VERSION_4, with_block_scales),
+        (VERSION_4.with_name("version_4_int8.json"), with_int8),
     ],
-    ids=["1", "2", "3", "4"],
+    ids=["1", "2", "3", "4", "4_int8"],
 )
 def test_each_version_stays_readable(path, build):
     loaded = sg.from_json(path.read_bytes())
