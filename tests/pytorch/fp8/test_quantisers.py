@@ -94,8 +94,9 @@ def dead_rows(x, spans):
     return is_dead
 
 
-def by_block(rows, blocks):
-    return F.pad(rows, (0, blocks * 256 - rows.shape[1])).unflatten(1, (blocks, 256)).amax(2, True)
+def by_block(rows, blocks, size=256):
+    padded = F.pad(rows, (0, blocks * size - rows.shape[1]))
+    return padded.unflatten(1, (blocks, size)).amax(2, True)
 
 
 def assert_near(got, want, size=None):
@@ -123,7 +124,8 @@ def assert_operands(call, found, queries, keys):
         assert_near(mean, live.sum(1, True) / count, live.abs().sum(1, True) / count)
 
         descale = sequence(found["q_descale"], b, of_q)
-        assert_near(descale, q.abs().amax(2) / 127)
+        largest = by_block(q.abs().amax(2), -(-q.shape[1] // 64), 64)
+        assert_near(descale, largest.expand(-1, -1, 64).flatten(1)[:, : q.shape[1]] / 127)
         assert_int8(sequence(found["q"], b, of_q), q, descale[..., None])
         terms = q * mean.repeat_interleave(2, 0)
         assert_near(sequence(found["score_offset"], b, of_q), terms.sum(2), terms.abs().sum(2))

@@ -6,7 +6,7 @@ from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
 from sdpa_graph.nodes.enums import ReductionMode
-from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, QUERY_BLOCK
 from sdpa_graph.pytorch.fp8.quantisers.rows import Rows, Window
 from sdpa_graph.pytorch.graphs.declarations import Declarations
 
@@ -81,12 +81,14 @@ def _key_mean(rows: Rows) -> GraphTensor:
 
 def _queries(rows: Rows, mean: GraphTensor) -> None:
     graph, q = rows.graph, rows.live(rows.rows("q", "q"), "q")
-    descale = _finite_or_nan(graph, _of_rows(rows, "q", "q", q, ReductionMode.AMAX)) / _INT8_MAX
+    largest = _of_rows(rows, "q", "q", q, ReductionMode.AMAX)
+    blocks = _finite_or_nan(graph, graph.block_amax(largest, QUERY_BLOCK, ROWS)) / _INT8_MAX
+    descale = _of_each_row(graph, blocks, largest, QUERY_BLOCK)
     b, h, d = (graph.gen_index(q, axis) for axis in (BATCH, HEADS, COLUMNS))
     own_mean = mean[b, h // (rows.heads("q") // mean.get_dim()[HEADS]), 0, d]
     offset = _of_rows(rows, "q", "q", q * own_mean, ReductionMode.ADD)
     rows.rows(result_name("q"), "q", _divided(graph, q, descale))
-    rows.rows(result_name("q_descale"), "q", descale)
+    rows.rows(result_name("q_descale"), "q", rows.live(descale, "q"))
     rows.rows(result_name("score_offset"), "q", rows.live(offset, "q"))
 
 
@@ -95,7 +97,7 @@ def _keys(rows: Rows, mean: GraphTensor) -> None:
     half = rows.live(rows.rows("k", "kv") * 0.5 - mean * 0.5, "kv")  # which cannot overflow
     largest = _of_rows(rows, "k", "kv", half, ReductionMode.AMAX)
     descale = _finite_or_nan(graph, graph.block_amax(largest, KEY_BLOCK, ROWS)) / (_INT8_MAX / 2)
-    divisor = _of_keys(graph, descale * 0.5, largest)
+    divisor = _of_each_row(graph, descale * 0.5, largest, KEY_BLOCK)
     rows.rows(result_name("k"), "kv", _divided(graph, half, divisor))
     rows.per_head(result_name("k_descale"), descale)
 
@@ -104,7 +106,7 @@ def _values(rows: Rows) -> None:
     graph = rows.graph
     x, unit, length = _in_units(rows, "v", "kv")
     descale = graph.pow2_ceil(graph.block_amax(length * unit, KEY_BLOCK, ROWS))
-    rows.rows(result_name("v"), "kv", x * (unit / _of_keys(graph, _or_one(graph, descale), unit)))
+    rows.rows(result_name("v"), "kv", x * (unit / _of_each_row(graph, _or_one(graph, descale), unit, KEY_BLOCK)))
     rows.per_head(result_name("v_descale"), descale)
 
 
@@ -123,10 +125,10 @@ def _of_rows(rows: Rows, name: str, side: str, x: GraphTensor, mode: ReductionMo
     return rows.graph.reduction(x, mode).set_dim(rows.dim(name, rows.longest(side), 1))
 
 
-def _of_keys(graph: PyGraph, blocks: GraphTensor, column: GraphTensor) -> GraphTensor:
-    """Each block's number, for every key of a column."""
+def _of_each_row(graph: PyGraph, blocks: GraphTensor, column: GraphTensor, size: int) -> GraphTensor:
+    """Each block's number, for every row of a column."""
     b, h, row = (graph.gen_index(column, axis) for axis in (BATCH, HEADS, ROWS))
-    return blocks[b, h, row // KEY_BLOCK, 0]
+    return blocks[b, h, row // size, 0]
 
 
 def _divided(graph: PyGraph, x: GraphTensor, divisor: GraphTensor) -> GraphTensor:
