@@ -111,8 +111,8 @@ class Carry(Spec):
     steps: int
     rows: int
     memory: SharedBlocks | None = None
-    read: Hook[p.Column, p.Feature] | None = None
     write: Hook[p.Column, p.Feature, p.Accumulator] | None = None
+    read: Hook[p.Column, p.Feature] | None = None
 
 
 class KeyGradient(Spec):

@@ -21,6 +21,7 @@ from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes.pipeline import lower
 from sdpa_graph.passes.schedule.hopper.limits import RESERVED_BYTES
 from tests.backends.test_hopper_code import LLAMA, MAIN
+from tests.support import int8_nodes
 from tests.support.cases import BF16, E4M3, rig_of
 from tests.support.sweeps import sweep
 from tests.support.variants import Variant, add_backward, add_forward
@@ -63,7 +64,8 @@ SAMPLE = [
     (add_forward, PADDED.but(pages=(16, 0), bias="ij", mask="document"), False),
     (add_forward, FP8.but(pages=(1, 1)), False),
     (add_backward, FP8.but(bias="hij"), False),
-    (add_backward, SMALL.but(d=256), False),
+    (add_backward, FP8.but(d=256), False),
+    (int8_nodes.add_forward, int8_nodes.Int8Case(), False),
     (add_forward, PADDED.but(s_q=1, cache_dtype=E4M3, pages=(16, 16), splits=2), True),
     (add_forward, SMALL.but(dtype=torch.float32), True),
     (add_backward, SMALL.but(dtype=torch.float32, bias="hi"), True),

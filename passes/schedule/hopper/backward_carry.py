@@ -23,7 +23,7 @@ def with_carries(
 ) -> KeyTileSpec:
     """In shared memory as far as that has room. Each of so many programs has so many `keys`."""
     import os
-    if region.domain.i.size * region.group <= _STEPS * WARPGROUP_ROWS or os.environ.get("X_CARRY") == "0":
+    if os.environ.get("X_CARRY") == "0":
         return spec
     for name, gradient in (("dv", region.dv), ("dk", region.dk)):
         if gradient and gradient.weight_type in FP8:

@@ -200,7 +200,8 @@ def test_a_descale_is_zero_for_zeros_and_nan_for_what_is_not_finite(backend, dev
     for name in ("q_descale", "k_descale", "v_descale", "dO_descale"):
         descales = found[name][0, 0].flatten()
         assert descales[-1].isnan() if number else not descales.any()
-        assert found[name].isnan().sum() == bool(number)
+        last_block = (len(descales) - 1) % 64 + 1 if name == "q_descale" else 1
+        assert found[name].isnan().sum() == bool(number) * last_block
 
 
 @everywhere
