@@ -55,9 +55,6 @@ class ForwardSpec(HopperSpec):
 
     skeleton = Skeleton(HOPPER, "forward", "forward_kernel", Language.GLUON, awaits_by_itself=True)
 
-    x_turn: int = 1
-    x_d: int = 1
-    x_c: int = 1
     keys: int  # in a step
     slice: int  # how many of them a product takes at a time
     parts: int
@@ -70,6 +67,7 @@ class ForwardSpec(HopperSpec):
     lazy_exponentials: (
         Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.S, p.Slope, p.Offset] | None
     )
+    has_ping_pong: bool
     defers_accumulation: bool  # in FP8, until the next tile's maxima are being found
     finish: Hook[
         p.Batch,
@@ -153,8 +151,6 @@ class BackwardSpec(KeyTileSpec):
     holds_keys: bool  # K and V are in registers
     starts_dv_early: bool
     has_heavy_hooks: bool
-    x_a: int = 0
-    x_b: int = 0
 
 
 class WideBackwardSpec(KeyTileSpec):

@@ -289,6 +289,10 @@ def elementwise_asm(ptx, operands):
     if "max.NaN" in ptx:
         x, y = operands
         return tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
+    if "bf16x2" in ptx:
+        sums, before = operands[0], operands[1].to(tl.float32)
+        after = (before + sums.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16)
+        return sums - (after.to(tl.float32) - before).to(tl.bfloat16).to(tl.float32), after
     if "max.s32" in ptx:
         return tl.maximum(tl.maximum(operands[0], operands[1]), operands[2])
     if "cvt.sat" in ptx:

@@ -1,7 +1,6 @@
 """Stages for a backward region on Hopper."""
 
 import math
-import os
 from dataclasses import replace
 
 from sdpa_graph.nodes.dtypes import EIGHT_BIT, FLOAT, DataType
@@ -160,8 +159,6 @@ def _joint(
         holds_keys=is_small and not has_heavy_hooks,
         starts_dv_early=feeds.transposed is not None and not has_heavy_hooks,
         has_heavy_hooks=has_heavy_hooks,
-        x_a=int(os.environ.get("X_A", 0)),
-        x_b=int(os.environ.get("X_B", 0)),
     )
 
 

@@ -1,6 +1,5 @@
 """Stages for a forward region on Hopper."""
 
-import os
 from functools import partial
 
 from sdpa_graph.nodes.dtypes import DataType
@@ -69,16 +68,14 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
         work=queue.spec(may_write(accumulation.stores, i)),
         has_lower_edge=loop.places.has_lower_edge,
         keys=tiling.keys,
-        x_c=int(os.environ.get("X_C", 0)),
-        x_d=int(os.environ.get("X_D", 0)),
         slice=min(tiling.keys, TILE_KEYS) if is_coarse else tiling.keys,
-        x_turn=int(os.environ.get("X_TURN", 0 if region.softmax and region.softmax.is_coarse else 1)),
         parts=parts,
         width=width,
         feeds=tiling.feeds,
         loop=loop.spec(),
         own_bounds=Hook(loop.places.bounds_of_band(WARPGROUP_ROWS)),
         lazy_exponentials=loop.lazy_exponentials(),
+        has_ping_pong=not is_coarse,
         defers_accumulation=tiling.defers_accumulation,
         finish=Hook(
             ZERO if copied is None else epilogue(region, copied.value),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sdpa_graph.nodes.dtypes import FP8
+from sdpa_graph.nodes.dtypes import FP8, INT8
 from sdpa_graph.nodes.elements import Load, Store
 from sdpa_graph.nodes.regions import WHOLE, ForwardRegion, Product
 from sdpa_graph.nodes.sizes import greatest
@@ -83,7 +83,10 @@ def fit_forward(
         )
         return replace(feeds, s=s or feeds.s, dp=dp)
 
-    feeds = _holding(tiling.feeds, registers - HEAVY_HOOK_REGISTERS * loop.has_heavy_hooks)
+    # Beside a wide head's dQ, converting INT8 products takes as much room as a heavy hook.
+    converts = len(region.products) > 1 and region.products[0].rows.dtype is INT8
+    spare = registers - HEAVY_HOOK_REGISTERS * (loop.has_heavy_hooks or converts)
+    feeds = _holding(tiling.feeds, spare)
     feeds = grown(feeds, target, wider_stores, next_rows, lambda x: _with_depth(x, 4))
     is_slow_to_issue = tiling.roles.producers > 1 or keys == WIDE_KEYS
     if is_slow_to_issue and feeds.find(Paged) and feeds.s.columns.depth == 2:
@@ -97,8 +100,9 @@ def _consumers_and_keys(region: ForwardRegion, loop: LoopTraits, bias: Load | No
     is_lean = not loop.has_heavy_hooks and bias is None
     if softmax and softmax.is_coarse:
         import os
-        is_wide = is_lean and loop.has_plain_scores and accumulation.feature.size <= 128
-        return 2, (int(os.environ.get("X_KEYS", 256)), *_KEYS) if is_wide else _KEYS
+        if os.environ.get("X_KEYS"): return 2, (int(os.environ["X_KEYS"]),)
+        has_room = loop.has_plain_scores and accumulation.feature.size <= 128
+        return 2, (WIDE_KEYS, *_KEYS) if loop.is_long and is_lean and has_room else _KEYS
     if not (loop.is_long and is_lean and softmax):
         return 2, _KEYS
     if accumulation.weight_type not in FP8:
@@ -214,6 +218,9 @@ def _defers(region: ForwardRegion, keys: int) -> bool:
 
 
 def _needed_registers(region: ForwardRegion, bias: Load | None, keys: int) -> int:
+    import os
+    if keys == WIDE_KEYS and os.environ.get("X_HOLD"):
+        return tile_registers(roles_of(2)) - 16
     if keys == WIDE_KEYS:  # it just fits, as weights take the place of their scores
         return tile_registers(roles_of(2))
     accumulation = region.accumulation

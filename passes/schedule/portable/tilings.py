@@ -97,6 +97,8 @@ def forward_tiling(target: Target, region: ForwardRegion, group: int = 1) -> Til
     is_unmasked = products == 1 and not loads and not mask_conditions(region)
     preferred: Sequence[Tiling] = _WGMMA_UNMASKED if is_unmasked else _WGMMA_FORWARD
     preferred, table = preferred if fit.has_wgmma else (), list(_FORWARD)
+    if region.softmax and region.softmax.is_coarse:  # each tile has sums of its own
+        table = [replace(t, max_features=min(t.max_features, 128)) for t in table]
     if domain.i.size <= FEW_QUERIES:
         preferred = _WGMMA_FORWARD[:1] if fit.has_wgmma else ()
         block_i = max(_MIN_ROWS, power_of_two(least(domain.i.size * group, _FORWARD[0].block_i)))

@@ -148,6 +148,8 @@ class Body:
                 return self._assign("rounded", f"tl.{op.name.lower()}_rn({operands})")
             case Pointwise(op=Op.CAST, args=(x,)) if value.dtype is INT8 and x.dtype.is_float:
                 return self._assign("cast", f"lib.to_int8({self._name(x)})")
+            case Pointwise(op=Op.CAST, args=(x,)) if x.dtype is INT8 and value.dtype.is_float:
+                return self._assign("cast", f"lib.from_int8({self._name(x)})")
             case Pointwise(op=op, args=args):
                 names = [self._name(arg) for arg in args]
                 if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it

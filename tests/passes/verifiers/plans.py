@@ -7,6 +7,7 @@ from sdpa_graph.nodes.plan import WORKSPACE_ALIGNMENT
 from sdpa_graph.nodes.reports import MAILBOX
 from sdpa_graph.nodes.sizes import as_traced
 from sdpa_graph.nodes.specs.feeds import Feed, TensorMap, shared_bytes
+from sdpa_graph.nodes.specs.hopper import Carry
 from sdpa_graph.nodes.specs.spec import Hook, Spec
 from sdpa_graph.nodes.tensor import span
 from sdpa_graph.nodes.values import walk
@@ -79,6 +80,9 @@ def _out_of_order(plan, outputs):
     for stage in plan.stages:
         feeds = stage.spec.find(Feed).values()
         fed = {x.buffer for feed in feeds for x in feed.find(TensorMap).values()}
+        # What a stage carries, it reads only after writing.
+        carries = (x for x in stage.spec.find(Carry).values() if x.write)
+        written |= {write.buffer for x in carries for write in x.write.stores}
         for buffer in fed | {x.buffer for x in stage.accesses if isinstance(x, Load)}:
             if buffer not in written and (buffer.position is None or buffer.position in positions):
                 yield f"stage {stage.name!r} reads {buffer.name!r}, which no earlier stage writes"

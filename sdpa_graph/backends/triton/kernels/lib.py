@@ -17,6 +17,12 @@ def to_int8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_int8(x: tl.tensor) -> tl.tensor:
+    """A conversion from 8 bits runs at an eighth of the speed of this."""
+    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - _ROUNDER
+
+
+@triton.jit
 def coarse_exp(x: tl.tensor) -> tl.tensor:
     eighths = tl.minimum(tl.maximum(tl.fma(x, EIGHTHS, COARSE_BIAS), -127.0 * 8), 128.0 * 8)
     bits = (eighths + (_ROUNDER + 127 * 8)).to(tl.int32, bitcast=True) << 20

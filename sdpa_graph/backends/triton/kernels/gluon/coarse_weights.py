@@ -24,8 +24,12 @@ _ADD_OWN_HALVES = gl.constexpr(
 
 
 @gluon.jit
-def from_eighths(eighths: gl.tensor, ACCUMULATOR: gl.constexpr) -> gl.tensor:
+def from_eighths(slices: Parts, ACCUMULATOR: gl.constexpr) -> gl.tensor:
     """The operand of the next product. None may be over 126, and below 1 a weight is zero."""
+    eighths = slices[0]
+    if len(slices) > 1:
+        both = gl.join(slices[0], slices[1]).permute((0, 2, 1))
+        eighths = both.reshape([WARPGROUP_ROWS, 2 * eighths.shape[1]])
     ordered = in_operand_order(eighths, ACCUMULATOR)
     bits = gl.inline_asm_elementwise(_ROUND_FOUR, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
     return bits.to(gl.float8e4nv, bitcast=True)
@@ -37,17 +41,10 @@ def _add_halves(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _pair_sums(weights: gl.tensor) -> gl.tensor:
+def thread_sums(weights: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Of each thread's part of a row, which is at most 64 weights of 256, and so fits fp16."""
     pairs = gl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,=r,=r,r", [weights], gl.int32, True, 4)
     words = gl.sum(pairs.reshape([WARPGROUP_ROWS, weights.shape[1] // 16, 4, 4]), 3)
-    return gl.reduce(words, 1, _add_halves)
-
-
-@gluon.jit
-def thread_sums(slices: Parts, like: gl.tensor) -> gl.tensor:
-    """Of each thread's part of a row, which is at most 64 weights of 256, and so fits fp16."""
-    halves = _pair_sums(slices[0])
-    if len(slices) > 1:
-        halves = _add_halves(halves, _pair_sums(slices[1]))
+    halves = gl.reduce(words, 1, _add_halves)
     sums = gl.inline_asm_elementwise(_ADD_OWN_HALVES, "=r,r", [halves], gl.float32, True, 1)
     return gl.convert_layout(sums, like.type.layout, assert_trivial=True)

@@ -24,8 +24,7 @@ from sdpa_graph.backends.triton.kernels.gluon.windows import store
 from sdpa_graph.backends.triton.kernels.hopper.backward_carry import with_carried
 from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
     Exchange,
-    put_dq,
-    send_dq,
+    add_dq,
     allocate_exchange,
     await_other,
     begin_dq,
@@ -95,7 +94,7 @@ def _finish(
 ) -> None:
     b, group, first = piece
     buffer = exchange.store_buffers.index(CONSUMER)
-    dv, dk, largest, _count, _owed_row, _put_row = state
+    dv, dk, largest, _count, _owed_row = state
     dv = with_carried(args, exchange.carried_dv, (dv,), steps, CONSUMER, K.dv.carry)[0]
     dk = with_carried(args, exchange.carried_dk, (dk,), steps, CONSUMER, K.dk.carry)[0]
     DV: gl.constexpr = dv.type.layout
@@ -128,15 +127,13 @@ def _consumer(
     while b >= 0:
         dv = zero_tile(shared.v.blocks.shape[5], dtype)
         dk = zero_tile(shared.k.blocks.shape[5], dtype)
-        state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1), gl.to_tensor(-1))
+        state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1))
         for member in range(0, K.group, K.interleaved):
             piece = Piece(b, group * K.group + member, origin)
             state = _take_heads(args, maps, shared, exchange, state, piece, step, count, CONSUMER, K)
         release(shared.v, step)
 
         steps, count = state.count - count, state.count
-        if K.x_b:
-            send_dq(maps[K.dq.map], exchange, state.put_row, CONSUMER)
         if K.dq is not None and CONSUMER == 0:
             u = _uniforms(args, Piece(b, group * K.group, origin), CONSUMER, K)
             operand = acquired(shared.dq_operand, step, step >> 30)
@@ -144,8 +141,7 @@ def _consumer(
             dq_token = begin_dq(operand, dtype, exchange, count - 1, CONSUMER)
             tma.store_wait(0)
             dq = warpgroup_mma_wait(0, deps=[dq_token])
-            put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
-            send_dq(maps[K.dq.map], exchange, state.owed_row, CONSUMER)
+            add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, state.owed_row, CONSUMER)
         release(shared.k, step)
         if K.feeds.dq_operand is not None:
             release(shared.dq_operand, step)

@@ -33,21 +33,38 @@ def _place(
 
 
 @gluon.jit
-def with_carried(
-    args: Args, memory: Parts, sums: Parts, steps: gl.tensor, BAND: gl.constexpr, CARRY: "Carry | None"
-) -> Parts:
-    """The whole sums, after `steps` steps of a piece."""
-    if CARRY is not None and steps >= CARRY.steps:
-        totals: Parts = ()
-        for n in gl.static_range(len(sums)):
-            if CARRY.memory is not None:
-                carried = memory[0].index(BAND * len(sums) + n).load(sums[n].type.layout)
-            else:
-                j, d = _place(sums[n], BAND, n, CARRY)
-                carried = CARRY.read(args, j, d)
-            totals = totals + (sums[n] + carried.to(gl.float32),)
-        sums = totals
-    return sums
+def _read(
+    args: Args, memory: Parts, sums: Parts, BAND: gl.constexpr, PART: gl.constexpr, CARRY: "Carry"
+) -> gl.tensor:
+    if CARRY.read is None:
+        return memory[0].index(BAND * len(sums) + PART).load(sums[PART].type.layout)
+    else:
+        j, d = _place(sums[PART], BAND, PART, CARRY)
+        return CARRY.read(args, j, d)
+
+
+@gluon.jit
+def _write(
+    args: Args, memory: Parts, carried: Parts, BAND: gl.constexpr, CARRY: "Carry"
+) -> None:
+    for n in gl.static_range(len(carried)):
+        if CARRY.write is None:
+            memory[0].index(BAND * len(carried) + n).store(carried[n])
+        else:
+            j, d = _place(carried[n], BAND, n, CARRY)
+            CARRY.write(args, j, d, carried[n])
+
+
+@gluon.jit
+def _moved(sums: gl.tensor, before: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """(what is left, what is carried). By pairs, this takes half of what LLVM makes of it."""
+    PTX: gl.constexpr = (
+        "{ .reg .b32 x, y; cvt.rn.bf16x2.f32 x, $4, $3; add.rn.bf16x2 $2, $5, x;"
+        "sub.rn.bf16x2 x, $2, $5; shl.b32 y, x, 16; and.b32 x, x, 0xffff0000;"
+        "sub.f32 $0, $3, y; sub.f32 $1, $4, x; }"
+    )
+    TYPES: gl.constexpr = (gl.float32, gl.bfloat16)
+    return gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,r,r,r", [sums, before], TYPES, True, 2)
 
 
 @gluon.jit
@@ -56,17 +73,24 @@ def carry(
 ) -> Parts:
     """What is left of the sums, after `steps` steps of a piece."""
     if CARRY is not None and steps & (CARRY.steps - 1) == 0:
-        totals = with_carried(args, memory, sums, steps - 1, BAND, CARRY)
-        left: Parts = ()
+        if steps == CARRY.steps:
+            _write(args, memory, [gl.zeros_like(x).to(gl.bfloat16) for x in sums], BAND, CARRY)
+        moved: Parts = ()
         for n in gl.static_range(len(sums)):
-            # As a conversion whose result is used twice, each number would be converted alone.
-            bits = (totals[n].to(gl.int32, bitcast=True) + 0x8000) & -0x10000
-            carried = (bits >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
-            if CARRY.memory is not None:
-                memory[0].index(BAND * len(sums) + n).store(carried)
-            else:
-                j, d = _place(sums[n], BAND, n, CARRY)
-                CARRY.write(args, j, d, carried)
-            left = left + (totals[n] - bits.to(gl.float32, bitcast=True),)
-        sums = left
+            moved = moved + (_moved(sums[n], _read(args, memory, sums, BAND, n, CARRY)),)
+        _write(args, memory, [each[1] for each in moved], BAND, CARRY)
+        sums = [each[0] for each in moved]
+    return sums
+
+
+@gluon.jit
+def with_carried(
+    args: Args, memory: Parts, sums: Parts, steps: gl.tensor, BAND: gl.constexpr, CARRY: "Carry | None"
+) -> Parts:
+    """The whole sums, after `steps` steps of a piece."""
+    if CARRY is not None and steps >= CARRY.steps:
+        totals: Parts = ()
+        for n in gl.static_range(len(sums)):
+            totals = totals + (sums[n] + _read(args, memory, sums, BAND, n, CARRY).to(gl.float32),)
+        sums = totals
     return sums

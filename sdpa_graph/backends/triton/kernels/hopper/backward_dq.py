@@ -96,21 +96,19 @@ def begin_dq(
 
 
 @gluon.jit
-def put_dq(term: gl.tensor, exchange: Exchange, CONSUMER: gl.constexpr) -> None:
-    """The store buffer must be free."""
+def add_dq(
+    term: gl.tensor,
+    tensor_map: gl.base_value,
+    exchange: Exchange,
+    first_row: gl.tensor,
+    CONSUMER: gl.constexpr,
+) -> None:
+    """Nothing is added at a negative row. The store buffer must be free."""
     HALF: gl.constexpr = term.shape[1]
     if term.dtype.is_fp32():
         # In this order of rows, the stores have no bank conflict. dQ's epilogue undoes it.
         term = term.reshape([8, 2, 4, HALF]).permute((0, 2, 1, 3)).reshape([QUERIES, HALF])
     exchange.store_buffers.index(CONSUMER).store(term)
-
-
-@gluon.jit
-def send_dq(
-    tensor_map: gl.base_value, exchange: Exchange, first_row: gl.tensor, CONSUMER: gl.constexpr
-) -> None:
-    """Adds what was last put. Nothing is added at a negative row."""
-    HALF: gl.constexpr = exchange.store_buffers.shape[2]
     fence_async_shared()
     if first_row >= 0:
         tma_add(tensor_map, [first_row, CONSUMER * HALF], exchange.store_buffers.index(CONSUMER))

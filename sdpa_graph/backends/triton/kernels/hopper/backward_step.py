@@ -24,8 +24,7 @@ from sdpa_graph.backends.triton.kernels.gluon.rings import acquired, slot_and_ph
 from sdpa_graph.backends.triton.kernels.hopper.backward_carry import carry
 from sdpa_graph.backends.triton.kernels.hopper.backward_dq import (
     Exchange,
-    put_dq,
-    send_dq,
+    add_dq,
     begin_dq,
     share_ds,
 )
@@ -62,7 +61,6 @@ class Sums(NamedTuple):
     largest: gl.tensor
     count: gl.tensor
     owed_row: gl.tensor
-    put_row: gl.tensor
 
 
 @gluon.jit
@@ -95,7 +93,7 @@ def accumulate(
     """The query tiles of visits `stop - 1` down to `start`."""
     SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
     b = own.b
-    dv, dk, largest, count, owed_row, put_row = state
+    dv, dk, largest, count, owed_row = state
     for visit in range(stop - 1, start - 1, -1):
         tile, member = visited(args, Piece(b, own.h, own.origin), visit, K)
         h, zero = own.h + member, visit >> 30
@@ -111,8 +109,6 @@ def accumulate(
         s_token = begin_product((k,), (matrix(shared.q.index(slot)),))
         mbarrier.wait(shared.do_full.index(slot), phase)
         dp_token = begin_product((v,), (matrix(shared.do.index(slot)),))
-        if K.x_b:
-            send_dq(maps[K.dq.map], exchange, put_row, CONSUMER)
         if K.has_heavy_hooks:  # they have no room to keep their results from one to the other
             s, dp = warpgroup_mma_wait(0, deps=[s_token, dp_token])
         else:
@@ -137,16 +133,16 @@ def accumulate(
         ds, _same, watched, factor = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
         if EDGE:
             finish_here(ds)
-        if K.x_a:
-            dk_token = _begin_accumulation(ds, K.dk.weight_type, shared.dk_operand.index(slot), dk)
+        dk_operand = shared.dk_operand.index(slot)
+        if K.starts_dv_early:  # dK then runs while dS is fenced
+            dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.dq is not None:
             share_ds(ds, K.dk.weight_type, exchange, count, CONSUMER)
 
-        dk_operand = shared.dk_operand.index(slot)
         if not K.starts_dv_early:
             dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
-        if (K.dk.weight_type.is_fp8() or K.dq is None) and not K.x_a:
-            dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
+            if K.dk.weight_type.is_fp8() or K.dq is None:
+                dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
         if K.dq is not None:
@@ -160,18 +156,13 @@ def accumulate(
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
                 mbarrier.arrive(shared.free.index(slot))
-                put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
-                if K.x_b:
-                    put_row = dq_row
-                else:
-                    send_dq(maps[K.dq.map], exchange, dq_row, CONSUMER)
+                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
             else:
                 # dK goes last, and runs while dQ is sent off.
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
-                put_dq(K.dq.term(args, u, dq), exchange, CONSUMER)
-                send_dq(maps[K.dq.map], exchange, dq_row, CONSUMER)
+                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
                 dk = warpgroup_mma_wait(0, deps=[dk_token])
                 mbarrier.arrive(shared.free.index(slot))
         else:
@@ -180,4 +171,4 @@ def accumulate(
         count += 1
         dv = carry(args, exchange.carried_dv, (dv,), count - own.first_count, CONSUMER, K.dv.carry)[0]
         dk = carry(args, exchange.carried_dk, (dk,), count - own.first_count, CONSUMER, K.dk.carry)[0]
-    return Sums(dv, dk, largest, count, owed_row, put_row)
+    return Sums(dv, dk, largest, count, owed_row)

@@ -128,7 +128,7 @@ def _consumer(
     EXACT: gl.constexpr = forward_fp8.attend if IS_FP8 else forward_16_bit.attend
     ATTEND: gl.constexpr = forward_coarse.attend if IS_COARSE else EXACT
     step, count = 0, 0
-    if K.roles.consumers == CONSUMER + 1 and K.x_turn:
+    if K.roles.consumers == CONSUMER + 1 and K.has_ping_pong:
         ping_pong.signal_next(CONSUMER, K.roles.consumers)
     b, h, origin, lowest, highest = receive(shared.queue, step)
     while b >= 0:
@@ -142,7 +142,7 @@ def _consumer(
         count = skip(shared, count, places.start - lowest, CONSUMER, K)
         step += 1
         b, h, origin, lowest, highest = receive(shared.queue, step)
-    if CONSUMER == 0 and K.x_turn:
+    if CONSUMER == 0 and K.has_ping_pong:
         ping_pong.wait(CONSUMER)  # the one that is left over
     tma.store_wait(0)
 

@@ -1,8 +1,9 @@
 """The Hopper forward loop for coarse e4m3 weights: 64 queries against one tile of keys at a time.
 
 Nothing is exponentiated, so a plain score takes a conversion, an FMA, and half each of a maximum
-and a rounding. A wide tile goes in two slices, so that the matmul of one hides the work on the
-other. Each tile is summed apart, and joins the sums in fp32 under its own share.
+and a rounding. A wide tile's product goes in two slices, so that the second hides the first's
+maxima. Each tile is summed apart, and joins the sums in fp32 under its own share. The consumers
+keep out of step by themselves, and ping-pong only slows them.
 """
 
 from typing import NamedTuple
@@ -12,12 +13,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels import coarse_softmax
-from sdpa_graph.backends.triton.kernels.gluon import coarse_weights, ping_pong
+from sdpa_graph.backends.triton.kernels.gluon import coarse_weights
 from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     accumulator_layout,
     beside,
     column,
-    finish_here,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_max_or_nan
 from sdpa_graph.backends.triton.kernels.gluon.products import (
@@ -161,12 +161,9 @@ def _plain_exponents(
         if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
             acquire(shared.operand, count)
         s = finished((tokens[n],), len(tokens) - 1 - n)[0]
-        if K.x_d and n < len(tokens) - 1:
-            s = s.to(gl.float32)
         own_largest = across_threads(thread_maxima(s), s).to(gl.float32)
         largest = own_largest if n == 0 else gl.maximum(largest, own_largest)
         products = products + (s.to(gl.float32),)
-        finish_here(products[n])
     release_products(shared, count, K)
     found = _scaled(products, factor, largest * factor)
     unusual = gl.maximum(_doubt(found), _rise(found, sums), tl.PropagateNan.ALL)
@@ -218,36 +215,22 @@ def _accumulated(
     assert K.loop.softmax is not None
     assert K.loop.softmax.coarse is not None
     RESULT: gl.constexpr = accumulator_layout(K.width, K.loop.weight_type)
-    SLICES: gl.constexpr = len(found.slices)
-    weights: Parts = ()
-    undropped: Parts = ()
-    parts: Parts = ()
     operand = acquired(shared.operand, count, 0)
-    operand_factor = K.loop.softmax.coarse.operand_factor(args, u, own.b, own.h, tile * K.keys)
-    for part in gl.static_range(K.parts):
-        tokens = (sums.parts[part],)
-        for n in gl.static_range(SLICES):
-            if part == 0:
-                bits = gl.fma(found.slices[n], found.slope[:, None], found.offset[:, None])
-                kept = weigh(args, own, u, (bits,), bits, tile * SLICES + n, True, K)
-                weights = weights + (coarse_weights.from_eighths(kept, RESULT),)
-                undropped = undropped + (coarse_weights.from_eighths(bits, RESULT),)
-            keys = operand[part] if SLICES == 1 else operand[part].slice(n * K.slice, K.slice, dim=1)
-            if K.x_c != 2:
-                tokens = begin_accumulation(weights[n], (keys,), tokens, n > 0)
-        if K.x_c == 2:
-            both = gl.join(weights[0], weights[1]).permute((0, 2, 1)).reshape([64, K.keys])
-            both = gl.convert_layout(both, weights[0].type.layout, assert_trivial=True)
-            tokens = begin_accumulation(both, (operand[part],), tokens, False)
-        if part == 0:
-            if K.x_c == 1:
-                acquire(shared.operand, count)  # or ptxas would hoist these over the last matmul
-            share = coarse_softmax.share_of(found.peak, sums.shift)
-            tile_total = coarse_weights.thread_sums(undropped, sums.total)
+    factor = K.loop.softmax.coarse.operand_factor(args, u, own.b, own.h, tile * K.keys)
+    bits = [gl.fma(x, found.slope[:, None], found.offset[:, None]) for x in found.slices]
+    kept: Parts = ()
+    for n in gl.static_range(len(bits)):
+        kept = kept + (weigh(args, own, u, (bits[n],), bits[n], tile * len(bits) + n, True, K),)
+    weights = coarse_weights.from_eighths(kept, RESULT)
+    share = coarse_softmax.share_of(found.peak, sums.shift)
+    parts: Parts = ()
+    for n in gl.static_range(K.parts):
+        tokens = begin_accumulation(weights, (operand[n],), (sums.parts[n],), False)
+        if n == 0:  # without dropout, these are the same weights
+            tile_total = coarse_weights.thread_sums(coarse_weights.from_eighths(bits, RESULT), sums.total)
             total = gl.fma(tile_total, beside(share, sums.total), sums.total)
-        so_far = sums.parts[part]
-        added = gl.fma(finished(tokens)[0], beside(share * operand_factor, so_far), so_far)
-        parts = parts + (added,)
+        so_far = sums.parts[n]
+        parts = parts + (gl.fma(finished(tokens)[0], beside(share * factor, so_far), so_far),)
     return Sums(parts, total, sums.shift)
 
 
@@ -281,11 +264,7 @@ def attend(
     for place in range(top, start - 1, -1):
         tile = K.loop.tile(args, own.b, own.h, own.first, place)
         is_edge = (place < low) | (place >= high)
-        if K.x_turn:
-            ping_pong.wait(CONSUMER)
         tokens = _begin_slices(own, shared, count, K)
-        if K.x_turn:
-            ping_pong.signal_next(CONSUMER, K.roles.consumers)
         u = with_bias(own, shared, count, CONSUMER, K)
         if K.loop.softmax.coarse.score_factor is not None:
             found, sums = _plain_exponents(args, shared, own, tokens, sums, tile, is_edge, count, K)

@@ -84,7 +84,7 @@ def skip(
 ) -> gl.tensor:
     """Lets tiles go by that only the other consumers need."""
     for passing in range(count, count + tiles):
-        if K.x_turn:
+        if K.has_ping_pong:
             ping_pong.wait(CONSUMER)
             ping_pong.signal_next(CONSUMER, K.roles.consumers)
         acquire(shared.s_columns, passing)
