@@ -45,7 +45,7 @@ from sdpa_graph.passes.expand.slopes import is_one, largest_magnitude
 
 _E4M3 = DataType.FP8_E4M3
 _LARGEST, _HEADROOM = FP8_MAX[_E4M3], 2.0**FP8_HEADROOM_BITS
-_INT8_LIMIT = 128.0
+_INT8_LIMIT, _SMALLEST_NORMAL = 128.0, 2.0**-126
 # A sink this far above the keys takes the shift with it, so that its own weight stays finite.
 _SINK_LEAD = 8.0
 
@@ -179,22 +179,22 @@ def _exponent(a: Int8Scores, logits: Value) -> Value:
     return logits - where(equal(shift, -INFINITY), INFINITY, shift)
 
 
-def _or_one(largest: Value) -> Value:
-    return where(equal(largest, 0.0), 1.0, largest)
+def _invertible(largest: Value) -> Value:
+    return maximum(largest, _SMALLEST_NORMAL)
 
 
 def _gradient_of_scores(
     node: SdpaInt8Backward, a: Int8Scores, weights: Value, row_dot: Value, delta: Value
 ) -> _Scaled:
     """Under a bound: a product of two rows is at most that of their lengths."""
-    largest = _or_one(amax(a.ports["v_descale"], (*a.dims["v"][:ROWS], 1, 1)))
+    largest = _invertible(amax(a.ports["v_descale"], (*a.dims["v"][:ROWS], 1, 1)))
     shares = a.for_queries(transposed(a.of_keys("v_descale") / largest))
     largest, do_descale = a.for_queries(largest), a.live("dO_descale")
     dp = matmul(a.live("dO"), transposed(a.live("v")))
     reach, room = MAX_ROW_LENGTH**2, _LARGEST / _HEADROOM
     dp_descale = do_descale * largest * a.dropout_scale
     if "dStats" in a.ports or node.is_partial:
-        bound = _or_one(dp_descale * reach + abs(delta))
+        bound = _invertible(dp_descale * reach + abs(delta))
         term = dp * _fixed(shares) * _fixed(dp_descale / bound * room)
         offset = -delta / bound * room
     else:  # O is a mean of these very rows of V, so one factor serves every query
@@ -210,7 +210,7 @@ def _gradient_of_plain_scores(
     """Where the form of a `score_mod` does not bound its slope, an extra pass measures."""
     g, _ = through_score_mod(node, a, ds.x)
     gain = largest_magnitude(slope)
-    gain = _or_one(amax(g, (*a.shape[:ROWS], 1, 1)) / _LARGEST if gain is None else gain)
+    gain = _invertible(amax(g, (*a.shape[:ROWS], 1, 1)) / _LARGEST if gain is None else gain)
     return _Scaled(g / gain, ds.descale * gain)
 
 
@@ -219,15 +219,16 @@ def _keys(a: Int8Scores, stay_centred: bool) -> _Scaled:
     largest = amax(a.ports["k_descale"], per_head) * _INT8_LIMIT
     if not stay_centred:
         largest = largest + amax(a.ports["key_mean"], per_head)
-    descale = _or_one(largest) / _LARGEST
-    k = a.live("k") * (a.of_keys("k_descale") / descale)
+    descale = _invertible(largest / _LARGEST)
+    k = a.live("k") * _fixed(a.of_keys("k_descale") * (1.0 / descale))
     return _Scaled(cast(k if stay_centred else k + a.ports["key_mean"] / descale, _E4M3), descale)
 
 
 def _queries(a: Int8Scores, port: str, descales: Value, groups: int, limit: float) -> _Scaled:
     """With one descale for each group of heads. No element of the tensor exceeds `limit`."""
-    descale = _or_one(amax(descales, (a.shape[BATCH], groups, 1, 1))) * (limit / _LARGEST)
-    return _Scaled(cast(a.live(port) * _fixed(descales / a.for_queries(descale)), _E4M3), descale)
+    descale = _invertible(amax(descales, (a.shape[BATCH], groups, 1, 1)) * (limit / _LARGEST))
+    shares = _fixed(descales * a.for_queries(1.0 / descale))
+    return _Scaled(cast(a.live(port) * shares, _E4M3), descale)
 
 
 def _of_group(gradient: Value, descale: Value) -> Value:

@@ -18,6 +18,7 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     accumulator_layout,
     beside,
     column,
+    finish_here,
 )
 from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_max_or_nan
 from sdpa_graph.backends.triton.kernels.gluon.products import (
@@ -225,6 +226,8 @@ def _accumulated(
     share = coarse_softmax.share_of(found.peak, sums.shift)
     parts: Parts = ()
     for n in gl.static_range(K.parts):
+        if n > 0:  # or LLVM puts the last part's FMAs off, and its tile's sums would spill
+            finish_here(parts[n - 1])
         tokens = begin_accumulation(weights, (operand[n],), (sums.parts[n],), False)
         if n == 0:  # without dropout, these are the same weights
             tile_total = coarse_weights.thread_sums(coarse_weights.from_eighths(bits, RESULT), sums.total)
