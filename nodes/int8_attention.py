@@ -1,8 +1,8 @@
 """Attention with INT8 scores and block scales: the nodes of `Fp8Attention`'s block recipe.
 
 Each operand is its tensor times its `_descale`, which is one number for a row of dO, or for a
-block of `KEY_BLOCK` keys. Q's has an entry for each row, so that it is packed as Q is, but the first
-of every `QUERY_BLOCK` stands for them all.
+block of `KEY_BLOCK` keys. Q's has an entry for each row, so that it is packed as Q is, but the
+first of every `QUERY_BLOCK` stands for them all.
 
 The keys may have lost a `key_mean`. Each row's `score_offset` is then its query times that mean,
 which only a `score_mod`, a sink and Stats can tell.

@@ -121,7 +121,9 @@ class ForwardRegion:
         """Whether it is a backward pass's sum along j, in a pass of its own."""
         sources = walk([self.accumulation.operand])
         read = {x for each in self.products for x in walk([each.columns]) if each.feature in x.axes}
-        reuses_columns = len(self.products) > 1 and any(isinstance(x, Load) and x in read for x in sources)
+        reuses_columns = len(self.products) > 1 and any(
+            isinstance(x, Load) and x in read for x in sources
+        )
         return self.accumulation.summation.is_repeatable or reuses_columns
 
     @property

@@ -45,7 +45,9 @@ class ForwardLoopSpec(Spec):
     tile: Hook[p.Batch, p.Head, p.First, p.Place]
     bounds: Hook[p.Batch, p.Head, p.First]  # gives the kernels' `Places`
     softmax: SoftmaxSpec | None
-    weight: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.FirstKey, p.S, p.DP, p.Exponentials, p.Edge]
+    weight: Hook[
+        p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.FirstKey, p.S, p.DP, p.Exponentials, p.Edge
+    ]
     quick: QuickWeights | None
     weight_type: DataType
 

@@ -12,7 +12,13 @@ from typing import NamedTuple
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_HEADROOM_BITS, FP8_MAX, DataType
-from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, QUERY_BLOCK, SdpaInt8, SdpaInt8Backward
+from sdpa_graph.nodes.int8_attention import (
+    KEY_BLOCK,
+    MAX_ROW_LENGTH,
+    QUERY_BLOCK,
+    SdpaInt8,
+    SdpaInt8Backward,
+)
 from sdpa_graph.nodes.op_table import MAX_WHOLE_SHIFT, Op, ReduceKind
 from sdpa_graph.nodes.primitives import (
     Gather,

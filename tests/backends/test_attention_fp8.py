@@ -3,11 +3,13 @@
 Unless a test says otherwise, all scales differ and no descale is its scale's reciprocal.
 """
 
+import math
+
 import pytest
 import torch
 
 from tests.support import checks
-from tests.support.cases import E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
+from tests.support.cases import BF16, E4M3, E5M2, FP16, Case, add_backward, add_forward, rig_of
 from tests.support.kinds import FP8_CAUSAL_GQA, FP8_CAUSAL_PADDED_MQA, FP8_PADDED, FP8_PLAIN
 from tests.support.runners import ALL, CPU, GPU, PORTABLE, REFERENCE, cases_on, on
 from tests.support.trial import INPUT_DESCALES, Trial
@@ -196,6 +198,18 @@ def test_a_very_long_sum_keeps_its_precision(runner):
     results = rig_of(add_forward, case, runner).run(rig_inputs)
     assert (results["O"] == 1.125).all()
     assert results["amax_o"].item() == pytest.approx(1.125, rel=0.01)
+
+
+@on(*GPU)
+@pytest.mark.parametrize("d", [128, 256])
+def test_gradients_of_one_sign_keep_adding_up(runner, d):
+    """FP8 wgmma alone would stop at about 8,192 terms, and lose seven eighths of dV."""
+    case = FP8_PLAIN.but(b=1, heads=(1, 1, 1), s_q=65536, s_kv=128, d=d, result_dtype=BF16)
+    rig_inputs = {"q": 0.0, "k": 1.0, "v": 1.0, "o": 1.0, "dO": 1.125, "stats": math.log(128)}
+    scales = dict.fromkeys(("descale_dP", "scale_dP", "scale_dQ", "scale_dK", "scale_dV"), 1.0)
+    scales |= UNIT_SCALES | {"scale_s": 128.0, "descale_s": 1 / 128}
+    results = rig_of(add_backward, case, runner).run(scales | rig_inputs)
+    assert (results["dV"] / (1.125 * 65536 / 128) - 1).abs().max() < 1 / 32
 
 
 @cases_on((ALL, [FP8_CAUSAL_GQA.but(s_q=40, s_kv=40)]))

@@ -6,7 +6,7 @@ import pytest
 
 from sdpa_graph.backends.triton.compiler import compile_plan
 from tests.backends import test_stats_residual
-from tests.support import variants
+from tests.support import int8_nodes, variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
 from tests.support.machine_code import assembler_log, instructions
 from tests.support.sweeps import slow, sweep
@@ -26,6 +26,15 @@ MAIN = [
     TRAINING.but(dtype=E5M2, d=64, lengths=((1,) * 4,) * 2),
     LLAMA.but(d=256),
     TRAINING.but(d=192, d_v=128),
+    FP8_LLAMA.but(d=256),
+]
+INT8_LLAMA = int8_nodes.Int8Case(b=4, heads=(32, 8), s_q=4096, s_kv=4096, d=128, causal=True)
+BLOCK_SCALED = [
+    INT8_LLAMA,
+    INT8_LLAMA.but(s_q=1024, s_kv=1024),
+    INT8_LLAMA.but(d=64),
+    INT8_LLAMA.but(d=256),
+    INT8_LLAMA.but(d=192, d_v=128),
 ]
 # Each thread has at least 32 numbers of a tile. Scalars may spill, and tiles may not.
 TILE_NUMBERS = 32
@@ -58,6 +67,19 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
         for loop in loops:
             assert any(("QGMMA" if case.is_fp8 else "HGMMA") in text for text in loop)
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS
+
+
+@pytest.mark.parametrize("add_nodes", [int8_nodes.add_forward, slow(int8_nodes.add_backward)])
+@pytest.mark.parametrize("case", sweep(BLOCK_SCALED, quick=BLOCK_SCALED[:1]), ids=str)
+def test_coarse_weights_take_no_exponential_and_spill_no_tile(case, add_nodes, tmp_path):
+    plan = rig_of(add_nodes, case).plan
+    for stage, binary in zip(plan.stages, compile_plan(plan), strict=True):
+        if stage.flop:
+            assert "Performance Loss" not in assembler_log(binary, tmp_path)
+            assert max(spills(binary, tmp_path)) < TILE_NUMBERS // 2
+            for loop in innermost_matmul_loops(instructions(binary, tmp_path)):
+                assert any("IGMMA" in text for text in loop) or stage.name == "bwd_dk_dv"
+                assert sum("MUFU" in text for text in loop) < TILE_NUMBERS // 2
 
 
 def backward_with_residual(case):

@@ -13,10 +13,18 @@ from tests.support.runners import GPU, HOPPER, INTERPRETER, MODELLED, REFERENCE,
 KERNELS = (INTERPRETER, MODELLED, *GPU)
 PLAIN = Int8Case()
 CAUSAL = PLAIN.but(s_q=300, d=128, causal=True, sm_count=1)
-QUICK = [PLAIN, PLAIN.but(b=2, lengths=((70, 3), (257, 0)), has_sink=True, score_mod="softcap")]
+WIDE_TILES = PLAIN.but(heads=(1, 1), s_kv=1500, d=128, splits=1)
+QUICK = [
+    WIDE_TILES,
+    PLAIN.but(b=2, lengths=((70, 3), (257, 0)), has_sink=True, score_mod="softcap"),
+]
 OTHERS = [
+    PLAIN,
     CAUSAL,
     CAUSAL.but(s_q=600, s_kv=600, left=100, heads=(1, 1)),
+    WIDE_TILES.but(causal=True, s_kv=2900, s_q=300),
+    WIDE_TILES.but(attn_scale=-0.1),
+    WIDE_TILES.but(b=2, lengths=((70, 9), (1411, 130))),
     PLAIN.but(attn_scale=-0.1),
     PLAIN.but(has_bias=True),
     PLAIN.but(has_sink=True, splits=2),
@@ -76,7 +84,11 @@ def test_kernels_round_as_the_primitives_do(runner, case):
     assert_like_reference(case, runner, drawn(case))
 
 
-@cases_on(((MODELLED, HOPPER), [PLAIN.but(heads=(5, 1), s_q=1000, s_kv=70, sm_count=1, d=d) for d in (64, 256)]), slow=[PLAIN.but(heads=(5, 1), s_q=1000, s_kv=70, sm_count=1, d=256)])
+# The first carries in shared memory, and the second in workspace.
+CARRIED = [PLAIN.but(heads=(5, 1), s_q=1000, s_kv=70, sm_count=1, d=d) for d in (64, 256)]
+
+
+@cases_on(((MODELLED, HOPPER), CARRIED), slow=CARRIED[1:])
 def test_sums_that_are_carried_come_back_whole(runner, case):
     assert_like_reference(case, runner, drawn(case))
 

@@ -156,7 +156,11 @@ class Product:
         if self.acc is not None:
             total += widened(self.acc.value if isinstance(self.acc, Product) else self.acc)
         is_exact = self.left.dtype.is_int8()
-        self.value = as_tensor(total.astype(np.int32), tl.int32) if is_exact else as_tensor(total, tl.float32)
+        self.value = (
+            as_tensor(total.astype(np.int32), tl.int32)
+            if is_exact
+            else as_tensor(total, tl.float32)
+        )
 
 
 @dataclass

@@ -127,7 +127,7 @@ def drawn(case):
 
 
 def forward(case, runner, data):
-    return rig_of(add_forward, case, runner).run(data | _operands(data))
+    return _run(add_forward, case, runner, data | _operands(data))
 
 
 def backward(case, runner, data, saved):
@@ -135,7 +135,11 @@ def backward(case, runner, data, saved):
     do = _under(data["dO"], saved["score_sum_exp"].float())
     descale = _power_of_two(do.norm(dim=3, keepdim=True) / MAX_ROW_LENGTH)
     rows = {"dO": _under(do, descale), "dO_descale": descale, "o": saved["O"]}
-    return rig_of(add_backward, case, runner).run(saved | data | _operands(data) | rows)
+    return _run(add_backward, case, runner, saved | data | _operands(data) | rows)
+
+
+def _run(add_nodes, case, runner, values):
+    return {name: x.cpu() for name, x in rig_of(add_nodes, case, runner).run(values).items()}
 
 
 def _operands(data):

@@ -1,7 +1,7 @@
 """Stages that prepare a region's operands in workspace, padded to whole tiles."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Update, load, scratch, store
@@ -44,7 +44,6 @@ class Staging:
     group: int = 1
     packing: PackedRows | None = None
     end: Value | None = None  # of the rows that later stages read
-    _transposes: bool = False
     _stores: list[Value] = field(default_factory=list)
     _features: dict[Axis, None] = field(default_factory=dict)
 
@@ -114,7 +113,7 @@ class Staging:
 
     def transposed(self, name: str, operand: Value, d: Axis, tile: int) -> Buffer:
         """Whole [feature, row] tiles: FP8 wgmma needs the summed axis to be contiguous."""
-        i, self._transposes = self._i, True
+        i = self._i
         buffer = scratch(name, operand.dtype, (*self._heads, self.rows // tile, d.size, tile))
         self._fill(buffer, (self.place(i) // tile, d, i % tile), self._read(operand, [d]))
         return buffer
@@ -138,8 +137,4 @@ class Staging:
         domain = Domain(self.domain.b, groups, self._i, widest)
         blocks = {self._i: whole_rows(widest, self.block), **columns}
         starts = [self.packing.stage] if self.packing else []
-        stage = map_stage(name, domain, self._stores, blocks)
-        import os
-        if self._transposes and widest.size > 64:
-            stage = replace(stage, warps=int(os.environ.get("X_W", 8)))
-        return [*starts, stage]
+        return [*starts, map_stage(name, domain, self._stores, blocks)]

@@ -68,7 +68,11 @@ def _attention_parts(region: BackwardRegion) -> tuple[Product, Product, Accumula
     if dq:
         same += [(dq.feature, s.feature), (dq.weight, dk.weight), (dq.weight_type, dk.weight_type)]
     if s.rows.dtype not in EIGHT_BIT:
-        same += [(dv.operand, dp.rows), (dk.operand, s.rows), *([(dq.operand, s.columns)] if dq else [])]
+        same += [
+            (dv.operand, dp.rows),
+            (dk.operand, s.rows),
+            *([(dq.operand, s.columns)] if dq else []),
+        ]
     if any(a is not b for a, b in same):
         raise DeclinedError("its matmuls do not share operands as attention's do")
     return s, dp, dv, dk
@@ -142,7 +146,9 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
 
 
 def _heads_sharing_keys(region: BackwardRegion) -> int:
-    return heads_sharing(region.dq.operand if region.dq else region.products[0].columns, region.domain.h)
+    return heads_sharing(
+        region.dq.operand if region.dq else region.products[0].columns, region.domain.h
+    )
 
 
 def _joint(

@@ -5,13 +5,13 @@ from dataclasses import replace
 from sdpa_graph.nodes.dtypes import FP8, INT32, DataType
 from sdpa_graph.nodes.elements import Axis, Slot, load, scratch, store
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion
-from sdpa_graph.nodes.specs.feeds import SharedBlocks, shared_bytes
-from sdpa_graph.nodes.specs.hopper import Carry, KeyGradient, KeyTileSpec
+from sdpa_graph.nodes.specs.feeds import SharedBlocks
+from sdpa_graph.nodes.specs.hopper import Carry, KeyTileSpec
 from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Parameter
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES
-from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, parts_of, usable_memory
+from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, grown, parts_of
 
 # So many tiles of queries lose about 2% of a sum whose terms all have one sign.
 _STEPS = 32
@@ -22,17 +22,22 @@ def with_carries(
     spec: KeyTileSpec, region: BackwardRegion, programs: int, keys: int, target: Target
 ) -> KeyTileSpec:
     """In shared memory as far as that has room. Each of so many programs has so many `keys`."""
-    import os
-    if os.environ.get("X_CARRY") == "0":
+    assert region.dv
+    assert region.dk
+    if region.dv.weight_type not in FP8:
         return spec
-    for name, gradient in (("dv", region.dv), ("dk", region.dk)):
-        if gradient and gradient.weight_type in FP8:
-            own: KeyGradient = getattr(spec, name)
-            for carry in (_in_shared_memory(gradient, keys), _in_workspace(name, gradient, programs, keys)):
-                spec = replace(spec, **{name: replace(own, carry=carry)})
-                if shared_bytes(spec) <= usable_memory(target) and os.environ.get("X_CARRY") != "g":
-                    break
-    return spec
+    spec = replace(
+        spec,
+        dv=replace(spec.dv, carry=_in_workspace("dv", region.dv, programs, keys)),
+        dk=replace(spec.dk, carry=_in_workspace("dk", region.dk, programs, keys)),
+    )
+    dv, dk = (_in_shared_memory(gradient, keys) for gradient in (region.dv, region.dk))
+    return grown(
+        spec,
+        target,
+        lambda x: replace(x, dv=replace(x.dv, carry=dv)),
+        lambda x: replace(x, dk=replace(x.dk, carry=dk)),
+    )
 
 
 def _in_shared_memory(gradient: Accumulation, keys: int) -> Carry:

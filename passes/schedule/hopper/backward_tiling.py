@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from sdpa_graph.nodes.dtypes import EIGHT_BIT
-from sdpa_graph.nodes.elements import Axis, Load
+from sdpa_graph.nodes.elements import Load
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion
 from sdpa_graph.nodes.specs.feeds import Feed
 from sdpa_graph.nodes.specs.hopper import (
@@ -14,7 +14,6 @@ from sdpa_graph.nodes.specs.hopper import (
     WideBackwardSpec,
 )
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import Value
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.feeds import dense_feed
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES, Rows

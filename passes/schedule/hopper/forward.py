@@ -53,7 +53,9 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
     draft = ForwardLoop(region, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS)
     bias = find_bias(draft.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
-    is_plain = draft.has_plain_scores or ForwardLoop(region, draft.block_i, WIDE_KEYS).has_plain_tiles
+    is_plain = (
+        draft.has_plain_scores or ForwardLoop(region, draft.block_i, WIDE_KEYS).has_plain_tiles
+    )
     traits = LoopTraits(_is_long(draft), is_heavy(draft.interior, domain, bias), is_plain)
     tiling = fit_forward(region, draft.keep, target, bias, traits)
     queries = tiling.roles.consumers * WARPGROUP_ROWS
@@ -92,7 +94,9 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
 
 def _check_coarse(softmax: Softmax, accumulation: Accumulation) -> None:
-    if accumulation.weight_type is not DataType.FP8_E4M3 or not softmax.only_drops(accumulation.weight):
+    if accumulation.weight_type is not DataType.FP8_E4M3 or not softmax.only_drops(
+        accumulation.weight
+    ):
         raise DeclinedError("its coarse weights do not go straight into an e4m3 matmul")
 
 

@@ -94,13 +94,13 @@ def fit_forward(
     return replace(tiling, feeds=feeds)
 
 
-def _consumers_and_keys(region: ForwardRegion, loop: LoopTraits, bias: Load | None) -> tuple[int, tuple[int, ...]]:
+def _consumers_and_keys(
+    region: ForwardRegion, loop: LoopTraits, bias: Load | None
+) -> tuple[int, tuple[int, ...]]:
     """What pays only in a long loop: it takes more code, and wastes more of an edge."""
     accumulation, softmax = region.accumulation, region.softmax
     is_lean = not loop.has_heavy_hooks and bias is None
     if softmax and softmax.is_coarse:
-        import os
-        if os.environ.get("X_KEYS"): return 2, (int(os.environ["X_KEYS"]),)
         has_room = loop.has_plain_scores and accumulation.feature.size <= 128
         return 2, (WIDE_KEYS, *_KEYS) if loop.is_long and is_lean and has_room else _KEYS
     if not (loop.is_long and is_lean and softmax):
@@ -218,9 +218,6 @@ def _defers(region: ForwardRegion, keys: int) -> bool:
 
 
 def _needed_registers(region: ForwardRegion, bias: Load | None, keys: int) -> int:
-    import os
-    if keys == WIDE_KEYS and os.environ.get("X_HOLD"):
-        return tile_registers(roles_of(2)) - 16
     if keys == WIDE_KEYS:  # it just fits, as weights take the place of their scores
         return tile_registers(roles_of(2))
     accumulation = region.accumulation

@@ -47,7 +47,8 @@ def check_operands(products: Sequence[Product], accumulations: Sequence[Accumula
     """Beside FP8, a product may be of INT8."""
     summed = {x for each in accumulations for x in (each.weight_type, each.operand.dtype)}
     dtypes = summed | {x.dtype for each in products for x in (each.rows, each.columns)}
-    widest = max(each.feature.size for each in (*products, *accumulations))
+    matmuls: list[Product | Accumulation] = [*products, *accumulations]
+    widest = max(each.feature.size for each in matmuls)
     is_narrow = summed <= set(FP8) and dtypes <= set(EIGHT_BIT)
     if not (is_narrow or (len(dtypes) == 1 and dtypes <= set(SIXTEEN_BIT))):
         names = " and ".join(sorted(dtype.name for dtype in dtypes))

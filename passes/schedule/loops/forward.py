@@ -9,7 +9,18 @@ from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
 from sdpa_graph.nodes.specs.loops import CoarseSpec, ForwardLoopSpec, QuickWeights, SoftmaxSpec
 from sdpa_graph.nodes.specs.spec import AnyHook, Hook
-from sdpa_graph.nodes.values import INFINITY, ONE, Value, all_of, apply, constant, minimum, substitute, walk, where
+from sdpa_graph.nodes.values import (
+    INFINITY,
+    ONE,
+    Value,
+    all_of,
+    apply,
+    constant,
+    minimum,
+    substitute,
+    walk,
+    where,
+)
 from sdpa_graph.passes.schedule.loops.tile_loop import TileLoop
 from sdpa_graph.passes.schedule.masks.bounds import Tiles, tile_mask
 from sdpa_graph.passes.schedule.masks.conditions import Conditions, assuming, support, visible
@@ -138,7 +149,10 @@ class ForwardLoop:
     @property
     def has_plain_tiles(self) -> bool:
         """Whether the factors of a coarse softmax are all constant across a tile's keys."""
-        softmax, factor = self.region.softmax, self._by_tiles(self.region.accumulation.operand_factor)
+        softmax, factor = (
+            self.region.softmax,
+            self._by_tiles(self.region.accumulation.operand_factor),
+        )
         if not softmax or not softmax.is_coarse or self.region.domain.j in factor.axes:
             return False
         return self._row_factor is not None
@@ -157,7 +171,9 @@ class ForwardLoop:
         weight = fast.contracted(fast.rewritten([weight], [])[weight])
         is_sound = all_of([*fast.conditions, fast.largest_offset < MODERATE_OFFSET])
         doubt = where(is_sound, 0.0, 1.0)
-        return QuickWeights(weight=Hook(self._by_tiles(weight), inside=[domain.j]), doubt=Hook(doubt))
+        return QuickWeights(
+            weight=Hook(self._by_tiles(weight), inside=[domain.j]), doubt=Hook(doubt)
+        )
 
     def lazy_exponentials(self) -> AnyHook | None:
         """For interior tiles, if the softmax may leave its row maxima where they are."""

@@ -185,7 +185,9 @@ class Body:
             operands.append(self._name(write.mask))
         function = {
             Update.SET: "tl.store({})",
-            Update.ADD: 'tl.atomic_add({}, sem="relaxed")' if write.mask is TRUE else "lib.atomic_add({})",
+            Update.ADD: 'tl.atomic_add({}, sem="relaxed")'
+            if write.mask is TRUE
+            else "lib.atomic_add({})",
             Update.AMAX: f"lib.atomic_amax({{}}, {self._amax_bands})",
         }[write.update]
         self._lines.append(function.format(", ".join(operands)))

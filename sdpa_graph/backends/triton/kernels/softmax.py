@@ -97,7 +97,9 @@ def finish(
     if K is None:
         return row_max, row_max
     elif K.coarse is not None:
-        return row_max, tl.exp2((or_zero(stats.shift) - or_zero(row_max)) * LOG2_E - K.headroom_bits)
+        return row_max, tl.exp2(
+            (or_zero(stats.shift) - or_zero(row_max)) * LOG2_E - K.headroom_bits
+        )
     elif K.has_plain_scores:
         slope, shift = _exponent(or_zero(row_max), factor, K)
         return row_max * factor, tl.exp2(-tl.fma(or_zero(row_max), slope, -shift))

@@ -106,7 +106,11 @@ def _values(rows: Rows) -> None:
     graph = rows.graph
     x, unit, length = _in_units(rows, "v", "kv")
     descale = graph.pow2_ceil(graph.block_amax(length * unit, KEY_BLOCK, ROWS))
-    rows.rows(result_name("v"), "kv", x * (unit / _of_each_row(graph, _or_one(graph, descale), unit, KEY_BLOCK)))
+    rows.rows(
+        result_name("v"),
+        "kv",
+        x * (unit / _of_each_row(graph, _or_one(graph, descale), unit, KEY_BLOCK)),
+    )
     rows.per_head(result_name("v_descale"), descale)
 
 
@@ -125,7 +129,9 @@ def _of_rows(rows: Rows, name: str, side: str, x: GraphTensor, mode: ReductionMo
     return rows.graph.reduction(x, mode).set_dim(rows.dim(name, rows.longest(side), 1))
 
 
-def _of_each_row(graph: PyGraph, blocks: GraphTensor, column: GraphTensor, size: int) -> GraphTensor:
+def _of_each_row(
+    graph: PyGraph, blocks: GraphTensor, column: GraphTensor, size: int
+) -> GraphTensor:
     """Each block's number, for every row of a column."""
     b, h, row = (graph.gen_index(column, axis) for axis in (BATCH, HEADS, ROWS))
     return blocks[b, h, row // size, 0]

@@ -130,7 +130,9 @@ def _consumer(
         state = Sums(dv, dk, thread_amax(zero_tile(QUERIES, dtype)), count, gl.to_tensor(-1))
         for member in range(0, K.group, K.interleaved):
             piece = Piece(b, group * K.group + member, origin)
-            state = _take_heads(args, maps, shared, exchange, state, piece, step, count, CONSUMER, K)
+            state = _take_heads(
+                args, maps, shared, exchange, state, piece, step, count, CONSUMER, K
+            )
         release(shared.v, step)
 
         steps, count = state.count - count, state.count

@@ -44,9 +44,7 @@ def _read(
 
 
 @gluon.jit
-def _write(
-    args: Args, memory: Parts, carried: Parts, BAND: gl.constexpr, CARRY: "Carry"
-) -> None:
+def _write(args: Args, memory: Parts, carried: Parts, BAND: gl.constexpr, CARRY: "Carry") -> None:
     for n in gl.static_range(len(carried)):
         if CARRY.write is None:
             memory[0].index(BAND * len(carried) + n).store(carried[n])
@@ -69,7 +67,12 @@ def _moved(sums: gl.tensor, before: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def carry(
-    args: Args, memory: Parts, sums: Parts, steps: gl.tensor, BAND: gl.constexpr, CARRY: "Carry | None"
+    args: Args,
+    memory: Parts,
+    sums: Parts,
+    steps: gl.tensor,
+    BAND: gl.constexpr,
+    CARRY: "Carry | None",
 ) -> Parts:
     """What is left of the sums, after `steps` steps of a piece."""
     if CARRY is not None and steps & (CARRY.steps - 1) == 0:
@@ -85,7 +88,12 @@ def carry(
 
 @gluon.jit
 def with_carried(
-    args: Args, memory: Parts, sums: Parts, steps: gl.tensor, BAND: gl.constexpr, CARRY: "Carry | None"
+    args: Args,
+    memory: Parts,
+    sums: Parts,
+    steps: gl.tensor,
+    BAND: gl.constexpr,
+    CARRY: "Carry | None",
 ) -> Parts:
     """The whole sums, after `steps` steps of a piece."""
     if CARRY is not None and steps >= CARRY.steps:

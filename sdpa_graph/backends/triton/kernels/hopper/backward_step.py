@@ -77,7 +77,7 @@ def _begin_accumulation(
 
 
 @gluon.jit
-def accumulate(
+def _steps(
     args: Args,
     maps: Maps,
     shared: Shared,
@@ -92,6 +92,7 @@ def accumulate(
 ) -> Sums:
     """The query tiles of visits `stop - 1` down to `start`."""
     SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
+    IS_FP8: gl.constexpr = K.feeds.transposed is not None
     b = own.b
     dv, dk, largest, count, owed_row = state
     for visit in range(stop - 1, start - 1, -1):
@@ -141,7 +142,7 @@ def accumulate(
 
         if not K.starts_dv_early:
             dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
-            if K.dk.weight_type.is_fp8() or K.dq is None:
+            if IS_FP8 or K.dq is None:
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
@@ -152,7 +153,7 @@ def accumulate(
             dq_token = begin_dq(
                 dq_operand, K.dk.weight_type, exchange, count - 1 + CONSUMER, CONSUMER
             )
-            if K.dk.weight_type.is_fp8():
+            if IS_FP8:
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
                 mbarrier.arrive(shared.free.index(slot))
@@ -169,6 +170,33 @@ def accumulate(
             dk, dv = warpgroup_mma_wait(0, deps=[dk_token, dv_token])
             mbarrier.arrive(shared.free.index(slot))
         count += 1
-        dv = carry(args, exchange.carried_dv, (dv,), count - own.first_count, CONSUMER, K.dv.carry)[0]
-        dk = carry(args, exchange.carried_dk, (dk,), count - own.first_count, CONSUMER, K.dk.carry)[0]
     return Sums(dv, dk, largest, count, owed_row)
+
+
+@gluon.jit
+def accumulate(
+    args: Args,
+    maps: Maps,
+    shared: Shared,
+    exchange: Exchange,
+    own: Own,
+    state: Sums,
+    start: gl.tensor,
+    stop: gl.tensor,
+    CONSUMER: gl.constexpr,
+    EDGE: gl.constexpr,
+    K: "BackwardSpec",
+) -> Sums:
+    """In runs that end where the sums are carried, so that no step has to jump over that code."""
+    if K.dv.carry is None:
+        return _steps(args, maps, shared, exchange, own, state, start, stop, CONSUMER, EDGE, K)
+    else:
+        while stop > start:
+            done = (state.count - own.first_count) & (K.dv.carry.steps - 1)
+            end = gl.maximum(start, stop - (K.dv.carry.steps - done))
+            state = _steps(args, maps, shared, exchange, own, state, end, stop, CONSUMER, EDGE, K)
+            steps = state.count - own.first_count
+            dv = carry(args, exchange.carried_dv, (state.dv,), steps, CONSUMER, K.dv.carry)[0]
+            dk = carry(args, exchange.carried_dk, (state.dk,), steps, CONSUMER, K.dk.carry)[0]
+            state, stop = Sums(dv, dk, state.largest, state.count, state.owed_row), end
+        return state

@@ -103,7 +103,13 @@ def _scaled(products: Parts, factor: gl.tensor, tile_max: gl.tensor) -> Exponent
 
 @gluon.jit
 def _masked(
-    args: Args, own: Own, u: Uniforms, products: Parts, factor: gl.tensor, tile: gl.tensor, K: "ForwardSpec"
+    args: Args,
+    own: Own,
+    u: Uniforms,
+    products: Parts,
+    factor: gl.tensor,
+    tile: gl.tensor,
+    K: "ForwardSpec",
 ) -> Exponents:
     assert K.loop.softmax is not None
     assert K.loop.softmax.coarse is not None
@@ -143,6 +149,7 @@ def _plain_exponents(
     args: Args,
     shared: Shared,
     own: Own,
+    u: Uniforms,
     tokens: Parts,
     sums: Sums,
     tile: gl.tensor,
@@ -155,24 +162,25 @@ def _plain_exponents(
     assert K.loop.softmax.coarse is not None
     assert K.loop.softmax.coarse.score_factor is not None
     i = column(own.first, accumulator_layout(K.slice, K.loop.weight_type))
-    factor = K.loop.softmax.coarse.score_factor(args, own.u, own.b, own.h, i, tile * K.keys)
+    factor = K.loop.softmax.coarse.score_factor(args, u, own.b, own.h, i, tile * K.keys)
     factor = gl.sum(gl.zeros_like(sums.shift)[:, None] + factor, 1)
     products: Parts = ()
+    maxima: Parts = ()
     for n in gl.static_range(len(tokens)):
         if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
             acquire(shared.operand, count)
         s = finished((tokens[n],), len(tokens) - 1 - n)[0]
-        own_largest = across_threads(thread_maxima(s), s).to(gl.float32)
-        largest = own_largest if n == 0 else gl.maximum(largest, own_largest)
+        maxima = maxima + (across_threads(thread_maxima(s), s).to(gl.float32),)
         products = products + (s.to(gl.float32),)
     release_products(shared, count, K)
+    largest = maxima[0] if len(maxima) == 1 else gl.maximum(maxima[0], maxima[1])
     found = _scaled(products, factor, largest * factor)
     unusual = gl.maximum(_doubt(found), _rise(found, sums), tl.PropagateNan.ALL)
     if any_in_warp_above(unusual, 1.0) | is_edge:
         if is_edge:
-            found = _masked(args, own, own.u, products, factor, tile, K)
+            found = _masked(args, own, u, products, factor, tile, K)
         if any_in_warp_above(_doubt(found), 1.0):
-            found = _as_written(args, own, own.u, found.slices, tile, True, K)
+            found = _as_written(args, own, u, found.slices, tile, True, K)
         sums = _risen(found, sums)
     return found, sums
 
@@ -230,7 +238,9 @@ def _accumulated(
             finish_here(parts[n - 1])
         tokens = begin_accumulation(weights, (operand[n],), (sums.parts[n],), False)
         if n == 0:  # without dropout, these are the same weights
-            tile_total = coarse_weights.thread_sums(coarse_weights.from_eighths(bits, RESULT), sums.total)
+            tile_total = coarse_weights.thread_sums(
+                coarse_weights.from_eighths(bits, RESULT), sums.total
+            )
             total = gl.fma(tile_total, beside(share, sums.total), sums.total)
         so_far = sums.parts[n]
         parts = parts + (gl.fma(finished(tokens)[0], beside(share * factor, so_far), so_far),)
@@ -261,6 +271,8 @@ def attend(
     assert K.loop.softmax is not None
     assert K.loop.softmax.coarse is not None
     TYPE: gl.constexpr = K.loop.weight_type
+    IS_PLAIN: gl.constexpr = K.loop.softmax.coarse.score_factor is not None
+    EXPONENTS: gl.constexpr = _plain_exponents if IS_PLAIN else _any_exponents
     start, low, high, top = places
     stats = first_stats(zero_tile(K.slice, TYPE))
     row_max, sums = stats.max, Sums(zero_sums(K.parts, K.width, TYPE), stats.sum, stats.shift)
@@ -269,10 +281,7 @@ def attend(
         is_edge = (place < low) | (place >= high)
         tokens = _begin_slices(own, shared, count, K)
         u = with_bias(own, shared, count, CONSUMER, K)
-        if K.loop.softmax.coarse.score_factor is not None:
-            found, sums = _plain_exponents(args, shared, own, tokens, sums, tile, is_edge, count, K)
-        else:
-            found, sums = _any_exponents(args, shared, own, u, tokens, sums, tile, is_edge, count, K)
+        found, sums = EXPONENTS(args, shared, own, u, tokens, sums, tile, is_edge, count, K)
         row_max = gl.maximum(row_max, found.tile_max)
         sums = _accumulated(args, shared, own, u, found, sums, tile, count, K)
         release(shared.operand, count)

@@ -60,7 +60,9 @@ def _with_two_more(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The maximum of three integers is one instruction, unless LLVM regroups them."""
     PTX: gl.constexpr = "{ .reg .s32 m; max.s32 m, $1, $2; max.s32 $0, m, $3; }"
-    return gl.inline_asm_elementwise(PTX, "=r,r,r,r", [first, third, fourth], gl.int32, True, 1), second
+    return gl.inline_asm_elementwise(
+        PTX, "=r,r,r,r", [first, third, fourth], gl.int32, True, 1
+    ), second
 
 
 @gluon.jit
@@ -75,7 +77,9 @@ def thread_maxima(tile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def across_threads(maxima: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """The maxima of the tile's rows."""
-    return gl.convert_layout(gl.max(maxima, 1), gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+    return gl.convert_layout(
+        gl.max(maxima, 1), gl.SliceLayout(1, tile.type.layout), assert_trivial=True
+    )
 
 
 @gluon.jit
@@ -115,7 +119,9 @@ def rise(
 ) -> tuple[RowStats, gl.tensor]:
     """Takes in a tile's maxima, and gives the old sums' decay."""
     if K.loop.softmax is not None:
-        return softmax.rise(stats, across_threads(thread_maxima(scores), scores), own.factor, K.loop.softmax)
+        return softmax.rise(
+            stats, across_threads(thread_maxima(scores), scores), own.factor, K.loop.softmax
+        )
     else:
         return stats, gl.zeros_like(stats.max) + 1.0
 

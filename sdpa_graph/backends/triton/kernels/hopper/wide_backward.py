@@ -35,7 +35,11 @@ from sdpa_graph.backends.triton.kernels.gluon.rings import (
     slot_and_phase,
 )
 from sdpa_graph.backends.triton.kernels.gluon.windows import store
-from sdpa_graph.backends.triton.kernels.hopper.backward_carry import allocate_carry, carry, with_carried
+from sdpa_graph.backends.triton.kernels.hopper.backward_carry import (
+    allocate_carry,
+    carry,
+    with_carried,
+)
 from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     QUERIES,
     Shared,
@@ -189,7 +193,9 @@ def _consumer(
         acquire(shared.v, step)
         for h in range(group * K.group, (group + 1) * K.group, K.interleaved):
             start, low, high, stop = visits(args, Piece(b, h, first), K)
-            own = Own(K.uniforms(args, b, h, column(first, SCORES)), Piece(b, h, first), step, count)
+            own = Own(
+                K.uniforms(args, b, h, column(first, SCORES)), Piece(b, h, first), step, count
+            )
             state = _accumulate(args, shared, handed, own, state, high, stop, IS_DV, True, K)
             state = _accumulate(args, shared, handed, own, state, low, high, IS_DV, False, K)
             if K.has_lower_edge:
@@ -215,7 +221,12 @@ def wide_backward_kernel(args: Args, maps: Maps, K: "WideBackwardSpec") -> None:
     # Four rows' runs of 8 numbers fall in different banks.
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     scores = gl.allocate_shared_memory(K.scores.dtype, K.scores.shape, LAYOUT)
-    handed = Handed(scores, barriers(shared.q.shape[0], 1), allocate_carry(K.dv.carry), allocate_carry(K.dk.carry))
+    handed = Handed(
+        scores,
+        barriers(shared.q.shape[0], 1),
+        allocate_carry(K.dv.carry),
+        allocate_carry(K.dk.carry),
+    )
     gl.warp_specialize(
         [
             (_consumer, (args, maps, shared, handed, True, K)),
