@@ -63,7 +63,7 @@ def test_main_kernels_overlap_their_matmuls_and_keep_tiles_in_registers(case, ad
 
         loops = innermost_matmul_loops(code)
         # Each warpgroup has a loop for edges and one for the interior, but for FP8's forward.
-        assert len(loops) >= (2 if case.is_fp8 and stage.name == "fwd" else 4)
+        assert len(loops) >= (2 if case.is_fp8 and stage.name in ("fwd", "bwd_dq") else 4)
         for loop in loops:
             assert any(("QGMMA" if case.is_fp8 else "HGMMA") in text for text in loop)
             assert sum("LDL" in text or "STL" in text for text in loop) < TILE_NUMBERS

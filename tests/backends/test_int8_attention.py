@@ -52,7 +52,7 @@ def exact(case, data):
     is_seen = (ahead <= (0 if case.causal else math.inf)) & (ahead > -(case.left or math.inf))
     if case.lengths:
         is_seen = is_seen & (i[:, None] < data["seq_len_q"]) & (j < data["seq_len_kv"])
-    sink = data.get("sink_token", torch.tensor(-math.inf)).expand(*s.shape[:3], 1)
+    sink = data.get("sink_token", torch.tensor(-1e30)).expand(*s.shape[:3], 1)
     logits = torch.cat([s.masked_fill(~is_seen, -math.inf), sink], 3)
     o = logits.softmax(3)[..., :-1] @ v.repeat_interleave(group, 1)
     gradients = torch.autograd.grad(o, (q, k, v), data["dO"].double())

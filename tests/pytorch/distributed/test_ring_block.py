@@ -39,7 +39,9 @@ def assert_like_one_process(processes, case, device="cpu", deviations=0, recipe=
         got, own, want = (x[~want.isneginf()] for x in (found[name], alone[name], want))
         if name in ("o", "d_query", "d_key", "d_value"):
             assert error(got, want) < 1.25 * error(own, want), name
-        assert error(got, want) < limit("block", name.replace("value", "v")), name
+        # The limit is on a mean. A few sinks' error strays from that, so it has two deviations.
+        spread = 1 + 2 / len(want) ** 0.5 * (name == "d_sinks")
+        assert error(got, want) < spread * limit("block", name.replace("value", "v")), name
 
 
 @pytest.mark.parametrize(

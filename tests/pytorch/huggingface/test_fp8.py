@@ -1,5 +1,7 @@
 """`register_transformers(fp8=True)`."""
 
+import math
+
 import pytest
 import torch
 
@@ -28,7 +30,8 @@ def test_a_model_trains_as_it_does_in_eager_attention(calls, device, name, paddi
     assert list(model.state_dict()) == names
     assert error(own_logits, logits) < LAYERS**0.5 * limit("block", "o")
     flat = (torch.cat([x.flatten() for x in each.values()]) for each in (own_gradients, gradients))
-    assert error(*flat) < LAYERS**0.5 * limit("block", "d_q")
+    # A gradient is taken at activations that have forward's error, and then adds its own.
+    assert error(*flat) < LAYERS**0.5 * math.hypot(limit("block", "o"), limit("block", "d_q"))
 
 
 def test_the_prompt_is_quantised_and_decoding_is_not(calls):
