@@ -225,15 +225,16 @@ def _keys(a: Int8Scores, stay_centred: bool) -> _Scaled:
     largest = amax(a.ports["k_descale"], per_head) * _INT8_LIMIT
     if not stay_centred:
         largest = largest + amax(a.ports["key_mean"], per_head)
-    descale = _invertible(largest / _LARGEST)
-    k = a.live("k") * _fixed(a.of_keys("k_descale") * (1.0 / descale))
+    descale = _invertible(largest * (1 / _LARGEST))
+    # Many of these products are ties, which a GPU's quick quotient would round otherwise.
+    k = a.live("k") * _fixed(a.of_keys("k_descale") * _fixed(1.0 / descale))
     return _Scaled(cast(k if stay_centred else k + a.ports["key_mean"] / descale, _E4M3), descale)
 
 
 def _queries(a: Int8Scores, port: str, descales: Value, groups: int, limit: float) -> _Scaled:
     """With one descale for each group of heads. No element of the tensor exceeds `limit`."""
     descale = _invertible(amax(descales, (a.shape[BATCH], groups, 1, 1)) * (limit / _LARGEST))
-    shares = _fixed(descales * a.for_queries(1.0 / descale))
+    shares = _fixed(descales * a.for_queries(_fixed(1.0 / descale)))
     return _Scaled(cast(a.live(port) * shares, _E4M3), descale)
 
 

@@ -74,8 +74,8 @@ def carry(
     BAND: gl.constexpr,
     CARRY: "Carry | None",
 ) -> Parts:
-    """What is left of the sums, after `steps` steps of a piece."""
-    if CARRY is not None and steps & (CARRY.steps - 1) == 0:
+    """What is left of the sums, for the step that follows `steps` others of a piece."""
+    if CARRY is not None and (steps & (CARRY.steps - 1) == 0) & (steps > 0):
         if steps == CARRY.steps:
             _write(args, memory, [gl.zeros_like(x).to(gl.bfloat16) for x in sums], BAND, CARRY)
         moved: Parts = ()
@@ -96,7 +96,7 @@ def with_carried(
     CARRY: "Carry | None",
 ) -> Parts:
     """The whole sums, after `steps` steps of a piece."""
-    if CARRY is not None and steps >= CARRY.steps:
+    if CARRY is not None and steps > CARRY.steps:
         totals: Parts = ()
         for n in gl.static_range(len(sums)):
             totals = totals + (sums[n] + _read(args, memory, sums, BAND, n, CARRY).to(gl.float32),)

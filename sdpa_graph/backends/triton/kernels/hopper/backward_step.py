@@ -187,16 +187,16 @@ def accumulate(
     EDGE: gl.constexpr,
     K: "BackwardSpec",
 ) -> Sums:
-    """In runs that end where the sums are carried, so that no step has to jump over that code."""
+    """In runs that begin where the sums are carried, so that no step has to jump over that code."""
     if K.dv.carry is None:
         return _steps(args, maps, shared, exchange, own, state, start, stop, CONSUMER, EDGE, K)
     else:
         while stop > start:
-            done = (state.count - own.first_count) & (K.dv.carry.steps - 1)
-            end = gl.maximum(start, stop - (K.dv.carry.steps - done))
-            state = _steps(args, maps, shared, exchange, own, state, end, stop, CONSUMER, EDGE, K)
             steps = state.count - own.first_count
             dv = carry(args, exchange.carried_dv, (state.dv,), steps, CONSUMER, K.dv.carry)[0]
             dk = carry(args, exchange.carried_dk, (state.dk,), steps, CONSUMER, K.dk.carry)[0]
-            state, stop = Sums(dv, dk, state.largest, state.count, state.owed_row), end
+            state = Sums(dv, dk, state.largest, state.count, state.owed_row)
+            end = gl.maximum(start, stop - K.dv.carry.steps + (steps & (K.dv.carry.steps - 1)))
+            state = _steps(args, maps, shared, exchange, own, state, end, stop, CONSUMER, EDGE, K)
+            stop = end
         return state

@@ -112,6 +112,7 @@ def _accumulate(
     carried = handed.carried_dv if IS_DV else handed.carried_dk
     sums, largest, count = state
     for visit in range(stop - 1, start - 1, -1):
+        sums = carry(args, carried, sums, count - own.first_count, 0, GRADIENT.carry)
         tile, member = visited(args, own.piece, visit, K)
         h, zero = first_head + member, visit >> 30
         slot, phase = slot_and_phase(count, shared.q.shape[0])
@@ -147,7 +148,6 @@ def _accumulate(
         sums = finished(begin_accumulation(left, right, sums))
         mbarrier.arrive(shared.free.index(slot))
         count += 1
-        sums = carry(args, carried, sums, count - own.first_count, 0, GRADIENT.carry)
     return Sums(sums, largest, count)
 
 
