@@ -66,7 +66,15 @@ class _Preparation:
             value = substitute(simplify(value), self.stand_ins)
         facts: dict[Value, Value] = {axis.in_range: TRUE for axis in inside}
         value = substitute(trim_loads(simplify(self.guards.guarded(value), facts)), self.aliases)
-        return extract(value, self._is_uniform, self._uniform) if has_uniforms else value
+        if not has_uniforms:
+            return value
+        lost_guards = self.held_rows is not None and self.held_rows.in_range in facts
+        return extract(value, self._is_uniform, self._guarded if lost_guards else self._uniform)
+
+    def _guarded(self, value: Value) -> Value:
+        """Uniforms are loaded even for rows that overhang, and so meet no interior tile."""
+        is_of_rows = self.held_rows in value.axes
+        return self._uniform(trim_loads(self.guards.guarded(value)) if is_of_rows else value)
 
     def _uniform(self, value: Value) -> Value:
         axes = tuple(x for x in [self.held_rows] if x is not None and x in value.axes)

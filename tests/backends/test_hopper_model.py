@@ -1,8 +1,10 @@
 """The Hopper kernels' barriers, addressing and permutations, checked with no GPU."""
 
 from tests.support import kinds
-from tests.support.runners import MODELLED, cases_on
+from tests.support.runners import MODELLED, cases_on, on
 from tests.support.trial import Trial
+from tests.support.variant_trial import VariantTrial
+from tests.support.variants import Variant
 
 every_case = cases_on(
     (
@@ -29,3 +31,8 @@ def test_forward(runner, case):
 @every_case
 def test_backward(runner, case):
     Trial(case, runner).backward()
+
+
+@on(MODELLED)
+def test_a_bias_of_keys_is_not_read_past_the_last_key(runner):
+    VariantTrial(Variant(b=1, s_q=130, s_kv=150, bias="j"), runner).backward()
