@@ -86,3 +86,25 @@ def types_sent():
 
 def test_keys_and_values_travel_in_8_bits(ranks):
     assert ranks(2).run(types_sent) == [[torch.int8, torch.float8_e4m3fn]] * 2
+
+
+def padded_on_the_left(fill):
+    """The mask hides all of the first chunk, and half of the second."""
+    arguments = made(CAUSAL | {"queries": 64, "is_causal": False}, "cpu", 20)
+    is_shown = torch.arange(64) >= 24
+    for name in ("key", "value") if fill else ():
+        x = arguments[name].detach().masked_fill(~is_shown[:, None], fill)
+        arguments[name] = x.requires_grad_()
+    return arguments | {"attn_mask": is_shown.view(1, 1, 1, -1)}
+
+
+def padded_in_ring(fill):
+    parallel = sg.ContextParallel()
+    attend = module_of("block", context_parallel=parallel)
+    return cases.results(partial(through, parallel, attend), padded_on_the_left(fill))
+
+
+def test_keys_that_a_padding_mask_hides_reach_no_scale(ranks):
+    found, exact = summed(ranks(2).run(padded_in_ring, 1e30)), cases.exact(padded_on_the_left(None))
+    for name in ("o", "d_query", "d_key"):
+        assert error(found[name], exact[name]) < limit("block", name), name

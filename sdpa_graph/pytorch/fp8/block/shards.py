@@ -15,6 +15,8 @@ from sdpa_graph.pytorch.runtime.storage import in_memory
 
 
 def quantised_operands(call: Call, ring: Ring) -> Tensors:
+    if "mask" in call.tensors and call.tensors["mask"].shape[2] != 1:
+        call = call.without("mask")  # other ranks' queries may see the keys that it hides
     halves = _halves(call, ring, "q", "k", "v")
     # A half's keys are live even where it has no query, so the two sides go apart.
     queries = [half.with_tensors({n: half.tensors[n][:, :, :0] for n in "kv"}) for half in halves]
@@ -60,6 +62,8 @@ def _mean_of_all_keys(halves: Sequence[Call], ring: Ring) -> torch.Tensor:
         mean = quantisers.key_mean(half)
         live = half.tensors.get("seqlens_q", half.tensors.get("seqlens_kv"))
         count = torch.ones_like(mean) * (1 if live is None else live[:, None, None, None])
+        if "mask" in half.tensors:  # a half that it hides has a mean of 0, which must not count
+            count = count * mean.any(3, keepdim=True)
         terms.append(torch.stack([mean * count, count]))
     total, count = torch.stack(ring.gather(terms[0] + terms[1])).sum(0).unbind()
     return total / count.clamp(min=1)

@@ -72,9 +72,15 @@ def _key_mean(rows: Rows) -> GraphTensor:
     first, count, _ = rows.live_keys
     span = graph.max(count, SAMPLES)
     row = n * (span // SAMPLES) + n * graph.mod(span, SAMPLES) // SAMPLES
-    keys = k[b, h, row if first is None else row + first, d]
+    row = row if first is None else row + first
+    keys, is_live = k[b, h, row, d], n < count
+    if (seen := rows.seen_keys(dim[HEADS])) is not None:
+        batch, heads, _, _ = seen.get_dim()
+        is_live = is_live & seen[0 if batch == 1 else b, 0 if heads == 1 else h, row, 0]
+        count = graph.reduction(graph.binary_select(1.0, 0.0, is_live), ReductionMode.ADD)
+        count.set_dim(rows.dim("k", 1))
     terms = graph.binary_select(keys * (1 / SAMPLES), 0.0, abs(keys) < math.inf)
-    terms = graph.binary_select(terms, 0.0, n < count)
+    terms = graph.binary_select(terms, 0.0, is_live)
     total = graph.reduction(terms, ReductionMode.ADD).set_dim(rows.dim("k", 1))
     return total * (SAMPLES / graph.min(graph.max(count, 1), SAMPLES))
 

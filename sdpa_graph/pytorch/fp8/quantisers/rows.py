@@ -1,11 +1,13 @@
 """Declares a call's tensors by sequence, and says which of their rows are live."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
-from sdpa_graph.nodes.attention import BATCH, ROWS
-from sdpa_graph.nodes.dtypes import INT32
+from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
+from sdpa_graph.nodes.dtypes import BOOLEAN, INT32
+from sdpa_graph.nodes.enums import ReductionMode
 from sdpa_graph.nodes.sizes import never_one
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.graphs.declarations import Declarations
@@ -58,6 +60,8 @@ class Rows(Ports):
 
     def live(self, x: GraphTensor, side: str, otherwise: float = 0.0) -> GraphTensor:
         """`x`, with a number in its dead rows, whose memory may hold anything."""
+        if side == "kv" and (seen := self.seen_keys(x.get_dim()[HEADS])) is not None:
+            x = self.graph.binary_select(x, otherwise, seen)
         if not self._has_length(side) and (side == "q" or not self._depends_on_queries):
             return x
         row = self.graph.gen_index(x, ROWS)
@@ -66,6 +70,27 @@ class Rows(Ports):
         first, _, stop = self.live_keys
         is_live = row < stop if first is None else (row < stop) & (row >= first)
         return self.graph.binary_select(x, otherwise, is_live)
+
+    def seen_keys(self, heads: int) -> GraphTensor | None:
+        """With a mask, a column that says which keys it shows to any query of their head group."""
+        if "mask" not in self._given:
+            return None
+        graph, shown = self.graph, self._shown
+        batch, own_heads, rows, keys = shown.get_dim()
+        if own_heads > heads or rows != 1:
+            shown = graph.reduction(shown, ReductionMode.MAX)
+            shown.set_dim((batch, min(own_heads, heads), 1, keys))
+        return graph.transpose(shown, (BATCH, HEADS, COLUMNS, ROWS)) > 0.0
+
+    @cached_property
+    def _shown(self) -> GraphTensor:
+        """1 where the mask leaves a score, and 0 elsewhere."""
+        _, (batch, heads, rows, _), stride, _ = self._given["mask"]
+        sizes = zip((batch, heads, rows), (self.batch, int(heads), rows), stride, strict=False)
+        dim = [whole if size != 1 and step != 0 else 1 for size, whole, step in sizes]
+        mask = self._of_any_length("mask", (*dim, self.longest("kv")), stride)
+        is_shown = mask if mask.get_data_type() is BOOLEAN else self.graph.cmp_neq(mask, -math.inf)
+        return self.graph.binary_select(1.0, 0.0, is_shown)
 
     @cached_property
     def live_keys(self) -> tuple[GraphTensor | None, GraphTensor, GraphTensor]:
