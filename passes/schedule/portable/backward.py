@@ -6,7 +6,7 @@ from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, flop
 from sdpa_graph.nodes.specs.portable import BackwardSpec, KeyGradient, QueryGradient
 from sdpa_graph.nodes.specs.spec import Hook
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import ONE, constant
+from sdpa_graph.nodes.values import ONE, all_of, constant
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.grids import at_launch, ranked_grid
@@ -14,6 +14,7 @@ from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
+from sdpa_graph.passes.schedule.masks.conditions import support
 from sdpa_graph.passes.schedule.portable.features import Features, loading
 from sdpa_graph.passes.schedule.portable.tilings import backward_tiling, guards_loops
 from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
@@ -23,7 +24,8 @@ _ROW_BLOCK = 64
 
 
 def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
-    operands = Precomputing(region.domain)
+    keep = all_of(support([each.weight for each in region.accumulations.values()]))
+    operands = Precomputing(region.domain, keep=keep)
     region = operands.backward(region)
     domain, accumulations = region.domain, region.accumulations
     b, h, i, j = domain.b, domain.h, domain.i, domain.j

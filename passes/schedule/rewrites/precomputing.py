@@ -7,8 +7,9 @@ from sdpa_graph.nodes.elements import Axis, store
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, ForwardRegion, Product
-from sdpa_graph.nodes.values import Pointwise, Value, walk
+from sdpa_graph.nodes.values import TRUE, Pointwise, Value, walk
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.loops.forward import mask_conditions
 from sdpa_graph.passes.schedule.masks.conditions import support
 from sdpa_graph.passes.schedule.rewrites.distance_tables import DistanceTables
@@ -29,12 +30,18 @@ def _takes_arithmetic(operand: Value, d: Axis) -> bool:
 class Precomputing:
     """Gives regions that read such operands, `wanted` ones and distance tables from workspace.
 
-    `only_products` is for a kernel whose sums read staged copies in any case.
+    `only_products` is for a kernel whose sums read staged copies in any case. The copies are packed
+    where `keep`, the region's mask, bounds the total of the lengths.
     """
 
     def __init__(
-        self, domain: Domain, wanted: Container[Value] = (), only_products: bool = False
+        self,
+        domain: Domain,
+        wanted: Container[Value] = (),
+        only_products: bool = False,
+        keep: Value = TRUE,
     ) -> None:
+        self._keep = keep
         self._only_products = only_products
         self._domain = domain
         self._wanted = wanted
@@ -47,7 +54,8 @@ class Precomputing:
             operand in self._wanted or _takes_arithmetic(operand, d)
         ):
             group = heads_sharing(operand, self._domain.h)
-            staging = Staging(self._domain, row, _ROW_BLOCK, group=group)
+            packing = pack_sequences(self._domain.b, row, _ROW_BLOCK, self._keep)
+            staging = Staging(self._domain, row, _ROW_BLOCK, group=group, packing=packing)
             self._copies[operand] = self._stagings.setdefault((row, group), staging).copy(
                 operand, d
             )

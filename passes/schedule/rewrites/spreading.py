@@ -7,6 +7,8 @@ from sdpa_graph.nodes.dtypes import FP8
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import ForwardRegion
 from sdpa_graph.nodes.targets import Target
+from sdpa_graph.nodes.values import TRUE, all_of
+from sdpa_graph.passes.schedule.loops.forward import mask_conditions
 from sdpa_graph.passes.schedule.rewrites.head_packing import packable_heads, packed
 from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
 from sdpa_graph.passes.schedule.rewrites.split_kv import Shares, part_count, split
@@ -36,7 +38,8 @@ def spread(
     # TMA needs evenly spaced rows, which packed ones are not.
     also = [region.products[0].rows] if copies_rows and group > 1 else []
     is_staged = copies_rows and region.accumulation.operand.dtype in FP8
-    operands = Precomputing(region.domain, also, only_products=is_staged)
+    keep = TRUE if copies_rows else all_of(mask_conditions(region))
+    operands = Precomputing(region.domain, also, only_products=is_staged, keep=keep)
     *preparation, main = kernel(operands.forward(region))
     main = replace(main, name="fwd_splitkv" if combining else name, remarks=tuple(remarks))
     return [*operands.stages(name), *preparation, main, *combining]

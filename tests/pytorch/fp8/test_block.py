@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sdpa_graph
-from sdpa_graph.frontend.pygraph import builder_of
+from sdpa_graph.frontend.pygraph import builder_of, compilation_of
 from tests.pytorch.fp8.support import (
     E4M3,
     assert_accurate,
@@ -158,6 +158,29 @@ def test_keys_that_a_mask_hides_reach_no_scale(backend, device, kind):
     assert_accurate("block", found, batch, attn_mask=mask)
     huge = batch | {name: batch[name].masked_fill(rows, 1e30) for name in "kv"}
     assert_same(step(attend, huge, attn_mask=mask), found)
+
+
+def workspace_of_packed_step(target, most, uses_lse):
+    q = torch.empty(2**15, 2, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    starts = torch.empty(65, dtype=torch.int32, device="meta")
+    with sdpa_graph.record(target) as graphs:
+        o, lse = module_of("block")(q, q, q, cu_seqlens=starts, max_seqlen=most, return_lse=True)
+        (o.sum() + lse.sum() if uses_lse else o.sum()).backward()
+    return compilation_of(graphs[-1]).plan.kernels.workspace_bytes
+
+
+@pytest.mark.parametrize(("target", "uses_lse"), [("sm_100", False)])
+def test_a_packed_backward_takes_workspace_by_its_tokens(target, uses_lse):
+    sizes = {workspace_of_packed_step(target, most, uses_lse) for most in (2**12, 2**15)}
+    assert len(sizes) == 1
+
+
+@on(pytest.param(*INTERPRETER.values, marks=pytest.mark.slow), GPU)
+def test_sequences_of_very_unequal_lengths(backend, device):
+    batch = batch_of(device, shape=(340, 1, 40))
+    starts = torch.tensor([0, 3, 3, 270, 335, 340], device=device)
+    found = step(module_of("block", device, backend), batch, cu_seqlens=starts)
+    assert_accurate("block", found, batch, cu_seqlens=starts)
 
 
 @on_each_device
