@@ -200,7 +200,9 @@ def _gradient_of_scores(
     reach, room = MAX_ROW_LENGTH**2, _LARGEST / _HEADROOM
     dp_descale = do_descale * largest * a.dropout_scale
     if "dStats" in a.ports or node.is_partial:
-        bound = _invertible(dp_descale * reach + abs(delta))
+        # A whole row's `delta` has a bound without O, so no other kernel needs the rows' products.
+        most_delta = abs(delta) if node.is_partial else dp_descale * reach + abs(a.live("dStats"))
+        bound = _invertible(dp_descale * reach + most_delta)
         term = dp * _fixed(shares) * _fixed(dp_descale / bound * room)
         offset = -delta / bound * room
     else:  # O is a mean of these very rows of V, so one factor serves every query

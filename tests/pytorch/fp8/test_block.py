@@ -169,7 +169,7 @@ def workspace_of_packed_step(target, most, uses_lse):
     return compilation_of(graphs[-1]).plan.kernels.workspace_bytes
 
 
-@pytest.mark.parametrize(("target", "uses_lse"), [("sm_100", False)])
+@pytest.mark.parametrize(("target", "uses_lse"), [("sm_100", False), ("sm_90", True)])
 def test_a_packed_backward_takes_workspace_by_its_tokens(target, uses_lse):
     sizes = {workspace_of_packed_step(target, most, uses_lse) for most in (2**12, 2**15)}
     assert len(sizes) == 1
