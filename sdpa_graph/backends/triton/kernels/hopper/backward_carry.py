@@ -61,8 +61,9 @@ def _moved(sums: gl.tensor, before: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
         "sub.rn.bf16x2 x, $2, $5; shl.b32 y, x, 16; and.b32 x, x, 0xffff0000;"
         "sub.f32 $0, $3, y; sub.f32 $1, $4, x; }"
     )
-    TYPES: gl.constexpr = (gl.float32, gl.bfloat16)
-    return gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,r,r,r", [sums, before], TYPES, True, 2)
+    return gl.inline_asm_elementwise(
+        PTX, "=&r,=&r,=&r,r,r,r", [sums, before], (sums.dtype, before.dtype), True, 2
+    )
 
 
 @gluon.jit
