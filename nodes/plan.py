@@ -25,6 +25,7 @@ class Stage:
     registers: int | None = None  # that a thread may have. By itself, ptxas aims for fewer.
     flop: int = 0
     releases_next: bool = False  # it is so short that the next stage may be launched meanwhile
+    holds_fp8_as_bytes: bool = False  # on a target where Triton has no such types
     # Which piece of fused work it belongs to, and the nodes of that piece.
     work_number: int | None = None
     node_names: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ class Target:
     name: str
     shared_memory: int  # bytes that one program may use
     processors: int  # of a typical card; replaced by the real count where one is present
-    has_fp8: bool
+    has_fp8: bool  # without it, FP8 is converted in software, and cannot be multiplied
     # Its matrix units read FP8 with another exponent bias, so Triton converts in software.
     emulates_fp8: bool = False
     # How much of the shared memory tiles may take. Triton keeps some for changes of layout.

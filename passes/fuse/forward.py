@@ -24,6 +24,7 @@ class Forward:
 
     outlet: Outlet
     reductions: Mapping[Reduce | Amax, Sources]
+    multiplies_fp8: bool = False  # whether the target does
 
     @property
     def members(self) -> tuple[Value, ...]:
@@ -60,7 +61,7 @@ class Forward:
                 # A constant may be what keeps such weights in range, so it stays with them.
                 factor, constant = split_factor(factor, frame.domain.i)
                 core = core * constant
-            elif softmax.is_coarse:
+            elif softmax.is_coarse and self.multiplies_fp8:
                 accumulation = _in_e4m3(accumulation, frame.domain.j)
             accumulation = replace(accumulation, weight=core)
             result = replace(result, element=accumulation.result * factor)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from sdpa_graph.nodes.op_table import EXPONENTIALS, Op, ReduceKind
 from sdpa_graph.nodes.primitives import Amax, Matmul, Reduce, Scatter
@@ -166,16 +167,17 @@ class RegionFinder:
         }
         feeding = set(walk([outlet.tile], stop=lambda value: isinstance(value, Matmul)))
         taken = {reduction: s for reduction, s in candidates.items() if reduction in feeding}
-        if taken and not self._fits(Forward(outlet, taken), outlet.matmul):
+        forward = partial(Forward, outlet, multiplies_fp8=self._target.has_fp8)
+        if taken and not self._fits(forward(taken), outlet.matmul):
             self.reasons |= dict.fromkeys(taken, self.reasons[outlet.matmul])
             return False
         for reduction, sources in candidates.items():
             could_start = taken or isinstance(reduction, Reduce)
             if reduction not in taken and could_start:
-                if self._fits(Forward(outlet, taken | {reduction: sources}), reduction):
+                if self._fits(forward(taken | {reduction: sources}), reduction):
                     taken[reduction] = sources
         if taken:
-            self._take(Forward(outlet, taken), len(self.regions))
+            self._take(forward(taken), len(self.regions))
         return bool(taken)
 
     def _add_accumulation(self, outlet: Outlet, foldable: set[Value]) -> None:

@@ -12,6 +12,7 @@ from sdpa_graph.passes.validate.attention import attention_problems
 from sdpa_graph.passes.validate.block_scales import block_scale_problems
 from sdpa_graph.passes.validate.callbacks import scope_problems
 from sdpa_graph.passes.validate.expanded import expanded_problems
+from sdpa_graph.passes.validate.matrix_units import matrix_unit_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.operations import common_problems, operation_problems
 from sdpa_graph.passes.validate.structure import structure_problems
@@ -25,7 +26,7 @@ def validate(graph: Graph, target: Target) -> Report:
 
 
 def _problems(graph: Graph, target: Target) -> Iterator[Problem]:
-    yield from tensor_problems(graph, target)
+    yield from tensor_problems(graph)
     yield from scope_problems(graph)
     for node in graph.ordered_nodes:
         view = NodeView(graph, node)
@@ -38,4 +39,5 @@ def _problems(graph: Graph, target: Target) -> Iterator[Problem]:
         else:
             yield from operation_problems(view)
         yield from block_scale_problems(view)
+        yield from matrix_unit_problems(view, target)
         yield from common_problems(view)

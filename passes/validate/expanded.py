@@ -9,10 +9,11 @@ from sdpa_graph.nodes.attention import BATCH, COLUMNS, ROWS
 from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
-from sdpa_graph.nodes.primitives import Broadcast, Input, Reshape, Slice
+from sdpa_graph.nodes.primitives import Broadcast, Input, Matmul, Reshape, Slice
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.nodes.values import Constant, Parameter, Pointwise, Value, walk
+from sdpa_graph.passes.validate.matrix_units import product_problems
 from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.primitives import unmet_need
 from sdpa_graph.passes.validate.tensors import (
@@ -50,8 +51,10 @@ def expanded_problems(view: NodeView, node: ExpandedNode, target: Target) -> Ite
             yield _unsound(view, f"{subject} {excess}")
             return
     for dtype in dict.fromkeys(value.dtype for value in values if not isinstance(value, Input)):
-        for problem in data_type_problems(view, Tensor(data_type=dtype), target):
+        for problem in data_type_problems(view, Tensor(data_type=dtype)):
             yield replace(problem, message=f"of one of its steps, {problem.message}")
+    for dtype in dict.fromkeys(value.left.dtype for value in values if isinstance(value, Matmul)):
+        yield from product_problems(view, [dtype], target)
     yield from _results(view, node, values)
     yield from _lengths(view, node, values)
 

@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, INT32, INT64, SUPPORTED, DataType
+from sdpa_graph.nodes.dtypes import FLOAT, INT32, INT64, SUPPORTED, DataType
 from sdpa_graph.nodes.errors import Code, Problem, Subject
 from sdpa_graph.nodes.graph import Graph
-from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.nodes.tensor import Tensor, may_overlap
 from sdpa_graph.passes.ragged import Extents
 from sdpa_graph.passes.validate.ragged import ragged_problems
@@ -21,7 +20,7 @@ FLOAT_MAX = float.fromhex("0x1.fffffefffffffp127")
 SCALAR_TYPES = (FLOAT, INT32, INT64)
 
 
-def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
+def tensor_problems(graph: Graph) -> Iterator[Problem]:
     if not graph.outputs:
         subject = Subject(f"graph {graph.name!r}", graph.nodes[-1].source if graph.nodes else "")
         message = "it has no output"
@@ -35,7 +34,7 @@ def tensor_problems(graph: Graph, target: Target) -> Iterator[Problem]:
         is_result = position in graph.producers or position in graph.suppliers
         subject = Subject(labels[position], tensor.source)
         yield from _layout(subject, tensor, is_result)
-        yield from data_type_problems(subject, tensor.stored, target)
+        yield from data_type_problems(subject, tensor.stored)
         yield from _role(subject, tensor, is_result)
         yield from ragged_problems(subject, graph, position, extents)
 
@@ -101,7 +100,7 @@ def _layout(subject: Subject, tensor: Tensor, is_result: bool) -> Iterator[Probl
         yield subject.unsupported(Code.ALIGNMENT, message, fix)
 
 
-def data_type_problems(subject: Subject, tensor: Tensor, target: Target) -> Iterator[Problem]:
+def data_type_problems(subject: Subject, tensor: Tensor) -> Iterator[Problem]:
     dtype = tensor.data_type
     if dtype is DataType.NOT_SET:
         default = "intermediate_data_type" if tensor.is_virtual else "io_data_type"
@@ -112,11 +111,6 @@ def data_type_problems(subject: Subject, tensor: Tensor, target: Target) -> Iter
         names = ", ".join(supported.name for supported in SUPPORTED)
         message = f"its type is {dtype.name}"
         yield subject.unsupported(Code.DATA_TYPE, message, f"use one of {names}")
-    elif dtype in FP8 and not target.has_fp8:
-        capable = ", ".join(name for name, other in TARGETS.items() if other.has_fp8)
-        message = f"its type is {dtype.name}, and {target.name} has no FP8 arithmetic"
-        fix = f"use HALF or BFLOAT16, or one of the targets {capable}"
-        yield subject.unsupported(Code.TARGET, message, fix)
 
 
 def _role(subject: Subject, tensor: Tensor, is_result: bool) -> Iterator[Problem]:

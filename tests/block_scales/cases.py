@@ -7,14 +7,12 @@ from functools import cached_property
 import torch
 
 import sdpa_graph as sg
-from sdpa_graph.nodes.targets import TARGETS
 from tests.block_scales import oracle
 from tests.frontend.graphs import new_graph
 from tests.support.rig import Rig
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 TILED = sg.tensor_reordering.F8_128x4
-FP8_TARGETS = [name for name, target in TARGETS.items() if target.has_fp8]
 FORWARD_AXES = {"q": -1, "k": -1, "v": -2}
 BACKWARD_AXES = {"q": -1, "k": -1, "v": -1, "dO": -1, "q_T": -2, "k_T": -2, "dO_T": -2}
 

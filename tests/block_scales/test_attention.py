@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from sdpa_graph.nodes.sizes import is_traced
+from sdpa_graph.nodes.targets import TARGETS
 from sdpa_graph.passes import pipeline
 from sdpa_graph.passes.expand import expand
 from tests.block_scales import cases, oracle
-from tests.block_scales.cases import E4M3, E5M2, E8M0, FP8_TARGETS, TILED, Case, Trial
+from tests.block_scales.cases import E4M3, E5M2, E8M0, TILED, Case, Trial
 from tests.fuzz.test_targets import assert_compiles
 from tests.support.checks import assert_amax, assert_stats, assert_within_twice_plain
 from tests.support.memory import DENSE
@@ -58,6 +59,13 @@ def assert_matches(got, exact, plain, dtype):
 @DIRECTIONS
 def test_results_are_the_oracle_s(runner, case, build):
     trial, expected = build(CASES[case], runner)
+    assert_matches(trial.run(), *expected, trial.case.result_dtype)
+
+
+@DIRECTIONS
+@pytest.mark.parametrize(("target", "case"), [("sm_80", "padded"), ("sm_86", "odd")])
+def test_a_target_needs_no_fp8_units(target, case, build):
+    trial, expected = build(CASES[case], INTERPRETER, target=target)
     assert_matches(trial.run(), *expected, trial.case.result_dtype)
 
 
@@ -158,7 +166,7 @@ def test_other_shapes_share_a_plan(runner, monkeypatch):
 
 @pytest.mark.offline
 @pytest.mark.filterwarnings("error:.*portable")
-@pytest.mark.parametrize("target", sweep(FP8_TARGETS, quick=["sm_90"]))
+@pytest.mark.parametrize("target", sweep(TARGETS, quick=["sm_90"]))
 @pytest.mark.parametrize(
     "build", [cases.forward, pytest.param(cases.backward, marks=pytest.mark.slow)]
 )

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import sdpa_graph as sg
+from sdpa_graph.nodes.targets import TARGETS
 from tests.block_scales import cases, oracle
-from tests.block_scales.cases import E4M3, E5M2, E8M0, FP8_TARGETS, TILED
+from tests.block_scales.cases import E4M3, E5M2, E8M0, TILED
 from tests.frontend.graphs import new_graph
 from tests.fuzz.test_targets import assert_compiles
 from tests.support.memory import DENSE, Layout
@@ -131,6 +132,6 @@ def test_results_take_cudnn_s_layouts(stride, transpose, y_stride, scale_stride)
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("target", sweep(FP8_TARGETS, quick=["sm_90"]))
+@pytest.mark.parametrize("target", sweep(TARGETS, quick=["sm_80", "sm_90"]))
 def test_both_nodes_compile(target):
     assert_compiles(cases.requantizing(is_tiled=True), target)

@@ -124,15 +124,12 @@ def test_scores_cannot_be_quantised_in_a_callback():
     assert_reported(graph, "a block spans several scores", UNSUPPORTED)
 
 
-def test_a_target_needs_fp8():
-    assert {problem.code for problem in cases.requantizing().check("sm_80").problems} == {"target"}
-
-
 @pytest.mark.parametrize("build", [cases.forward, cases.backward])
 @pytest.mark.parametrize(
     ("target", "options", "codes"),
     [
         ("sm_100", {}, set()),
+        ("sm_80", {}, {"target"}),
         ("sm_120", {}, {"target"}),
         ("sm_100", {"is_tiled": False}, {"stride"}),
         ("sm_100", {"d_v": 40}, {"head_size"}),

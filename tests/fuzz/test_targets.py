@@ -54,10 +54,6 @@ def test_a_drawn_graph(target, kind, draw):
     assert_compiles(next(graph for graph in graphs if graph.check(target)), target)
 
 
-def types_of(target):
-    return [dtype for dtype in SUPPORTED if TARGETS[target].has_fp8 or dtype not in FP8]
-
-
 @every_target
 def test_every_operation_and_conversion(target):
     graph = new_graph()
@@ -68,11 +64,11 @@ def test_every_operation_and_conversion(target):
         for mode in PointwiseMode
         for operand in (integers if mode in BITWISE else [x])
     ]
-    for source in types_of(target):
+    for source in SUPPORTED:
         typed = graph.tensor((1, 2), data_type=source)
-        results += [graph.identity(typed).set_data_type(result) for result in types_of(target)]
+        results += [graph.identity(typed).set_data_type(result) for result in SUPPORTED]
     total = reduce(graph.add, results)  # so that few kernels hold them all
-    for result in types_of(target):
+    for result in SUPPORTED:
         graph.identity(total).set_data_type(result).set_output(True)
     assert_compiles(graph, target)
 

@@ -171,10 +171,10 @@ def test_ports_results_and_lengths_must_agree(edit, message):
     assert message in str(sg.from_json(json.dumps(document)).check())
 
 
-def test_a_type_that_only_a_step_has_is_checked_against_the_target():
-    graph, x, y = doubling()
-    y.set_output(False).set_data_type(data_type.FP8_E4M3)
-    (y + x).set_output(True)
+def test_a_product_of_steps_is_checked_against_the_target():
+    graph = new_graph()
+    narrow = graph.identity(graph.tensor((8, 8))).set_data_type(data_type.FP8_E4M3)
+    graph.matmul(narrow, narrow).set_output(True)
     loaded = sg.from_json(graph.to_json(expanded=True))
     assert loaded.check("sm_90").ok
     assert "sm_80 has no FP8" in str(loaded.check("sm_80"))

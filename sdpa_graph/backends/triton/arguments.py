@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdpa_graph.nodes.dtypes import INT32, INT64
+from sdpa_graph.nodes.dtypes import FP8, INT32, INT64, DataType
 from sdpa_graph.nodes.elements import Axis, Buffer, Load, Store, is_per_head
 from sdpa_graph.nodes.sizes import gcd
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
@@ -15,6 +15,7 @@ class Argument:
     """An entry of `args`: a buffer's address, a host scalar's value, or a parameter."""
 
     source: Buffer | Parameter
+    dtype: DataType
     multiple_of: int = 1
 
     @property
@@ -23,13 +24,18 @@ class Argument:
 
     @property
     def type(self) -> str:
-        return "*" * self.is_pointer + self.source.dtype.triton_name
+        return "*" * self.is_pointer + self.dtype.triton_name
 
 
 class ArgumentTable:
-    def __init__(self) -> None:
+    def __init__(self, holds_fp8_as_bytes: bool) -> None:
+        self._byte_types = FP8 if holds_fp8_as_bytes else ()
         self._positions: dict[Buffer | Parameter, int] = {}
         self._multiples: dict[Buffer | Parameter, int] = {}
+
+    def held_as(self, dtype: DataType) -> DataType:
+        """The type that Triton sees, in memory and in registers."""
+        return DataType.UINT8 if dtype in self._byte_types else dtype
 
     def position(self, source: Buffer | Parameter) -> int:
         return self._positions.setdefault(source, len(self._positions))
@@ -66,4 +72,7 @@ class ArgumentTable:
         return [offset for offset in ordered if not is_constant(offset, 0)]
 
     def arguments(self) -> tuple[Argument, ...]:
-        return tuple(Argument(source, self._multiples.get(source, 1)) for source in self._positions)
+        return tuple(
+            Argument(source, self.held_as(source.dtype), self._multiples.get(source, 1))
+            for source in self._positions
+        )

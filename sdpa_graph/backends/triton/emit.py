@@ -31,7 +31,7 @@ class _Module:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._is_gluon = stage.skeleton.language is Language.GLUON
-        self._table = ArgumentTable()
+        self._table = ArgumentTable(stage.holds_fp8_as_bytes)
         self._callees: list[str] = []
         self._maps = 0
 

@@ -150,6 +150,10 @@ class Body:
                 return self._assign("cast", f"lib.to_int8({self._name(x)})")
             case Pointwise(op=Op.CAST, args=(x,)) if x.dtype is INT8 and value.dtype.is_float:
                 return self._assign("cast", f"lib.from_int8({self._name(x)})")
+            case Pointwise(op=Op.CAST, args=(x,)) if self._is_bytes(value.dtype):
+                return self._assign("cast", self._converted(self._name(x), value.dtype))
+            case Pointwise(op=Op.CAST, args=(x,)) if self._is_bytes(x.dtype):
+                return self._assign("cast", f"lib.from_{x.dtype.name.lower()}({self._name(x)})")
             case Pointwise(op=op, args=args):
                 names = [self._name(arg) for arg in args]
                 if all(isinstance(arg, Constant) for arg in args):  # or Python would compute it
@@ -169,7 +173,15 @@ class Body:
             return f"({text})" if text.startswith("-") else text
         if value.dtype.is_float and value.dtype is not DataType.FLOAT:
             text = f"tl.cast({text}, tl.float32)"
-        return self._assign("constant", f"tl.cast({text}, {type_name(value.dtype)})")
+        return self._assign("constant", self._converted(text, value.dtype))
+
+    def _is_bytes(self, dtype: DataType) -> bool:
+        return self._table.held_as(dtype) is not dtype
+
+    def _converted(self, operand: str, dtype: DataType) -> str:
+        if self._is_bytes(dtype):
+            return f"lib.to_{dtype.name.lower()}({operand})"
+        return f"tl.cast({operand}, {type_name(dtype)})"
 
     def _address(self, access: Load | Store) -> str:
         if isinstance(access, PairLoad):

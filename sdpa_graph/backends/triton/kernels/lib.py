@@ -4,10 +4,13 @@ import triton
 import triton.language as tl
 
 from sdpa_graph.nodes import op_table
+from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 
 EIGHTHS, COARSE_BIAS = tl.constexpr(op_table.EIGHTHS), tl.constexpr(op_table.COARSE_BIAS)
 # Added to a smaller number, it leaves the nearest integer in the low bits, with no conversion.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
+_E4M3_MAX = tl.constexpr(FP8_MAX[DataType.FP8_E4M3])
+_E5M2_MAX = tl.constexpr(FP8_MAX[DataType.FP8_E5M2])
 
 
 @triton.jit
@@ -20,6 +23,52 @@ def to_int8(x: tl.tensor) -> tl.tensor:
 def from_int8(x: tl.tensor) -> tl.tensor:
     """A conversion from 8 bits runs at an eighth of the speed of this."""
     return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - _ROUNDER
+
+
+@triton.jit
+def _fp8_byte(
+    x: tl.tensor, DIGITS: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr
+) -> tl.tensor:
+    """Rounds to even and saturates, as the hardware does. `DIGITS` are the mantissa's."""
+    wide = tl.cast(x, tl.float32)
+    magnitude = tl.minimum(tl.abs(wide), LARGEST)
+    # FP32's exponent field, but subnormals have the spacing of the least normal binade.
+    binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
+    # Beside this power of two, FP32's last bit is that spacing, so the sum rounds and counts it.
+    rounder = (binade + (23 - DIGITS)) << 23
+    steps = (magnitude + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
+    byte = ((binade - (128 - BIAS)) << DIGITS) + steps
+    sign = (wide.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return tl.where(wide == wide, sign | byte, 0x7F).to(tl.uint8)
+
+
+@triton.jit
+def to_fp8_e4m3(x: tl.tensor) -> tl.tensor:
+    return _fp8_byte(x, 3, 7, _E4M3_MAX)
+
+
+@triton.jit
+def to_fp8_e5m2(x: tl.tensor) -> tl.tensor:
+    return _fp8_byte(x, 2, 15, _E5M2_MAX)
+
+
+@triton.jit
+def _from_half_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def from_fp8_e4m3(byte: tl.tensor) -> tl.tensor:
+    """Its fields fit fp16's, whose exponent has a bias that is larger by 8."""
+    sign, magnitude = byte.to(tl.int32) & 0x80, byte.to(tl.int32) & 0x7F
+    number = _from_half_bits((sign << 8) | (magnitude << 7)) * 256.0
+    return tl.where(magnitude == 0x7F, float("nan"), number)
+
+
+@triton.jit
+def from_fp8_e5m2(byte: tl.tensor) -> tl.tensor:
+    """It is the upper byte of an fp16."""
+    return _from_half_bits(byte.to(tl.int32) << 8)
 
 
 @triton.jit
