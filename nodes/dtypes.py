@@ -33,6 +33,7 @@ FLOAT, INT32, INT64, BOOLEAN = DataType.FLOAT, DataType.INT32, DataType.INT64, D
 
 SIXTEEN_BIT = (DataType.HALF, DataType.BFLOAT16)
 FP8 = (DataType.FP8_E4M3, DataType.FP8_E5M2)
+FP4 = DataType.FP4_E2M1
 INT8 = DataType.INT8
 EIGHT_BIT = (*FP8, INT8)  # that matrix units multiply
 INTEGERS = (INT32, INT64)
@@ -40,5 +41,6 @@ ANY_INTEGERS = (*INTEGERS, INT8, DataType.UINT8)  # the narrow ones are computed
 SUPPORTED = (FLOAT, *SIXTEEN_BIT, *FP8, *ANY_INTEGERS, BOOLEAN)
 
 FP8_MAX = {DataType.FP8_E4M3: 448.0, DataType.FP8_E5M2: 57344.0}
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the three bits below the sign
 # A weight of at most 1 is rounded as 2**8 times itself, which uses the range and cannot saturate.
 FP8_HEADROOM_BITS = 8

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.dtypes import FP4, DataType
 from sdpa_graph.nodes.enums import ScalarType, TensorReordering
 from sdpa_graph.nodes.sizes import gcd
 
@@ -49,9 +49,29 @@ class Tensor:
         return self.reordering_type is not TensorReordering.NONE
 
     @property
+    def paired_axis(self) -> int | None:
+        """Along which two FP4 elements share each byte, if the layout puts every one in a pair."""
+        layout = enumerate(zip(self.dim, self.stride, strict=False))
+        match [(axis, size, step) for axis, (size, step) in layout if size > 1 and step % 2]:
+            case [(axis, size, 1)] if size % 2 == 0:
+                return axis
+        return None
+
+    @property
+    def in_bytes(self) -> "Tensor":
+        """An FP4 tensor as UINT8, with a pair for each element. Any other stays as it is."""
+        if self.data_type is not FP4:
+            return self
+        dim, stride = self.dim, self.stride
+        if (axis := self.paired_axis) is not None:
+            dim = tuple(size // 2 if n == axis else size for n, size in enumerate(dim))
+            stride = tuple(step if n == axis else step // 2 for n, step in enumerate(stride))
+        return replace(self, dim=dim, stride=stride, data_type=DataType.UINT8)
+
+    @property
     def stored(self) -> "Tensor":
-        """As primitives see it: FP8_E8M0 is bytes, and reordered elements are flat memory."""
-        tensor = self
+        """As primitives see it: FP4 and FP8_E8M0 are bytes, and a reordered tensor is flat."""
+        tensor = self.in_bytes
         if self.data_type is DataType.FP8_E8M0:
             tensor = replace(tensor, data_type=DataType.UINT8)
         if self.is_reordered:
@@ -61,8 +81,8 @@ class Tensor:
     @property
     def span_bytes(self) -> int:
         """Of a ragged tensor, those of its longest possible sequence."""
-        first = int(self.is_ragged)
-        return span(self.dim[first:], self.stride[first:]) * self.data_type.itemsize
+        first, memory = int(self.is_ragged), self.in_bytes
+        return span(memory.dim[first:], memory.stride[first:]) * self.data_type.itemsize
 
     @property
     def offset_unit(self) -> int:

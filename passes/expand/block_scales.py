@@ -9,17 +9,19 @@ from sdpa_graph.nodes.block_scales import (
     Scaling,
     scalings_of,
 )
-from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, DataType
+from sdpa_graph.nodes.dtypes import FLOAT, FP4, FP4_MAGNITUDES, FP8_MAX, DataType
 from sdpa_graph.nodes.op_table import ReduceKind
 from sdpa_graph.nodes.operations import Node
 from sdpa_graph.nodes.primitives import Gather, indices_of, reduce_axis, with_size
 from sdpa_graph.nodes.tensor import Shape, Tensor
 from sdpa_graph.nodes.values import Value, cast
-from sdpa_graph.passes.expand import e8m0
+from sdpa_graph.passes.expand import e2m1, e4m3, e8m0
 from sdpa_graph.passes.expand.scale_tiles import ScaleTiles
 from sdpa_graph.passes.infer import port_dims
 
 Ports = Mapping[str, Value]
+
+_LARGEST = FP8_MAX | {FP4: max(FP4_MAGNITUDES)}
 
 
 def expand_block_scales(
@@ -27,15 +29,20 @@ def expand_block_scales(
 ) -> Ports:
     (scaling,) = scalings_of(node, port_dims(node, tensors))
     if isinstance(node, DequantizeNode):
-        return {"output": _dequantized(scaling, tensors[node.inputs["descale"]], ports)}
-    x, scale = cast(ports["input"], FLOAT), tensors[node.outputs["scale"]]
-    axis = len(x.shape) - len(scaling.block)
-    limit = FP8_MAX[tensors[node.outputs["Y"]].data_type]
-    scales = e8m0.covering(_block_amax(x, axis, node.block_size), limit)
-    y = x * e8m0.reciprocal(Gather(scales, _block_indices(scaling, x.shape)))
+        return {"output": _dequantized(node, scaling, tensors, ports)}
+    x = cast(ports["input"], FLOAT)
+    result, scale = (tensors[node.outputs[port]] for port in node.OUTPUTS)
+    amax = _block_amax(x, len(x.shape) - len(scaling.block), node.block_size)
+    limit, blocks = _LARGEST[result.data_type], _block_indices(scaling, x.shape)
+    if scale.data_type is DataType.FP8_E8M0:
+        scales = e8m0.covering(amax, limit)
+        y = x * e8m0.reciprocal(Gather(scales, blocks))
+    else:
+        scales = e4m3.covering(amax, limit)
+        y = e4m3.divided(x, Gather(scales, blocks))
     if scale.is_reordered:  # the gather fills the padding with zeros
         scales = Gather(scales, ScaleTiles(scaling, scale.dim).places())
-    return {"Y": y, "scale": scales}
+    return {"Y": e2m1.encoded(y, result) if result.data_type is FP4 else y, "scale": scales}
 
 
 def without_block_scales(node: Node, tensors: Sequence[Tensor], ports: Ports) -> Ports:
@@ -45,14 +52,15 @@ def without_block_scales(node: Node, tensors: Sequence[Tensor], ports: Ports) ->
     plain = dict(ports)
     for scaling in node.SCALINGS:
         # BFLOAT16 has FP8's digits and a scale's range, so this rounds nothing.
-        operand = _dequantized(scaling, tensors[node.inputs[scaling.scale]], ports)
+        operand = _dequantized(node, scaling, tensors, ports)
         plain[scaling.data] = cast(operand, DataType.BFLOAT16)
         del plain[scaling.scale]
     return plain
 
 
-def _dequantized(scaling: Scaling, scale: Tensor, ports: Ports) -> Value:
-    x = ports[scaling.data]
+def _dequantized(node: Node, scaling: Scaling, tensors: Sequence[Tensor], ports: Ports) -> Value:
+    data, scale = (tensors[node.inputs[port]] for port in (scaling.data, scaling.scale))
+    x = e2m1.decoded(ports[scaling.data], data) if data.data_type is FP4 else ports[scaling.data]
     at = _block_indices(scaling, x.shape)
     if scale.is_reordered:
         at = (ScaleTiles(scaling, scale.dim).offset(at),)

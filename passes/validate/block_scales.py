@@ -12,7 +12,7 @@ from sdpa_graph.nodes.block_scales import (
     SdpaMxfp8Backward,
     scalings_of,
 )
-from sdpa_graph.nodes.dtypes import FLOAT, FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.dtypes import FLOAT, FP4, FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.primitives import last_two_swapped
@@ -36,6 +36,8 @@ def block_scale_problems(view: NodeView) -> Iterator[Problem]:
             yield from _tiled_memory(view, port, tensor)
         elif not is_scale and not isinstance(node, ExpandedNode):
             yield from _not_a_scale(view, port, tensor)
+        if tensor.data_type is FP4:
+            yield from _pairs(view, port, tensor)
     if not scalings:
         return
     yield from _types(view)
@@ -50,9 +52,9 @@ def block_scaled_types(view: NodeView) -> dict[str, tuple[DataType, ...]]:
     """The ports that these rules judge, in place of attention's own, and the types of each."""
     node = view.node
     if isinstance(node, QuantizeNode):
-        return {"input": _FLOATS, "Y": FP8, "scale": (_E8M0,)}
+        return {"input": _FLOATS, "Y": (*FP8, FP4), "scale": (_E8M0, DataType.FP8_E4M3)}
     if isinstance(node, DequantizeNode):
-        return {"input": _FLOATS, "descale": (_E8M0, *_FLOATS), "output": _FLOATS}
+        return {"input": (FP4, *_FLOATS), "descale": (_E8M0, *_FLOATS), "output": _FLOATS}
     if not isinstance(node, MxAttention):
         return {}
     return {
@@ -70,6 +72,19 @@ def _not_a_scale(view: NodeView, port: str, tensor: Tensor) -> Iterator[Problem]
     elif tensor.is_reordered:
         message = f"{port} has the reordering F8_128x4, which only a block scale can have"
         yield view.unsupported(Code.STRIDE, message, "leave out reordering_type")
+
+
+def _pairs(view: NodeView, port: str, tensor: Tensor) -> Iterator[Problem]:
+    if port not in block_scaled_types(view) and not isinstance(view.node, ExpandedNode):
+        message = f"{port} is FP4_E2M1, which only block-scaled data can be"
+        fix = "use another type, or widen it with block_scale_dequantize"
+        yield view.unsupported(Code.DATA_TYPE, message, fix)
+    elif tensor.paired_axis is None or tensor.is_ragged or tensor.is_reordered:
+        yield view.unsupported(
+            Code.STRIDE,
+            f"{port} has dim {tensor.dim} and stride {tensor.stride}, but FP4_E2M1 lies in pairs",
+            "use a plain tensor with a stride of 1 along an even size, and even strides otherwise",
+        )
 
 
 def _tiled_memory(view: NodeView, port: str, tensor: Tensor) -> Iterator[Problem]:
@@ -94,8 +109,7 @@ def _types(view: NodeView) -> Iterator[Problem]:
         dtype = view.ports[port].data_type
         if dtype not in (*allowed, DataType.NOT_SET):
             message = f"{port} is {dtype.name}, but must be {' or '.join(x.name for x in allowed)}"
-            fix = f"call set_data_type on {port}; of the block-scaled formats there is only MXFP8"
-            yield view.unsupported(Code.DATA_TYPE, message, fix)
+            yield view.unsupported(Code.DATA_TYPE, message, f"call set_data_type on {port}")
 
 
 def _placement(view: NodeView) -> Iterator[Problem]:

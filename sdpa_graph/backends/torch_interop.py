@@ -8,7 +8,7 @@ import torch
 from sdpa_graph.backends.devices import CPU, current_stream, device_name
 from sdpa_graph.backends.torch_private import current_gpu, empty_strided_cuda
 from sdpa_graph.nodes.dtypes import DataType
-from sdpa_graph.nodes.tensor import Shape
+from sdpa_graph.nodes.tensor import Shape, Tensor
 
 Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
 
@@ -21,6 +21,12 @@ def torch_dtype(dtype: DataType) -> torch.dtype:
 def torch_stride(stride: Shape) -> Shape:
     """The stride of an axis of size 1 may be negative, which torch forbids."""
     return tuple(map(abs, stride))
+
+
+def torch_layout(tensor: Tensor) -> tuple[Shape, Shape, torch.dtype]:
+    """Its shape, strides and type. Torch counts FP4 in pairs."""
+    memory = tensor.in_bytes
+    return memory.dim, torch_stride(memory.stride), torch_dtype(tensor.data_type)
 
 
 def on_stream(stream: int, gpu: torch.device | int) -> AbstractContextManager[object]:

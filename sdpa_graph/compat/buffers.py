@@ -9,8 +9,7 @@ from sdpa_graph.backends.torch_interop import (
     Allocator,
     allocator,
     new_workspace,
-    torch_dtype,
-    torch_stride,
+    torch_layout,
 )
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.launching.handles import get_stream
@@ -42,11 +41,11 @@ def _device(sized: Sized, given: Mapping[GraphTensor, object]) -> int:
 
 
 def _empty(tensor: Tensor, new: Allocator) -> torch.Tensor:
-    dim, stride = tensor.dim, torch_stride(tensor.stride)
+    dim, stride, dtype = torch_layout(tensor)
     elements = span(dim, stride)
     if tensor.is_ragged:  # its batch stride is unused, and so need not leave room for anything
         sequence = max(size * step for size, step in zip(dim[1:], stride[1:], strict=True))
         elements = max(elements, dim[0] * sequence)
-    memory = new((elements,), (1,), torch_dtype(tensor.data_type))
+    memory = new((elements,), (1,), dtype)
     # A view could not be changed in place once a custom autograd function had returned it.
     return memory.set_(memory.untyped_storage(), 0, dim, stride)

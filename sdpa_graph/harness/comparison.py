@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sdpa_graph.harness.memory import Memory
+from sdpa_graph.harness.memory import Memory, widened
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.graph import Graph
 
@@ -16,6 +16,7 @@ _LIMITS = {
     DataType.BFLOAT16: 1.6e-2,
     DataType.FP8_E4M3: 0.08,
     DataType.FP8_E5M2: 0.16,
+    DataType.FP4_E2M1: 0.32,
 }
 _WORST_ELEMENT_ALLOWANCE = 4
 _INT8_LIMIT = 1 / 127  # where a node rounds floats to that type, a tie may fall either way
@@ -38,10 +39,11 @@ def compare(graph: Graph, outputs: Memory, reference: Memory) -> dict[int, Diffe
     limit = max(_LIMITS.get(graph.tensors[at].data_type, 0.0) for at in used)
     rounded = _rounded_to_int8(graph)
     limit = max(limit, _INT8_LIMIT) if rounded else limit
-    return {
-        at: _difference(outputs[at].float() if at in rounded else outputs[at], reference[at], limit)
-        for at in outputs
-    }
+
+    def numbers(memory: Memory, at: int) -> torch.Tensor:
+        return memory[at].float() if at in rounded else widened(memory[at], graph.tensors[at])
+
+    return {at: _difference(numbers(outputs, at), numbers(reference, at), limit) for at in outputs}
 
 
 def _rounded_to_int8(graph: Graph) -> set[int]:

@@ -52,7 +52,7 @@ def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
     ]
     given = {at: tensors[name] for name, at in positions.items() if name in tensors}
     for position, values in given.items():
-        faults += _mismatches(names[position], values, graph.tensors[position])
+        faults += _mismatches(names[position], values, graph.tensors[position].in_bytes)
         if missing := [names[at] for at in addressing_inputs(graph, position) if at not in given]:
             faults.append(f"{names[position]!r} is ragged, so it needs {', '.join(missing)} too")
     if faults:

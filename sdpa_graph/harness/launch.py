@@ -60,8 +60,10 @@ class Engine:
             for at in graph.inputs
         }
         for at in graph.outputs:
-            size, dtype = buffer_size(graph, at, inputs), torch_dtype(graph.tensors[at].data_type)
-            buffers[at] = torch.zeros(size, dtype=dtype, device=self.device)
+            dtype = torch_dtype(graph.tensors[at].in_bytes.data_type)
+            buffers[at] = torch.zeros(
+                buffer_size(graph, at, inputs), dtype=dtype, device=self.device
+            )
         size = max(runnable.get_workspace_size(), 1)
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
         runnable.execute({graph.tensors[at].uid: x for at, x in buffers.items()}, workspace)

@@ -1,4 +1,4 @@
-"""A graph's tensors as flat buffers on the CPU, by their positions in the graph."""
+"""A graph's tensors as flat buffers on the CPU, by their positions in the graph. FP4 is bytes."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import torch
 
-from sdpa_graph.backends.torch_interop import torch_dtype, torch_stride
+from sdpa_graph.backends.torch_interop import torch_dtype, torch_layout
 from sdpa_graph.nodes.attention import COLUMNS, ROWS, AttentionNode
+from sdpa_graph.nodes.dtypes import FP4, FP4_MAGNITUDES
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.tensor import Tensor, may_overlap, span
 from sdpa_graph.passes.infer import port_dims
@@ -21,11 +22,13 @@ def shaped(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:
     """A view with the declared dim and strides. A ragged tensor has none, and stays flat."""
     if tensor.is_ragged:
         return buffer
-    return buffer.as_strided(tensor.dim, torch_stride(tensor.stride))
+    dim, stride, _ = torch_layout(tensor)
+    return buffer.as_strided(dim, stride)
 
 
 def laid_out(values: torch.Tensor, tensor: Tensor) -> torch.Tensor:
     """The buffer that holds `values` under the declared type and strides."""
+    tensor = tensor.in_bytes
     values = values.to(torch_dtype(tensor.data_type))
     if tensor.is_ragged:
         return values.flatten().clone()
@@ -42,6 +45,14 @@ def laid_out(values: torch.Tensor, tensor: Tensor) -> torch.Tensor:
 def as_bytes(values: torch.Tensor) -> torch.Tensor:
     """A row for each element. Torch cannot index or compare every type itself."""
     return values.contiguous().view(-1, 1).view(torch.uint8)
+
+
+def widened(values: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    """The two numbers in each byte of an FP4 tensor, along a new axis. Others stay as they are."""
+    if tensor.data_type is not FP4:
+        return values
+    magnitudes = torch.tensor(FP4_MAGNITUDES)
+    return torch.cat([magnitudes, -magnitudes])[torch.stack([values & 15, values >> 4], -1).long()]
 
 
 def attention_nodes(graph: Graph) -> Iterator[AttentionNode]:

@@ -50,7 +50,7 @@ def sequence_places(graph: Graph, position: int, memory: Memory) -> dict[int, ra
 
 def buffer_size(graph: Graph, position: int, memory: Memory) -> int:
     """In elements, of a ragged tensor or a dense one."""
-    tensor = graph.tensors[position]
+    tensor = graph.tensors[position].in_bytes
     if not tensor.is_ragged:
         return span(tensor.dim, tensor.stride)
     return max([1, *(place.stop for place in sequence_places(graph, position, memory).values())])

@@ -6,7 +6,7 @@ from rich.table import Table
 
 from sdpa_graph.explain.text import type_and_shape
 from sdpa_graph.harness.comparison import Difference
-from sdpa_graph.harness.memory import Memory, shaped
+from sdpa_graph.harness.memory import Memory, shaped, widened
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.terminal import ABSENT, add_row, new_table, verdict
 
@@ -36,8 +36,9 @@ def outputs_table(
 
 def _summary(graph: Graph, position: int, memory: Memory) -> list[str]:
     tensor = graph.tensors[position]
-    values = shaped(memory[position], tensor)
-    holds = type_and_shape(tensor.data_type, tuple(values.shape)) + ", ragged" * tensor.is_ragged
+    values = widened(shaped(memory[position], tensor), tensor)
+    shape = tuple(values.shape) if tensor.is_ragged else tensor.dim
+    holds = type_and_shape(tensor.data_type, shape) + ", ragged" * tensor.is_ragged
     if not values.numel():
         return [holds, ABSENT, ABSENT]
     if values.is_floating_point():

@@ -24,7 +24,7 @@ from sdpa_graph.nodes.attention import (
     AttentionNode,
     is_scale_port,
 )
-from sdpa_graph.nodes.dtypes import BOOLEAN, INT8
+from sdpa_graph.nodes.dtypes import BOOLEAN, FP4, INT8
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.int8_attention import INT8_NODES, MAX_ROW_LENGTH
@@ -143,6 +143,8 @@ class _Sampler:
         for node, port in self._attention_uses(position):
             if (values := self._for_port(node, port, count)) is not None:
                 return values
+        if tensor.data_type is FP4:
+            return self._integers(0, 256, count // 2)
         if tensor.data_type is BOOLEAN:
             return self._uniform(count) < _KEPT
         if not tensor.data_type.is_float:

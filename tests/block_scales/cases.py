@@ -12,6 +12,7 @@ from tests.frontend.graphs import new_graph
 from tests.support.rig import Rig
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
+FP4 = torch.float4_e2m1fn_x2
 TILED = sg.tensor_reordering.F8_128x4
 FORWARD_AXES = {"q": -1, "k": -1, "v": -2}
 BACKWARD_AXES = {"q": -1, "k": -1, "v": -1, "dO": -1, "q_T": -2, "k_T": -2, "dO_T": -2}
@@ -166,15 +167,15 @@ def backward(case, runner, **options):
     return trial, trial.expected(oracle.backward, dropout=dropout)
 
 
-def requantizing(is_tiled=False, **options):
+def requantizing(is_tiled=False, is_nvfp4=False):
     """Dequantises along the rows, and quantises again along the columns."""
-    graph = new_graph(E4M3, **options)
+    graph = new_graph(FP4 if is_nvfp4 else E4M3)
     x = graph.tensor((2, 64, 96), name="x")
     descale = graph.tensor((2, 128, 4), data_type=E8M0, reordering_type=TILED, name="descale")
     wide = graph.block_scale_dequantize(x, descale, [1, 32])
     y, scale = graph.block_scale_quantize(wide, 32, axis=1, transpose=True)
-    y.set_output(True).set_data_type(E5M2).set_name("y")
-    scale.set_output(True).set_name("scale")
+    y.set_output(True).set_data_type(FP4 if is_nvfp4 else E5M2).set_name("y")
+    scale.set_output(True).set_name("scale").set_data_type(E4M3 if is_nvfp4 else E8M0)
     if is_tiled:
         scale.set_reordering_type(TILED)
     return graph

@@ -14,12 +14,15 @@ def spread(per_block, shape, block, axis):
     return per_block.repeat_interleave(block, axis).narrow(axis, 0, shape[axis])
 
 
+def block_amax(x, axis, block):
+    blocks = x.double().split(block, axis)
+    return torch.cat([each.abs().amax(axis, keepdim=True) for each in blocks], axis)
+
+
 def quantize(x, dtype, axis=-1, block=32):
     """Tries every scale, and takes the least under which the block's amax fits."""
     limit = torch.finfo(dtype).max
-    amax = torch.cat(
-        [x.abs().amax(axis, keepdim=True) for x in x.double().split(block, axis)], axis
-    )
+    amax = block_amax(x, axis, block)
     too_small = amax.unsqueeze(-1) > limit * scale_values(torch.arange(254))
     scales = torch.where(amax.isnan(), 255, too_small.sum(-1)).to(torch.uint8)
     scaled = x.double() / spread(scale_values(scales), x.shape, block, axis)

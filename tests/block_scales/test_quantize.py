@@ -133,5 +133,6 @@ def test_results_take_cudnn_s_layouts(stride, transpose, y_stride, scale_stride)
 
 @pytest.mark.offline
 @pytest.mark.parametrize("target", sweep(TARGETS, quick=["sm_80", "sm_90"]))
-def test_both_nodes_compile(target):
-    assert_compiles(cases.requantizing(is_tiled=True), target)
+@pytest.mark.parametrize("is_nvfp4", [False, True])
+def test_both_nodes_compile(target, is_nvfp4):
+    assert_compiles(cases.requantizing(is_tiled=True, is_nvfp4=is_nvfp4), target)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import sdpa_graph as sg
+from sdpa_graph.backends.torch_interop import torch_layout
 from sdpa_graph.frontend.pygraph import compilation_of
 from sdpa_graph.harness.samples import with_samples
 from tests.block_scales import cases, oracle
-from tests.block_scales.cases import E4M3, E8M0, TILED, Case
+from tests.block_scales.cases import E4M3, E8M0, FP4, TILED, Case
 from tests.cli.running import cli
 from tests.serialization.test_cudnn import dump, load, meaning
 from tests.serialization.test_schema import VALIDATOR
@@ -20,6 +21,7 @@ GRAPHS = {
     "forward": lambda: cases.forward(_PADDED, REFERENCE)[0].rig.graph,
     "backward": lambda: cases.backward(_PADDED, REFERENCE)[0].rig.graph,
     "nodes": lambda: cases.requantizing(is_tiled=True),
+    "fp4": lambda: cases.requantizing(is_tiled=True, is_nvfp4=True),
 }
 FORMS = {
     "declared": lambda graph: graph.to_json(),
@@ -29,6 +31,10 @@ FORMS = {
 every_graph = pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
 
 
+def comparable(x):
+    return x.view(torch.uint8) if x.dtype is FP4 else x.double()
+
+
 @every_graph
 @pytest.mark.parametrize("form", FORMS)
 def test_a_loaded_graph_computes_the_same_bits(build, form):
@@ -36,16 +42,17 @@ def test_a_loaded_graph_computes_the_same_bits(build, form):
     text, inferred = FORMS[form](graph), compilation_of(graph).inferred
     assert form == "cudnn" or VALIDATOR.is_valid(json.loads(text))
     samples = with_samples(inferred, {}, seed=0)
-    inputs = {
-        inferred.tensors[at].name: x.view(inferred.tensors[at].dim) for at, x in samples.items()
-    }
+    inputs = {}
+    for at, x in samples.items():
+        dim, _, dtype = torch_layout(inferred.tensors[at])
+        inputs[inferred.tensors[at].name] = x.view(dtype).view(dim)
     for name, x in inputs.items():
         if x.dtype is E8M0:
             drawn = torch.randint(120, 128, x.shape, generator=torch.Generator().manual_seed(0))
             inputs[name] = drawn.byte().view(E8M0)
     got = sg.from_json(text, backend="reference")(**inputs)
     for name, want in graph(**inputs).items():
-        assert torch.equal(got[name].double(), want.double()), name
+        assert torch.equal(comparable(got[name]), comparable(want)), name
 
 
 @every_graph

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import sdpa_graph as sg
-from sdpa_graph import data_type
 from tests.block_scales import cases
-from tests.block_scales.cases import E4M3, E8M0, TILED, Case
+from tests.block_scales.cases import E4M3, E5M2, E8M0, FP4, TILED, Case
 from tests.frontend.graphs import attention, new_graph
 from tests.passes.validate.reports import INVALID, UNSUPPORTED, assert_reported
 from tests.support.runners import REFERENCE
@@ -47,7 +46,7 @@ def laid_out(*dim):
     ("port", "change", "message", "unsupported"),
     [
         ("q", lambda x: x.set_data_type(torch.half), "q is HALF, but must be FP8", UNSUPPORTED),
-        ("k", lambda x: x.set_data_type(data_type.FP4_E2M1), "k is FP4_E2M1", UNSUPPORTED),
+        ("k", lambda x: x.set_data_type(FP4), "k is FP4_E2M1", UNSUPPORTED),
         ("o_f16", lambda x: x.set_data_type(E4M3), "o_f16 is FP8_E4M3", UNSUPPORTED),
         ("descale_q", lambda x: x.set_data_type(E4M3), "must be FP8_E8M0", UNSUPPORTED),
         ("descale_q", laid_out(2, 2, 37, 2), r"must be \(2, 2, 128, 4\)", INVALID),
@@ -94,8 +93,12 @@ def wide_values(graph):
         (lambda g: quantize(g, 0), "block_size is 0", INVALID),
         (lambda g: quantize(g, 2**70), "the limit is", UNSUPPORTED),
         (lambda g: quantize(g, 32, 3), "axis is 3", INVALID),
-        (lambda g: quantize(g, 16, dtype=data_type.FP4_E2M1), "Y is FP4_E2M1", UNSUPPORTED),
-        (lambda g: quantize(g, 32)[1].set_data_type(E4M3), "scale is FP8_E4M3", UNSUPPORTED),
+        (lambda g: quantize(g, 16, dtype=torch.half), "Y is HALF", UNSUPPORTED),
+        (lambda g: quantize(g, 16, dim=(4, 7), dtype=FP4), "lies in pairs", UNSUPPORTED),
+        (lambda g: quantize(g, 16, dtype=FP4)[0].set_stride((260, 65, 1)), "pairs", UNSUPPORTED),
+        (lambda g: quantize(g, 16, dtype=FP4)[0].set_stride((512, 128, 2)), "pairs", UNSUPPORTED),
+        (lambda g: quantize(g, 16, dtype=FP4)[0] * 2.0, "only block-scaled data", UNSUPPORTED),
+        (lambda g: quantize(g, 32)[1].set_data_type(E5M2), "scale is FP8_E5M2", UNSUPPORTED),
         (lambda g: quantize(g, 32)[0].set_dim((4, 64, 4)), "Y is declared with dim", INVALID),
         (lambda g: quantize(g, 32)[1].set_dim((4, 4, 4)), r"must be \(4, 4, 2\)", INVALID),
         (lambda g: quantize(g, 2, 0)[1].set_reordering_type(TILED), "two axes", UNSUPPORTED),

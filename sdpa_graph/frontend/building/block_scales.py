@@ -19,7 +19,7 @@ class BlockScaleMethods(AttentionMethods):
         compute_data_type: AnyDataType = NOT_SET,
         name: str = "",
     ) -> list[GraphTensor]:
-        """Returns [Y, scale]: FP8, and a power of two for each block along `axis`, or the last."""
+        """Returns [Y, scale]: FP8 or FP4, and a scale for each block along `axis`, or the last."""
         results = self._builder.add_node(
             QuantizeNode,
             {"input": input},

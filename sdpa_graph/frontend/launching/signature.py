@@ -168,7 +168,7 @@ class Signature:
     @cached_property
     def _footprints(self) -> list[Footprint]:
         return [
-            Footprint(x.tensor, x.position, x.label, "an output" if x.is_output else None)
+            Footprint(x.tensor.in_bytes, x.position, x.label, "an output" if x.is_output else None)
             for x in self.slots
         ]
 

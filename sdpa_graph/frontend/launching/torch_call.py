@@ -10,7 +10,7 @@ from sdpa_graph.backends.torch_interop import (
     made_current,
     new_workspace,
     torch_dtype,
-    torch_stride,
+    torch_layout,
 )
 from sdpa_graph.escaping import printable
 from sdpa_graph.frontend.arguments import wrong_type
@@ -29,10 +29,7 @@ class TorchCall:
                 f"graph(...) needs a name of its own for each of {listed(nameless)}: call set_name"
             )
         self._slots = signature.by_name
-        self._layouts = {
-            name: (x.tensor.dim, torch_stride(x.tensor.stride), torch_dtype(x.tensor.data_type))
-            for name, x in self._slots.items()
-        }
+        self._layouts = {name: torch_layout(x.tensor) for name, x in self._slots.items()}
         self._ragged = {name: slot for name, slot in self._slots.items() if slot.is_ragged}
         self._required = {n: x for n, x in self._slots.items() if x.is_ragged or not x.is_output}
         self._outputs = [name for name, slot in self._slots.items() if slot.is_output]
@@ -108,8 +105,8 @@ def _scalar(slot: Slot, value: object) -> torch.Tensor:
 
 
 def _mismatches(slot: Slot, tensor: torch.Tensor, device: int) -> Iterator[str]:
-    declared, name = slot.tensor, slot.name
-    dtype = torch_dtype(declared.data_type)
+    declared, name = slot.tensor.in_bytes, slot.name
+    dtype = torch_dtype(slot.tensor.data_type)
     if tensor.dtype is not dtype:
         yield f"{name} has dtype {tensor.dtype}, but is declared as {dtype}"
 
