@@ -72,9 +72,10 @@ class Extents:
 
     def _on_port(self, node: AttentionNode, port: str, position: int) -> Iterator[Extent]:
         dim = self._graph.tensors[position].dim
-        if port in _QUERY_PORTS:
+        original = port.removesuffix("_T").removesuffix("_f16")  # of a copy that is rounded anew
+        if original in _QUERY_PORTS:
             yield Extent(node, "q")
-        elif port in _KEY_PORTS and not node.is_paged(port):
+        elif original in _KEY_PORTS and not node.is_paged(port):
             yield Extent(node, "kv")
         elif port in _SCORE_PORTS and len(dim) == 4:
             sides = {ROWS: "q", COLUMNS: "kv"}

@@ -84,7 +84,7 @@ class _Expansion:
         if isinstance(node, AttentionNode):
             dims = port_dims(node, self._graph.tensors)
             sequences = self._sequences_of(node, node.score_shape(dims))
-            ports = without_block_scales(node, self._graph.tensors, sequences.ports)
+            ports = without_block_scales(sequences)
             given = node, ports, dims, sequences, partial(self._call, node)
             if isinstance(node, SdpaInt8):
                 results = int8_attention.forward(node, int8_attention.Int8Scores(*given))

@@ -17,6 +17,7 @@ from sdpa_graph.nodes.tensor import Shape, Tensor
 from sdpa_graph.nodes.values import Value, cast
 from sdpa_graph.passes.expand import e2m1, e4m3, e8m0
 from sdpa_graph.passes.expand.scale_tiles import ScaleTiles
+from sdpa_graph.passes.expand.sequences import Sequences
 from sdpa_graph.passes.infer import port_dims
 
 Ports = Mapping[str, Value]
@@ -45,25 +46,37 @@ def expand_block_scales(
     return {"Y": e2m1.encoded(y, result) if result.data_type is FP4 else y, "scale": scales}
 
 
-def without_block_scales(node: Node, tensors: Sequence[Tensor], ports: Ports) -> Ports:
+def without_block_scales(sequences: Sequences) -> Ports:
     """An attention node's ports, with each block-scaled operand times its scales."""
+    node, tensors, ports = sequences.node, sequences.graph.tensors, sequences.ports
     if not isinstance(node, MxAttention):
         return ports
     plain = dict(ports)
     for scaling in node.SCALINGS:
+        lengths = None
+        if tensors[node.inputs[scaling.data]].is_ragged:
+            lengths = sequences.length("kv" if scaling.data[0] in "kv" else "q")
+        operand = _dequantized(node, scaling, tensors, ports, lengths)
         # BFLOAT16 has FP8's digits and a scale's range, so this rounds nothing.
-        operand = _dequantized(node, scaling, tensors, ports)
         plain[scaling.data] = cast(operand, DataType.BFLOAT16)
         del plain[scaling.scale]
     return plain
 
 
-def _dequantized(node: Node, scaling: Scaling, tensors: Sequence[Tensor], ports: Ports) -> Value:
+def _dequantized(
+    node: Node,
+    scaling: Scaling,
+    tensors: Sequence[Tensor],
+    ports: Ports,
+    lengths: Value | None = None,
+) -> Value:
+    """`lengths` are for ragged data."""
     data, scale = (tensors[node.inputs[port]] for port in (scaling.data, scaling.scale))
     x = e2m1.decoded(ports[scaling.data], data) if data.data_type is FP4 else ports[scaling.data]
     at = _block_indices(scaling, x.shape)
     if scale.is_reordered:
-        at = (ScaleTiles(scaling, scale.dim).offset(at),)
+        tiles = ScaleTiles(scaling, scale.dim)
+        at = (tiles.offset(at) if lengths is None else tiles.ragged_offset(at, lengths),)
     factor = Gather(ports[scaling.scale], at)
     return x * (e8m0.decoded(factor) if scale.data_type is DataType.FP8_E8M0 else factor)
 

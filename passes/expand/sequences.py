@@ -167,8 +167,11 @@ class Sequences:
         """Causes come before their effects."""
         # Packed sequences that are each sound can still overlap, if one between them is not.
         is_packed = any(placement.packing for placement, _ in self.ragged)
+        # The tiles of a ragged operand's scales lie where the earlier lengths put them.
+        is_tiled = any(self.graph.tensors[at].is_reordered for at in self.node.inputs.values())
+        scope = Scope.ALL if is_packed or (is_tiled and self.ragged) else Scope.OWN
         for fault, message in self._length_faults():
-            yield fault, Rule(Scope.ALL if is_packed else Scope.OWN, message)
+            yield fault, Rule(scope, message)
         for fault, message in (*self._collisions(), *self._page_faults()):
             yield fault, Rule(Scope.OWN, message)
         for side, length in self._given.items():

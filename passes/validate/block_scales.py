@@ -113,11 +113,14 @@ def _types(view: NodeView) -> Iterator[Problem]:
 
 
 def _placement(view: NodeView) -> Iterator[Problem]:
-    for port, tensor in view.ports.items():
-        if tensor.is_ragged:
-            message = f"{port} is ragged, which no tensor of a node with block scales can be"
-            yield view.unsupported(Code.RAGGED, message, "use dense tensors, and a padding mask")
-    if not view.graph.scoped.keys().isdisjoint(view.node.outputs.values()):
+    node = view.node
+    for port in [x.scale for x in node.SCALINGS] if isinstance(node, MxAttention) else view.ports:
+        if view.ports[port].is_ragged:
+            message = (
+                f"{port} is ragged, which of block-scaled tensors only attention's data can be"
+            )
+            yield view.unsupported(Code.RAGGED, message, "leave out its ragged offset")
+    if not view.graph.scoped.keys().isdisjoint(node.outputs.values()):
         message = "it reads a callback's argument, but a block spans several scores"
         yield view.unsupported(Code.CALLBACK, message, "use pointwise nodes on the scores")
 

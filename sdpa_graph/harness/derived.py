@@ -12,7 +12,7 @@ from sdpa_graph.harness.launch import Engine
 from sdpa_graph.harness.memory import Memory, attention_nodes, laid_out, shaped
 from sdpa_graph.harness.samples import Use, uses_of
 from sdpa_graph.nodes.attention import AttentionNode, Sdpa, SdpaBackward, SdpaFp8
-from sdpa_graph.nodes.block_scales import DequantizeNode, MxAttention, SdpaMxfp8Backward
+from sdpa_graph.nodes.block_scales import MxAttention, SdpaMxfp8, SdpaMxfp8Backward
 from sdpa_graph.nodes.dtypes import FLOAT, FP8_MAX, DataType
 from sdpa_graph.nodes.graph import Graph
 from sdpa_graph.nodes.int8_attention import SdpaInt8, SdpaInt8Backward
@@ -20,8 +20,21 @@ from sdpa_graph.nodes.operations import Node, PointwiseMode, PointwiseNode
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.passes.infer import infer
 
-_FORWARD_PORTS = {"o": "O", "stats": "Stats", **{x: x for x in ("score_max", "score_sum_exp")}}
+_FORWARD_PORTS = {
+    "o": "O",
+    "o_f16": "O",
+    "stats": "Stats",
+    **{x: x for x in ("score_max", "score_sum_exp")},
+}
 _VIRTUAL_FLOAT = Tensor(data_type=FLOAT, is_virtual=True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Mxfp8Forward(SdpaMxfp8):
+    """As backward sees it: with dropout, and with V's blocks along the features."""
+
+    SCALINGS = tuple(x for x in SdpaMxfp8Backward.SCALINGS if x.data in Sdpa.INPUTS)
+    OPTIONAL_INPUTS = Sdpa.OPTIONAL_INPUTS
 
 
 def derive(graph: Graph, memory: Memory, drawn: Collection[int], engine: Engine) -> None:
@@ -45,13 +58,13 @@ class _Derivation:
     def complete(self, node: AttentionNode) -> None:
         if isinstance(node, MxAttention):  # which has no scale to calibrate
             if isinstance(node, SdpaMxfp8Backward):
-                self._run_forward(*_dequantized(self.graph, node))
+                self._run_forward(node)
             return
         if node.IS_FP8:
             # A weight is at most 1, and the rest leaves room for dropout's scale.
             self._set_scale(node, "s", self._dtype(node.inputs["q"]), amax=2.0)
         if isinstance(node, SdpaBackward):
-            self._run_forward(self.graph, node)
+            self._run_forward(node)
         if node.IS_FP8 and isinstance(node, SdpaBackward):
             # First, because the gradients' own amaxes depend on how dP is rounded.
             self._calibrate(self.graph, node, node, {"dP": node.inputs["dO"]})
@@ -68,14 +81,14 @@ class _Derivation:
     def _is_free(self, node: Node, port: str) -> bool:
         """Whether the tensor on a port was drawn, and serves no other purpose."""
         position = node.inputs[port]
-        uses = {use.removesuffix("_f16") for _, use in self.uses[position]}
+        uses = {use for _, use in self.uses[position]}
         return position in self.drawn and uses <= {port}
 
-    def _run_forward(self, graph: Graph, node: SdpaBackward) -> None:
+    def _run_forward(self, node: SdpaBackward) -> None:
         wanted = [port for port in _saved_ports(node) if self._is_free(node, port)]
         if not wanted:
             return
-        graph, forward = _forward_of(graph, node)
+        graph, forward = _forward_of(self.graph, node)
         if node.IS_FP8 and "o" in wanted:
             self._calibrate(graph, forward, node, {"o": node.inputs["o"]})
         results = {node.inputs[port]: forward.outputs[_FORWARD_PORTS[port]] for port in wanted}
@@ -118,25 +131,6 @@ def _pair(node: Node, name: str) -> list[str]:
     return [port for port in (f"scale_{name}", f"descale_{name}") if port in node.inputs]
 
 
-def _dequantized(graph: Graph, node: SdpaMxfp8Backward) -> tuple[Graph, SdpaBackward]:
-    """The graph with a 16-bit node of the same scores, since MXFP8's forward scales V otherwise."""
-    tensors, nodes = list(graph.tensors), [each for each in graph.nodes if each is not node]
-    inputs = {port: at for port, at in node.inputs.items() if not port.startswith("descale_")}
-    inputs["o"] = inputs.pop("o_f16")
-    for scaling in node.SCALINGS:
-        ports = {"input": node.inputs[scaling.data], "descale": node.inputs[scaling.scale]}
-        inputs[scaling.data] = len(tensors)
-        tensors.append(replace(_VIRTUAL_FLOAT, data_type=DataType.BFLOAT16))
-        outputs = {"output": inputs[scaling.data]}
-        nodes.append(
-            DequantizeNode(
-                name=scaling.data, inputs=ports, outputs=outputs, block_size=scaling.block
-            )
-        )
-    plain = replace(SdpaBackward(**_options(node)), inputs=inputs)
-    return replace(graph, tensors=tuple(tensors), nodes=(*nodes, plain)), plain
-
-
 def _options(node: AttentionNode) -> dict[str, Any]:
     return {field.name: getattr(node, field.name) for field in fields(AttentionNode)}
 
@@ -146,6 +140,8 @@ def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
     kind: type[Sdpa] = SdpaFp8 if backward.IS_FP8 else Sdpa
     if isinstance(backward, SdpaInt8Backward):
         kind = SdpaInt8
+    elif isinstance(backward, SdpaMxfp8Backward):
+        kind = _Mxfp8Forward
     tensors, nodes = list(graph.tensors), [node for node in graph.nodes if node is not backward]
 
     def add_tensor(like: Tensor) -> int:
@@ -156,8 +152,8 @@ def _forward_of(graph: Graph, backward: SdpaBackward) -> tuple[Graph, Sdpa]:
     inputs = {port: at for port, at in backward.inputs.items() if port in ports}
     saved = {_FORWARD_PORTS[port]: backward.inputs[port] for port in _saved_ports(backward)}
     outputs = {port: add_tensor(tensors[at]) for port, at in saved.items()}
-    if backward.IS_FP8:
-        outputs |= {port: add_tensor(_VIRTUAL_FLOAT) for port in ("amax_s", "amax_o")}
+    outputs |= {x: add_tensor(_VIRTUAL_FLOAT) for x in kind.OUTPUTS if x.startswith("amax_")}
+    if kind is SdpaFp8:
         inputs["scale_o"] = add_tensor(_VIRTUAL_FLOAT)
         reciprocal = PointwiseNode(
             name="scale_o",

@@ -9,6 +9,7 @@ import torch
 import sdpa_graph as sg
 from tests.block_scales import oracle
 from tests.frontend.graphs import new_graph
+from tests.support.memory import LAYOUTS, Sequences
 from tests.support.rig import Rig
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
@@ -33,6 +34,7 @@ class Case:
     right: int | None = None
     is_bottom_right: bool = False
     lengths: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    is_ragged: bool = False
     has_sink: bool = False
     has_dropout: bool = False
 
@@ -52,12 +54,22 @@ class Case:
         lengths = self.lengths or ([self.s_q] * self.batch, [self.s_kv] * self.batch)
         return [torch.tensor(side).view(-1, 1, 1, 1) for side in lengths]
 
+    def placement(self, port):
+        """Of an operand, a result or Stats, as the rig takes it."""
+        if not self.is_ragged:
+            return {}
+        sequences = Sequences(self.lengths[port in ("k", "k_T", "v", "dK", "dV")])
+        return {"layout": LAYOUTS["bshd"], "sequences": sequences}
+
     @property
     def keep(self):
         i, j, (rows, keys) = torch.arange(self.s_q)[:, None], torch.arange(self.s_kv), self.live
         distance = j - i - (keys - rows) * self.is_bottom_right
         left, right = (math.inf if bound is None else bound for bound in (self.left, self.right))
         return (i < rows) & (j < keys) & (distance > -left) & (distance <= right)
+
+
+RAGGED = Case(lengths=((37, 20), (70, 11)), is_ragged=True)
 
 
 class Trial:
@@ -72,9 +84,9 @@ class Trial:
     def random(self, *dim):
         return torch.randn(dim, generator=self._generator, dtype=torch.float64)
 
-    def give(self, name, value):
+    def give(self, name, value, **placement):
         self.values[name] = value
-        return self.rig.input(name, value.shape, value.dtype)
+        return self.rig.input(name, value.shape, value.dtype, **placement)
 
     def operands(self, axes):
         """Each is drawn afresh, with its own power of two for each block, so none can stand in."""
@@ -85,9 +97,12 @@ class Trial:
             scales -= torch.randint(0, 3, scales.shape, generator=self._generator).byte()
             self.exact[port] = oracle.dequantize(data, scales, axis)
             data, scales = self._spoiled(port, data, scales, axis)
-            if self.case.is_tiled:
+            placement = self.case.placement(port)
+            if self.case.is_tiled and placement:
+                scales = oracle.tiled_by_sequence(scales, axis, placement["sequences"].lengths)
+            elif self.case.is_tiled:
                 scales = oracle.tiled(scales, axis, as_one_matrix=True)
-            ports[port] = self.give(port, data)
+            ports[port] = self.give(port, data, **placement)
             ports[f"descale_{port}"] = self.give(f"descale_{port}", scales.view(E8M0))
             if self.case.is_tiled:
                 ports[f"descale_{port}"].set_reordering_type(TILED)
@@ -118,6 +133,9 @@ class Trial:
         if case.lengths:
             for name, lengths in zip(("seq_len_q", "seq_len_kv"), case.live, strict=True):
                 options[name] = self.give(name, lengths.int())
+        if case.is_ragged:
+            totals = "max_total_seq_len_q", "max_total_seq_len_kv"
+            options |= zip(totals, map(sum, case.lengths), strict=True)
         return options | {"use_padding_mask": bool(case.lengths)}
 
     def expected(self, function, **more):
@@ -140,7 +158,7 @@ def forward(case, runner, **options):
         diagonal_band_right_bound=case.right,
         generate_stats=True,
     )
-    rig.output("O", o, case.dims["dO"], case.result_dtype)
+    rig.output("O", o, case.dims["dO"], case.result_dtype, **case.placement("O"))
     rig.output("Stats", stats, (*case.dims["q"][:3], 1))
     rig.output("amax_O", amax)
     return trial, trial.expected(oracle.forward)
@@ -151,8 +169,9 @@ def backward(case, runner, **options):
     rig, ports, dropout = trial.rig, trial.operands(BACKWARD_AXES) | trial.options(), 1.0
     saved, _ = trial.expected(oracle.forward)
     for port, x in (("o_f16", saved["O"]), ("dO_f16", trial.random(*case.dims["dO"]))):
-        ports[port], trial.exact[port] = trial.give(port, x.bfloat16()), x.bfloat16().double()
-    ports["stats"] = trial.give("stats", saved["Stats"].float())
+        ports[port] = trial.give(port, x.bfloat16(), **case.placement(port))
+        trial.exact[port] = x.bfloat16().double()
+    ports["stats"] = trial.give("stats", saved["Stats"].float(), **case.placement("stats"))
     if case.has_sink:
         dim = 1, case.heads[0], 1, 1
         ports["dSink_token"] = rig.output("dSink_token", rig.graph.tensor(dim), dim)
@@ -162,7 +181,8 @@ def backward(case, runner, **options):
         ports["dropout"], dropout = tuple(trial.give(*x) for x in factors.items()), 2 * mask
     results = rig.graph.sdpa_mxfp8_backward(**ports, left_bound=case.left, right_bound=case.right)
     for name, gradient, amax in zip(("dQ", "dK", "dV"), results[:3], results[3:], strict=True):
-        rig.output(name, gradient, case.dims[name[1].lower()], case.result_dtype)
+        dim = case.dims[name[1].lower()]
+        rig.output(name, gradient, dim, case.result_dtype, **case.placement(name))
         rig.output(f"amax_{name}", amax)
     return trial, trial.expected(oracle.backward, dropout=dropout)
 

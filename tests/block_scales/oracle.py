@@ -47,6 +47,19 @@ def tiled(scales, axis=-1, *, as_one_matrix=False, padding=255):
     return torch.cat([torch.cat(tile.split(32), 1).flatten() for tile in tiles]).view(dim)
 
 
+def tiled_by_sequence(scales, axis, lengths):
+    """For ragged data: each head has a run of tiles for every 128 live rows, and then padding."""
+    step, memory = 128 if axis == -1 else 4, torch.full_like(tiled(scales, axis), 255)
+    for head, place in zip(scales.unbind(1), memory.view(scales.shape[1], -1), strict=True):
+        runs = [
+            tiled(sequence[start : start + step], axis).flatten()
+            for sequence, length in zip(head, lengths, strict=True)
+            for start in range(0, -(-length // 128) * step, step)
+        ]
+        place[: sum(map(len, runs))] = torch.cat(runs)
+    return memory
+
+
 def weights(q, k, scale, keep, sink):
     """The softmax, the sink's share of it, and the log-sum-exp."""
     s = (q @ by_query_head(k, q).mT * scale).masked_fill(~keep, -math.inf)

@@ -14,6 +14,7 @@ from tests.block_scales.cases import E4M3, E5M2, E8M0, TILED, Case, Trial
 from tests.fuzz.test_targets import assert_compiles
 from tests.support.checks import assert_amax, assert_stats, assert_within_twice_plain
 from tests.support.memory import DENSE
+from tests.support.reports import outcome
 from tests.support.runners import (
     FASTEST,
     GPU,
@@ -29,7 +30,11 @@ from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("error:.*kept in workspace")
 
+_LENGTHS = (129, 0, 5, 20), (7, 9, 140, 128)
+_LONG_RAGGED = Case((2, 2, 1), 130, 140, 136, 48, batch=4, lengths=_LENGTHS, is_ragged=True)
 CASES = {
+    "ragged": _LONG_RAGGED,
+    "ragged_plain_scales": replace(_LONG_RAGGED, is_tiled=False, right=0, d=32),
     "odd": Case(heads=(4, 2, 1), dtype=E5M2, is_tiled=False, left=9, right=3, has_dropout=True),
     "padded": Case(right=0, is_bottom_right=True, lengths=((37, 20), (70, 11)), has_sink=True),
     "planes": Case(s_q=130, s_kv=161, d=192, d_v=144, batch=1, heads=(2, 2, 2), right=0),
@@ -38,8 +43,9 @@ CASES = {
 }
 RUNS = cases_on(
     ((REFERENCE, *GPU), CASES),
-    ((INTERPRETER,), ["odd", "padded", "planes"]),
-    ((MODELLED,), ["padded"]),
+    ((INTERPRETER,), ["odd", "padded", "planes", "ragged"]),
+    ((MODELLED,), ["padded", "ragged_plain_scales"]),
+    slow=["ragged", "ragged_plain_scales"],
 )
 ONE_TILE = Case(heads=(1, 1, 1), s_q=128, s_kv=128, d=32, d_v=32, right=0)
 DIRECTIONS = pytest.mark.parametrize("build", [cases.forward, cases.backward])
@@ -123,6 +129,15 @@ def test_a_nan_scale_spoils_only_the_rows_that_meet_it():
     assert spoiled.sum() == spoiled[1, :, 30:].numel()
 
 
+@on(INTERPRETER, FASTEST)
+def test_a_wrong_length_spoils_the_sequences_whose_tiles_it_misplaces(runner):
+    trial, _ = cases.forward(cases.RAGGED, runner)
+    trial.values["seq_len_kv"][0] = -1
+    trial.rig.load(trial.values)
+    assert "negative length" in outcome(trial.rig.launch)[1]
+    assert trial.rig.results()["Stats"][1, :, : cases.RAGGED.lengths[0][1]].isnan().all()
+
+
 def resized(trial, batch, tiles):
     """Overrides that turn a case of 128 queries and keys into one of `tiles` times as many."""
     trial.rig.graph.validate()
@@ -172,3 +187,11 @@ def test_other_shapes_share_a_plan(runner, monkeypatch):
 )
 def test_it_compiles(build, target):
     assert_compiles(build(CASES["padded"], REFERENCE)[0].rig.graph, target)
+
+
+@pytest.mark.slow
+@pytest.mark.offline
+@pytest.mark.filterwarnings("error:.*portable")
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_it_compiles_with_ragged_tensors(target):
+    assert_compiles(cases.backward(cases.RAGGED, REFERENCE)[0].rig.graph, target)

@@ -67,6 +67,24 @@ def test_the_commands_take_it(build, tmp_path):
         assert node.KIND in graph.to_svg()
 
 
+@pytest.mark.parametrize("form", ["declared", "expanded"])
+def test_a_ragged_graph_is_saved_with_its_results(form):
+    saved, loaded = (cases.backward(cases.RAGGED, REFERENCE)[0] for _ in range(2))
+    wanted, rig = saved.run(), loaded.rig
+    graph = sg.from_json(FORMS[form](rig.graph), backend="reference")
+    graph.build()
+    rig.load(loaded.values)
+    graph.execute({name: rig.buffer(name) for name in rig.names}, None)
+    assert all(torch.equal(x, wanted[name]) for name, x in rig.results().items())
+
+
+def test_the_run_command_derives_a_ragged_graph_s_stats(tmp_path):
+    path = tmp_path / "graph.json"
+    path.write_text(cases.backward(cases.RAGGED, REFERENCE)[0].rig.graph.to_json())
+    result = cli("run", path, "--backend interpreter --check")
+    assert result.exit_code == 0, result.output
+
+
 def without_determinism(nodes):
     """cuDNN sets the flag itself when it validates."""
     return [

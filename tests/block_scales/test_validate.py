@@ -64,10 +64,10 @@ def test_a_wrong_tensor_of_attention(port, change, message, unsupported):
     assert_reported(rig.graph, message, unsupported)
 
 
-def test_ragged_tensors_are_refused():
+def test_scales_take_no_ragged_offset():
     rig = cases.forward(Case(lengths=((1, 2), (3, 4))), REFERENCE)[0].rig
-    rig.tensor("q").set_ragged_offset(rig.input("starts", (3,), torch.int32))
-    assert_reported(rig.graph, "q is ragged", UNSUPPORTED)
+    rig.tensor("descale_q").set_ragged_offset(rig.input("starts", (3,), torch.int32))
+    assert_reported(rig.graph, "descale_q is ragged", UNSUPPORTED)
 
 
 def quantize(graph, *arguments, dim=(4, 4, 64), dtype=E4M3):

@@ -80,6 +80,8 @@ class BlockScaleMethods(AttentionMethods):
         paged_attention_k_table: GraphTensor | None = None,
         paged_attention_v_table: GraphTensor | None = None,
         paged_attention_max_seq_len_kv: int | None = None,
+        max_total_seq_len_q: int | None = None,
+        max_total_seq_len_kv: int | None = None,
     ) -> Results:
         """Returns [O, Stats or None, amax_o]."""
         if generate_stats is None:
@@ -122,6 +124,9 @@ class BlockScaleMethods(AttentionMethods):
         name: str = "",
         sink_token: GraphTensor | None = None,
         dSink_token: GraphTensor | None = None,
+        *,
+        max_total_seq_len_q: int | None = None,
+        max_total_seq_len_kv: int | None = None,
     ) -> Results:
         """Returns [dQ, dK, dV, amax_dQ, amax_dK, amax_dV], which are always deterministic."""
         return self._attention(SdpaMxfp8Backward, locals())
