@@ -25,7 +25,7 @@ _COMPARISON, _LOGICAL = TypeRule.COMPARISON, TypeRule.LOGICAL
 
 # A coarse exponential has round(x * EIGHTHS + COARSE_BIAS) eighths of a binade. Between two powers
 # of two a straight line is 4% too high on average, which the bias makes up for.
-EIGHTHS, COARSE_BIAS = 8 * math.log2(math.e), -0.46
+EIGHTHS, COARSE_BIAS = 8 * math.log2(math.e), -7 / 16
 # Below this, a softmax's shift can be a whole number of binades to within 0.3% of an eighth.
 MAX_WHOLE_SHIFT = 2.0**12
 

@@ -24,12 +24,17 @@ def zero_sums(PARTS: gl.constexpr, WIDTH: gl.constexpr, dtype: gl.constexpr) -> 
 
 
 @gluon.jit
-def begin_product(left: Parts, right: Parts) -> gl.base_value:
-    """Of two sets of rows."""
+def begin_product(left: Parts, right: Parts, START: gl.constexpr = 0) -> gl.base_value:
+    """Of two sets of rows, plus a number."""
     total = zero_tile(right[0].shape[0], left[0].dtype)
+    if START:  # anew each time, or LLVM would keep a tile of it in registers
+        MOVE: gl.constexpr = "mov.b32 $0, $1;"
+        total = gl.inline_asm_elementwise(MOVE, "=r,r", [total + START], total.dtype, False, 1)
     for part in gl.static_range(len(left)):
         turned = right[part].permute((1, 0))
-        total = warpgroup_mma(left[part], turned, total, use_acc=part > 0, is_async=True)
+        total = warpgroup_mma(
+            left[part], turned, total, use_acc=part > 0 or START != 0, is_async=True
+        )
     return total
 
 

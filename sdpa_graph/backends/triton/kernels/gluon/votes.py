@@ -32,18 +32,13 @@ def any_above(per_thread: gl.tensor, LIMIT: gl.constexpr, CONSUMER: gl.constexpr
     return _warp_outcome()
 
 
-@gluon.constexpr_function
-def _comparison(limit: float) -> str:
-    return (
-        f"{{ .reg .pred upper; setp.gtu.f32 upper, $2, {limit:f};"
-        f"setp.gtu.or.f32 outcome, $3, {limit:f}, upper; }}"
-    )
-
-
 @gluon.jit
-def any_in_warp_above(per_row: gl.tensor, LIMIT: gl.constexpr) -> gl.tensor:
+def any_in_warp(per_row: gl.tensor) -> gl.tensor:
     """For a branch that each warp takes by itself, and which so must hold no barrier."""
-    gl.inline_asm_elementwise(_comparison(LIMIT), "=r,=r,r,r", [per_row], gl.int32, False, 2)
+    EITHER: gl.constexpr = (
+        "{ .reg .pred upper; setp.ne.s32 upper, $2, 0; setp.ne.or.s32 outcome, $3, 0, upper; }"
+    )
+    gl.inline_asm_elementwise(EITHER, "=r,=r,r,r", [per_row.to(gl.int32)], gl.int32, False, 2)
     return _warp_outcome()
 
 

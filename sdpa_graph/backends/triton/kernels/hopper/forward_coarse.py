@@ -1,6 +1,6 @@
 """The Hopper forward loop for coarse e4m3 weights: 64 queries against one tile of keys at a time.
 
-Nothing is exponentiated, so a plain score takes a conversion, an FMA, and half each of a maximum
+Nothing is exponentiated, so a plain score takes its start, an FMA, and half each of a maximum
 and a rounding. A wide tile's product goes in two slices, so that the second hides the first's
 maxima. Each tile is summed apart, and joins the sums in fp32 under its own share. The consumers
 keep out of step by themselves, and ping-pong only slows them.
@@ -8,7 +8,6 @@ keep out of step by themselves, and ping-pong only slows them.
 
 from typing import NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -29,7 +28,7 @@ from sdpa_graph.backends.triton.kernels.gluon.products import (
     zero_tile,
 )
 from sdpa_graph.backends.triton.kernels.gluon.rings import acquire, acquired, release
-from sdpa_graph.backends.triton.kernels.gluon.votes import any_in_warp_above
+from sdpa_graph.backends.triton.kernels.gluon.votes import any_in_warp
 from sdpa_graph.backends.triton.kernels.hopper.forward_producer import Shared
 from sdpa_graph.backends.triton.kernels.hopper.forward_products import (
     release_products,
@@ -54,6 +53,10 @@ from sdpa_graph.nodes.specs.hopper import ForwardSpec
 
 # The bits of a weight of 256, which a tile's peak has.
 PEAK_BITS = gl.constexpr(120.0 + COARSE_BIAS.value)
+# Added to these bits, a product of integers is that much more than ORIGIN, as a float.
+ORIGIN, ORIGIN_BITS = gl.constexpr(1.5 * 2**23), gl.constexpr(0x4B400000)
+# Of a slope of 1/16. Beside ORIGIN times more, an offset has no bit left for COARSE_BIAS.
+STEEP_BITS = gl.constexpr(0x3D800000)
 
 
 class Exponents(NamedTuple):
@@ -95,10 +98,12 @@ def _as_written(
 
 
 @gluon.jit
-def _scaled(products: Parts, factor: gl.tensor, tile_max: gl.tensor) -> Exponents:
-    peak = coarse_softmax.whole_binades(tile_max)
-    offset = gl.fma(or_zero(peak), -EIGHTHS, PEAK_BITS)
-    return Exponents(products, factor * EIGHTHS, offset, tile_max, peak)
+def _scaled(products: Parts, factor: gl.tensor, tile_max: gl.tensor, peak: gl.tensor) -> Exponents:
+    """The slope is rounded to 22 bits, so that the offset takes ORIGIN away exactly."""
+    bits = (factor * EIGHTHS).to(gl.int32, bitcast=True)
+    slope = (bits + 2 & -4).to(gl.float32, bitcast=True)
+    offset = gl.fma(slope, -ORIGIN, gl.fma(peak, -EIGHTHS, PEAK_BITS))
+    return Exponents(products, slope, offset, tile_max, peak)
 
 
 @gluon.jit
@@ -118,26 +123,34 @@ def _masked(
         i, j = tile_indices(own, tile * len(products) + n, products[n], True)
         is_seen = K.loop.softmax.coarse.mask(args, u, own.b, own.h, i, j)
         kept = kept + (gl.where(is_seen, products[n], float("-inf")),)
-    largest = row_max_or_nan(kept)
-    return _scaled(kept, factor, gl.where(largest == float("-inf"), largest, largest * factor))
+    maxima = [thread_maxima(x.to(gl.int32, bitcast=True)) for x in kept]
+    largest = across_threads(gl.maximum(maxima[0], maxima[-1]), kept[0])
+    tile_max = gl.where(largest < 0, float("-inf"), _score(largest, factor))
+    peak = coarse_softmax.whole_binades(tile_max)
+    found = _scaled(kept, factor, tile_max, or_zero(peak))
+    return Exponents(kept, found.slope, found.offset, tile_max, peak)
 
 
 @gluon.jit
-def _doubt(found: Exponents) -> gl.tensor:
-    """Above 1 for a row whose factor is negative, or whose FMA would leave a residue."""
-    size = gl.abs(or_zero(found.tile_max)) * (1.001 / coarse_softmax.MAX_WHOLE_SHIFT)
-    return gl.where(found.slope >= 0.0, size, float("nan"))
+def _score(product: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return (product.to(gl.float32, bitcast=True) - ORIGIN) * factor
 
 
 @gluon.jit
-def _rise(found: Exponents, sums: Sums) -> gl.tensor:
-    """Above 1 for a row whose shift has to move."""
-    return (found.peak - sums.shift) * (1 / coarse_softmax.SLACK)
+def _is_in_doubt(slope: gl.tensor, tile_max: gl.tensor) -> gl.tensor:
+    """Where the factor is negative or NaN, or the FMA would leave a residue."""
+    is_gentle = slope.to(gl.uint32, bitcast=True) < STEEP_BITS
+    return ~(is_gentle & (gl.abs(tile_max) < 0.999 * coarse_softmax.MAX_WHOLE_SHIFT))
+
+
+@gluon.jit
+def _rises(found: Exponents, sums: Sums) -> gl.tensor:
+    return found.peak - sums.shift > coarse_softmax.SLACK
 
 
 @gluon.jit
 def _risen(found: Exponents, sums: Sums) -> Sums:
-    if any_in_warp_above(_rise(found, sums), 1.0):
+    if any_in_warp(_rises(found, sums)):
         shift, decay = coarse_softmax.rise(sums.shift, found.peak)
         parts = [part * beside(decay, part) for part in sums.parts]
         sums = Sums(parts, sums.total * beside(decay, sums.total), shift)
@@ -170,17 +183,16 @@ def _plain_exponents(
         if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
             acquire(shared.operand, count)
         s = finished((tokens[n],), len(tokens) - 1 - n)[0]
-        maxima = maxima + (across_threads(thread_maxima(s), s).to(gl.float32),)
-        products = products + (s.to(gl.float32),)
+        maxima = maxima + (across_threads(thread_maxima(s), s),)
+        products = products + (s.to(gl.float32, bitcast=True),)
     release_products(shared, count, K)
-    largest = maxima[0] if len(maxima) == 1 else gl.maximum(maxima[0], maxima[1])
-    found = _scaled(products, factor, largest * factor)
-    unusual = gl.maximum(_doubt(found), _rise(found, sums), tl.PropagateNan.ALL)
-    if any_in_warp_above(unusual, 1.0) | is_edge:
+    tile_max = _score(gl.maximum(maxima[0], maxima[-1]), factor)
+    found = _scaled(products, factor, tile_max, coarse_softmax.whole_binades(tile_max))
+    if any_in_warp(_is_in_doubt(found.slope, tile_max) | _rises(found, sums)) | is_edge:
         if is_edge:
             found = _masked(args, own, u, products, factor, tile, K)
-        if any_in_warp_above(_doubt(found), 1.0):
-            found = _as_written(args, own, u, found.slices, tile, True, K)
+        if any_in_warp(_is_in_doubt(found.slope, or_zero(found.tile_max))):
+            found = _as_written(args, own, u, [x - ORIGIN for x in found.slices], tile, True, K)
         sums = _risen(found, sums)
     return found, sums
 
@@ -248,13 +260,15 @@ def _accumulated(
 
 
 @gluon.jit
-def _begin_slices(own: Own, shared: Shared, count: gl.tensor, K: "ForwardSpec") -> Parts:
+def _begin_slices(
+    own: Own, shared: Shared, count: gl.tensor, START: gl.constexpr, K: "ForwardSpec"
+) -> Parts:
     rows, keys = s_rows(own, shared, count, K), acquire(shared.s_columns, count)
     if K.keys == K.slice:
-        return (begin_product(rows, keys),)
+        return (begin_product(rows, keys, START),)
     else:
-        first = begin_product(rows, [block.slice(0, K.slice) for block in keys])
-        return first, begin_product(rows, [block.slice(K.slice, K.slice) for block in keys])
+        first = begin_product(rows, [block.slice(0, K.slice) for block in keys], START)
+        return first, begin_product(rows, [block.slice(K.slice, K.slice) for block in keys], START)
 
 
 @gluon.jit
@@ -279,7 +293,7 @@ def attend(
     for place in range(top, start - 1, -1):
         tile = K.loop.tile(args, own.b, own.h, own.first, place)
         is_edge = (place < low) | (place >= high)
-        tokens = _begin_slices(own, shared, count, K)
+        tokens = _begin_slices(own, shared, count, ORIGIN_BITS if IS_PLAIN else 0, K)
         u = with_bias(own, shared, count, CONSUMER, K)
         found, sums = EXPONENTS(args, shared, own, u, tokens, sums, tile, is_edge, count, K)
         row_max = gl.maximum(row_max, found.tile_max)
