@@ -24,6 +24,7 @@ class Stage:
     pipeline_depth: int = 1
     registers: int | None = None  # that a thread may have. By itself, ptxas aims for fewer.
     flop: int = 0
+    loads_first: bool = False  # Triton moves no load above a store, and so would wait for each
     releases_next: bool = False  # it is so short that the next stage may be launched meanwhile
     holds_fp8_as_bytes: bool = False  # on a target where Triton has no such types
     # Which piece of fused work it belongs to, and the nodes of that piece.

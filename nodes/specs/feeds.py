@@ -102,6 +102,12 @@ class Staged(Spec):
     at: Hook[p.Batch, p.Head, p.First, p.Block]
 
 
+class Transposed(Spec):
+    """The producer's warpgroup transposes each tile of 8-bit rows that another feed has brought."""
+
+    kind: Literal["transposed"] = "transposed"
+
+
 class Feed(Spec):
     """A ring of slots, each of which takes a tile of the source.
 
@@ -109,7 +115,7 @@ class Feed(Spec):
     unless they are `stacked`.
     """
 
-    source: Dense | Paged | Listed | Staged
+    source: Dense | Paged | Listed | Staged | Transposed
     memory: SharedBlocks
     blocks: int
     stacked: bool = False

@@ -47,6 +47,7 @@ class ForwardFeeds(Spec):
     dp: ProductFeeds | None
     bias: Feed | None  # its tile comes last among the hooks' uniforms
     operand: Feed | None
+    untransposed: Feed | None = None  # what the producer makes the operand of
     result: CopiedResult | None
 
 
@@ -121,10 +122,11 @@ class KeyGradient(Spec):
 
 
 class QueryGradient(Spec):
-    """The consumers exchange their dS, and TMA adds each `term` to the sums in workspace."""
+    """The consumers exchange their dS, and TMA adds each product, times `scale`, to workspace."""
 
     ds: SharedBlocks
-    term: Hook[p.Uniforms, p.Accumulator]
+    product_type: DataType
+    scale: Hook[p.Batch, p.Head, p.First]
     map: TensorMap
     first_row: Hook[p.Batch, p.Head]
     head_rows: Hook[()]  # from one head's sums to the next's

@@ -149,18 +149,14 @@ class Product:
     left: object
     right: Shared
     acc: object
+    dtype: tl.dtype
     value: object = None
 
     def finish(self):
-        total = widened(self.left) @ widened(self.right)
+        total = (widened(self.left) @ widened(self.right)).astype(_get_np_dtype(self.dtype))
         if self.acc is not None:
-            total += widened(self.acc.value if isinstance(self.acc, Product) else self.acc)
-        is_exact = self.left.dtype.is_int8()
-        self.value = (
-            as_tensor(total.astype(np.int32), tl.int32)
-            if is_exact
-            else as_tensor(total, tl.float32)
-        )
+            total += (self.acc.value if isinstance(self.acc, Product) else self.acc).handle.data
+        self.value = as_tensor(total, self.dtype)
 
 
 @dataclass
@@ -225,6 +221,8 @@ class Machine:
             self._block_until(lambda: turn[1] == "arrive" or barrier.phase > phase)
         elif vote := re.search(r"setp.gtu.f32 upper, \$2, ([\d.]+)", ptx):
             self._role.outcome = not (operands[0].handle.data <= float(vote[1])).all()
+        elif "setp.ne.or.s32 outcome" in ptx:
+            self._role.outcome = operands[0].handle.data.any()
         elif "vote.sync" in ptx:
             return tl.cast(int(self._role.outcome), tl.int32)
         return elementwise_asm(ptx, operands) if operands else None
@@ -273,7 +271,7 @@ class Machine:
     def warpgroup_mma(self, left, right, acc, use_acc=True, is_async=True):
         assert is_async
         assert left.dtype == right.dtype or (left.dtype.is_fp8() and right.dtype.is_fp8())
-        self._role.products.append(Product(left, right, acc if use_acc else None))
+        self._role.products.append(Product(left, right, acc if use_acc else None, acc.dtype))
         return self._role.products[-1]
 
     def warpgroup_mma_wait(self, pending, deps):
@@ -288,6 +286,8 @@ def elementwise_asm(ptx, operands):
     if "shf.r.wrap" in ptx:
         word, steps = (x.handle.data.astype(np.uint64) for x in operands)
         return as_tensor(((word << 32 | word) >> steps).astype(np.uint32).view(np.int32), tl.int32)
+    if selector := re.fullmatch(r"prmt.b32 \$0, \$1, \$2, 0x(\d{4});", ptx):
+        return permuted_bytes(selector[1], *operands)
     if "tanh" in ptx:
         return as_tensor(np.tanh(operands[0].handle.data), tl.float32)
     if "max.NaN" in ptx:
@@ -304,13 +304,21 @@ def elementwise_asm(ptx, operands):
     if "cvt.pack.sat.u8" in ptx:
         bits = np.nan_to_num(operands[0].handle.data).round().clip(0, 255)
         return as_tensor(bits.astype(np.uint8).view(np.int8), tl.int8)
+    if "mul.f16x2" in ptx:
+        return operands[0] * operands[1]
     if "f16x2" in ptx or "add.f16" in ptx:
         return half_arithmetic(ptx, [x.handle.data for x in operands], operands[0])
-    if "cvt" in ptx:
-        fp8 = tl.float8e4nv if "e4m3" in ptx else tl.float8e5
-        low, high = (x.to(fp8).handle.data.astype(np.uint16) for x in operands)
+    if "0x5140" in ptx:
+        low, high = (x.handle.data.astype(np.uint16) for x in operands)
         return as_tensor((low | high << 8).view(np.float16), tl.float16)
     return operands[0]  # packing, which changes no number
+
+
+def permuted_bytes(selector, low, high):
+    """Neighbours along the last axis share a word."""
+    words = [np.ascontiguousarray(x.handle.data).view(np.uint8).reshape(-1, 4) for x in (low, high)]
+    picked = np.hstack(words).take([int(digit) for digit in reversed(selector)], 1)
+    return as_tensor(picked.view(np.float16).reshape(low.handle.data.shape), tl.float16)
 
 
 def half_arithmetic(ptx, operands, first):
@@ -370,7 +378,7 @@ def modelled():
         "fence_async_shared": lambda: None,
         "reinterpret": reinterpret,
     }
-    for name in ("accumulator", "operand", "lane", "swizzled", "team"):
+    for name in ("accumulator", "operand", "lane", "swizzled", "team", "pair"):
         stand_ins[f"{name}_layout"] = lambda *_: None
     for name in ("tma_load", "tma_store", "tma_add", "warpgroup_mma", "warpgroup_mma_wait"):
         stand_ins[name] = getattr(machine, name)

@@ -1,10 +1,11 @@
 """Stages that prepare a region's operands in workspace, padded to whole tiles."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sdpa_graph.nodes.dtypes import FLOAT, INT32
 from sdpa_graph.nodes.elements import Axis, Buffer, Fold, Update, load, scratch, store
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Domain
 from sdpa_graph.nodes.values import (
@@ -12,6 +13,7 @@ from sdpa_graph.nodes.values import (
     ZERO,
     Constant,
     Parameter,
+    Pointwise,
     Value,
     cast,
     constant,
@@ -27,10 +29,20 @@ from sdpa_graph.passes.simplify.identities import simplify
 
 # Gives the row of the source that goes to each place.
 RowOrder = Callable[[Value], Value]
+# A program that converts what it transposes holds its tiles in fp32, and so takes few rows.
+_CONVERTED_ROWS = 32
 
 
 def natural_order(i: Value) -> Value:
     return i
+
+
+def takes_arithmetic(operand: Value, d: Axis) -> bool:
+    return any(
+        isinstance(x, Pointwise) and x.op not in (Op.CAST, Op.SELECT)
+        for x in walk([operand])
+        if x.dtype.is_float and d in x.axes
+    )
 
 
 @dataclass
@@ -46,6 +58,7 @@ class Staging:
     end: Value | None = None  # of the rows that later stages read
     _stores: list[Value] = field(default_factory=list)
     _features: dict[Axis, None] = field(default_factory=dict)
+    _converts: bool = False
 
     @property
     def _i(self) -> Axis:
@@ -91,10 +104,10 @@ class Staging:
         self._stores.append(store(buffer, at, value, mask=self.holds(self._i)))
 
     def vectors(self, values: list[Value]) -> Buffer:
-        """One fp32 number a row for each value, as (batch, head, value, row)."""
+        """One fp32 number a row for each value, as (batch, head, value, place)."""
         buffer = scratch("rows", FLOAT, (*self._heads, len(values), self.rows))
         for n, value in enumerate(values):
-            at = constant(n), self.place(self.order(self._i))
+            at = constant(n), self.place(self._i)
             self._fill(buffer, at, self._read(self._live(value)))
         return buffer
 
@@ -114,6 +127,7 @@ class Staging:
     def transposed(self, name: str, operand: Value, d: Axis, tile: int) -> Buffer:
         """Whole [feature, row] tiles: FP8 wgmma needs the summed axis to be contiguous."""
         i = self._i
+        self._converts |= takes_arithmetic(operand, d)
         buffer = scratch(name, operand.dtype, (*self._heads, self.rows // tile, d.size, tile))
         self._fill(buffer, (self.place(i) // tile, d, i % tile), self._read(operand, [d]))
         return buffer
@@ -135,6 +149,11 @@ class Staging:
         groups = Axis("h", Parameter("h_size", self._heads[1], INT32))
         columns = dict.fromkeys([widest, *self._features], feature_block(widest))
         domain = Domain(self.domain.b, groups, self._i, widest)
-        blocks = {self._i: whole_rows(widest, self.block), **columns}
+        rows = _CONVERTED_ROWS if self._converts else self.block
+        blocks = {self._i: whole_rows(widest, rows), **columns}
+        stage = map_stage(name, domain, self._stores, blocks)
         starts = [self.packing.stage] if self.packing else []
-        return [*starts, map_stage(name, domain, self._stores, blocks)]
+        return [
+            *starts,
+            replace(stage, loads_first=self._converts),
+        ]

@@ -18,6 +18,7 @@ from sdpa_graph.passes.schedule.auxiliary.staging import Staging
 from sdpa_graph.passes.schedule.feeds import dense_feed
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES, Rows
 from sdpa_graph.passes.schedule.feeds.staged import transposed_feed, vector_feed
+from sdpa_graph.passes.schedule.hopper.backward_dq import kernel_operand
 from sdpa_graph.passes.schedule.hopper.limits import (
     WARPGROUP_ROWS,
     check_transposable,
@@ -41,7 +42,9 @@ def backward_feeds(
         transposed = TransposedFeeds(
             q=_transposed("qt", region.dk, queries), do=_transposed("dot", region.dv, queries)
         )
-        dq_operand = _transposed("kt", region.dq, keys) if region.dq else None
+        if region.dq:
+            operand = kernel_operand(region.dq, region.domain, keys.block)
+            dq_operand = _transposed("kt", replace(region.dq, operand=operand), keys)
     return BackwardFeeds(
         q=_rows("q", Rows.of(s.rows, i, s.feature), WARPGROUP_ROWS),
         do=_rows("do", Rows.of(dp.rows, i, dp.feature), WARPGROUP_ROWS),

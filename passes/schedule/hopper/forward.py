@@ -29,10 +29,13 @@ from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
 from sdpa_graph.passes.schedule.rewrites.spreading import sharers, spread
 from sdpa_graph.passes.schedule.work_queue import TileQueue, may_write
 from sdpa_graph.passes.simplify.factors import split_factor
+from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
 
 # In keys. Under a causal mask, a row sees half of them on average.
 _LONG_LOOP = 1400
+# In queries. For fewer, transposing each tile of FP8 values as it comes takes less than a copy.
+_MANY_READERS = 1400
 
 
 def forward_stages(region: ForwardRegion, target: Target) -> list[Stage]:
@@ -56,7 +59,8 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
     is_plain = (
         draft.has_plain_scores or ForwardLoop(region, draft.block_i, WIDE_KEYS).has_plain_tiles
     )
-    traits = LoopTraits(_is_long(draft), is_heavy(draft.interior, domain, bias), is_plain)
+    has_heavy_hooks = is_heavy(draft.interior, domain, bias)
+    traits = LoopTraits(_is_long(draft), has_heavy_hooks, is_plain, _has_few_readers(draft))
     tiling = fit_forward(region, draft.keep, target, bias, traits)
     queries = tiling.roles.consumers * WARPGROUP_ROWS
     loop = ForwardLoop(region, queries, tiling.keys, always_reads=True)
@@ -90,7 +94,8 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
         region.name, spec, queue.programs, flop=flop(domain, [*region.products, accumulation])
     )
     transposing = "bwd_transpose_k" if region.is_dq else "fwd_transpose_v"
-    return [*loop.places.stages, *tiling.staging.stages(transposing), stage]
+    copies = tiling.staging.stages(transposing) if tiling.staging else []
+    return [*loop.places.stages, *copies, stage]
 
 
 def _check_coarse(softmax: Softmax, accumulation: Accumulation) -> None:
@@ -105,6 +110,12 @@ def _is_long(loop: ForwardLoop) -> bool:
     if places.is_listed or places.has_lower_edge:
         return False
     return loop.region.domain.j.size >= _LONG_LOOP * (2 if places.is_uneven else 1)
+
+
+def _has_few_readers(loop: ForwardLoop) -> bool:
+    domain, operand = loop.region.domain, loop.region.accumulation.operand
+    readers = domain.i.size * heads_sharing(operand, domain.h)
+    return readers < _MANY_READERS * (2 if loop.places.is_uneven else 1)
 
 
 def _amax_by_rows(region: ForwardRegion, write: Store) -> Store:

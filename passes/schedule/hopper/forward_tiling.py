@@ -1,5 +1,6 @@
 """Fits a forward region's feeds into a Hopper processor's registers and shared memory."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sdpa_graph.nodes.dtypes import FP8, INT8
@@ -16,6 +17,7 @@ from sdpa_graph.passes.schedule.family import DeclinedError
 from sdpa_graph.passes.schedule.feeds import any_feed, blocks_of, copied_store, dense_feed
 from sdpa_graph.passes.schedule.feeds.rows import Rows, looked_up
 from sdpa_graph.passes.schedule.feeds.staged import transposed_feed
+from sdpa_graph.passes.schedule.feeds.transposed import transposing_feed
 from sdpa_graph.passes.schedule.hopper.limits import (
     HEAVY_HOOK_REGISTERS,
     WARPGROUP_ROWS,
@@ -49,7 +51,7 @@ class ForwardTiling:
     roles: Roles
     keys: int
     feeds: ForwardFeeds
-    staging: Staging
+    staging: Staging | None
     copied: Store | None
     defers_accumulation: bool
 
@@ -70,6 +72,8 @@ def fit_forward(
             break
     else:
         raise DeclinedError("even its smallest tiles do not fit in a processor")
+    if region.accumulation.operand.dtype in FP8 and loop.has_few_readers:
+        tiling = _transposing(tiling, region, target, loop)
 
     def wider_stores(feeds: ForwardFeeds) -> ForwardFeeds:
         return replace(feeds, result=_result(region, consumers, _WIDE_STORES)[1])
@@ -162,6 +166,24 @@ def _leanest(
     registers = _needed_registers(region, bias, keys)
     feeds, roles = with_producers(feeds, consumers, registers, loop)
     return ForwardTiling(roles, keys, _with_depth(feeds, 2), staging, copied, _defers(region, keys))
+
+
+def _transposing(
+    tiling: ForwardTiling, region: ForwardRegion, target: Target, loop: LoopTraits
+) -> ForwardTiling:
+    """With the operand transposed by the producer, if its rows are dense and there is room."""
+    operand, d, feeds = region.accumulation.operand, region.accumulation.feature, tiling.feeds
+    (parts, width), columns = parts_of(d), [x.columns for x in (feeds.s, feeds.dp) if x]
+    if tiling.keys < WARPGROUP_ROWS or not all(x.source.kind == "dense" for x in columns):
+        return tiling
+    with suppress(DeclinedError):
+        rows = Rows.of(operand, region.domain.j, d)
+        source = dense_feed("operand", rows, (tiling.keys, width), parts).with_depth(2)
+        feeds = replace(feeds, untransposed=source, operand=transposing_feed(source).with_depth(2))
+        if shared_bytes(feeds) <= usable_memory(target):
+            feeds, roles = with_producers(feeds, tiling.roles.consumers, 0, loop)
+            return replace(tiling, roles=roles, feeds=feeds, staging=None)
+    return tiling
 
 
 def _check_staging(region: ForwardRegion, group: int) -> None:

@@ -20,6 +20,7 @@ class LoopTraits(NamedTuple):
     is_long: bool
     has_heavy_hooks: bool
     has_plain_scores: bool
+    has_few_readers: bool  # of each row of the operand
 
 
 def roles_of(consumers: int, producers: int = 1, warps: int = 1, is_lent: bool = False) -> Roles:
@@ -41,6 +42,8 @@ def with_producers(
     feeds: ForwardFeeds, consumers: int, needed_registers: int, loop: LoopTraits
 ) -> tuple[ForwardFeeds, Roles]:
     """Consumers lend only the registers that their tiles leave, since a smaller tile costs more."""
+    if feeds.untransposed:
+        return feeds, roles_of(consumers, warps=_SCHEDULERS)
     if feeds.find(Listed):
         is_lent = tile_registers(roles_of(consumers, is_lent=True)) >= needed_registers
         return feeds, roles_of(consumers, warps=_SCHEDULERS, is_lent=is_lent)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Fold, Load, Slot, is_per_head, slot, store
+from sdpa_graph.nodes.elements import Fold, Load, Slot, slot, store
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.specs.loops import BackwardLoopSpec
@@ -59,7 +59,7 @@ class BackwardLoop:
     """
 
     def __init__(self, region: BackwardRegion, block_i: int, block_j: int) -> None:
-        self._region, self._block_i = region, block_i
+        self._region, self._block_i, self._block_j = region, block_i, block_j
         i, j = self._i, self._j = region.domain.i, region.domain.j
         accumulations = region.dv, region.dk, region.dq
         roots = [accumulation.weight if accumulation else None for accumulation in accumulations]
@@ -112,7 +112,8 @@ class BackwardLoop:
         """In the products and the row vectors, which are all zero past the ends of the axes."""
 
         def is_leaf(x: Value) -> bool:
-            return isinstance(x, Slot) or is_per_head(x) or self._is_row_vector(x)
+            is_of_key_tile = self._i not in x.axes and group_size(x, self._j) % self._block_j == 0
+            return isinstance(x, Slot) or is_of_key_tile or self._is_row_vector(x)
 
         return all(
             is_leaf(x) or (isinstance(x, Pointwise) and x.op in _POLYNOMIAL_OPS)

@@ -4,11 +4,10 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from sdpa_graph.nodes.elements import Axis, store
-from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, ForwardRegion, Product
-from sdpa_graph.nodes.values import TRUE, Pointwise, Value, walk
-from sdpa_graph.passes.schedule.auxiliary.staging import Staging
+from sdpa_graph.nodes.values import TRUE, Value
+from sdpa_graph.passes.schedule.auxiliary.staging import Staging, takes_arithmetic
 from sdpa_graph.passes.schedule.auxiliary.workspace_rows import pack_sequences
 from sdpa_graph.passes.schedule.loops.forward import mask_conditions
 from sdpa_graph.passes.schedule.masks.conditions import support
@@ -17,14 +16,6 @@ from sdpa_graph.passes.simplify.groups import heads_sharing
 from sdpa_graph.passes.simplify.identities import simplify
 
 _ROW_BLOCK = 64
-
-
-def _takes_arithmetic(operand: Value, d: Axis) -> bool:
-    return any(
-        isinstance(x, Pointwise) and x.op not in (Op.CAST, Op.SELECT)
-        for x in walk([operand])
-        if x.dtype.is_float and d in x.axes
-    )
 
 
 class Precomputing:
@@ -51,7 +42,7 @@ class Precomputing:
 
     def _operand(self, operand: Value, row: Axis, d: Axis) -> Value:
         if operand not in self._copies and (
-            operand in self._wanted or _takes_arithmetic(operand, d)
+            operand in self._wanted or takes_arithmetic(operand, d)
         ):
             group = heads_sharing(operand, self._domain.h)
             packing = pack_sequences(self._domain.b, row, _ROW_BLOCK, self._keep)

@@ -64,7 +64,10 @@ class _Module:
         return repr(value)
 
     def _function(self, name: str, hook: AnyHook, signature: Signature) -> list[str]:
-        lines = self._body().lines(hook.stores, hook.results)
+        body = self._body()
+        if self._stage.loads_first:
+            body.load_ahead(hook.stores)
+        lines = body.lines(hook.stores, hook.results)
         if hook.interior is not None:
             interior = self._body().lines((), hook.interior)
             lines = ["if EDGE:", *indented(lines), "else:", *indented(interior)]

@@ -66,6 +66,11 @@ class Body:
             self._lines.append(f"return {returned}")
         return self._lines or ["pass"]
 
+    def load_ahead(self, roots: Iterable[Value]) -> None:
+        for value in walk(roots):
+            if isinstance(value, Load):
+                self._name(value)
+
     def _name_deep_loads(self, roots: Iterable[Value]) -> None:
         """Naming a load names those in its address, and a long chain would exhaust the stack."""
         depths: dict[Value, int] = {}

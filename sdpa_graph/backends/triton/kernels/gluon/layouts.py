@@ -80,6 +80,13 @@ def in_operand_order(tile: gl.tensor, ACCUMULATOR: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def in_natural_order(tile: gl.tensor) -> gl.tensor:
+    """Undoes `in_operand_order`."""
+    groups = tile.reshape([tile.shape[0], tile.shape[1] // 16, 4, 2, 2]).permute((0, 1, 3, 2, 4))
+    return groups.reshape(tile.shape)
+
+
+@gluon.jit
 def as_operand(tile: gl.tensor, dtype: gl.constexpr, ACCUMULATOR: gl.constexpr) -> gl.tensor:
     """Rounds an fp32 tile for the next product. No number leaves its thread."""
     LAYOUT: gl.constexpr = operand_layout(ACCUMULATOR, dtype)

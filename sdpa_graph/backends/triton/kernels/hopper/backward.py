@@ -37,15 +37,8 @@ from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     visits,
 )
 from sdpa_graph.backends.triton.kernels.hopper.backward_step import Own, Sums, accumulate, band
-from sdpa_graph.backends.triton.kernels.state import Args, Piece, Uniforms
+from sdpa_graph.backends.triton.kernels.state import Args, Piece
 from sdpa_graph.nodes.specs.hopper import BackwardSpec
-
-
-@gluon.jit
-def _uniforms(args: Args, piece: Piece, CONSUMER: gl.constexpr, K: "BackwardSpec") -> Uniforms:
-    SCORES: gl.constexpr = accumulator_layout(QUERIES, K.dk.weight_type)
-    j = column(piece.first + CONSUMER * WARPGROUP_ROWS, SCORES)
-    return K.uniforms(args, piece.b, piece.h, j)
 
 
 @gluon.jit
@@ -62,17 +55,21 @@ def _take_heads(
     K: "BackwardSpec",
 ) -> Sums:
     dtype: gl.constexpr = shared.q.dtype
+    SCORES: gl.constexpr = accumulator_layout(QUERIES, K.dk.weight_type)
     OPERAND: gl.constexpr = operand_layout(accumulator_layout(QUERIES, dtype), dtype)
     b, h, origin = piece
     start, low, high, stop = visits(args, piece, K)
-    u = _uniforms(args, piece, CONSUMER, K)
+    u = K.uniforms(args, b, h, column(origin + CONSUMER * WARPGROUP_ROWS, SCORES))
     dq_row = origin if K.dq is None else K.dq.first_row(args, b, h)
+    dq_scale = (
+        origin if K.dq is None else gl.cast(K.dq.scale(args, b, h, origin), K.dq.product_type)
+    )
     k, v = acquire(shared.k, step)[0], acquire(shared.v, step)[0]
     if K.feeds.dq_operand is not None:
         acquire(shared.dq_operand, step)
     held_k = band(k, CONSUMER).load(OPERAND) if K.holds_keys else origin
     held_v = band(v, CONSUMER).load(OPERAND) if K.holds_keys else origin
-    own = Own(u, b, h, origin, step, first_count, dq_row, held_k, held_v)
+    own = Own(u, b, h, origin, step, first_count, dq_row, dq_scale, held_k, held_v)
     # Written out, because a loop around these makes the interior spill registers.
     state = accumulate(args, maps, shared, exchange, own, state, high, stop, CONSUMER, True, K)
     state = accumulate(args, maps, shared, exchange, own, state, low, high, CONSUMER, False, K)
@@ -137,13 +134,13 @@ def _consumer(
 
         steps, count = state.count - count, state.count
         if K.dq is not None and CONSUMER == 0:
-            u = _uniforms(args, Piece(b, group * K.group, origin), CONSUMER, K)
+            scale = gl.cast(K.dq.scale(args, b, group * K.group, origin), K.dq.product_type)
             operand = acquired(shared.dq_operand, step, step >> 30)
             await_other(exchange, count, CONSUMER)
-            dq_token = begin_dq(operand, dtype, exchange, count - 1, CONSUMER)
+            dq_token = begin_dq(operand, exchange, count - 1, CONSUMER, K)
             tma.store_wait(0)
             dq = warpgroup_mma_wait(0, deps=[dq_token])
-            add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, state.owed_row, CONSUMER)
+            add_dq(dq, scale, maps[K.dq.map], exchange, state.owed_row, CONSUMER)
         release(shared.k, step)
         if K.feeds.dq_operand is not None:
             release(shared.dq_operand, step)

@@ -16,7 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sdpa_graph.backends.triton.kernels.gluon.compat import reinterpret, tma_add
-from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
+from sdpa_graph.backends.triton.kernels.gluon.layouts import (
+    WARPGROUP_ROWS,
+    accumulator_layout,
+    as_operand,
+    in_natural_order,
+)
 from sdpa_graph.backends.triton.kernels.gluon.memory import allocate, barriers
 from sdpa_graph.backends.triton.kernels.gluon.products import zero_tile
 from sdpa_graph.backends.triton.kernels.hopper.backward_carry import allocate_carry
@@ -52,20 +57,26 @@ def await_other(exchange: Exchange, count: gl.tensor, CONSUMER: gl.constexpr) ->
 
 
 @gluon.jit
+def _in_pairs_of_keys(ds: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """As [query, pair], from the very bytes that dK takes.
+
+    A thread holds keys r and r + 8 of a query. Packed into 16 bits, stmatrix transposes them.
+    """
+    INTERLEAVE: gl.constexpr = "prmt.b32 $0, $2, $3, 0x5140; prmt.b32 $1, $2, $3, 0x7362;"
+    rounded = as_operand(ds, dtype, accumulator_layout(QUERIES, dtype))
+    low, high = gl.split(rounded.reshape([4, 2, 8, QUERIES]).permute((0, 2, 3, 1)))
+    pairs = gl.inline_asm_elementwise(INTERLEAVE, "=&r,=r,r,r", [low, high], gl.float16, True, 4)
+    return in_natural_order(pairs.reshape([32, QUERIES])).permute((1, 0))
+
+
+@gluon.jit
 def share_ds(
     ds: gl.tensor, dtype: gl.constexpr, exchange: Exchange, count: gl.tensor, CONSUMER: gl.constexpr
 ) -> None:
     side = count & 1
     await_other(exchange, count, CONSUMER)
     if dtype.is_fp8():
-        # A thread holds keys r and r + 8 of a query. Packed into 16 bits, stmatrix transposes them.
-        pairs = ds.reshape([4, 2, 8, QUERIES]).permute((3, 0, 2, 1)).reshape([QUERIES, 32, 2])
-        low, high = gl.split(pairs)
-        E4M3: gl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
-        E5M2: gl.constexpr = "cvt.rn.satfinite.e5m2x2.f32 $0, $2, $1;"
-        PACK: gl.constexpr = E4M3 if dtype.is_fp8e4nv() else E5M2
-        packed = gl.inline_asm_elementwise(PACK, "=h,r,r", [low, high], gl.float16, True, 1)
-        exchange.ds.index(side * 2 + CONSUMER).store(packed)
+        exchange.ds.index(side * 2 + CONSUMER).store(_in_pairs_of_keys(ds, dtype))
     else:
         exchange.ds.index(side).slice(CONSUMER * WARPGROUP_ROWS, WARPGROUP_ROWS).store(ds.to(dtype))
     fence_async_shared()
@@ -75,13 +86,15 @@ def share_ds(
 @gluon.jit
 def begin_dq(
     operand: Parts,
-    dtype: gl.constexpr,
     exchange: Exchange,
     count: gl.tensor,
     CONSUMER: gl.constexpr,
+    K: "BackwardSpec",
 ) -> gl.base_value:
+    assert K.dq is not None
     HALF: gl.constexpr = exchange.store_buffers.shape[2]
-    side, dq = count & 1, zero_tile(HALF, dtype)
+    dtype: gl.constexpr = K.dk.weight_type
+    side, dq = count & 1, zero_tile(HALF, dtype).to(K.dq.product_type)
     if dtype.is_fp8():
         for band in gl.static_range(2):
             packed = exchange.ds.index(side * 2 + band)
@@ -97,14 +110,20 @@ def begin_dq(
 
 @gluon.jit
 def add_dq(
-    term: gl.tensor,
+    dq: gl.tensor,
+    scale: gl.tensor,
     tensor_map: gl.base_value,
     exchange: Exchange,
     first_row: gl.tensor,
     CONSUMER: gl.constexpr,
 ) -> None:
     """Nothing is added at a negative row. The store buffer must be free."""
-    HALF: gl.constexpr = term.shape[1]
+    HALF: gl.constexpr = dq.shape[1]
+    if dq.dtype.is_fp16():  # LLVM would unpack the pairs while wgmma is still writing them
+        TIMES: gl.constexpr = "mul.f16x2 $0, $1, $2;"
+        term = gl.inline_asm_elementwise(TIMES, "=r,r,r", [dq, scale], gl.float16, False, 2)
+    else:
+        term = (dq * scale).to(exchange.store_buffers.dtype)
     if term.dtype.is_fp32():
         # In this order of rows, the stores have no bank conflict. dQ's epilogue undoes it.
         term = term.reshape([8, 2, 4, HALF]).permute((0, 2, 1, 3)).reshape([QUERIES, HALF])

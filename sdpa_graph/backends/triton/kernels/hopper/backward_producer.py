@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from sdpa_graph.backends.triton.kernels.gluon.feeds import copy, locate, produce
+from sdpa_graph.backends.triton.kernels.gluon.layouts import in_natural_order, operand_layout
 from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, allocate, barriers, matrix
 from sdpa_graph.backends.triton.kernels.gluon.queue import announce, queue_of
 from sdpa_graph.backends.triton.kernels.gluon.rings import (
@@ -68,8 +69,15 @@ def row_vectors(shared: Shared, slot: gl.tensor, LAYOUT: gl.constexpr, K: "KeyTi
     blocks = blocks_of(shared.row_vectors, slot, K.feeds.row_vectors.blocks)
     vectors: Parts = ()
     for n in gl.static_range(len(blocks)):
-        block = blocks[n].slice(0, 1) if n < K.tile_numbers else blocks[n]
-        vectors = vectors + (block.load(gl.SliceLayout(0, LAYOUT))[None, :],)
+        if n < K.tile_numbers:
+            vector = blocks[n].slice(0, 1).load(gl.SliceLayout(0, LAYOUT))[None, :]
+        elif K.feeds.transposed is None:
+            vector = blocks[n].load(gl.SliceLayout(0, LAYOUT))[None, :]
+        else:  # in the order of the transposed copies, a thread's numbers lie in fours
+            fours = blocks[n].load(gl.SliceLayout(0, operand_layout(LAYOUT, gl.float8e4nv)))
+            natural = in_natural_order(fours.reshape([1, QUERIES])).reshape([QUERIES])
+            vector = gl.convert_layout(natural, gl.SliceLayout(0, LAYOUT))[None, :]
+        vectors = vectors + (vector,)
     return vectors
 
 

@@ -49,6 +49,7 @@ class Own(NamedTuple):
     step: gl.tensor
     first_count: gl.tensor
     dq_row: gl.tensor
+    dq_scale: gl.tensor
     k: gl.tensor
     v: gl.tensor
 
@@ -150,20 +151,18 @@ def _steps(
             row_at_hand = own.dq_row + member * K.dq.head_rows(args) + tile * QUERIES
             dq_row, owed_row = owed_row if CONSUMER == 0 else row_at_hand, row_at_hand
             dq_operand = acquired(shared.dq_operand, own.step, zero)
-            dq_token = begin_dq(
-                dq_operand, K.dk.weight_type, exchange, count - 1 + CONSUMER, CONSUMER
-            )
+            dq_token = begin_dq(dq_operand, exchange, count - 1 + CONSUMER, CONSUMER, K)
             if IS_FP8:
                 tma.store_wait(0)
                 dq, dk, dv = warpgroup_mma_wait(0, deps=[dq_token, dk_token, dv_token])
                 mbarrier.arrive(shared.free.index(slot))
-                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
+                add_dq(dq, own.dq_scale, maps[K.dq.map], exchange, dq_row, CONSUMER)
             else:
                 # dK goes last, and runs while dQ is sent off.
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
                 tma.store_wait(0)
                 dq, dv = warpgroup_mma_wait(1, deps=[dq_token, dv_token])
-                add_dq(K.dq.term(args, u, dq), maps[K.dq.map], exchange, dq_row, CONSUMER)
+                add_dq(dq, own.dq_scale, maps[K.dq.map], exchange, dq_row, CONSUMER)
                 dk = warpgroup_mma_wait(0, deps=[dk_token])
                 mbarrier.arrive(shared.free.index(slot))
         else:

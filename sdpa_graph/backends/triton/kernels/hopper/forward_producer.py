@@ -10,6 +10,7 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS
 from sdpa_graph.backends.triton.kernels.gluon.memory import Maps, allocate
 from sdpa_graph.backends.triton.kernels.gluon.queue import announce, queue_of, receive
 from sdpa_graph.backends.triton.kernels.gluon.rings import Ring, ring_of
+from sdpa_graph.backends.triton.kernels.gluon.transposing import transpose
 from sdpa_graph.backends.triton.kernels.state import Args, Piece
 from sdpa_graph.nodes.specs.hopper import ForwardFeeds, ForwardSpec, Roles
 
@@ -24,6 +25,7 @@ class Shared(NamedTuple):
     dp_columns: Ring
     bias: Ring
     operand: Ring
+    untransposed: Ring
     store_buffers: gl.shared_memory_descriptor
 
 
@@ -39,6 +41,7 @@ def allocate_shared(FEEDS: "ForwardFeeds", ROLES: "Roles") -> Shared:
         s_columns if FEEDS.dp is None else ring_of(FEEDS.dp.columns, CONSUMERS),
         s_columns if FEEDS.bias is None else ring_of(FEEDS.bias, CONSUMERS),
         s_columns if FEEDS.operand is None else ring_of(FEEDS.operand, CONSUMERS),
+        s_columns if FEEDS.untransposed is None else ring_of(FEEDS.untransposed, 1),
         s_rows.blocks if FEEDS.result is None else allocate(FEEDS.result.store_buffers),
     )
 
@@ -84,6 +87,8 @@ def _produce_for_products(
         produce(
             args, maps, shared.dp_columns, count, heads.dp, key, K.feeds.dp.columns, 0, PRODUCER
         )
+    if K.feeds.untransposed is not None:
+        produce(args, maps, shared.untransposed, count, heads.operand, key, K.feeds.untransposed)
     if K.feeds.bias is not None:
         head = locate(args, b, h, K.feeds.bias)
         produce(args, maps, shared.bias, count, head, first, K.feeds.bias, key, PRODUCER)
@@ -104,10 +109,13 @@ def _produce_piece(
 ) -> gl.tensor:
     b, h, first = piece
     s_head = locate(args, b, h, K.feeds.s.columns)
+    OPERAND: gl.constexpr = (
+        K.feeds.operand if K.feeds.untransposed is None else K.feeds.untransposed
+    )
     heads = Heads(
         s_head,
         s_head if K.feeds.dp is None else locate(args, b, h, K.feeds.dp.columns),
-        s_head if K.feeds.operand is None else locate(args, b, h, K.feeds.operand),
+        s_head if K.feeds.operand is None else locate(args, b, h, OPERAND),
     )
     if PRODUCER == 0:
         _produce_rows(args, maps, shared, piece, step, K)
@@ -119,7 +127,10 @@ def _produce_piece(
             _produce_for_products(
                 args, maps, shared, piece, heads, place - 1, count + 1, PRODUCER, K
             )
-        if K.feeds.operand is not None:
+        if K.feeds.untransposed is not None:
+            assert K.feeds.operand is not None
+            transpose(shared.untransposed, shared.operand, count, K.feeds.operand)
+        elif K.feeds.operand is not None:
             produce(
                 args, maps, shared.operand, count, heads.operand, key, K.feeds.operand, 0, PRODUCER
             )
