@@ -39,6 +39,9 @@ class Options(NamedTuple):
     # Of a backward with INT8 scores whose rows have other keys too, as its node has them.
     is_partial: bool = False
     omits_row_terms: bool = False
+    # Whether the mask_mod of `mods` is only a ring's way to apply the band.
+    masks_band_only: bool = False
+    mask_gain: float = 1.0  # multiplies a float mask
 
 
 class Extent(NamedTuple):

@@ -69,7 +69,9 @@ def ring_call(
             positions.score_mod(score_mod, slopes), positions.mask_mod(mask_mod, options), q.device
         )
         tensors |= {captured_name(n): x for n, x in enumerate([*origins, *captured[2:]])}
-        options, integers = options._replace(mods=program), (*integers, *numbers)
+        masks_band_only = mask_mod is None and (options.left, options.right) != (None, None)
+        options = options._replace(mods=program, masks_band_only=masks_band_only)
+        integers = *integers, *numbers
     call = Call(tensors, _for_host(options, int(shift) if knows_band else None), integers)
     return call, form, queries.validities + keys.validities
 

@@ -144,6 +144,9 @@ class _Node:
         for option in SCORE_OPTIONS:
             if option.name in self._given:
                 self.inputs[option.port] = ports.with_extent(option.extent, option.name)
+        if options.mask_gain != 1 and "mask" in self._given:
+            if self._given["mask"].dtype.is_floating_point:
+                self.inputs["bias"] = self.inputs["bias"] * options.mask_gain
         own_fields = {field.name for field in dataclasses.fields(self._kind)}
         for name, scalar in SCALAR_OPTIONS.items():
             if scalar.node_field in own_fields:

@@ -6,7 +6,16 @@ crosses a custom op and keys the cache of graphs. Only a new program is lowered 
 
 from sdpa_graph.pytorch.tracing.block_masks import as_function, is_block_mask
 from sdpa_graph.pytorch.tracing.lowering import callbacks
-from sdpa_graph.pytorch.tracing.program import differentiable
+from sdpa_graph.pytorch.tracing.program import differentiable, indices_of_mask, without_score_mod
 from sdpa_graph.pytorch.tracing.tracer import Mods, trace
 
-__all__ = ["Mods", "as_function", "callbacks", "differentiable", "is_block_mask", "trace"]
+__all__ = [
+    "Mods",
+    "as_function",
+    "callbacks",
+    "differentiable",
+    "indices_of_mask",
+    "is_block_mask",
+    "trace",
+    "without_score_mod",
+]

@@ -66,3 +66,15 @@ def differentiable(program: str) -> frozenset[int]:
         if step.op == "score_mod" or (name in reached and step.result_dtype in FLOATS):
             reached.update(step.operands)
     return frozenset(int(operand[1:]) for operand in reached if operand.startswith("t"))
+
+
+@lru_cache(maxsize=1024)
+def indices_of_mask(program: str) -> tuple[bool, ...]:
+    """For each of the INDICES, whether the mask_mod reads it."""
+    used = {operand for step in steps_of(program, "mask_mod").values() for operand in step.operands}
+    return tuple(index in used for index in INDICES)
+
+
+def without_score_mod(program: str) -> str:
+    """Its steps stay, unused, so that the others keep their names."""
+    return program.replace("score_mod ", "copy ")

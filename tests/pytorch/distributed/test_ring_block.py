@@ -8,9 +8,18 @@ import torch
 
 import sdpa_graph as sg
 from sdpa_graph.pytorch.distributed.ring import Ring
+from sdpa_graph.pytorch.fp8.block import visibility
 from tests.pytorch.distributed import cases
 from tests.pytorch.distributed.cases import CAUSAL, LOW, arguments_of, starts, summed, through
-from tests.pytorch.fp8.support import batch_of, error, limit, module_of, step, with_shared_offset
+from tests.pytorch.fp8.support import (
+    assert_same,
+    batch_of,
+    error,
+    limit,
+    module_of,
+    step,
+    with_shared_offset,
+)
 from tests.pytorch.support import DEVICES
 from tests.support.sweeps import sweep
 
@@ -88,23 +97,55 @@ def test_keys_and_values_travel_in_8_bits(ranks):
     assert ranks(2).run(types_sent) == [[torch.int8, torch.float8_e4m3fn]] * 2
 
 
-def padded_on_the_left(fill):
-    """The mask hides all of the first chunk, and half of the second."""
-    arguments = made(CAUSAL | {"queries": 64, "is_causal": False}, "cpu", 20)
-    is_shown = torch.arange(64) >= 24
-    for name in ("key", "value") if fill else ():
-        x = arguments[name].detach().masked_fill(~is_shown[:, None], fill)
-        arguments[name] = x.requires_grad_()
-    return arguments | {"attn_mask": is_shown.view(1, 1, 1, -1)}
+def from_key(first, b, h, i, j):
+    return j >= first[b]
 
 
-def padded_in_ring(fill):
+def hiding(kind):
+    """Options for 64 tokens, and which of them are padding as keys and as queries."""
+    i = torch.arange(64)
+    is_token, nothing = i >= 24, i < 0  # all of the first chunk, and half of the second
+    row, lowest = is_token.view(1, 1, 1, -1), torch.finfo(torch.float32).min
+    across = is_token & (i + i[:, None] >= 63)  # some keys are for the other rank's queries alone
+    packed = {"cu_seqlens": starts(40, 24), "mask_mod": partial(from_key, torch.tensor([24, 0]))}
+    mask_mod = partial(from_key, torch.full((cases.BATCH,), 24))
+    options = {
+        "boolean": {"attn_mask": row},
+        "lowest": {"attn_mask": torch.zeros(64, 64).masked_fill(~across, lowest)},
+        "ALiBi": {"attn_mask": torch.zeros(row.shape).masked_fill(~row, lowest), "alibi": True},
+        "causal": CAUSAL | {"attn_mask": row},
+        "window": {"attn_mask": row, "window": (9, 0)},
+        "mask_mod": CAUSAL | {"mask_mod": mask_mod, "sinks": torch.ones(cases.HEADS)},
+        "packed": CAUSAL | packed,
+    }[kind]
+    return options, ~is_token, ~is_token if {"is_causal", "window"} & options.keys() else nothing
+
+
+def padded_in_ring(kind, filling):
+    options, keys, queries = hiding(kind)
+    arguments = made(options | {"queries": 64}, "cpu", 20)
+    for name, rows in {"query": queries, "key": keys, "value": keys}.items() if filling else ():
+        rows = rows[:, None, None] if kind == "packed" else rows[:, None]
+        arguments[name] = arguments[name].detach().masked_fill(rows, filling).requires_grad_()
     parallel = sg.ContextParallel()
     attend = module_of("block", context_parallel=parallel)
-    return cases.results(partial(through, parallel, attend), padded_on_the_left(fill))
+    return cases.results(partial(through, parallel, attend), arguments)
 
 
-def test_keys_that_a_padding_mask_hides_reach_no_scale(ranks):
-    found, exact = summed(ranks(2).run(padded_in_ring, 1e30)), cases.exact(padded_on_the_left(None))
-    for name in ("o", "d_query", "d_key"):
-        assert error(found[name], exact[name]) < limit("block", name), name
+@pytest.mark.parametrize(
+    "kind", ["boolean", "lowest", "ALiBi", "causal", "window", "mask_mod", "packed"]
+)
+def test_padding_that_is_only_masked_reaches_no_scale(ranks, kind):
+    assert_like_one_process(ranks(2), hiding(kind)[0] | {"queries": 64}, deviations=20)
+    assert_same(*(summed(ranks(2).run(padded_in_ring, kind, x)) for x in (1e4, None)))
+
+
+def probes_under_a_window():
+    module = module_of("block", context_parallel=sg.ContextParallel())
+    with mock.patch.object(visibility, "_probed") as probed:
+        step(module, batch_of("cpu"), window=(9, 0), alibi=True)
+    return probed.call_count
+
+
+def test_a_band_alone_needs_no_probe(ranks):
+    assert ranks(2).run(probes_under_a_window) == [0, 0]

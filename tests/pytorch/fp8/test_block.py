@@ -131,35 +131,6 @@ def test_padding_takes_no_range_from_the_live_values(device):
     torch.testing.assert_close(o, torch.full_like(o, 2.0**-20), rtol=0.01, atol=0)
 
 
-def hiding(kind, hidden):
-    """A mask for four heads and 37 queries. `hidden` is (batch, keys)."""
-    shown, (h, i, j) = (
-        ~hidden[:, None, None],
-        torch.meshgrid(*map(torch.arange, (4, 37, hidden.shape[1])), indexing="ij"),
-    )
-    return {
-        "keys": shown,
-        "expanded": shown.expand(-1, 4, 37, -1),
-        "scores": shown & ((h + i + j) % 5 == 0),
-        "float": torch.zeros(shown.shape).masked_fill(~shown, -math.inf),
-    }[kind]
-
-
-@on(REFERENCE, pytest.param(*INTERPRETER.values, marks=pytest.mark.slow), GPU)
-@pytest.mark.parametrize("kind", ["keys", "expanded", "scores", "float"])
-def test_keys_that_a_mask_hides_reach_no_scale(backend, device, kind):
-    batch = with_shared_offset(batch_of(device, shape=(2, 4, 300, 64)), 20)
-    batch |= {name: batch[name][:, :, :37] for name in ("q", "d_o")}
-    batch |= {"k": batch["k"][:, :2], "v": batch["v"][:, :1]}
-    hidden = torch.stack([torch.arange(300) < 100, torch.arange(300) >= 200])
-    mask, rows = hiding(kind, hidden).to(device), hidden[:, None, :, None].to(device)
-    attend = partial(module_of("block", device, backend), enable_gqa=True, deterministic=True)
-    found = step(attend, batch, attn_mask=mask)
-    assert_accurate("block", found, batch, attn_mask=mask)
-    huge = batch | {name: batch[name].masked_fill(rows, 1e30) for name in "kv"}
-    assert_same(step(attend, huge, attn_mask=mask), found)
-
-
 def workspace_of_packed_step(target, most, uses_lse):
     q = torch.empty(2**15, 2, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
     starts = torch.empty(65, dtype=torch.int32, device="meta")

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from sdpa_graph.pytorch.calls.call import SAVED_RESULTS, SHIFTS, Call, Tensors
+from sdpa_graph.pytorch.calls.options import EXTRA_KEYS
 from sdpa_graph.pytorch.fp8 import quantisers
+from sdpa_graph.pytorch.fp8.block import visibility
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.ops import dispatch, launches
 from sdpa_graph.pytorch.runtime.replay import replayed
@@ -11,14 +13,15 @@ from sdpa_graph.pytorch.runtime.replay import replayed
 
 def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
     """O and what else `result_names` lists. For a backward in 8 bits, the operands follow."""
+    shown = call.with_tensors(visibility.shown_rows(call, ranks))
     if ranks is None:
-        operands = replayed(quantisers.quantised_operands, call)
+        operands = replayed(quantisers.quantised_operands, shown)
         results = launches.forward(call.with_tensors(operands), for_backward)
     else:
         from sdpa_graph.pytorch.fp8.block import shards
 
         with in_step(ranks):
-            operands = shards.quantised_operands(call, ranks.ring)
+            operands = shards.quantised_operands(shown, ranks.ring)
         results = ranks.forward(call.with_tensors(operands))
     return results | operands if for_backward else results
 
@@ -26,13 +29,13 @@ def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
 def backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
     """The call has the results of `forward` in place of its own operands, and their gradients."""
     if ranks is None:
-        gradient = replayed(quantisers.quantised_gradient, call)
+        gradient = replayed(quantisers.quantised_gradient, _with_shown_queries(call, ranks))
         return launches.backward(_for_node(call, gradient), wanted)
     from sdpa_graph.pytorch.fp8.block import shards
 
     ranks.agree_on_backward(call, wanted, {})
     with in_step(ranks):
-        gradient = shards.quantised_gradient(call, ranks.ring)
+        gradient = shards.quantised_gradient(_with_shown_queries(call, ranks), ranks.ring)
     return ranks.backward(_for_node(call, gradient), wanted)
 
 
@@ -44,6 +47,13 @@ def wide_backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Ten
     runner = dispatch if ranks is None else ranks
     results = runner.forward(call.without(*SAVED_RESULTS, "d_o", "d_lse"))
     return runner.backward(call.with_tensors(results), wanted)
+
+
+def _with_shown_queries(call: Call, ranks: Ranks) -> Call:
+    """A query that sees no key has a sum of 0, which tells as much, unless it has a sink."""
+    if call.tensors.keys().isdisjoint(EXTRA_KEYS):
+        return call
+    return call.with_tensors(visibility.shown_queries(call, ranks))
 
 
 def _for_node(call: Call, gradient: Tensors) -> Call:

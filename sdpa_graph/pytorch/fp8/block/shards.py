@@ -11,12 +11,11 @@ from sdpa_graph.pytorch.calls.call import OF_KEYS, OF_QUERIES, Call, Tensors
 from sdpa_graph.pytorch.distributed.blocks import Blocks
 from sdpa_graph.pytorch.distributed.ring import Ring
 from sdpa_graph.pytorch.fp8 import quantisers
+from sdpa_graph.pytorch.fp8.quantisers.rows import SHOWN
 from sdpa_graph.pytorch.runtime.storage import in_memory
 
 
 def quantised_operands(call: Call, ring: Ring) -> Tensors:
-    if "mask" in call.tensors and call.tensors["mask"].shape[2] != 1:
-        call = call.without("mask")  # other ranks' queries may see the keys that it hides
     halves = _halves(call, ring, "q", "k", "v")
     # A half's keys are live even where it has no query, so the two sides go apart.
     queries = [half.with_tensors({n: half.tensors[n][:, :, :0] for n in "kv"}) for half in halves]
@@ -37,7 +36,9 @@ def quantised_gradient(call: Call, ring: Ring) -> Tensors:
 
 def _halves(call: Call, ring: Ring, *operands: str) -> list[Call]:
     call = call.with_tensors({name: in_memory(call.tensors[name]) for name in operands})
-    return Blocks(call, ring.rank, ring.size).halves()
+    shown = {name: call.tensors[name].chunk(2, 2) for name in SHOWN if name in call.tensors}
+    halves = enumerate(Blocks(call, ring.rank, ring.size).halves())
+    return [half.with_tensors({name: x[n] for name, x in shown.items()}) for n, half in halves]
 
 
 def _keys_alone(half: Call) -> Call:
@@ -62,7 +63,7 @@ def _mean_of_all_keys(halves: Sequence[Call], ring: Ring) -> torch.Tensor:
         mean = quantisers.key_mean(half)
         live = half.tensors.get("seqlens_q", half.tensors.get("seqlens_kv"))
         count = torch.ones_like(mean) * (1 if live is None else live[:, None, None, None])
-        if "mask" in half.tensors:  # a half that it hides has a mean of 0, which must not count
+        if "shown_kv" in half.tensors:  # a hidden half has a mean of 0, which must not count
             count = count * mean.any(3, keepdim=True)
         terms.append(torch.stack([mean * count, count]))
     total, count = torch.stack(ring.gather(terms[0] + terms[1])).sum(0).unbind()

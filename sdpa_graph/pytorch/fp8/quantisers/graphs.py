@@ -74,7 +74,7 @@ def _key_mean(rows: Rows) -> GraphTensor:
     row = n * (span // SAMPLES) + n * graph.mod(span, SAMPLES) // SAMPLES
     row = row if first is None else row + first
     keys, is_live = k[b, h, row, d], n < count
-    if (seen := rows.seen_keys(dim[HEADS])) is not None:
+    if (seen := rows.shown("kv")) is not None:
         batch, heads, _, _ = seen.get_dim()
         is_live = is_live & seen[0 if batch == 1 else b, 0 if heads == 1 else h, row, 0]
         count = graph.reduction(graph.binary_select(1.0, 0.0, is_live), ReductionMode.ADD)
@@ -86,7 +86,7 @@ def _key_mean(rows: Rows) -> GraphTensor:
 
 
 def _queries(rows: Rows, mean: GraphTensor) -> None:
-    graph, q = rows.graph, rows.live(rows.rows("q", "q"), "q")
+    graph, q = rows.graph, rows.operand("q", "q")
     largest = _of_rows(rows, "q", "q", q, ReductionMode.AMAX)
     blocks = _finite_or_nan(graph, graph.block_amax(largest, QUERY_BLOCK, ROWS)) / _INT8_MAX
     descale = _of_each_row(graph, blocks, largest, QUERY_BLOCK)
@@ -122,7 +122,7 @@ def _values(rows: Rows) -> None:
 
 def _in_units(rows: Rows, name: str, side: str) -> tuple[GraphTensor, GraphTensor, GraphTensor]:
     """(the tensor in units, each row's unit, its 2-norm in units as a share of the longest)."""
-    graph, x = rows.graph, rows.live(rows.rows(name, side), side)
+    graph, x = rows.graph, rows.operand(name, side)
     largest = _of_rows(rows, name, side, x, ReductionMode.AMAX)
     unit = graph.pow2_ceil(graph.min(graph.max(largest, _UNIT_RANGE[0]), _UNIT_RANGE[1]))
     x = x * (1.0 / unit)

@@ -1,7 +1,7 @@
 """Allocates the quantisers' results and runs their graphs, on real or meta tensors.
 
 Keys are live as they are to attention: they exist, and the window of some query reaches them.
-Those that a mask hides from every query are not live either.
+Neither are the rows that a call's "shown_q" and "shown_kv" leave out.
 """
 
 from collections.abc import Iterable
@@ -85,8 +85,8 @@ def _run(graph: CachedGraph[Window], call: Call, of: str, given: Tensors, result
     """`of` names an operand that has rows."""
     tensors, options, _ = call
     given = given | {name: tensors[name] for name in _LOCATORS if name in tensors}
-    if ("k" in given or "v" in given) and _may_hide_keys(call):
-        given["mask"] = tensors["mask"].resolve_neg()
+    shown = sorted({f"shown_{_SIDES[name]}" for name in given if name in _SIDES})
+    given |= {name: tensors[name] for name in shown if name in tensors}
     given |= dict.fromkeys(TEMPLATES, given[of])
     given |= {result_name(name): x for name, x in results.items()}
     queries = _longest(call, "d_o" if of == "d_o" else "q")
@@ -95,15 +95,6 @@ def _run(graph: CachedGraph[Window], call: Call, of: str, given: Tensors, result
     cuts_keys = reach is not None and reach < keys and not _sees_every_key(call, reach)
     integers = Integers(queries, keys, _batch(call, of), reach if reach and cuts_keys else 0)
     graph(Window(cuts_keys, cuts_keys and options.bottom_right), given, integers, options.backend)
-
-
-def _may_hide_keys(call: Call) -> bool:
-    """A float mask with a row for each query is taken for a bias, and not worth another read."""
-    mask = call.tensors.get("mask")
-    if mask is None or mask.numel() == 0:
-        return False
-    has_rows, has_columns = (mask.shape[axis] > 1 and mask.stride(axis) != 0 for axis in (2, 3))
-    return has_columns and (mask.dtype == torch.bool or not has_rows)
 
 
 def _sees_every_key(call: Call, reach: int) -> bool:

@@ -1,13 +1,11 @@
 """Declares a call's tensors by sequence, and says which of their rows are live."""
 
-import math
 from functools import cached_property
 from typing import NamedTuple
 
 from sdpa_graph.frontend.building.tensor import GraphTensor
-from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
-from sdpa_graph.nodes.dtypes import BOOLEAN, INT32
-from sdpa_graph.nodes.enums import ReductionMode
+from sdpa_graph.nodes.attention import BATCH, ROWS
+from sdpa_graph.nodes.dtypes import INT32
 from sdpa_graph.nodes.sizes import never_one
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.graphs.declarations import Declarations
@@ -15,6 +13,8 @@ from sdpa_graph.pytorch.graphs.ports import Ports
 
 # A call may give any tensor under these names.
 TEMPLATES = ("sequences", "samples")
+# A call may have these boolean columns, which are false for the rows that its masks hide.
+SHOWN = ("shown_q", "shown_kv")
 
 
 class Window(NamedTuple):
@@ -58,9 +58,15 @@ class Rows(Ports):
         _, (_, _, rows, _), stride, _ = self._given[name]
         return self._declare(name, result, self.dim(name, rows), stride)
 
+    def operand(self, name: str, side: str) -> GraphTensor:
+        """It has zeros in its dead rows, and in those of the queries that see no key."""
+        x = self.live(self.rows(name, side), side)
+        sees = self.shown(side) if side == "q" else None
+        return x if sees is None else self.graph.binary_select(x, 0.0, sees)
+
     def live(self, x: GraphTensor, side: str, otherwise: float = 0.0) -> GraphTensor:
         """`x`, with a number in its dead rows, whose memory may hold anything."""
-        if side == "kv" and (seen := self.seen_keys(x.get_dim()[HEADS])) is not None:
+        if side == "kv" and (seen := self.shown(side)) is not None:
             x = self.graph.binary_select(x, otherwise, seen)
         if not self._has_length(side) and (side == "q" or not self._depends_on_queries):
             return x
@@ -71,26 +77,14 @@ class Rows(Ports):
         is_live = row < stop if first is None else (row < stop) & (row >= first)
         return self.graph.binary_select(x, otherwise, is_live)
 
-    def seen_keys(self, heads: int) -> GraphTensor | None:
-        """With a mask, a column that says which keys it shows to any query of their head group."""
-        if "mask" not in self._given:
+    def shown(self, side: str) -> GraphTensor | None:
+        if (name := f"shown_{side}") not in self._given:
             return None
-        graph, shown = self.graph, self._shown
-        batch, own_heads, rows, keys = shown.get_dim()
-        if own_heads > heads or rows != 1:
-            shown = graph.reduction(shown, ReductionMode.MAX)
-            shown.set_dim((batch, min(own_heads, heads), 1, keys))
-        return graph.transpose(shown, (BATCH, HEADS, COLUMNS, ROWS)) > 0.0
-
-    @cached_property
-    def _shown(self) -> GraphTensor:
-        """1 where the mask leaves a score, and 0 elsewhere."""
-        _, (batch, heads, rows, _), stride, _ = self._given["mask"]
-        sizes = zip((batch, heads, rows), (self.batch, int(heads), rows), stride, strict=False)
-        dim = [whole if size != 1 and step != 0 else 1 for size, whole, step in sizes]
-        mask = self._of_any_length("mask", (*dim, self.longest("kv")), stride)
-        is_shown = mask if mask.get_data_type() is BOOLEAN else self.graph.cmp_neq(mask, -math.inf)
-        return self.graph.binary_select(1.0, 0.0, is_shown)
+        if f"cu_seqlens_{side}" in self._given:
+            return self.rows(name, side)
+        _, (batch, heads, rows, _), stride, _ = self._given[name]
+        batch = self.batch if batch != 1 and stride[BATCH] != 0 else 1
+        return self._of_any_length(name, (batch, int(heads), rows, 1), stride)
 
     @cached_property
     def live_keys(self) -> tuple[GraphTensor | None, GraphTensor, GraphTensor]:
