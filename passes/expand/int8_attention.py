@@ -74,6 +74,9 @@ class Int8Scores(Scores):
 
     @cached_property
     def q_descale(self) -> Value:
+        assert isinstance(self.node, SdpaInt8 | SdpaInt8Backward)
+        if self.node.scales_each_query:
+            return self.live("q_descale")
         b, h, i, _ = indices_of(self.dims["q_descale"])
         return Gather(self.live("q_descale"), (b, h, i // QUERY_BLOCK * QUERY_BLOCK, ZERO))
 
@@ -136,6 +139,8 @@ class _Scaled(NamedTuple):
 def backward(node: SdpaInt8Backward, a: Int8Scores) -> Results:
     weights = apply(Op.COARSE_EXP, _exponent(a, a.masked(a.changed)) + math.log(_HEADROOM))
     row_dot = a.checked(reduce_axis(ReduceKind.SUM, a.live("dO") * a.live("o"), COLUMNS))
+    if "row_dot" in a.ports:
+        row_dot = a.checked(a.live("row_dot"))
     delta = row_dot * a.live("dO_descale")
     if "dStats" in a.ports:
         delta = delta - a.live("dStats")

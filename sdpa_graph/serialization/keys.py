@@ -122,6 +122,7 @@ _EXPANDED = _COMMON | {
     "lengths": object_of(array_of(array_of(INTEGER, length=2)), MAX_TENSORS),
     "steps": array_of(STEP, limit=MAX_STEPS),
 }
+_INT8 = {"scales_each_query": FLAG}
 
 NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     Sdpa: _FORWARD,
@@ -142,8 +143,8 @@ NODE_FIELDS: dict[type[Node], dict[str, Codec]] = {
     DequantizeNode: _COMMON | {"block_size": array_of(INTEGER), "is_negative_scale": FLAG},
     SdpaMxfp8: _FORWARD,
     SdpaMxfp8Backward: _BACKWARD,
-    SdpaInt8: _FORWARD,
-    SdpaInt8Backward: _BACKWARD | {"is_partial": FLAG, "omits_row_terms": FLAG},
+    SdpaInt8: _FORWARD | _INT8,
+    SdpaInt8Backward: _BACKWARD | _INT8 | {"is_partial": FLAG, "omits_row_terms": FLAG},
 }
 
 

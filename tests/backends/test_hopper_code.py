@@ -34,6 +34,7 @@ BLOCK_SCALED = [
     INT8_LLAMA,
     INT8_LLAMA.but(s_q=1024, s_kv=1024),
     INT8_LLAMA.but(d=64),
+    INT8_LLAMA.but(scales_each_query=True),
     INT8_LLAMA.but(d=256),
     INT8_LLAMA.but(d=192, d_v=128),
 ]

@@ -34,6 +34,9 @@ OTHERS = [
     PLAIN.but(d=256),
     PLAIN.but(d=192, d_v=128, causal=True, s_q=300),
     PLAIN.but(d=128, d_v=64),
+    CAUSAL.but(scales_each_query=True),
+    WIDE_TILES.but(scales_each_query=True, has_bias=True),
+    PLAIN.but(scales_each_query=True, d=256),
 ]
 # The mean relative error of rounding to e4m3. A coarse weight's is 0.031.
 ROUNDING = 0.027

@@ -38,6 +38,7 @@ class Int8Case:
     score_mod: str | None = None
     dropout: float | None = None
     deterministic: bool = False
+    scales_each_query: bool = False
     splits: int | None = None
     sm_count: int | None = None
 
@@ -94,6 +95,7 @@ def _add_node(rig, case, kind, outputs, **options):
         left_bound=case.left,
         use_padding_mask=bool(case.lengths),
         dropout_probability=case.dropout,
+        scales_each_query=case.scales_each_query,
         **options,
     )
 
@@ -127,7 +129,7 @@ def drawn(case):
 
 
 def forward(case, runner, data):
-    return _run(add_forward, case, runner, data | _operands(data))
+    return _run(add_forward, case, runner, data | _operands(case, data))
 
 
 def backward(case, runner, data, saved):
@@ -135,24 +137,24 @@ def backward(case, runner, data, saved):
     do = _under(data["dO"], saved["score_sum_exp"].float())
     descale = _power_of_two(do.norm(dim=3, keepdim=True) / MAX_ROW_LENGTH)
     rows = {"dO": _under(do, descale), "dO_descale": descale, "o": saved["O"]}
-    return _run(add_backward, case, runner, saved | data | _operands(data) | rows)
+    return _run(add_backward, case, runner, saved | data | _operands(case, data) | rows)
 
 
 def _run(add_nodes, case, runner, values):
     return {name: x.cpu() for name, x in rig_of(add_nodes, case, runner).run(values).items()}
 
 
-def _operands(data):
+def _operands(case, data):
     q, k, v = (data[port] for port in "qkv")
-    mean = k.mean(2, True)
-    q_descale = _block_maxima(q.abs().amax(3), QUERY_BLOCK) / 127
+    mean, queries = k.mean(2, True), 1 if case.scales_each_query else QUERY_BLOCK
+    q_descale = _block_maxima(q.abs().amax(3), queries) / 127
     k_descale = _block_maxima((k - mean).abs().amax(3), KEY_BLOCK) / 127
     v_descale = _power_of_two(_block_maxima(v.norm(dim=3), KEY_BLOCK) / MAX_ROW_LENGTH)
     return {
-        "q": _under(q, _for_rows(q_descale, QUERY_BLOCK, q)).round(),
+        "q": _under(q, _for_rows(q_descale, queries, q)).round(),
         "k": _under(k - mean, _for_rows(k_descale, KEY_BLOCK, k)).round(),
         "v": _under(v, _for_rows(v_descale, KEY_BLOCK, v)),
-        "q_descale": _for_rows(q_descale, QUERY_BLOCK, q),
+        "q_descale": _for_rows(q_descale, queries, q),
         "k_descale": k_descale,
         "v_descale": v_descale,
         "score_offset": (q * mean.repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(3, True),
