@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sdpa_graph.pytorch.calls.options import Options
+from sdpa_graph.pytorch.tracing import indices_of_mask
 
 Tensors = dict[str, torch.Tensor]
 Results = tuple[torch.Tensor, torch.Tensor]  # O and the log-sum-exp
@@ -21,7 +22,7 @@ SHIFTS = ("score_max", "score_sum_exp")
 # The tensors that have a row, or one number, for each query, and those that follow the keys.
 OF_QUERIES = (
     *("q", "q_descale", "score_offset", *SAVED_RESULTS, *SHIFTS),
-    *("d_o", "dO_descale", "d_lse"),
+    *("d_o", "dO_descale", "d_lse", "row_dot"),
 )
 OF_KEYS = ("k", "v", "k_descale", "v_descale")
 
@@ -60,6 +61,16 @@ def has_listed_keys(call: Call) -> bool:
 
 def has_int8_scores(tensors: Container[str]) -> bool:
     return "q_descale" in tensors
+
+
+def has_masks(tensors: Container[str], options: Options) -> bool:
+    """Besides the band and the lengths."""
+    return "mask" in tensors or has_mask_mod(options)
+
+
+def has_mask_mod(options: Options) -> bool:
+    """One of the caller's own, which tells some scores from others."""
+    return any(indices_of_mask(options.mods)) and not options.masks_band_only
 
 
 def captured_name(position: int) -> str:

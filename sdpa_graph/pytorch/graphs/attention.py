@@ -19,7 +19,13 @@ from sdpa_graph.nodes.attention import (
 from sdpa_graph.nodes.enums import DiagonalAlignment
 from sdpa_graph.nodes.int8_attention import BLOCK_PORTS, SdpaInt8, SdpaInt8Backward
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls.call import SHIFTS, captured_names, gradient_name, has_int8_scores
+from sdpa_graph.pytorch.calls.call import (
+    SHIFTS,
+    captured_names,
+    gradient_name,
+    has_int8_scores,
+    has_masks,
+)
 from sdpa_graph.pytorch.calls.options import CAPTURED, SCALAR_OPTIONS, SCORE_OPTIONS, Options
 from sdpa_graph.pytorch.graphs.declarations import Declarations
 from sdpa_graph.pytorch.graphs.ports import Ports
@@ -34,6 +40,7 @@ _BACKWARD_INPUTS = {
     "stats": "lse",
     "dStats": "d_lse",
     "dO_descale": "dO_descale",
+    "row_dot": "row_dot",
     **_FORWARD_OUTPUTS,
 }
 _GRADIENTS = ("dQ", "d_q", "q"), ("dK", "d_k", "kv"), ("dV", "d_v", "kv")
@@ -132,6 +139,7 @@ class _Node:
         if has_int8_scores(self._given):
             inputs |= {port: ports.rows(port, "q") for port in ("q_descale", "score_offset")}
             inputs |= {port: ports.key_blocks(port) for port in BLOCK_PORTS}
+            self.fields["scales_each_query"] = has_masks(self._given, self._options)
         if "page_table" not in self._given:
             inputs["k"], inputs["v"] = ports.rows("k", "kv"), ports.rows("v", "kv")
             return

@@ -6,7 +6,12 @@ crosses a custom op and keys the cache of graphs. Only a new program is lowered 
 
 from sdpa_graph.pytorch.tracing.block_masks import as_function, is_block_mask
 from sdpa_graph.pytorch.tracing.lowering import callbacks
-from sdpa_graph.pytorch.tracing.program import differentiable, indices_of_mask, without_score_mod
+from sdpa_graph.pytorch.tracing.program import (
+    differentiable,
+    has_score_mod,
+    indices_of_mask,
+    without_score_mod,
+)
 from sdpa_graph.pytorch.tracing.tracer import Mods, trace
 
 __all__ = [
@@ -14,6 +19,7 @@ __all__ = [
     "as_function",
     "callbacks",
     "differentiable",
+    "has_score_mod",
     "indices_of_mask",
     "is_block_mask",
     "trace",

@@ -75,6 +75,10 @@ def indices_of_mask(program: str) -> tuple[bool, ...]:
     return tuple(index in used for index in INDICES)
 
 
+def has_score_mod(program: str) -> bool:
+    return "score_mod " in program
+
+
 def without_score_mod(program: str) -> str:
     """Its steps stay, unused, so that the others keep their names."""
     return program.replace("score_mod ", "copy ")

@@ -131,19 +131,44 @@ def test_padding_takes_no_range_from_the_live_values(device):
     torch.testing.assert_close(o, torch.full_like(o, 2.0**-20), rtol=0.01, atol=0)
 
 
-def workspace_of_packed_step(target, most, uses_lse):
+def options_of_rows(option, device):
+    """With these, more than one kernel of backward reads the rows' products of dO and O."""
+    sinks = torch.tensor([1.0, 3.0], device=device, requires_grad=True)
+    return {
+        "sinks": {"sinks": sinks},
+        "unbounded score_mod": {"score_mod": lambda s, b, h, i, j: s * s * 0.125},
+    }.get(option, {})
+
+
+def workspace_of_packed_step(target, most, option):
     q = torch.empty(2**15, 2, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
     starts = torch.empty(65, dtype=torch.int32, device="meta")
+    options = options_of_rows(option, "meta") | {"cu_seqlens": starts, "max_seqlen": most}
     with sdpa_graph.record(target) as graphs:
-        o, lse = module_of("block")(q, q, q, cu_seqlens=starts, max_seqlen=most, return_lse=True)
-        (o.sum() + lse.sum() if uses_lse else o.sum()).backward()
-    return compilation_of(graphs[-1]).plan.kernels.workspace_bytes
+        o, lse = module_of("block")(q, q, q, return_lse=True, **options)
+        (o.sum() + lse.sum() if option == "lse" else o.sum()).backward()
+    return sum(compilation_of(graph).plan.kernels.workspace_bytes for graph in graphs)
 
 
-@pytest.mark.parametrize(("target", "uses_lse"), [("sm_100", False), ("sm_90", True)])
-def test_a_packed_backward_takes_workspace_by_its_tokens(target, uses_lse):
-    sizes = {workspace_of_packed_step(target, most, uses_lse) for most in (2**12, 2**15)}
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+@pytest.mark.parametrize("option", ["none", "lse", "sinks", "unbounded score_mod"])
+def test_a_packed_step_takes_workspace_by_its_tokens(target, option):
+    sizes = {workspace_of_packed_step(target, most, option) for most in (2**12, 2**15)}
     assert len(sizes) == 1
+
+
+@on(REFERENCE, pytest.param(*INTERPRETER.values, marks=pytest.mark.slow), GPU)
+@pytest.mark.parametrize("option", ["sinks", "unbounded score_mod"])
+def test_packed_rows_whose_products_several_kernels_read(backend, device, option):
+    batch = batch_of(device, shape=(170, 2, 64))
+    operands = zip(("query", "key", "value"), batch.values(), strict=False)
+    arguments = {name: x.requires_grad_() for name, x in operands} | options_of_rows(option, device)
+    arguments["cu_seqlens"] = torch.tensor([2, 5, 5, 140, 165], device=device)
+    attend = partial(module_of("block", device, backend), return_lse=True)
+    found = results_and_gradients(attend, arguments, uses_lse=False)
+    exact = results_and_gradients(plain_attention, arguments, False, torch.float64)
+    for name in exact.keys() - {"lse"}:
+        assert error(found[name], exact[name]) < limit("block", name.replace("value", "v")), name
 
 
 @on(pytest.param(*INTERPRETER.values, marks=pytest.mark.slow), GPU)

@@ -40,7 +40,7 @@ def repeatable_module(device, backend="auto"):
 
 
 def filled(batch, filling, keys=None, queries=None):
-    """`keys` and `queries` are true for padding, and broadcast to an operand but for its last axis."""
+    """`keys` and `queries` are true for the rows that are padding."""
     padding = {"k": keys, "v": keys, "q": queries, "d_o": queries}
     return {
         name: x if padding[name] is None else x.masked_fill(padding[name][..., None], filling)
@@ -65,8 +65,9 @@ def padded_keys(device):
     return torch.stack([j < 100, j >= 200])
 
 
-def hiding_keys(kind, device):
-    is_key = ~padded_keys(device)
+def hiding(kind, is_key):
+    """Options that show no other keys than these, which are (batch, keys)."""
+    device = is_key.device
     sizes = (torch.arange(n, device=device) for n in (HEADS, QUERIES, KEYS))
     h, i, j = torch.meshgrid(*sizes, indexing="ij")
     row = is_key[:, None, None]
@@ -115,27 +116,40 @@ def hiding_keys(kind, device):
     ],
 )
 def test_keys_that_no_query_weighs(backend, device, kind):
-    attend, options = repeatable_module(device, backend), hiding_keys(kind, device)
+    attend, options = repeatable_module(device, backend), hiding(kind, ~padded_keys(device))
     keys = padded_keys(device)[:, None]
     assert_padding_is_ignored(attend, grouped_batch(device), options, keys=keys)
 
 
 @everywhere
 @pytest.mark.parametrize("has_sinks", [False, True])
-@pytest.mark.parametrize("kind", ["boolean", "-inf", "mask_mod"])
+@pytest.mark.parametrize("kind", ["one row", "-inf in one row", "mask_mod"])
 def test_left_padding_under_a_causal_mask(backend, device, kind, has_sinks):
     """Only the two masks together leave a query without keys."""
     is_token = torch.arange(KEYS, device=device) >= torch.tensor([[3], [100]], device=device)
-    options = {
-        "boolean": {"attn_mask": is_token[:, None, None]},
-        "-inf": {"attn_mask": additive(is_token[:, None, None], -math.inf)},
-        "mask_mod": {"mask_mod": lambda b, h, i, j: is_token[b, j]},
-    }[kind] | {"is_causal": True}
+    options = hiding(kind, is_token) | {"is_causal": True}
     if has_sinks:
         options["sinks"] = torch.linspace(-1, 2, HEADS, device=device)
     attend, padding = repeatable_module(device, backend), ~is_token[:, None]
     batch = grouped_batch(device, KEYS)
     assert_padding_is_ignored(attend, batch, options, keys=padding, queries=padding)
+
+
+@everywhere
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("kind", ["one row", "lowest in one row", "mask_mod"])
+def test_padded_queries_that_still_see_keys(backend, device, kind, is_causal):
+    """A mask of the keys leaves them results, which no loss reads."""
+    is_token = torch.arange(KEYS, device=device) < torch.tensor([[70], [290]], device=device)
+    options = hiding(kind, is_token) | {"is_causal": is_causal}
+    attend, padding = repeatable_module(device, backend), ~is_token[:, None]
+    batch = filled(grouped_batch(device, KEYS), 0.0, queries=padding)
+    padded = filled(batch, 1e4, keys=padding, queries=padding) | {"d_o": batch["d_o"]}
+    got, want = (step(attend, x, **options) for x in (padded, batch))
+    assert_accurate("block", want, batch, **options)
+    for found in (got, want):
+        found["o"] = found["o"] * is_token[:, None, :, None]
+    assert_same(got, want)
 
 
 @everywhere
@@ -181,7 +195,7 @@ def test_a_block_mask(device):
 @pytest.mark.parametrize("filling", [LOWEST, -1e9, -1e4])
 def test_a_row_that_is_low_everywhere_keeps_every_key(backend, device, filling):
     """The first 128 keys have weight in row 392 alone."""
-    batch, mask = batch_of(device, shape=(1, 1, 441, 64)), torch.zeros(441, 441, device=device)
+    batch, mask = batch_of(device, shape=(1, 8, 441, 64)), torch.zeros(441, 441, device=device)
     mask[:, :128] = mask[392] = filling
     found = step(module_of("block", device, backend), batch, attn_mask=mask)
     eager = step(
@@ -191,7 +205,7 @@ def test_a_row_that_is_low_everywhere_keeps_every_key(backend, device, filling):
     for name, want in eager.items():
         own = 392 if name in ("o", "d_q") else slice(128)
         for rows in (slice(None), own):
-            assert error(found[name][0, 0, rows], want[0, 0, rows]) < limit("block", name), name
+            assert error(found[name][0, :, rows], want[0, :, rows]) < limit("block", name), name
 
 
 @on_each_device
@@ -214,7 +228,7 @@ def test_a_key_whose_score_makes_up_for_its_bias_stays(device, source):
 @pytest.mark.parametrize("kind", ["mask_mod", "lowest of bf16"])
 def test_compiled(device, kind):
     batch, attend = grouped_batch(device), repeatable_module(device)
-    attend = partial(attend, **hiding_keys(kind, device))
+    attend = partial(attend, **hiding(kind, ~padded_keys(device)))
     torch.compiler.reset()
     compiled = torch.compile(
         lambda *operands: attend(*operands), backend="aot_eager", fullgraph=True

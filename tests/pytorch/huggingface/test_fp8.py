@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sdpa_graph
-from tests.pytorch.fp8.support import error, limit
+from tests.pytorch.fp8.support import assert_same, error, limit
 from tests.pytorch.huggingface.models import batch, eagerly, generated, tiny, trained
 from tests.pytorch.support import DEVICES
 
@@ -32,6 +32,23 @@ def test_a_model_trains_as_it_does_in_eager_attention(calls, device, name, paddi
     flat = (torch.cat([x.flatten() for x in each.values()]) for each in (own_gradients, gradients))
     # A gradient is taken at activations that have forward's error, and then adds its own.
     assert error(*flat) < LAYERS**0.5 * math.hypot(limit("block", "o"), limit("block", "d_q"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "padding"), [("llama", "left"), ("gpt_oss", "left"), ("t5", "right")]
+)
+def test_the_tokens_in_the_padding_move_no_result(device, name, padding):
+    """T5 has a bias, so its padding goes in a `mask_mod`."""
+    model = tiny(name).to(device, torch.bfloat16).eval()
+    inputs = batch(padding, device=device)
+    is_token, tokens = inputs["attention_mask"].bool(), inputs["input_ids"]
+    if name == "t5":
+        inputs["decoder_input_ids"] = tokens
+    others = inputs | {"input_ids": tokens.where(is_token, 5)}
+    with torch.no_grad():
+        got, want = (model(**x).logits[is_token] for x in (inputs, others))
+    assert_same(got, want)
 
 
 def test_the_prompt_is_quantised_and_decoding_is_not(calls):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from sdpa_graph.pytorch import tracing
-from sdpa_graph.pytorch.calls.call import Call, Tensors, captured_names
+from sdpa_graph.pytorch.calls.call import Call, Tensors, captured_names, has_mask_mod, has_masks
 from sdpa_graph.pytorch.calls.options import Options
 from sdpa_graph.pytorch.fp8.ranks import Ranks
 from sdpa_graph.pytorch.ops import launches
@@ -61,11 +61,10 @@ def shown_queries(call: Call, ranks: Ranks) -> Tensors:
 
 def _varying_axes(call: Call, ranks: Ranks) -> _Axes | None:
     """None if no mask tells one row from another."""
-    mask = call.tensors.get("mask")
-    if mask is None and not _has_mask_mod(call.options):
+    if not has_masks(call.tensors, call.options):
         return None
     used = tracing.indices_of_mask(call.options.mods)
-    if mask is not None:
+    if (mask := call.tensors.get("mask")) is not None:
         # Ranks agree on shapes, but not on strides.
         steps = mask.stride() if ranks is None else mask.shape
         sizes = zip(used, mask.shape, steps, strict=True)
@@ -75,17 +74,13 @@ def _varying_axes(call: Call, ranks: Ranks) -> _Axes | None:
     return axes if has_scores and (axes.queries or axes.keys) else None
 
 
-def _has_mask_mod(options: Options) -> bool:
-    return any(tracing.indices_of_mask(options.mods)) and not options.masks_band_only
-
-
 def _has_band(options: Options) -> bool:
     return options.left is not None or options.right is not None or options.masks_band_only
 
 
 def _mask_lists_keys(call: Call, axes: _Axes) -> bool:
     """As the usual padding mask does, which then needs no probe for the keys."""
-    if _has_mask_mod(call.options) or axes.heads:
+    if has_mask_mod(call.options) or axes.heads:
         return False
     mask = call.tensors["mask"]
     is_one_row = mask.shape[2] == 1 or not axes.queries
@@ -121,8 +116,7 @@ def _probed(call: Call, axes: _Axes, ranks: Ranks) -> Call:
 
 
 def _options_of_probe(options: Options) -> Options:
-    mods = tracing.without_score_mod(options.mods)
-    adds_terms = options.alibi or mods != options.mods
+    adds_terms = options.alibi or tracing.has_score_mod(options.mods)
     return options._replace(
         dtype=torch.bfloat16,
         scale=None,
@@ -130,7 +124,7 @@ def _options_of_probe(options: Options) -> Options:
         softcap=None,
         alibi=False,
         deterministic=False,
-        mods=mods,
+        mods=tracing.without_score_mod(options.mods),
         return_lse=False,
         mask_gain=_MASK_GAIN_BESIDE_TERMS if adds_terms else _MASK_GAIN,
     )

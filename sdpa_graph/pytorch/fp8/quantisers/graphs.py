@@ -6,7 +6,7 @@ from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.frontend.pygraph import PyGraph
 from sdpa_graph.nodes.attention import BATCH, COLUMNS, HEADS, ROWS
 from sdpa_graph.nodes.enums import ReductionMode
-from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH, QUERY_BLOCK
+from sdpa_graph.nodes.int8_attention import KEY_BLOCK, MAX_ROW_LENGTH
 from sdpa_graph.pytorch.fp8.quantisers.rows import Rows, Window
 from sdpa_graph.pytorch.graphs.declarations import Declarations
 
@@ -88,8 +88,11 @@ def _key_mean(rows: Rows) -> GraphTensor:
 def _queries(rows: Rows, mean: GraphTensor) -> None:
     graph, q = rows.graph, rows.operand("q", "q")
     largest = _of_rows(rows, "q", "q", q, ReductionMode.AMAX)
-    blocks = _finite_or_nan(graph, graph.block_amax(largest, QUERY_BLOCK, ROWS)) / _INT8_MAX
-    descale = _of_each_row(graph, blocks, largest, QUERY_BLOCK)
+    if (size := rows.query_block) > 1:
+        blocks = _finite_or_nan(graph, graph.block_amax(largest, size, ROWS)) / _INT8_MAX
+        descale = _of_each_row(graph, blocks, largest, size)
+    else:
+        descale = _finite_or_nan(graph, largest) / _INT8_MAX
     b, h, d = (graph.gen_index(q, axis) for axis in (BATCH, HEADS, COLUMNS))
     own_mean = mean[b, h // (rows.heads("q") // mean.get_dim()[HEADS]), 0, d]
     offset = _of_rows(rows, "q", "q", q * own_mean, ReductionMode.ADD)

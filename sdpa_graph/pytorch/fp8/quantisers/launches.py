@@ -9,15 +9,17 @@ from collections.abc import Iterable
 import torch
 
 from sdpa_graph.nodes.int8_attention import KEY_BLOCK
-from sdpa_graph.pytorch.calls.call import Call, Tensors
-from sdpa_graph.pytorch.fp8.quantisers import graphs
+from sdpa_graph.pytorch.calls.call import Call, Tensors, has_masks
+from sdpa_graph.pytorch.fp8.quantisers import graphs, row_dots
 from sdpa_graph.pytorch.fp8.quantisers.graphs import result_name
 from sdpa_graph.pytorch.fp8.quantisers.rows import TEMPLATES, Integers, Window
 from sdpa_graph.pytorch.runtime.cache import CachedGraph
 from sdpa_graph.pytorch.symbolic import presently
+from sdpa_graph.pytorch.tracing import has_score_mod
 
 _OPERANDS = CachedGraph("fp8_block_operands", graphs.operands)
 _GRADIENT = CachedGraph("fp8_block_gradient", graphs.gradient)
+_ROW_DOTS = CachedGraph("fp8_block_row_dots", row_dots.row_dots)
 
 _E4M3 = torch.float8_e4m3fn
 _LOCATORS = ("cu_seqlens_q", "seqlens_q", "cu_seqlens_kv", "seqlens_kv")
@@ -68,6 +70,7 @@ def quantised_operands(call: Call, mean: torch.Tensor | None = None) -> Tensors:
 def empty_quantised_gradient(call: Call) -> Tensors:
     d_o = call.tensors["d_o"]
     names = ["dO_descale", *(name for name in _OF_GRADIENT[1:] if name in call.tensors)]
+    names += ["row_dot"] if _keeps_row_dots(call) else []
     return {"d_o": _empty_like(d_o, _E4M3)} | {name: _empty_rows(d_o) for name in names}
 
 
@@ -77,8 +80,19 @@ def quantised_gradient(call: Call) -> Tensors:
     if not _has_rows(call, "d_o"):
         return {name: x.zero_() for name, x in results.items()}
     given = [name for name in _OF_GRADIENT if name in call.tensors]
-    _run(_GRADIENT, call, "d_o", _inputs(call, given), results)
+    of_rows = {name: x for name, x in results.items() if name != "row_dot"}
+    _run(_GRADIENT, call, "d_o", _inputs(call, given), of_rows)
+    if "row_dot" in results:
+        factors = _inputs(call, ["o"]) | {"d_o": results["d_o"]}
+        _run(_ROW_DOTS, call, "d_o", factors, {"row_dot": results["row_dot"]})
     return results
+
+
+def _keeps_row_dots(call: Call) -> bool:
+    """Where several kernels may read them, backward would keep them by the longest sequence."""
+    tensors, options, _ = call
+    are_shared = "sinks" in tensors or has_score_mod(options.mods) or options.is_partial
+    return are_shared and "cu_seqlens_q" in tensors
 
 
 def _run(graph: CachedGraph[Window], call: Call, of: str, given: Tensors, results: Tensors) -> None:
@@ -94,7 +108,8 @@ def _run(graph: CachedGraph[Window], call: Call, of: str, given: Tensors, result
     reach = options.left if options.bottom_right else options.right
     cuts_keys = reach is not None and reach < keys and not _sees_every_key(call, reach)
     integers = Integers(queries, keys, _batch(call, of), reach if reach and cuts_keys else 0)
-    graph(Window(cuts_keys, cuts_keys and options.bottom_right), given, integers, options.backend)
+    window = Window(cuts_keys, cuts_keys and options.bottom_right, has_masks(tensors, options))
+    graph(window, given, integers, options.backend)
 
 
 def _sees_every_key(call: Call, reach: int) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sdpa_graph.frontend.building.tensor import GraphTensor
 from sdpa_graph.nodes.attention import BATCH, ROWS
 from sdpa_graph.nodes.dtypes import INT32
+from sdpa_graph.nodes.int8_attention import QUERY_BLOCK
 from sdpa_graph.nodes.sizes import never_one
 from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.graphs.declarations import Declarations
@@ -22,6 +23,8 @@ class Window(NamedTuple):
 
     cuts_keys: bool = False
     bottom_right: bool = False
+    # Masks may leave padded queries some keys, and then only a scale of its own keeps each apart.
+    scales_each_query: bool = False
 
 
 class Integers(NamedTuple):
@@ -42,6 +45,10 @@ class Rows(Ports):
     @cached_property
     def batch(self) -> int:
         return never_one(self._integers.batch)
+
+    @property
+    def query_block(self) -> int:
+        return 1 if self._window.scales_each_query else QUERY_BLOCK
 
     def longest(self, side: str) -> int:
         return self._integers.most_keys if side == "kv" else self._integers.most_queries
