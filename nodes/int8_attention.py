@@ -16,7 +16,7 @@ QUERY_BLOCK, KEY_BLOCK = 64, 256
 # Neither a row of V nor one of dO may be longer, before its descale. That bounds dS.
 MAX_ROW_LENGTH = 448.0
 
-ROW_PORTS = ("q_descale", "dO_descale", "score_offset", "row_dot")
+ROW_PORTS = ("q_descale", "dO_descale", "score_offset", "row_dot", "row_sums")
 BLOCK_PORTS = ("k_descale", "v_descale")
 
 _OPERANDS = ("q", "k", "v", "q_descale", *BLOCK_PORTS, "score_offset")
@@ -40,12 +40,14 @@ class SdpaInt8Backward(SdpaBackward):
     """dO and dStats come divided by the sum of their row's weights, relative to `score_max`.
 
     So the weights need no normalising, and are the very ones that forward rounded. `row_dot` is
-    each row's product of dO, before its descale, with O. If given, it needs no workspace.
+    each row's product of dO, before its descale, with O. `row_sums` takes the sums of dS that
+    a `score_mod` has it measure. Either, if it is given, needs no workspace.
     """
 
     KIND = "sdpa_int8_backward"
     INPUTS = (*_OPERANDS, "key_mean", "o", "dO", "dO_descale", "score_max")
     OPTIONAL_INPUTS = (*_OPTIONS, "dStats", "score_sum_exp", "row_dot")
+    OPTIONAL_OUTPUTS = (*SdpaBackward.OPTIONAL_OUTPUTS, "row_sums")
 
     scales_each_query: bool = False
     # Its rows have other keys too, in other nodes. All but one of those omit the rows' own terms.

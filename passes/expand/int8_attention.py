@@ -54,6 +54,7 @@ _LARGEST, _HEADROOM = FP8_MAX[_E4M3], 2.0**FP8_HEADROOM_BITS
 _INT8_LIMIT, _SMALLEST_NORMAL = 128.0, 2.0**-126
 # A sink this far above the keys takes the shift with it, so that its own weight stays finite.
 _SINK_LEAD = 8.0
+_SMALL_MEAN = 0.25  # of the largest centred key, which is about one deviation
 
 
 def _fixed(x: Value) -> Value:
@@ -155,7 +156,7 @@ def backward(node: SdpaInt8Backward, a: Int8Scores) -> Results:
     g = ds if stays_centred else _gradient_of_plain_scores(node, a, ds, slope)
 
     # A sum over queries or keys takes one scale, so each operand is rounded again under that.
-    k = _keys(a, stays_centred)
+    k = _keys(a, None if stays_centred else where(_has_large_mean(a), 0.0, a.ports["key_mean"]))
     q = _queries(a, "q", a.q_descale * g.descale, a.dims["k"][HEADS], _INT8_LIMIT)
     do = _queries(a, "dO", a.live("dO_descale"), a.dims["v"][HEADS], _LARGEST)
     rounded, summation = cast(g.x, _E4M3), Summation(is_repeatable=node.use_deterministic_algorithm)
@@ -165,13 +166,14 @@ def backward(node: SdpaInt8Backward, a: Int8Scores) -> Results:
     provenance.name(S=a.changed, P=weights, delta=delta, dS=ds.x, dq=dq, dk=dk, dv=dv)
 
     row_sums = []
+    measured = results["row_sums"] = ZERO if stays_centred else _measured_row_sums(a, g)
     if (sink := live_sink(a)) is not None:
         row_sums.append(exp(_exponent(a, a.centred(sink))) * delta)
         results["dSink_token"] = sum_to(-row_sums[0], a.dims["sink_token"])
     if "dStats" in a.ports and not node.omits_row_terms:
         row_sums.append(a.live("dStats") * a.live("score_sum_exp"))
     dq = dq * (g.descale * a.for_queries(k.descale))
-    for row_sum in row_sums if stays_centred else ():
+    for row_sum in row_sums if stays_centred else [measured]:
         dq = dq + row_sum * a.for_queries(a.ports["key_mean"])
     results |= {
         "dQ": a.checked(dq * a.attn_scale),
@@ -227,15 +229,32 @@ def _gradient_of_plain_scores(
     return _Scaled(g / gain, ds.descale * gain)
 
 
-def _keys(a: Int8Scores, stay_centred: bool) -> _Scaled:
-    per_head = *a.dims["k"][:ROWS], 1, 1
-    largest = amax(a.ports["k_descale"], per_head) * _INT8_LIMIT
-    if not stay_centred:
-        largest = largest + amax(a.ports["key_mean"], per_head)
+def _largest_of_head(a: Int8Scores, x: Value) -> Value:
+    return amax(x, (*a.dims["k"][:ROWS], 1, 1))
+
+
+def _has_large_mean(a: Int8Scores) -> Value:
+    """For each key head. Rounding would then cost dQ more than all its other errors."""
+    centred = _largest_of_head(a, a.ports["k_descale"]) * _INT8_LIMIT
+    return _largest_of_head(a, a.ports["key_mean"]) > centred * _SMALL_MEAN
+
+
+def _measured_row_sums(a: Int8Scores, g: _Scaled) -> Value:
+    """Before rounding, in an extra pass that skips the heads whose mean is small."""
+    terms = where(a.for_queries(_has_large_mean(a)), g.x, 0.0)
+    sums, length = reduce_axis(ReduceKind.SUM, terms, COLUMNS) * g.descale, a.length("q")
+    return sums if length is None else where(indices_of(sums.shape)[ROWS] < length, sums, 0.0)
+
+
+def _keys(a: Int8Scores, mean: Value | None) -> _Scaled:
+    """With the mean that they are given back."""
+    largest = _largest_of_head(a, a.ports["k_descale"]) * _INT8_LIMIT
+    if mean is not None:
+        largest = largest + _largest_of_head(a, mean)
     descale = _invertible(largest * (1 / _LARGEST))
     # Many of these products are ties, which a GPU's quick quotient would round otherwise.
     k = a.live("k") * _fixed(a.of_keys("k_descale") * _fixed(1.0 / descale))
-    return _Scaled(cast(k if stay_centred else k + a.ports["key_mean"] / descale, _E4M3), descale)
+    return _Scaled(cast(k if mean is None else k + mean / descale, _E4M3), descale)
 
 
 def _queries(a: Int8Scores, port: str, descales: Value, groups: int, limit: float) -> _Scaled:

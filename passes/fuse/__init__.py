@@ -8,10 +8,11 @@ from functools import cache
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.checks import Check
 from sdpa_graph.nodes.elements import Buffer, Store, load, scratch, store
-from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce
+from sdpa_graph.nodes.op_table import Op
+from sdpa_graph.nodes.primitives import Amax, Input, Matmul, Program, Reduce, indices_of
 from sdpa_graph.nodes.regions import ForwardRegion, FusedProgram, Screening, Work
 from sdpa_graph.nodes.targets import Target
-from sdpa_graph.nodes.values import TRUE, ZERO, Value, all_of, walk
+from sdpa_graph.nodes.values import TRUE, ZERO, Pointwise, Value, all_of, is_constant, walk
 from sdpa_graph.passes.fuse.backward import Backward
 from sdpa_graph.passes.fuse.checks import Filler, Screen
 from sdpa_graph.passes.fuse.cluster import Cluster, Result
@@ -102,7 +103,7 @@ class _Fusion:
 
     def _write_out(self, value: Value, buffer: Buffer) -> None:
         placement, sweep = self._placements.get(value), self._sweep_for(value)
-        if not sweep and placement and not buffer.is_ragged and value not in self._homes:
+        if not sweep and placement and self._holds_all(buffer, value) and value not in self._homes:
             self._keep(value, buffer)
         elif not sweep and placement and placement.at is not None:
             # A ragged tensor lacks its padding rows, so no later kernel reads the value there.
@@ -113,6 +114,17 @@ class _Fusion:
         else:
             self._clusters.append(sweep or Copy(value))
             self._stored[self._clusters[-1]].append((value, buffer))
+
+    def _holds_all(self, buffer: Buffer, value: Value) -> bool:
+        """A ragged tensor's padding reads as zeros, which the value must then be there."""
+        if buffer.position is None or not buffer.is_ragged:
+            return True
+        indices, lengths = indices_of(value.shape), self._program.ragged[buffer.position].lengths
+        is_live = all_of(indices[axis] < length for axis, length in lengths.items())
+        match value:
+            case Pointwise(op=Op.SELECT, args=(condition, _, otherwise)):
+                return condition is is_live and is_constant(otherwise, 0)
+        return False
 
     def _amax_beside(self, value: Value) -> Single | None:
         """A kernel that takes the amax of an input from which `value` follows, as a cast does."""
@@ -227,7 +239,7 @@ class _Fusion:
                 if isinstance(source, Screen):
                     name = "sequences" if value in source.tabled else "verdicts"
                 self._keep(value, scratch(name, value.dtype, value.shape))
-            return load(self._homes[value], at)
+            return load(self._homes[value], *self._address(self._homes[value], at, indexer))
 
         indexer: Indexer = Indexer(from_memory)
         draft = cluster.draft(indexer)
