@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sdpa_graph.pytorch.calls.options import Options
-from sdpa_graph.pytorch.tracing import indices_of_mask
+from sdpa_graph.pytorch.tracing import has_score_mod, indices_of_mask
 
 Tensors = dict[str, torch.Tensor]
 Results = tuple[torch.Tensor, torch.Tensor]  # O and the log-sum-exp
@@ -71,6 +71,11 @@ def has_masks(tensors: Container[str], options: Options) -> bool:
 def has_mask_mod(options: Options) -> bool:
     """One of the caller's own, which tells some scores from others."""
     return any(indices_of_mask(options.mods)) and not options.masks_band_only
+
+
+def changes_scores(options: Options) -> bool:
+    """By a function, whose slope need not be 1."""
+    return options.softcap is not None or has_score_mod(options.mods)
 
 
 def captured_name(position: int) -> str:

@@ -72,6 +72,8 @@ def backward(declarations: Declarations, options: Options) -> None:
     _add_optional_gradients(node, declarations)
     if has_int8_scores(given):
         node.inputs["key_mean"] = ports.key_mean()
+        if "row_sums" in given:
+            node.outputs["row_sums"] = ports.rows("row_sums", "q")
         node.fields["is_partial"] = options.is_partial
         node.fields["omits_row_terms"] = options.omits_row_terms
     results = node.add(has_stats=False)

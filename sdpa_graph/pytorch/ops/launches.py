@@ -14,6 +14,7 @@ from sdpa_graph.pytorch.calls.call import (
     SHIFTS,
     Call,
     Tensors,
+    changes_scores,
     gradient_name,
     has_int8_scores,
     has_listed_keys,
@@ -194,6 +195,8 @@ def _with_gradients(call: Call, gradients: Tensors) -> Call:
     else:  # the tuned kernels compute all three
         unwanted = [name for name in "qkv" if gradient_name(name) not in gradients]
         results = empty_gradients(call, unwanted) | gradients
+    if has_int8_scores(tensors) and "cu_seqlens_q" in tensors and changes_scores(options):
+        results["row_sums"] = torch.empty_like(tensors["dO_descale"])  # packed, unlike workspace
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     return Call(_in_rows(tensors) | results, options, integers)

@@ -82,6 +82,11 @@ def test_the_mean_is_of_the_keys_that_some_query_sees(ranks, case):
     assert_like_one_process(ranks(2), case, deviations=20)
 
 
+@pytest.mark.parametrize("case", ["causal", "packed causal"])
+def test_a_shared_offset_under_softcap(ranks, case):
+    assert_like_one_process(ranks(2), cases.CASES[case]() | {"softcap": 30.0}, deviations=20)
+
+
 def test_a_16_bit_backward(ranks):
     assert_like_one_process(ranks(2), "causal", recipe="block_forward")
 

@@ -73,6 +73,24 @@ def test_an_offset_that_the_keys_share_costs_no_accuracy(device, option):
         assert shifted < bound, name
 
 
+@on(REFERENCE, pytest.param(*INTERPRETER.values, marks=pytest.mark.slow), GPU)
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 30.0, "is_causal": True}, {"score_mod": lambda s, b, h, i, j: s + s * s / 400}],
+    ids=["softcap", "unbounded"],
+)
+def test_nor_does_it_where_the_scores_have_slopes(backend, device, is_packed, options):
+    """One key head has an offset, and the other has none."""
+    batch = grouped(device, 4, 2, 150, 64)
+    batch["k"][:, 0] = with_shared_offset(batch, 20)["k"][:, 0]
+    if is_packed:
+        batch = {name: x[0].transpose(0, 1) for name, x in batch.items()}
+        options = options | {"cu_seqlens": torch.tensor([2, 9, 9, 145], device=device)}
+    found = step(module_of("block", device, backend), batch, enable_gqa=True, **options)
+    assert_accurate("block", found, batch, **options)
+
+
 @on(REFERENCE, GPU)
 def test_a_later_value_moves_no_earlier_row(backend, device):
     q, k, v, _ = batch_of(device, shape=(1, 2, 400, 64)).values()
@@ -136,6 +154,7 @@ def options_of_rows(option, device):
     sinks = torch.tensor([1.0, 3.0], device=device, requires_grad=True)
     return {
         "sinks": {"sinks": sinks},
+        "softcap": {"softcap": 30.0},
         "unbounded score_mod": {"score_mod": lambda s, b, h, i, j: s * s * 0.125},
     }.get(option, {})
 
@@ -151,7 +170,7 @@ def workspace_of_packed_step(target, most, option):
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])
-@pytest.mark.parametrize("option", ["none", "lse", "sinks", "unbounded score_mod"])
+@pytest.mark.parametrize("option", ["none", "lse", "sinks", "softcap", "unbounded score_mod"])
 def test_a_packed_step_takes_workspace_by_its_tokens(target, option):
     sizes = {workspace_of_packed_step(target, most, option) for most in (2**12, 2**15)}
     assert len(sizes) == 1

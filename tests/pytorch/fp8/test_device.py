@@ -32,7 +32,7 @@ def test_the_kernels_of_a_step(recipe, passes, monkeypatch):
     assert sum(x.buffer.name == "query" and x.dtype.itemsize == 2 for x in reads) == passes
 
 
-@pytest.mark.parametrize("layout", ["dense", "padded", "packed", "packed_with_gaps"])
+@pytest.mark.parametrize("layout", ["dense", "padded", "masked", "packed", "packed_with_gaps"])
 @recipes("block", "delayed")
 def test_a_new_size_needs_no_new_plan(recipe, layout, monkeypatch):
     plans, make = [], interpreter.InterpretedExecutable.__init__
@@ -48,6 +48,8 @@ def test_a_new_size_needs_no_new_plan(recipe, layout, monkeypatch):
             options, shape = {"cu_seqlens": torch.arange(batch + 1) * 9}, (length, 2, 32)
         if layout in ("padded", "packed_with_gaps"):
             options |= dict.fromkeys(("seqlens_q", "seqlens_kv"), torch.arange(batch))
+        if layout == "masked":
+            options = {"attn_mask": torch.zeros(batch, 1, length, length), "is_causal": True}
         step(module, batch_of("cpu", shape=shape), **options)
         counts.append(len(plans))
     assert counts == [counts[0]] * 3

@@ -9,13 +9,12 @@ from collections.abc import Iterable
 import torch
 
 from sdpa_graph.nodes.int8_attention import KEY_BLOCK
-from sdpa_graph.pytorch.calls.call import Call, Tensors, has_masks
+from sdpa_graph.pytorch.calls.call import Call, Tensors, changes_scores, has_masks
 from sdpa_graph.pytorch.fp8.quantisers import graphs, row_dots
 from sdpa_graph.pytorch.fp8.quantisers.graphs import result_name
 from sdpa_graph.pytorch.fp8.quantisers.rows import TEMPLATES, Integers, Window
 from sdpa_graph.pytorch.runtime.cache import CachedGraph
 from sdpa_graph.pytorch.symbolic import presently
-from sdpa_graph.pytorch.tracing import has_score_mod
 
 _OPERANDS = CachedGraph("fp8_block_operands", graphs.operands)
 _GRADIENT = CachedGraph("fp8_block_gradient", graphs.gradient)
@@ -91,7 +90,7 @@ def quantised_gradient(call: Call) -> Tensors:
 def _keeps_row_dots(call: Call) -> bool:
     """Where several kernels may read them, backward would keep them by the longest sequence."""
     tensors, options, _ = call
-    are_shared = "sinks" in tensors or has_score_mod(options.mods) or options.is_partial
+    are_shared = "sinks" in tensors or changes_scores(options) or options.is_partial
     return are_shared and "cu_seqlens_q" in tensors
 
 
