@@ -170,15 +170,17 @@ def test_each_group_of_heads_has_padding_of_its_own(backend, device):
 
 @everywhere
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_packed_sequences(backend, device, is_causal):
+@pytest.mark.parametrize("varies_by_head", [False, True])
+def test_packed_sequences(backend, device, is_causal, varies_by_head):
     batch = with_shared_offset(batch_of(device, shape=(340, 2, 64)), 20)
     starts = torch.tensor([0, 30, 30, 300, 340], device=device)
     is_token = torch.arange(340, device=device) % 7 > 1
-    options = {
-        "cu_seqlens": starts,
-        "is_causal": is_causal,
-        "mask_mod": lambda b, h, i, j: is_token[starts[b] + i] & is_token[starts[b] + j],
-    }
+
+    def mask_mod(b, h, i, j):
+        are_tokens = is_token[starts[b] + i] & is_token[starts[b] + j]
+        return are_tokens & ((i + j + h) % 3 > 0) if varies_by_head else are_tokens
+
+    options = {"cu_seqlens": starts, "is_causal": is_causal, "mask_mod": mask_mod}
     attend, padding = repeatable_module(device, backend), ~is_token[:, None]
     assert_padding_is_ignored(attend, batch, options, keys=padding, queries=padding)
 
