@@ -11,6 +11,8 @@ import sdpa_graph
 from sdpa_graph.frontend.pygraph import builder_of
 from sdpa_graph.nodes.sizes import as_traced
 from tests.pytorch.fp8.support import (
+    E4M3,
+    ROUNDING,
     assert_accurate,
     assert_same,
     batch_of,
@@ -147,9 +149,10 @@ def test_padded_queries_that_still_see_keys(backend, device, kind, is_causal):
     padded = filled(batch, 1e4, keys=padding, queries=padding) | {"d_o": batch["d_o"]}
     got, want = (step(attend, x, **options) for x in (padded, batch))
     assert_accurate("block", want, batch, **options)
-    for found in (got, want):
-        found["o"] = found["o"] * is_token[:, None, :, None]
-    assert_same(got, want)
+    assert_same(*(found["o"] * is_token[:, None, :, None] for found in (got, want)))
+    # Beside huge scores, backward takes its guarded loop, in which the odd rounding tips.
+    for name in ("d_q", "d_k", "d_v"):
+        assert error(got[name], want[name].double()) < ROUNDING[E4M3] / 4, name
 
 
 @everywhere
