@@ -41,7 +41,7 @@ class Options(NamedTuple):
     omits_row_terms: bool = False
     # Whether the mask_mod of `mods` is only a ring's way to apply the band.
     masks_band_only: bool = False
-    mask_gain: float = 1.0  # multiplies a float mask
+    mask_gain: float | None = None  # multiplies a float mask
 
 
 class Extent(NamedTuple):

@@ -154,7 +154,7 @@ class _Node:
         for option in SCORE_OPTIONS:
             if option.name in self._given:
                 self.inputs[option.port] = ports.with_extent(option.extent, option.name)
-        if options.mask_gain != 1 and "mask" in self._given:
+        if options.mask_gain is not None and "mask" in self._given:
             if self._given["mask"].dtype.is_floating_point:
                 self.inputs["bias"] = self.inputs["bias"] * options.mask_gain
         own_fields = {field.name for field in dataclasses.fields(self._kind)}
