@@ -97,8 +97,8 @@ def fold_factors(root: Value, *inner: Axis) -> Value:
     def folded(value: Value) -> Value:
         if isinstance(value, Pointwise) and value.op in (Op.MUL, Op.DIV, Op.NEG):
             core, factor = factoring.split(value)
-            if core is not ONE and factor is not ONE:
-                return core * factor
+            if core is not ONE:
+                return core if factor is ONE else core * factor
         return value
 
     return simplify(rewrite_roughly(simplify(root), folded))

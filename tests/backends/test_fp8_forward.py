@@ -25,11 +25,36 @@ KEYS = {
     SHORT.but(d=192): 128,
     SHORT.but(bias="ij"): 64,
 }
+# So many queries read each of their values that those are transposed once, into workspace.
+COPIED = [
+    SHORT.but(heads=(11, 1, 1), s_kv=200, d=64),
+    LONG.but(heads=(11, 1, 1), s_kv=1500),
+    LONG.but(heads=(22, 1, 1), ragged="gaps", has_totals=True, **UNEVEN),
+]
+TRANSPOSED_IN_FEED = [
+    SHORT.but(d=64),
+    SHORT.but(dtype=E5M2, b=3, lengths=((130, 0, 70), (600, 300, 257)), ragged="gaps"),
+    LONG.but(s_kv=1500),
+]
 
 
 @cases_on(([MODELLED, HOPPER], KEYS), slow=[case for case in KEYS if case.s_kv == LONG.s_kv][1:])
 def test_results(runner, case):
     VariantTrial(case, runner).forward()
+
+
+@cases_on(
+    ([MODELLED, HOPPER], [*COPIED, *TRANSPOSED_IN_FEED[:2]]),
+    slow=[*COPIED[1:], TRANSPOSED_IN_FEED[1]],
+)
+def test_either_way_of_transposing_v(runner, case):
+    VariantTrial(case, runner).forward()
+
+
+@pytest.mark.parametrize("case", [*COPIED, *TRANSPOSED_IN_FEED], ids=str)
+def test_v_is_copied_only_for_many_queries(case):
+    names = [stage.name for stage in rig_of(add_forward, case).plan.stages]
+    assert ("fwd_transpose_v" in names) == (case in COPIED)
 
 
 @pytest.mark.parametrize(("case", "keys"), KEYS.items(), ids=str)

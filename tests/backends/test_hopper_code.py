@@ -34,6 +34,7 @@ BLOCK_SCALED = [
     INT8_LLAMA,
     INT8_LLAMA.but(s_q=1024, s_kv=1024),
     INT8_LLAMA.but(d=64),
+    INT8_LLAMA.but(score_mod="softcap"),
     INT8_LLAMA.but(scales_each_query=True),
     INT8_LLAMA.but(d=256),
     INT8_LLAMA.but(d=192, d_v=128),
@@ -87,6 +88,24 @@ def test_coarse_weights_take_no_exponential_and_spill_no_tile(case, add_nodes, t
             for loop in innermost_matmul_loops(instructions(binary, tmp_path)):
                 assert any("IGMMA" in text for text in loop) or stage.name == "bwd_dk_dv"
                 assert sum("MUFU" in text for text in loop) < TILE_NUMBERS // 2
+
+
+def test_integer_scores_take_no_conversion(tmp_path):
+    (kernel,) = (
+        x for x in compile_plan(rig_of(int8_nodes.add_forward, INT8_LLAMA).plan) if x.boxes
+    )
+    for loop in innermost_matmul_loops(instructions(kernel, tmp_path)):
+        assert not any("I2F" in text for text in loop)
+
+
+@pytest.mark.parametrize("d", [128, slow(64)])
+def test_the_feed_transposes_whole_matrices(d, tmp_path):
+    plan = rig_of(variants.add_forward, TRAINING.but(dtype=E4M3, s_q=1024, s_kv=1024, d=d)).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    code = instructions(kernel, tmp_path).values()
+    # An instruction moves 512 bytes of a tile of 128 keys, and four warps share those.
+    for name in ("LDSM.16.MT88.4", "STSM.16.M88.4"):
+        assert sum(name in text for text in code) >= 128 * d // 512 // 4
 
 
 def backward_with_residual(case):

@@ -107,6 +107,42 @@ def test_scores_of_any_size_leave_a_constant_as_it_is(runner, size):
     assert found["Stats"].isfinite().all()
 
 
+@on(MODELLED, HOPPER)
+@pytest.mark.parametrize("size", [6.0, 50.0, 70.0], ids=["wide", "steep", "steeper"])
+def test_wide_scores_are_rounded_alike(runner, size):
+    """The last two lie on either side of the slope that the loop's FMA can take."""
+    case = CAUSAL.but(heads=(1, 1))
+    data = drawn(case)
+    data["q"] = data["q"] * size
+    want, got = (forward(case, each, data) for each in (REFERENCE, runner))
+    torch.testing.assert_close(got["Stats"], want["Stats"], rtol=1e-6, atol=0.1)
+    assert (got["Stats"] - want["Stats"]).abs().median() < 1e-3
+    assert error(got["O"], want["O"]) < ROUNDING / 4
+
+
+@on(MODELLED, HOPPER)
+def test_a_later_block_of_huge_keys_leaves_earlier_rows_their_dq(runner):
+    case = CAUSAL.but(heads=(1, 1), s_q=258, s_kv=258)
+    data = drawn(case)
+    data["k"][:, :, 256:] = torch.tensor([[500.0], [-500.0]])
+    found = forward(case, REFERENCE, data)
+    want, got = (
+        backward(case, each, data, found)["dQ"][:, :, :256] for each in (REFERENCE, runner)
+    )
+    assert error(got, want) < ROUNDING / 4
+
+
+@on(MODELLED, HOPPER)
+def test_the_largest_terms_of_dq_do_not_overflow(runner):
+    """Every weight is 1, and dS and K are as large as can be, and of the same sign."""
+    case = PLAIN.but(heads=(1, 1), s_kv=256)
+    data, sign = drawn(case), torch.where(torch.arange(256) < 128, 1.0, -1.0)[:, None]
+    data |= {"q": data["q"] * 0, "dO": torch.full_like(data["dO"], 7.0)}
+    data |= {"k": sign.expand_as(data["k"]), "v": 7 * sign.expand_as(data["v"])}
+    found = backward(case, runner, data, forward(case, runner, data))
+    assert error(found["dQ"], exact(case, data)["dQ"]) < ROUNDING
+
+
 @on(*KERNELS)
 def test_the_most_negative_bias_is_only_a_number(runner):
     case = PLAIN.but(heads=(1, 1), s_q=65, has_bias=True)

@@ -15,7 +15,7 @@ from sdpa_graph.nodes.specs.hopper import (
     QueryGradient,
     WideBackwardSpec,
 )
-from sdpa_graph.nodes.specs.spec import Hook
+from sdpa_graph.nodes.specs.spec import Hook, flatten
 from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import ZERO, Value, all_of
 from sdpa_graph.passes.schedule.auxiliary.staging import Staging, natural_order
@@ -122,7 +122,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         )
         if is_wide:
             return with_query_depth(_wide(common, dv, dk), 2)
-        has_heavy_hooks = is_heavy(loop.interior, domain, bias)
+        has_heavy_hooks = is_heavy(loop.interior, domain, bias) or (is_fp8 and _is_crowded(common))
         return with_query_depth(_joint(common, dq, stored_bytes, has_heavy_hooks), 2)
 
     spec = leanest(bias)
@@ -166,6 +166,12 @@ def _joint(
         starts_dv_early=feeds.transposed is not None and not has_heavy_hooks,
         has_heavy_hooks=has_heavy_hooks,
     )
+
+
+def _is_crowded(spec: KeyTileSpec) -> bool:
+    """Whether the tiles that one hook hands to the other leave no registers for the row vectors."""
+    _, *kept = flatten(spec.loop.first.interior or ())
+    return len(kept) > 1 and spec.feeds.row_vectors.blocks - spec.tile_numbers > 2
 
 
 def _wide(common: KeyTileSpec, dv: Accumulation, dk: Accumulation) -> WideBackwardSpec:

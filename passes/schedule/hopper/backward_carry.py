@@ -12,6 +12,7 @@ from sdpa_graph.nodes.targets import Target
 from sdpa_graph.nodes.values import Parameter
 from sdpa_graph.passes.schedule.feeds.rows import SWIZZLE_BYTES
 from sdpa_graph.passes.schedule.hopper.limits import WARPGROUP_ROWS, grown, parts_of
+from sdpa_graph.passes.schedule.tile_sizes import tile_count
 
 # So many tiles of queries lose about 2% of a sum whose terms all have one sign.
 _STEPS = 32
@@ -24,7 +25,8 @@ def with_carries(
     """In shared memory as far as that has room. Each of so many programs has so many `keys`."""
     assert region.dv
     assert region.dk
-    if region.dv.weight_type not in FP8:
+    steps = tile_count(region.domain.i, WARPGROUP_ROWS) * region.group
+    if region.dv.weight_type not in FP8 or steps <= _STEPS:
         return spec
     spec = replace(
         spec,

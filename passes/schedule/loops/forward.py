@@ -128,7 +128,8 @@ class ForwardLoop:
     def _softmax(self, softmax: Softmax) -> SoftmaxSpec:
         region, factor = self.region, self._plain_factor
         score = self.interior[0] if factor is None else region.products[0].result
-        score = self._by_tiles(score) if softmax.is_coarse else score
+        if softmax.is_coarse:  # a tile's factors are then its rows'
+            score = fold_factors(self._by_tiles(score), region.domain.j)
         edge = where(self._mask, score, -INFINITY)
         return SoftmaxSpec(
             has_plain_scores=self.has_plain_scores,
