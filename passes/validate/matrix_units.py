@@ -10,6 +10,13 @@ from sdpa_graph.nodes.operations import MatmulNode
 from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.passes.validate.node_view import NodeView
 
+# An attention node with an 8-bit Q takes no wider operands, so another must take its place.
+_WIDER_ATTENTION = (
+    "attend in 16 bits, with sdpa and sdpa_backward (in PyTorch, with attention in place of "
+    "Fp8Attention, or register_transformers without fp8)"
+)
+_WIDER_OPERAND = "widen an operand to HALF or BFLOAT16"
+
 
 def matrix_unit_problems(view: NodeView, target: Target) -> Iterator[Problem]:
     types = {port: tensor.data_type for port, tensor in view.inputs.items()}
@@ -26,5 +33,7 @@ def product_problems(
     if not target.has_fp8 and set(operand_types) <= set(FP8):
         capable = ", ".join(name for name, other in TARGETS.items() if other.has_fp8)
         message = f"it multiplies FP8 matrices, and {target.name} has no FP8 arithmetic"
-        fix = f"widen an operand to HALF or BFLOAT16, or use one of the targets {capable}"
-        yield view.unsupported(Code.TARGET, message, fix)
+        wider = _WIDER_ATTENTION if isinstance(view.node, AttentionNode) else _WIDER_OPERAND
+        yield view.unsupported(
+            Code.TARGET, message, f"{wider}, or use one of the targets {capable}"
+        )

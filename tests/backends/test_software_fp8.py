@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import sdpa_graph
 from sdpa_graph import data_type, reduction_mode
 from sdpa_graph.backends.triton.emit import emit
 from sdpa_graph.frontend.pygraph import compilation_of
@@ -95,3 +96,12 @@ def test_only_a_product_of_two_fp8_matrices_is_refused(other, codes):
     graph = new_graph(data_type.FP8_E4M3)
     graph.matmul(graph.tensor((8, 8)), graph.tensor((8, 8), data_type=other)).set_output(True)
     assert [problem.code for problem in graph.check(TARGET).problems] == codes
+
+
+@pytest.mark.parametrize("scaling", ["block", "current"])
+def test_8_bit_attention_is_refused_with_advice_that_a_module_s_user_can_follow(scaling):
+    x = torch.empty(1, 2, 128, 64, dtype=torch.bfloat16, device="meta")
+    with sdpa_graph.record(TARGET) as graphs:
+        sdpa_graph.Fp8Attention(scaling, device="meta")(x, x, x)
+    (problem,) = (problem for graph in graphs for problem in graph.check(TARGET).problems)
+    assert "attention in place of Fp8Attention" in problem.fix
