@@ -56,7 +56,9 @@ class _Expansion:
         placements = self._placements
         lengths = {position: self._lengths(position) for position in placements}
         if not any(isinstance(value, Check) for value in walk(outputs.values())):
-            lengths, outputs = within_buffers(placements, lengths, outputs, self._origins)
+            lengths, outputs = within_buffers(
+                placements, lengths, outputs, self._origins, self._extents.reaches_next_start
+            )
         ragged = {at: Ragged(x.start, lengths[at], x.capacity) for at, x in placements.items()}
         packed = graph.packings.items()
         fills = {at: self._fill(placements[at], each) for at, each in packed if at in outputs}

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -158,6 +158,13 @@ class Placement:
         rows = clamp(self._offset(1) - self._offset(), _wide("size", self._tensor.dim[ROWS]))
         return cast(rows, INT32)
 
+    def next_start_faults(self) -> Iterator[Fault]:
+        """Where `rows_to_next_start` has to clamp."""
+        offsets, label = self._offsets_label, self.graph.label(self.position)
+        rows, most = self._offset(1) - self._offset(), _wide("size", self._tensor.dim[ROWS])
+        yield rows < 0, f"{offsets} decreases"
+        yield rows > most, f"{offsets} gives {label} more rows than its dim has"
+
     def overrun(self, length: Value) -> Value:
         """Whether a packed sequence of that length reaches into the next."""
         return length > self._offset(1) - self._offset()
@@ -203,6 +210,7 @@ def within_buffers(
     lengths: Mapping[int, Lengths],
     outputs: Mapping[int, Value],
     origins: dict[Value, str],
+    reaches_next_start: Callable[[int], bool],
 ) -> tuple[dict[int, dict[int, Value]], dict[int, Value]]:
     """(lengths, outputs) of primitives that have no check, such as a saved expansion may be."""
     safe: dict[int, dict[int, Value]] = {}
@@ -212,13 +220,17 @@ def within_buffers(
         own = {n: clamp(x, Parameter("size", dim[n], INT32)) for n, x in lengths[position].items()}
         safe[position] = own | {min(own): fitting(own[min(own)], *placement.room(own))}
         if placement.packing is None:  # whose faults are left to the attention that reads it
-            faults[dim[BATCH]] |= {x: Rule(Scope.OWN, text) for x, text in placement.faults(own)}
+            causes = placement.next_start_faults() if reaches_next_start(position) else ()
+            for fault, message in (*causes, *placement.faults(own)):
+                faults[dim[BATCH]][fault] = Rule(Scope.OWN, message)
 
     def checked(x: Value) -> Value:
-        rules = faults.get(x.shape[0]) if len(x.shape) == 4 and x.dtype.is_float else None
+        rules = faults.get(x.shape[0]) if len(x.shape) == 4 else None
         if not rules:
             return x
-        result = cast(x * Check(tuple(rules.values()), tuple(rules)), x.dtype)
+        check = Check(tuple(rules.values()), tuple(rules))
+        # Only floats have a NaN, but any output must read the check for it to be made.
+        result = cast(x * check if x.dtype.is_float else where(equal(check, 1.0), x, 0), x.dtype)
         origins.update(dict.fromkeys(walk([result], stop=origins.__contains__), "") | origins)
         return result
 

@@ -142,3 +142,22 @@ def test_a_large_batch_compares_each_output_with_its_neighbours(runner, monkeypa
     VariantTrial(case, runner).forward()
     starts = column(0, 2, 4, 5, 8, 10) * ROW
     assert "overlap, at sequence 3" in launched(runner, case, add_forward, O_offsets=starts)[1]
+
+
+@pytest.mark.parametrize("backend", ["reference", "interpreter"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_without_attention_a_sequence_reaches_the_next_start_or_is_reported(backend, dtype):
+    graph = sg.pygraph(io_data_type=torch.float32, backend=backend)
+    starts = graph.tensor([3], data_type=torch.int32, name="starts")
+    x = graph.tensor((2, 1, 4, 1), ragged_offset=starts, name="x")
+    graph.block_amax(x, 2, axis=2).set_output(True).set_data_type(dtype).set_name("y")
+
+    def amaxes(*numbers):
+        found = graph(x=torch.arange(1.0, 9), starts=torch.tensor(numbers).int())
+        return found["y"].flatten().tolist()
+
+    assert amaxes(0, 3, 5) == [2, 3, 5, 0]
+    with pytest.raises(ValueError, match="'x' more rows than its dim has, at sequence 1"):
+        amaxes(0, 3, 8)
+    with pytest.raises(ValueError, match="'starts' decreases, at sequence 0"):
+        amaxes(4, 1, 5)
