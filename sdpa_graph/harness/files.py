@@ -1,11 +1,13 @@
 """A graph's tensors in safetensors files. They have the declared dim there, and no strides."""
 
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize
 
 from sdpa_graph.backends.torch_interop import torch_dtype
 from sdpa_graph.frontend.launching.signature import Signature
@@ -16,6 +18,21 @@ from sdpa_graph.nodes.tensor import Tensor, matches_dim, may_overlap
 from sdpa_graph.whole_files import write_whole
 
 _RESERVED_NAME = "__metadata__"
+# By their names in a file. safetensors writes all of these, but its `load` knows no F8_E8M0.
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 class TensorFileError(Exception):
@@ -38,10 +55,10 @@ def tensor_names(signature: Signature) -> dict[int, str]:
 
 def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
     try:
-        tensors = safetensors.torch.load(path.read_bytes())
+        tensors = dict(starmap(_named_tensor, deserialize(path.read_bytes())))
     except OSError as error:
         raise TensorFileError(error.strerror) from None
-    except (SafetensorError, KeyError, ValueError) as error:
+    except (SafetensorError, ValueError) as error:
         raise TensorFileError(f"not a safetensors file that torch can read: {error}") from None
 
     positions = {names[position]: position for position in graph.inputs}
@@ -63,6 +80,14 @@ def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
 def write_tensors(path: Path, graph: Graph, memory: Memory, names: Mapping[int, str]) -> None:
     tensors = {names[at]: shaped(x, graph.tensors[at]).contiguous() for at, x in memory.items()}
     write_whole(path, safetensors.torch.save(tensors))
+
+
+def _named_tensor(name: str, entry: Mapping[str, Any]) -> tuple[str, torch.Tensor]:
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        raise TensorFileError(f"{name!r} has dtype {entry['dtype']}, which no input is given in")
+    if not entry["data"]:  # which `frombuffer` refuses
+        return name, torch.empty(entry["shape"], dtype=dtype)
+    return name, torch.frombuffer(entry["data"], dtype=dtype).view(entry["shape"])
 
 
 def _mismatches(name: str, values: torch.Tensor, tensor: Tensor) -> Iterator[str]:

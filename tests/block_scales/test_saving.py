@@ -67,6 +67,19 @@ def test_the_commands_take_it(build, tmp_path):
         assert node.KIND in graph.to_svg()
 
 
+@every_graph
+def test_the_run_command_reads_the_inputs_that_it_saved(build, tmp_path):
+    path, inputs = tmp_path / "graph.json", tmp_path / "inputs"
+    path.write_text(build().to_json())
+
+    def outputs(*options):
+        result = cli("run --backend reference -o", tmp_path / "y", path, *options)
+        assert result.exit_code == 0, result.output
+        return (tmp_path / "y").read_bytes()
+
+    assert outputs("--seed 5 --save-inputs", inputs) == outputs("--inputs", inputs)
+
+
 @pytest.mark.parametrize("form", ["declared", "expanded"])
 def test_a_ragged_graph_is_saved_with_its_results(form):
     saved, loaded = (cases.backward(cases.RAGGED, REFERENCE)[0] for _ in range(2))

@@ -97,6 +97,8 @@ def test_tensors_that_share_a_name_go_by_uid(run):
         ({"z": torch.ones(1)}, "no input 'z'; it has x"),
         ({"x": torch.ones(8, 4)}, "'x' has shape (8, 4), but is declared with dim (4, 8)"),
         ({"x": torch.ones(4, 8).half()}, "'x' has dtype torch.float16"),
+        ({"x": torch.ones(4, 8).short()}, "'x' has dtype I16"),
+        ({"x": torch.ones(0, 8)}, "'x' has shape (0, 8)"),
         ({"x": torch.randn(4, 8)}, "unequal elements in one place"),
     ],
 )
