@@ -8,6 +8,7 @@ import torch
 from sdpa_graph.harness.memory import Memory, widened
 from sdpa_graph.nodes.dtypes import DataType
 from sdpa_graph.nodes.graph import Graph
+from sdpa_graph.nodes.operations import Node, PointwiseMode, PointwiseNode
 
 # Both sides round, at different points, so each limit is a few roundings of its type.
 _LIMITS = {
@@ -39,11 +40,18 @@ def compare(graph: Graph, outputs: Memory, reference: Memory) -> dict[int, Diffe
     limit = max(_LIMITS.get(graph.tensors[at].data_type, 0.0) for at in used)
     rounded = _rounded_to_int8(graph)
     limit = max(limit, _INT8_LIMIT) if rounded else limit
+    if any(map(_is_coarse, graph.nodes)):
+        limit = max(limit, _LIMITS[DataType.FP8_E4M3])
 
     def numbers(memory: Memory, at: int) -> torch.Tensor:
         return memory[at].float() if at in rounded else widened(memory[at], graph.tensors[at])
 
     return {at: _difference(numbers(outputs, at), numbers(reference, at), limit) for at in outputs}
+
+
+def _is_coarse(node: Node) -> bool:
+    """Its results have e4m3's digits, whatever their type."""
+    return isinstance(node, PointwiseNode) and node.mode is PointwiseMode.COARSE_EXP
 
 
 def _rounded_to_int8(graph: Graph) -> set[int]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sdpa_graph import data_type
+from sdpa_graph import data_type, reduction_mode
 from sdpa_graph.backends.triton.interpreter import InterpretedExecutable
 from tests.cli.running import DUMPS, cli
 from tests.frontend.graphs import METHODS, attention, doubling, new_graph
@@ -152,6 +152,19 @@ def test_check_holds_the_kernels_to_the_reference(run, monkeypatch):
     result, outputs = run(graph, "--check --backend interpreter")
     assert (result.exit_code, result.stdout.count("FAILED")) == (1, 3)
     assert len(outputs) == 3
+
+
+def test_check_allows_for_the_rounding_of_a_coarse_softmax(run):
+    graph = new_graph(data_type.FLOAT)
+    s, v = graph.tensor((1, 1, 9, 16)) @ graph.tensor((1, 1, 16, 70)), graph.tensor((1, 1, 70, 16))
+
+    def of_rows(x, mode):
+        return graph.reduction(x, mode).set_dim((1, 1, 9, 1))
+
+    e = graph.coarse_exp(s - of_rows(s, reduction_mode.MAX))
+    ((e @ v) / of_rows(e, reduction_mode.ADD)).set_output(True)
+    result, _ = run(graph, "--check --backend interpreter")
+    assert (result.exit_code, result.stdout.split()[-2:]) == (0, ["0.08", "ok"])
 
 
 def test_check_never_compares_the_reference_with_itself(run, monkeypatch):
