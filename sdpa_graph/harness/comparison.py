@@ -42,8 +42,11 @@ def compare(graph: Graph, outputs: Memory, reference: Memory) -> dict[int, Diffe
     limit = max(limit, _INT8_LIMIT) if rounded else limit
     if any(map(_is_coarse, graph.nodes)):
         limit = max(limit, _LIMITS[DataType.FP8_E4M3])
+    residuals = {node.outputs.get("stats_residual") for node in graph.nodes}
 
     def numbers(memory: Memory, at: int) -> torch.Tensor:
+        if at in residuals:  # mostly a rounding error, which matters only as a factor on weights
+            return memory[at].double().exp()
         return memory[at].float() if at in rounded else widened(memory[at], graph.tensors[at])
 
     return {at: _difference(numbers(outputs, at), numbers(reference, at), limit) for at in outputs}

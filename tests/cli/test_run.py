@@ -167,6 +167,16 @@ def test_check_allows_for_the_rounding_of_a_coarse_softmax(run):
     assert (result.exit_code, result.stdout.split()[-2:]) == (0, ["0.08", "ok"])
 
 
+def test_check_takes_a_residual_of_stats_for_a_factor(run):
+    graph = new_graph(data_type.HALF)
+    q, k, v = (graph.tensor((1, 1, 40, 16)) for _ in "qkv")
+    residual = graph.tensor((1, 1, 40, 1), data_type=data_type.FLOAT).set_output(True)
+    for result in graph.sdpa(q, k, v, generate_stats=True, stats_residual=residual):
+        result.set_output(True)
+    result, _ = run(graph, "--check --backend interpreter")
+    assert (result.exit_code, result.stdout.count(" ok")) == (0, 3)
+
+
 def test_check_never_compares_the_reference_with_itself(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run(doubling()[0], "--check --backend reference")[0].exit_code == 2
