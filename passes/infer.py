@@ -84,9 +84,11 @@ def _quantized(node: QuantizeNode, port: str, x: Tensor, result: Tensor) -> Tens
     dim = result.dim or (x.dim if port == "Y" else scaling.scale_dim(x.dim, result.is_reordered))
     if result.stride or result.is_reordered or len(dim) != len(x.dim):
         return replace(result, dim=dim)
-    if port == "Y" and not node.transpose and not may_overlap(x.dim, x.stride):
-        return replace(result, dim=dim, stride=x.stride)
-    order = memory_order(x.stride)
+    # By its stride of 0, a broadcast axis would be the innermost.
+    stride = row_major(x.dim) if may_overlap(x.dim, x.stride) else x.stride
+    if port == "Y" and not node.transpose:
+        return replace(result, dim=dim, stride=stride)
+    order = memory_order(stride)
     turn = order.index(len(dim) - len(scaling.block)) + 1 if node.transpose else 0
     return replace(result, dim=dim, stride=packed(dim, order[turn:] + order[:turn]))
 

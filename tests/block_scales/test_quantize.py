@@ -120,6 +120,7 @@ def test_square_blocks_with_signed_scales_feed_a_matmul(runner, dtype, layout):
         ([6144, 96, 1], False, [6144, 96, 1], [192, 96, 1]),
         ([6144, 96, 1], True, [64, 1, 128], [2, 1, 4]),
         ([100, 200, 1], False, [100, 200, 1], [96, 192, 1]),
+        ([0, 96, 1], False, [6144, 96, 1], [192, 96, 1]),
     ],
 )
 def test_results_take_cudnn_s_layouts(stride, transpose, y_stride, scale_stride):
