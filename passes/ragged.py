@@ -52,10 +52,10 @@ class Extents:
         """So a sequence does where no node could say otherwise, if its offsets count rows."""
         tensor = self._graph.tensors[position]
         counts_rows = tensor.stride[ROWS:][:1] == (tensor.ragged_offset_multiplier,)
-        return counts_rows and not self._has_lengths
+        return counts_rows and not self.has_lengths
 
     @cached_property
-    def _has_lengths(self) -> bool:
+    def has_lengths(self) -> bool:
         return any(isinstance(node, AttentionNode | ExpandedNode) for node in self._graph.nodes)
 
     @cached_property

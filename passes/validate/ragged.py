@@ -37,6 +37,8 @@ def ragged_problems(
     if not (found or extents.reaches_next_start(position)) or len(lengths) < len(ports):
         message = "it is ragged, but no attention node gives the lengths of its sequences"
         fix = "pass use_padding_mask=True with seq_len_q and seq_len_kv"
+        if not extents.has_lengths:
+            fix = "let the offsets count rows: set ragged_offset_multiplier to the rows' stride"
         yield subject.invalid(Code.RAGGED_LENGTHS, message, fix)
     elif any(graph.tensors[node.inputs["q"]].dim[:1] != tensor.dim[:1] for node, _ in ports):
         message = f"it is ragged with dim {tensor.dim}, but its attention node has another batch"

@@ -122,6 +122,16 @@ def test_ragged_tensors(offsets, options, message, unsupported):
     assert_reported(graph, message, unsupported)
 
 
+def test_without_attention_offsets_must_count_rows():
+    graph = doubling()[0]
+    x = graph.tensor(DIM, ragged_offset=ints(graph, DIM[0] + 1))
+    graph.neg(x).set_output(True)
+    (problem,) = graph.check("sm_90").problems
+    assert "set ragged_offset_multiplier to the rows' stride" in problem.fix
+    x.set_ragged_offset_multiplier(DIM[3])
+    assert not graph.check("sm_90").problems
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
