@@ -10,10 +10,10 @@ from sdpa_graph.nodes.operations import MatmulNode
 from sdpa_graph.nodes.targets import TARGETS, Target
 from sdpa_graph.passes.validate.node_view import NodeView
 
-# An attention node with an 8-bit Q takes no wider operands, so another must take its place.
+# Whoever calls Fp8Attention has passed 16-bit tensors already.
 _WIDER_ATTENTION = (
-    "attend in 16 bits, with sdpa and sdpa_backward (in PyTorch, with attention in place of "
-    "Fp8Attention, or register_transformers without fp8)"
+    "widen q to HALF or BFLOAT16 (in PyTorch, use attention in place of Fp8Attention, or "
+    "register_transformers without fp8)"
 )
 _WIDER_OPERAND = "widen an operand to HALF or BFLOAT16"
 
