@@ -33,6 +33,8 @@ FLOAT, INT32, INT64, BOOLEAN = DataType.FLOAT, DataType.INT32, DataType.INT64, D
 
 SIXTEEN_BIT = (DataType.HALF, DataType.BFLOAT16)
 FP8 = (DataType.FP8_E4M3, DataType.FP8_E5M2)
+WIDE_FLOATS = (*SIXTEEN_BIT, FLOAT)
+FLOATS = (*FP8, *WIDE_FLOATS)
 FP4 = DataType.FP4_E2M1
 INT8 = DataType.INT8
 EIGHT_BIT = (*FP8, INT8)  # that matrix units multiply

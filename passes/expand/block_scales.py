@@ -88,6 +88,7 @@ def _block_indices(scaling: Scaling, shape: Shape) -> tuple[Value, ...]:
 
 
 def _block_amax(x: Value, axis: int, block: int) -> Value:
+    """Unlike the primitives' own, it pads no lone block, which may be far longer than its axis."""
     count = -(-x.shape[axis] // block)
     if count > 1 and x.shape[axis] % block:  # zeros complete the last block
         x = Gather(x, indices_of(with_size(x.shape, axis, count * block)))

@@ -104,12 +104,13 @@ def _swish_backward(loss: Value, x: Value, swish_beta: float = 1.0) -> Value:
     return loss * gate * (1.0 + swish_beta * x * (1.0 - gate))
 
 
-_SAME_NAME = "ADD SUB MUL DIV MAX MIN POW ABS CEIL FLOOR NEG EXP LOG SQRT RSQRT SIN COS ERF TANH"
+_SAME_NAME = (
+    "ADD SUB MUL DIV MAX MIN POW ABS CEIL FLOOR POW2_CEIL NEG EXP COARSE_EXP LOG SQRT RSQRT "
+    "SIN COS ERF TANH"
+)
 
 FORMULAS: dict[Mode, Callable[..., Value]] = {
     **{Mode[name]: partial(apply, Op[name]) for name in _SAME_NAME.split()},
-    Mode.POW2_CEIL: partial(apply, Op.POW2_CEIL),
-    Mode.COARSE_EXP: partial(apply, Op.COARSE_EXP),
     Mode.ADD_SQUARE: lambda a, b: a + b * b,
     Mode.MOD: _mod,
     Mode.FLOOR_DIV: _floor_div,

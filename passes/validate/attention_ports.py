@@ -16,6 +16,7 @@ from sdpa_graph.nodes.attention import (
 from sdpa_graph.nodes.dtypes import (
     BOOLEAN,
     FLOAT,
+    FLOATS,
     FP8,
     INT8,
     INT32,
@@ -23,6 +24,7 @@ from sdpa_graph.nodes.dtypes import (
     INTEGERS,
     SIXTEEN_BIT,
     SUPPORTED,
+    WIDE_FLOATS,
     DataType,
 )
 from sdpa_graph.nodes.errors import Code, Problem
@@ -37,16 +39,14 @@ from sdpa_graph.passes.validate.tensors import MAX_AXIS_SIZE
 _AXES_HINT = "axes are (batch, heads, sequence, features) whatever the strides; is one swapped?"
 _OPERAND_PORTS = ("q", "k", "v", "dO")
 _ROW_INPUTS = ("stats", "stats_residual", "dStats", "score_max", "score_sum_exp", *ROW_PORTS)
-_WIDE = (*SIXTEEN_BIT, FLOAT)
-_FLOATS = (*FP8, *_WIDE)
 
 _TYPES: dict[str, tuple[DataType, ...]] = {
     **dict.fromkeys((*LENGTH_PORTS, *PAGE_TABLES.values(), "seed", "offset"), INTEGERS),
-    **dict.fromkeys(("attn_scale", "alibi_slopes", "sink_token", "dSink_token"), _WIDE),
-    **dict.fromkeys(("dropout_scale", "dropout_scale_inv", "Stats", "stats"), _WIDE),
+    **dict.fromkeys(("attn_scale", "alibi_slopes", "sink_token", "dSink_token"), WIDE_FLOATS),
+    **dict.fromkeys(("dropout_scale", "dropout_scale_inv", "Stats", "stats"), WIDE_FLOATS),
     **dict.fromkeys(("dropout_mask", "rng_dump", *CALLBACKS), SUPPORTED),
-    "bias": (*_FLOATS, BOOLEAN),
-    "dBias": _FLOATS,
+    "bias": (*FLOATS, BOOLEAN),
+    "dBias": FLOATS,
     "attn_mask": (BOOLEAN, DataType.UINT8, INT8, INT32, INT64),
     "block_mask": (DataType.UINT8,),
 }
@@ -162,7 +162,7 @@ def _allowed_types(port: str, node: AttentionNode, query_type: DataType) -> tupl
     if isinstance(node, INT8_NODES) and port in _OPERAND_PORTS:
         return (INT8,) if port in "qk" else (DataType.FP8_E4M3,)
     if port == "q":
-        return (*FP8, *SIXTEEN_BIT) if node.IS_FP8 else _WIDE
+        return (*FP8, *SIXTEEN_BIT) if node.IS_FP8 else WIDE_FLOATS
     if port in _OPERAND_PORTS:
         if query_type not in _allowed_types("q", node, query_type):
             return SUPPORTED  # q is reported
@@ -170,8 +170,8 @@ def _allowed_types(port: str, node: AttentionNode, query_type: DataType) -> tupl
             return FP8
         return (query_type,) if port == "dO" else (query_type, *FP8)
     if port in ("o", "O", "dQ", "dK", "dV"):
-        return _FLOATS if node.IS_FP8 else _WIDE
-    return _FLOATS if "aptured_" in port else _TYPES.get(port, (FLOAT,))
+        return FLOATS if node.IS_FP8 else WIDE_FLOATS
+    return FLOATS if "aptured_" in port else _TYPES.get(port, (FLOAT,))
 
 
 def type_problems(view: NodeView, node: AttentionNode) -> Iterator[Problem]:

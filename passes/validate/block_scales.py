@@ -12,7 +12,7 @@ from sdpa_graph.nodes.block_scales import (
     SdpaMxfp8Backward,
     scalings_of,
 )
-from sdpa_graph.nodes.dtypes import FLOAT, FP4, FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.nodes.dtypes import FLOATS, FP4, FP8, WIDE_FLOATS, DataType
 from sdpa_graph.nodes.errors import Code, Problem
 from sdpa_graph.nodes.expanded import ExpandedNode
 from sdpa_graph.nodes.primitives import last_two_swapped
@@ -21,8 +21,6 @@ from sdpa_graph.passes.validate.node_view import NodeView
 from sdpa_graph.passes.validate.tensors import MAX_AXIS_SIZE
 
 _E8M0 = DataType.FP8_E8M0
-_WIDE = (*SIXTEEN_BIT, FLOAT)
-_FLOATS = (*FP8, *_WIDE)
 # In backward, a port and the one whose dim it has.
 _NAMESAKES = {"q_T": "q", "k_T": "k", "dO_T": "dO", "o_f16": "dO", "dO_f16": "dO"}
 
@@ -52,15 +50,15 @@ def block_scaled_types(view: NodeView) -> dict[str, tuple[DataType, ...]]:
     """The ports that these rules judge, in place of attention's own, and the types of each."""
     node = view.node
     if isinstance(node, QuantizeNode):
-        return {"input": _FLOATS, "Y": (*FP8, FP4), "scale": (_E8M0, DataType.FP8_E4M3)}
+        return {"input": FLOATS, "Y": (*FP8, FP4), "scale": (_E8M0, DataType.FP8_E4M3)}
     if isinstance(node, DequantizeNode):
-        return {"input": (FP4, *_FLOATS), "descale": (_E8M0, *_FLOATS), "output": _FLOATS}
+        return {"input": (FP4, *FLOATS), "descale": (_E8M0, *FLOATS), "output": FLOATS}
     if not isinstance(node, MxAttention):
         return {}
     return {
         **{scaling.data: FP8 for scaling in node.SCALINGS},
         **{scaling.scale: (_E8M0,) for scaling in node.SCALINGS},
-        **{port: _WIDE for port in node.INPUTS if port.endswith("_f16")},
+        **{port: WIDE_FLOATS for port in node.INPUTS if port.endswith("_f16")},
     }
 
 

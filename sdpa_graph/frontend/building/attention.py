@@ -1,4 +1,4 @@
-"""The graph's four attention methods, with cuDNN frontend's arguments in its order."""
+"""The graph's 16-bit and FP8 attention methods, with cuDNN frontend's arguments in its order."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
