@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sdpa_graph.nodes.dtypes import DataType
+from sdpa_graph.nodes.dtypes import FP8, DataType
 from sdpa_graph.nodes.elements import Store, Update, slot, store
 from sdpa_graph.nodes.plan import Stage
 from sdpa_graph.nodes.regions import TILE_KEYS, Accumulation, ForwardRegion, Softmax, flop
@@ -60,7 +60,7 @@ def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
         draft.has_plain_scores or ForwardLoop(region, draft.block_i, WIDE_KEYS).has_plain_tiles
     )
     has_heavy_hooks = is_heavy(draft.interior, domain, bias)
-    traits = LoopTraits(_is_long(draft), has_heavy_hooks, is_plain, _has_few_readers(draft))
+    traits = LoopTraits(_is_long(draft), has_heavy_hooks, is_plain, _transposes_in_feed(draft))
     tiling = fit_forward(region, draft.keep, target, bias, traits)
     queries = tiling.roles.consumers * WARPGROUP_ROWS
     loop = ForwardLoop(region, queries, tiling.keys, always_reads=True)
@@ -112,8 +112,10 @@ def _is_long(loop: ForwardLoop) -> bool:
     return loop.region.domain.j.size >= _LONG_LOOP * (2 if places.is_uneven else 1)
 
 
-def _has_few_readers(loop: ForwardLoop) -> bool:
+def _transposes_in_feed(loop: ForwardLoop) -> bool:
     domain, operand = loop.region.domain, loop.region.accumulation.operand
+    if operand.dtype not in FP8:
+        return False
     readers = domain.i.size * heads_sharing(operand, domain.h)
     return readers < _MANY_READERS * (2 if loop.places.is_uneven else 1)
 

@@ -72,7 +72,7 @@ def fit_forward(
             break
     else:
         raise DeclinedError("even its smallest tiles do not fit in a processor")
-    if region.accumulation.operand.dtype in FP8 and loop.has_few_readers:
+    if loop.transposes_in_feed:
         tiling = _transposing(tiling, region, target, loop)
 
     def wider_stores(feeds: ForwardFeeds) -> ForwardFeeds:

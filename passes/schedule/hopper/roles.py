@@ -20,7 +20,7 @@ class LoopTraits(NamedTuple):
     is_long: bool
     has_heavy_hooks: bool
     has_plain_scores: bool
-    has_few_readers: bool  # of each row of the operand
+    transposes_in_feed: bool  # if it can
 
 
 def roles_of(consumers: int, producers: int = 1, warps: int = 1, is_lent: bool = False) -> Roles:
