@@ -1,7 +1,6 @@
 """A graph's tensors in safetensors files. They have the declared dim there, and no strides."""
 
 from collections.abc import Iterator, Mapping
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,8 @@ def tensor_names(signature: Signature) -> dict[int, str]:
 
 def read_inputs(path: Path, graph: Graph, names: Mapping[int, str]) -> Memory:
     try:
-        tensors = dict(starmap(_named_tensor, deserialize(path.read_bytes())))
+        entries = deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        tensors = {name: _tensor(name, entry) for name, entry in entries}
     except OSError as error:
         raise TensorFileError(error.strerror) from None
     except (SafetensorError, ValueError) as error:
@@ -82,12 +82,12 @@ def write_tensors(path: Path, graph: Graph, memory: Memory, names: Mapping[int, 
     write_whole(path, safetensors.torch.save(tensors))
 
 
-def _named_tensor(name: str, entry: Mapping[str, Any]) -> tuple[str, torch.Tensor]:
+def _tensor(name: str, entry: Mapping[str, Any]) -> torch.Tensor:
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise TensorFileError(f"{name!r} has dtype {entry['dtype']}, which no input is given in")
     if not entry["data"]:  # which `frombuffer` refuses
-        return name, torch.empty(entry["shape"], dtype=dtype)
-    return name, torch.frombuffer(entry["data"], dtype=dtype).view(entry["shape"])
+        return torch.empty(entry["shape"], dtype=dtype)
+    return torch.frombuffer(entry["data"], dtype=dtype).view(entry["shape"])
 
 
 def _mismatches(name: str, values: torch.Tensor, tensor: Tensor) -> Iterator[str]:
