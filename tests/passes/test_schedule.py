@@ -35,7 +35,7 @@ def explanation(rig):
     [
         (PLAIN, add_forward, ["fwd"], ["fwd"]),
         (PLAIN, add_backward, BACKWARD, TWO_PASSES),
-        (FP8_PLAIN, add_forward, ["clear", "fwd_transpose_v", "fwd"], ["clear", "fwd"]),
+        (FP8_PLAIN, add_forward, ["clear", "fwd"], ["clear", "fwd"]),
         (FP8_PLAIN, add_backward, FP8_HOPPER_BACKWARD, BACKWARD),
     ],
     ids=["sdpa", "sdpa_backward", "sdpa_fp8", "sdpa_fp8_backward"],

@@ -13,6 +13,7 @@ from sdpa_graph.pytorch.calls.call import Call, Tensors, changes_scores, has_mas
 from sdpa_graph.pytorch.fp8.quantisers import graphs, row_dots
 from sdpa_graph.pytorch.fp8.quantisers.graphs import result_name
 from sdpa_graph.pytorch.fp8.quantisers.rows import TEMPLATES, Integers, Window
+from sdpa_graph.pytorch.fp8.recipe import E4M3
 from sdpa_graph.pytorch.runtime.cache import CachedGraph
 from sdpa_graph.pytorch.symbolic import presently
 
@@ -20,7 +21,6 @@ _OPERANDS = CachedGraph("fp8_block_operands", graphs.operands)
 _GRADIENT = CachedGraph("fp8_block_gradient", graphs.gradient)
 _ROW_DOTS = CachedGraph("fp8_block_row_dots", row_dots.row_dots)
 
-_E4M3 = torch.float8_e4m3fn
 _LOCATORS = ("cu_seqlens_q", "seqlens_q", "cu_seqlens_kv", "seqlens_kv")
 _SIDES = {"q": "q", "k": "kv", "v": "kv", "d_o": "q"}
 _RESULTS = {
@@ -70,7 +70,7 @@ def empty_quantised_gradient(call: Call) -> Tensors:
     d_o = call.tensors["d_o"]
     names = ["dO_descale", *(name for name in _OF_GRADIENT[1:] if name in call.tensors)]
     names += ["row_dot"] if _keeps_row_dots(call) else []
-    return {"d_o": _empty_like(d_o, _E4M3)} | {name: _empty_rows(d_o) for name in names}
+    return {"d_o": _empty_like(d_o, E4M3)} | {name: _empty_rows(d_o) for name in names}
 
 
 def quantised_gradient(call: Call) -> Tensors:
@@ -146,7 +146,7 @@ def _empty_operands(call: Call) -> Tensors:
     return {
         "q": _empty_like(q, torch.int8),
         "k": _empty_like(k, torch.int8),
-        "v": _empty_like(v, _E4M3),
+        "v": _empty_like(v, E4M3),
         "q_descale": _empty_rows(q),
         "score_offset": _empty_rows(q),
         "k_descale": k.new_empty((batch, k.shape[1], blocks, 1), dtype=torch.float32),
