@@ -3,9 +3,12 @@
 import re
 
 import pytest
+import torch
 import triton
 
+import sdpa_graph
 from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.frontend.pygraph import compilation_of
 from tests.backends import test_stats_residual
 from tests.support import int8_nodes, variants
 from tests.support.cases import BF16, E4M3, E5M2, FP16, rig_of
@@ -106,6 +109,18 @@ def test_the_feed_transposes_whole_matrices(d, tmp_path):
     # An instruction moves 512 bytes of a tile of 128 keys, and four warps share those.
     for name in ("LDSM.16.MT88.4", "STSM.16.M88.4"):
         assert sum(name in text for text in code) >= 128 * d // 512 // 4
+
+
+def test_a_constant_tile_is_converted_to_fp8_whole(tmp_path):
+    """dS is 0. A conversion keeps half of its last operand, which must not be a stale register."""
+    q = torch.empty(1, 1, 16, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with sdpa_graph.record("sm_90") as graphs:
+        sdpa_graph.Fp8Attention()(q, q, q, is_causal=True, score_mod=lambda *_: 0).sum().backward()
+    (kernel,) = (x for x in compile_plan(compilation_of(graphs[-1]).plans[0].kernels) if x.boxes)
+    listing = "\n".join(instructions(kernel, tmp_path).values())
+    kept = re.findall(r"F2FP.SATFINITE.E4M3\S* R\d+, RZ, RZ, (\w+)", listing)
+    assert set(kept) <= {"RZ"}
+    assert "MERGE_C" in listing
 
 
 def backward_with_residual(case):

@@ -1,6 +1,5 @@
 """Takes one kernel through Triton's passes. No GPU is needed, and threads may do so at once."""
 
-import re
 import threading
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from sdpa_graph.backends.store import Binary
 from sdpa_graph.backends.triton.hook_module import load_hooks, load_skeleton
+from sdpa_graph.backends.triton.ptx import with_prologue, with_safe_fp8_pairs
 from sdpa_graph.backends.triton.request import Request
 from sdpa_graph.nodes.specs.spec import Language
 from sdpa_graph.nodes.targets import TARGETS
@@ -85,7 +85,7 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
     for name, run in passes.items():
         form = run(form, facts)
         if name == "ptx":
-            form = _with_prologue(form, request.prologue)
+            form = with_prologue(with_safe_fp8_pairs(form), request.prologue)
         if isinstance(form, str | bytes):  # a module must not outlive its context
             forms[name] = form
     return forms, facts
@@ -115,11 +115,3 @@ def _source(request: Request) -> Any:
         source_type = GluonASTSource
     skeleton, hooks = load_skeleton(request.skeleton), {"K": load_hooks(request.hook_source)}
     return source_type(skeleton, request.signature | {"K": "constexpr"}, hooks, request.attributes)
-
-
-def _with_prologue(ptx: str, prologue: str) -> str:
-    """Put here, it reaches every warp of every skeleton, and no pass moves a load above it."""
-    opening = re.search(r"\.entry [^{]*\{\n", ptx)
-    if opening is None:
-        raise ValueError("its PTX has no entry")
-    return f"{ptx[: opening.end()]}\t{prologue}\n{ptx[opening.end() :]}"
