@@ -74,6 +74,7 @@ def test_the_primitives_are_attention(case):
 
 def assert_like_reference(case, runner, data):
     """Only the odd rounding falls the other way, so the two differ by a fraction of one."""
+    data = int8_nodes.with_exact_dp(data)  # or one large dS that falls so may be the whole limit
     want, got = (forward(case, each, data) for each in (REFERENCE, runner))
     torch.testing.assert_close(got["Stats"], want["Stats"], rtol=1e-6, atol=0.02)
     assert error(got["O"], want["O"]) < ROUNDING / 4

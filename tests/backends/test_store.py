@@ -240,17 +240,22 @@ directions = pytest.mark.parametrize("add_nodes", [add_forward, add_backward])
 def test_a_new_length_batch_layout_or_scale_needs_no_new_kernel(keys_of, case, add_nodes, portable):
     first = keys_of(add_nodes, case, portable)
     for other in (
-        case.but(s_q=8192, s_kv=2000),
+        case.but(s_q=1000, s_kv=2000),
         case.but(s_q=65, s_kv=1001, b=7, attn_scale=-0.3),
         case.but(layout="packed", attn_scale=1.0),
     ):
         assert keys_of(add_nodes, other, portable) == first, other
 
+    # In FP8, many queries have Hopper kernels of their own.
+    many = keys_of(add_nodes, case.but(s_q=8192, s_kv=2000), portable)
+    assert many == keys_of(add_nodes, case.but(s_q=1500, s_kv=1001), portable)
+    assert (many != first) == (case.dtype.itemsize == 1 and not portable)
+
     # With a small head or FP8, long rows have a Hopper forward kernel of their own.
     long = keys_of(add_nodes, case.but(s_q=8192, s_kv=16384), portable)
-    assert long == keys_of(add_nodes, case.but(s_kv=3000), portable)
+    assert long == keys_of(add_nodes, case.but(s_q=1500, s_kv=3000), portable)
     has_long_kernel = case.d <= 64 or case.dtype.itemsize == 1
-    assert (long != first) == (has_long_kernel and add_nodes is add_forward and not portable)
+    assert (long != many) == (has_long_kernel and add_nodes is add_forward and not portable)
 
 
 @families

@@ -136,7 +136,7 @@ def backward(case, runner, data, saved):
     """`saved` is what `forward` gave."""
     do = _under(data["dO"], saved["score_sum_exp"].float())
     descale = _power_of_two(do.norm(dim=3, keepdim=True) / MAX_ROW_LENGTH)
-    rows = {"dO": _under(do, descale), "dO_descale": descale, "o": saved["O"]}
+    rows = {"dO": _snapped(_under(do, descale), data), "dO_descale": descale, "o": saved["O"]}
     return _run(add_backward, case, runner, saved | data | _operands(case, data) | rows)
 
 
@@ -153,13 +153,22 @@ def _operands(case, data):
     return {
         "q": _under(q, _for_rows(q_descale, queries, q)).round(),
         "k": _under(k - mean, _for_rows(k_descale, KEY_BLOCK, k)).round(),
-        "v": _under(v, _for_rows(v_descale, KEY_BLOCK, v)),
+        "v": _snapped(_under(v, _for_rows(v_descale, KEY_BLOCK, v)), data),
         "q_descale": _for_rows(q_descale, queries, q),
         "k_descale": k_descale,
         "v_descale": v_descale,
         "score_offset": (q * mean.repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(3, True),
         "key_mean": mean,
     }
+
+
+def with_exact_dp(data):
+    """V and dO get so few bits that tensor cores, which keep about 14, multiply them exactly."""
+    return data | {"step": 16}
+
+
+def _snapped(x, data):
+    return (x / data["step"]).round() * data["step"] if "step" in data else x
 
 
 def _block_maxima(rows, block):
