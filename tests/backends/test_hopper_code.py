@@ -37,7 +37,6 @@ BLOCK_SCALED = [
     INT8_LLAMA,
     INT8_LLAMA.but(s_q=1024, s_kv=1024),
     INT8_LLAMA.but(d=64),
-    INT8_LLAMA.but(score_mod="softcap"),
     INT8_LLAMA.but(scales_each_query=True),
     INT8_LLAMA.but(d=256),
     INT8_LLAMA.but(d=192, d_v=128),
@@ -91,6 +90,17 @@ def test_coarse_weights_take_no_exponential_and_spill_no_tile(case, add_nodes, t
             for loop in innermost_matmul_loops(instructions(binary, tmp_path)):
                 assert any("IGMMA" in text for text in loop) or stage.name == "bwd_dk_dv"
                 assert sum("MUFU" in text for text in loop) < TILE_NUMBERS // 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("add_nodes", [int8_nodes.add_forward, int8_nodes.add_backward])
+def test_a_softcap_on_integer_scores_spills_no_tile(add_nodes, tmp_path, request):
+    if add_nodes is int8_nodes.add_backward and triton.__version__.startswith("3.9."):
+        request.applymarker(pytest.mark.xfail(reason="Triton 3.9 spills a tile in the interior"))
+    plan = rig_of(add_nodes, INT8_LLAMA.but(score_mod="softcap")).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    assert "Performance Loss" not in assembler_log(kernel, tmp_path)
+    assert max(spills(kernel, tmp_path)) < TILE_NUMBERS // 2
 
 
 def test_integer_scores_take_no_conversion(tmp_path):
