@@ -121,14 +121,13 @@ def test_the_feed_transposes_whole_matrices(d, tmp_path):
         assert sum(name in text for text in code) >= 128 * d // 512 // 4
 
 
-@pytest.mark.filterwarnings("ignore:.*converts a constant tile to FP8")
 def test_a_constant_tile_is_converted_to_fp8_whole(tmp_path):
     """dS is 0. A conversion keeps half of its last operand, which must not be a stale register."""
     q = torch.empty(1, 1, 16, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
     with sdpa_graph.record("sm_90") as graphs:
         sdpa_graph.Fp8Attention()(q, q, q, is_causal=True, score_mod=lambda *_: 0).sum().backward()
-    kernels = compilation_of(graphs[-1]).plans[0].compile()
-    listing = "\n".join(text for x in kernels for text in instructions(x, tmp_path).values())
+    (kernel,) = (x for x in compile_plan(compilation_of(graphs[-1]).plans[0].kernels) if x.boxes)
+    listing = "\n".join(instructions(kernel, tmp_path).values())
     kept = re.findall(r"F2FP.SATFINITE.E4M3\S* R\d+, RZ, RZ, (\w+)", listing)
     assert set(kept) <= {"RZ"}
     assert "MERGE_C" in listing

@@ -85,10 +85,7 @@ def _run_passes(request: Request, gpu: GPUTarget) -> tuple[dict[str, Any], dict[
     for name, run in passes.items():
         form = run(form, facts)
         if name == "ptx":
-            safe = with_safe_fp8_pairs(form)
-            if safe != form and request.skeleton.language is Language.GLUON:
-                raise ValueError("it converts a constant tile to FP8, which ptxas gets wrong")
-            form = with_prologue(safe, request.prologue)
+            form = with_prologue(with_safe_fp8_pairs(form), request.prologue)
         if isinstance(form, str | bytes):  # a module must not outlive its context
             forms[name] = form
     return forms, facts
