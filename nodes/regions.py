@@ -72,12 +72,14 @@ class Softmax:
     score, and `unit` times `total`, or times the accumulation's result, is the sum relative to
     that. So is `unit * weight_max`, the largest magnitude among the row's weights.
 
-    If it `is_coarse`, so is that exponential. Each tile then has a power of two of its own.
+    If it `is_coarse`, so is that exponential, and each tile has a peak of its own. Whole binades
+    change no weight's mantissa. Otherwise a peak is the tile's maximum, whose weight is then exact.
     """
 
     score: Value
     domain: Domain
     is_coarse: bool = False
+    has_whole_peaks: bool = True
 
     @cached_property
     def e(self) -> Slot:

@@ -15,10 +15,11 @@ class WorkQueue(Spec):
 
 
 class CoarseSpec(Spec):
-    """Each tile's weights have a power of two of their own."""
+    """Each tile's weights have a peak of their own: its maximum, or that in whole binades."""
 
+    has_whole_peaks: bool
     operand_factor: Hook[p.Uniforms, p.Batch, p.Head, p.FirstKey]
-    # If an interior tile's scores are a product of integers times a number for each row.
+    # If an interior tile's scores are a product times a number for each row.
     score_factor: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.FirstKey] | None
     mask: Hook[p.Uniforms, p.Batch, p.Head, p.Row, p.Column]
 

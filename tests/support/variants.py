@@ -40,6 +40,7 @@ class Variant(Case):
     fp8_node: bool = False  # even if Q is not FP8
     per_head: bool = False
     row_outputs: bool = False  # score_max and score_sum_exp, and dStats
+    has_stats: bool = True
 
     @property
     def is_fp8(self):
@@ -241,6 +242,10 @@ def _amaxes(rig, case, names, tensors):
         rig.output(f"amax_{name}", amax, case.scale_dim(f"amax_{name}"))
 
 
+def _stats(rig, case, stats):
+    return _result(rig, case, "Stats", stats, torch.float32) if case.has_stats else None
+
+
 def add_forward(rig, case, **more):
     arguments = variant_arguments(rig, case, "qkv", FORWARD_SCALES)
     arguments |= {"kv_splits": case.splits, "kv_split_size": case.split_size}
@@ -248,9 +253,9 @@ def add_forward(rig, case, **more):
         declared = rig.graph.tensor(case.dim("stats"))
         arguments[name] = _result(rig, case, name, declared, torch.float32, like="stats")
     node = rig.graph.sdpa_fp8 if case.is_fp8 else rig.graph.sdpa
-    o, stats, *amaxes = node(**arguments | more, generate_stats=True, name="attention")
+    o, stats, *amaxes = node(**arguments | more, generate_stats=case.has_stats, name="attention")
     _amaxes(rig, case, "so", amaxes)
-    return _result(rig, case, "O", o), _result(rig, case, "Stats", stats, torch.float32)
+    return _result(rig, case, "O", o), _stats(rig, case, stats)
 
 
 def add_backward(rig, case, **more):

@@ -24,6 +24,7 @@ from sdpa_graph.passes.schedule.hopper.limits import (
 )
 from sdpa_graph.passes.schedule.hopper.roles import LoopTraits
 from sdpa_graph.passes.schedule.loops.forward import ForwardLoop, epilogue
+from sdpa_graph.passes.schedule.rewrites.coarse_weights import with_coarse_weights
 from sdpa_graph.passes.schedule.rewrites.decoding import has_few_queries
 from sdpa_graph.passes.schedule.rewrites.split_kv import Shares
 from sdpa_graph.passes.schedule.rewrites.spreading import sharers, spread
@@ -47,6 +48,7 @@ def forward_stages(region: ForwardRegion, target: Target) -> list[Stage]:
 
 
 def _stages(region: ForwardRegion, target: Target) -> list[Stage]:
+    region = with_coarse_weights(region)
     domain, accumulation = region.domain, region.accumulation
     i, j, d = domain.i, domain.j, accumulation.feature
     check_operands(region.products, [accumulation])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS, INT8, INT32
+from sdpa_graph.nodes.dtypes import FP8, FP8_HEADROOM_BITS, INT32
 from sdpa_graph.nodes.elements import Slot, slot
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import ForwardRegion, Softmax
@@ -137,15 +137,15 @@ class ForwardLoop:
             score=Hook(edge, interior=score, inside=[region.domain.j]),
             headroom_bits=FP8_HEADROOM_BITS if region.accumulation.weight_type in FP8 else 0,
             has_weight_max=softmax.weight_max in walk(region.accumulation.stores),
-            coarse=self._coarse() if softmax.is_coarse else None,
+            coarse=self._coarse(softmax) if softmax.is_coarse else None,
         )
 
     @cached_property
     def _row_factor(self) -> Value | None:
-        """That of scores which are a product of integers times a number for each row of a tile."""
+        """That of scores which are a product times a number for each row of a tile."""
         product = self.region.products[0]
         core, factor = split_factor(self._by_tiles(self.interior[0]), self.region.domain.j)
-        return factor if core is product.result and product.rows.dtype is INT8 else None
+        return factor if core is product.result else None
 
     @property
     def has_plain_tiles(self) -> bool:
@@ -158,9 +158,10 @@ class ForwardLoop:
             return False
         return self._row_factor is not None
 
-    def _coarse(self) -> CoarseSpec:
+    def _coarse(self, softmax: Softmax) -> CoarseSpec:
         region, factor = self.region, self._row_factor
         return CoarseSpec(
+            has_whole_peaks=softmax.has_whole_peaks,
             operand_factor=Hook(self._by_tiles(region.accumulation.operand_factor)),
             score_factor=None if factor is None else Hook(factor),
             mask=Hook(self._mask),

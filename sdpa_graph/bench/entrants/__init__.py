@@ -21,7 +21,7 @@ class Entrant:
         return sorted(features - {*self.features.split()})
 
 
-_FLASH = "causal bottom_right lengths "
+_FLASH = "causal bottom_right lengths inference "
 _BIASED = _FLASH + "backward window alibi bias learned_bias deterministic "
 _NODES = _BIASED + "packed sinks dropout page_size fp8 "
 _MODS = "softcap relative_bias documents prefix_lm "

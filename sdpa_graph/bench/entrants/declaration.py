@@ -15,7 +15,7 @@ _BACKWARD_SCALES = (
 
 def needs_stats(p: Problem, timed: Pass) -> bool:
     """A forward graph that is timed alone saves them too, where it is one of training."""
-    return timed != Pass.FORWARD or p.is_self_attention
+    return timed != Pass.FORWARD or (p.is_self_attention and not p.inference)
 
 
 def operand_ports(p: Problem, is_backward: bool) -> list[str]:

@@ -117,6 +117,7 @@ TARGETS = [
     Target("bf16 forward", "bf16-fwd", 1.00, _over("fa3")),
     Target("bf16 backward", "bf16-bwd", 1.08, _CUDNN),
     Target("FP8 forward", "fp8-fwd", 1.05, _CUDNN),
+    Target("FP8 forward without Stats", "fp8-inference", 1.15, _CUDNN),
     Target("FP8 backward, plain", "fp8-bwd", 1.35, _CUDNN, lambda x: not x.problem.causal),
     Target("FP8 backward, causal", "fp8-bwd", 1.80, _CUDNN, lambda x: x.problem.causal),
     Target("FP8 backward at 16k", "fp8-bwd", 900, _TFLOPS, _is(Pass.BACKWARD, 12000, 24000)),

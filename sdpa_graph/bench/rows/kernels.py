@@ -49,6 +49,15 @@ def _covering(d: Draw, fp8: bool = False) -> list[Problem]:
     ]
 
 
+def _fp8_forward(d: Draw) -> list[Problem]:
+    return [
+        *_covering(d, fp8=True),
+        _fill(d, _MHA_64, 4096, fp8=True),
+        _fill(d, _LLAMA_64, 3000, causal=True, layout="bhsd", fp8=True),
+        _fill(d, (16, 16, 256), 8192, causal=True, fp8=True),
+    ]
+
+
 def _uneven(problem: Problem, batch: int | None = None) -> Problem:
     """Lengths from a quarter of the problem's up to all of it."""
     longest, count, draw = max(problem.key_lengths), batch or problem.batch, random.Random(0)
@@ -64,12 +73,8 @@ def _step(d: Draw, batch: int, keys: int, queries: int = 1, **options: Any) -> P
 GROUPS = {
     "bf16-fwd": _group(_covering, passes=_FORWARD),
     "bf16-bwd": _group(_covering, passes=_BACKWARD),
-    "fp8-fwd": _group(lambda d: [
-        *_covering(d, fp8=True),
-        _fill(d, _MHA_64, 4096, fp8=True),
-        _fill(d, _LLAMA_64, 3000, causal=True, layout="bhsd", fp8=True),
-        _fill(d, (16, 16, 256), 8192, causal=True, fp8=True),
-    ], passes=_FORWARD),
+    "fp8-fwd": _group(_fp8_forward, passes=_FORWARD),
+    "fp8-inference": _group(lambda d: [replace(x, inference=True) for x in _fp8_forward(d)], passes=_FORWARD),
     # cuDNN's FP8 backward takes no other head size on Hopper.
     "fp8-bwd": _group(partial(_covering, fp8=True), passes=_BACKWARD),
     "wide": _group(lambda d: [

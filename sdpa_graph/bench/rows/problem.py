@@ -35,6 +35,7 @@ class Options:
     latent: bool = False  # V is K's first features
     dropout: float = 0.0
     deterministic: bool = False
+    inference: bool = False  # a graph then saves no Stats
     packed: bool = False
     page_size: int = 0
     fp8: bool = False  # every operand and result, as in cuDNN's FP8 nodes

@@ -27,13 +27,13 @@ def row_amax(per_thread: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _higher(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+def higher(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return gl.maximum(x, y, tl.PropagateNan.ALL)
 
 
 @gluon.jit
 def row_max_or_nan(slices: Parts) -> gl.tensor:
-    tile = slices[0] if len(slices) == 1 else _higher(slices[0], slices[1])
-    per_thread = gl.reduce(gl.reduce(by_thread(tile), 3, _higher), 1, _higher)
+    tile = slices[0] if len(slices) == 1 else higher(slices[0], slices[1])
+    per_thread = gl.reduce(gl.reduce(by_thread(tile), 3, higher), 1, higher)
     LAYOUT: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
-    return gl.convert_layout(gl.reduce(per_thread, 1, _higher), LAYOUT, assert_trivial=True)
+    return gl.convert_layout(gl.reduce(per_thread, 1, higher), LAYOUT, assert_trivial=True)

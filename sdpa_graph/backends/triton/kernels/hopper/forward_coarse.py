@@ -18,8 +18,9 @@ from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     beside,
     column,
     finish_here,
+    opaque,
 )
-from sdpa_graph.backends.triton.kernels.gluon.magnitudes import row_max_or_nan
+from sdpa_graph.backends.triton.kernels.gluon.magnitudes import higher, row_max_or_nan
 from sdpa_graph.backends.triton.kernels.gluon.products import (
     begin_accumulation,
     begin_product,
@@ -56,7 +57,7 @@ PEAK_BITS = gl.constexpr(120.0 + COARSE_BIAS.value)
 # Added to these bits, a product of integers is that much more than ORIGIN, as a float.
 ORIGIN, ORIGIN_BITS = gl.constexpr(1.5 * 2**23), gl.constexpr(0x4B400000)
 # Of a slope of 1/16. Beside ORIGIN times more, an offset has no bit left for COARSE_BIAS.
-STEEP_BITS = gl.constexpr(0x3D800000)
+STEEP_BITS, INFINITE_BITS = gl.constexpr(0x3D800000), gl.constexpr(0x7F800000)
 
 
 class Exponents(NamedTuple):
@@ -88,22 +89,36 @@ def _as_written(
     K: "ForwardSpec",
 ) -> Exponents:
     """The peak is subtracted first, so that a score of any size leaves no residue."""
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
     scores: Parts = ()
     for n in gl.static_range(len(products)):
         scores = scores + (score(args, own, u, products[n], tile * len(products) + n, EDGE, K),)
     tile_max = row_max_or_nan(scores)
-    peak = coarse_softmax.peak_of(tile_max)
+    peak = coarse_softmax.peak_of(tile_max, K.loop.softmax.coarse)
     zeros, below = gl.zeros_like(peak), [x - or_zero(peak)[:, None] for x in scores]
     return Exponents(below, zeros + EIGHTHS, zeros + PEAK_BITS, tile_max, peak)
 
 
 @gluon.jit
-def _scaled(products: Parts, factor: gl.tensor, tile_max: gl.tensor, peak: gl.tensor) -> Exponents:
-    """The slope is rounded to 22 bits, so that the offset takes ORIGIN away exactly."""
-    bits = (factor * EIGHTHS).to(gl.int32, bitcast=True)
-    slope = (bits + 2 & -4).to(gl.float32, bitcast=True)
-    offset = gl.fma(slope, -ORIGIN, gl.fma(peak, -EIGHTHS, PEAK_BITS))
+def _scaled(
+    products: Parts, factor: gl.tensor, tile_max: gl.tensor, peak: gl.tensor, START: gl.constexpr
+) -> Exponents:
+    slope, offset = factor * EIGHTHS, gl.fma(peak, -EIGHTHS, PEAK_BITS)
+    if START != 0:  # with a slope of 22 bits, the offset takes it away exactly
+        slope = (slope.to(gl.int32, bitcast=True) + 2 & -4).to(gl.float32, bitcast=True)
+        offset = gl.fma(slope, -START, offset)
     return Exponents(products, slope, offset, tile_max, peak)
+
+
+@gluon.jit
+def _row_maxima(products: gl.tensor, START: gl.constexpr) -> gl.tensor:
+    """Past a start they are positive, and so are ordered as their bits are."""
+    if START != 0:
+        bits = products.to(gl.int32, bitcast=True)
+        return across_threads(thread_maxima(bits), bits).to(gl.float32, bitcast=True)
+    else:
+        return row_max_or_nan((products,))
 
 
 @gluon.jit
@@ -114,6 +129,7 @@ def _masked(
     products: Parts,
     factor: gl.tensor,
     tile: gl.tensor,
+    START: gl.constexpr,
     K: "ForwardSpec",
 ) -> Exponents:
     assert K.loop.softmax is not None
@@ -123,23 +139,17 @@ def _masked(
         i, j = tile_indices(own, tile * len(products) + n, products[n], True)
         is_seen = K.loop.softmax.coarse.mask(args, u, own.b, own.h, i, j)
         kept = kept + (gl.where(is_seen, products[n], float("-inf")),)
-    maxima = [thread_maxima(x.to(gl.int32, bitcast=True)) for x in kept]
-    largest = across_threads(gl.maximum(maxima[0], maxima[-1]), kept[0])
-    tile_max = gl.where(largest < 0, float("-inf"), _score(largest, factor))
-    peak = coarse_softmax.whole_binades(tile_max)
-    found = _scaled(kept, factor, tile_max, or_zero(peak))
+    largest = higher(_row_maxima(kept[0], START), _row_maxima(kept[-1], START))
+    tile_max = gl.where(largest == float("-inf"), largest, (largest - START) * factor)
+    peak = coarse_softmax.moderate_peak(tile_max, K.loop.softmax.coarse)
+    found = _scaled(kept, factor, tile_max, or_zero(peak), START)
     return Exponents(kept, found.slope, found.offset, tile_max, peak)
 
 
 @gluon.jit
-def _score(product: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return (product.to(gl.float32, bitcast=True) - ORIGIN) * factor
-
-
-@gluon.jit
-def _is_in_doubt(slope: gl.tensor, tile_max: gl.tensor) -> gl.tensor:
+def _is_in_doubt(slope: gl.tensor, tile_max: gl.tensor, START: gl.constexpr) -> gl.tensor:
     """Where the factor is negative or NaN, or the FMA would leave a residue."""
-    is_gentle = slope.to(gl.uint32, bitcast=True) < STEEP_BITS
+    is_gentle = slope.to(gl.uint32, bitcast=True) < (INFINITE_BITS if START == 0 else STEEP_BITS)
     return ~(is_gentle & (gl.abs(tile_max) < 0.999 * coarse_softmax.MAX_WHOLE_SHIFT))
 
 
@@ -170,10 +180,11 @@ def _plain_exponents(
     count: gl.tensor,
     K: "ForwardSpec",
 ) -> tuple[Exponents, Sums]:
-    """The maxima are those of the integers. All that is unusual shares one branch."""
+    """The maxima are those of the products. All that is unusual shares one branch."""
     assert K.loop.softmax is not None
     assert K.loop.softmax.coarse is not None
     assert K.loop.softmax.coarse.score_factor is not None
+    START: gl.constexpr = ORIGIN if own.s_rows[0].dtype.is_int8() else 0.0
     i = column(own.first, accumulator_layout(K.slice, K.loop.weight_type))
     factor = K.loop.softmax.coarse.score_factor(args, u, own.b, own.h, i, tile * K.keys)
     factor = gl.sum(gl.zeros_like(sums.shift)[:, None] + factor, 1)
@@ -182,17 +193,19 @@ def _plain_exponents(
     for n in gl.static_range(len(tokens)):
         if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
             acquire(shared.operand, count)
-        s = finished((tokens[n],), len(tokens) - 1 - n)[0]
-        maxima = maxima + (across_threads(thread_maxima(s), s),)
-        products = products + (s.to(gl.float32, bitcast=True),)
+        s = finished((tokens[n],), len(tokens) - 1 - n)[0].to(gl.float32, bitcast=True)
+        products, maxima = products + (s,), maxima + (_row_maxima(s, START),)
     release_products(shared, count, K)
-    tile_max = _score(gl.maximum(maxima[0], maxima[-1]), factor)
-    found = _scaled(products, factor, tile_max, coarse_softmax.whole_binades(tile_max))
-    if any_in_warp(_is_in_doubt(found.slope, tile_max) | _rises(found, sums)) | is_edge:
+    tile_max = (higher(maxima[0], maxima[-1]) - START) * factor
+    peak = coarse_softmax.moderate_peak(tile_max, K.loop.softmax.coarse)
+    found = _scaled(products, factor, tile_max, peak, START)
+    if any_in_warp(_is_in_doubt(found.slope, tile_max, START) | _rises(found, sums)) | is_edge:
         if is_edge:
-            found = _masked(args, own, u, products, factor, tile, K)
-        if any_in_warp(_is_in_doubt(found.slope, or_zero(found.tile_max))):
-            found = _as_written(args, own, u, [x - ORIGIN for x in found.slices], tile, True, K)
+            found = _masked(args, own, u, products, factor, tile, START, K)
+        if any_in_warp(_is_in_doubt(found.slope, or_zero(found.tile_max), START)):
+            # Opaque, or LLVM would hold an edge's indices in registers for this mask too.
+            slices = [x - START for x in found.slices]
+            found = _as_written(args, own, u, slices, opaque(tile), True, K)
         sums = _risen(found, sums)
     return found, sums
 
@@ -287,13 +300,14 @@ def attend(
     TYPE: gl.constexpr = K.loop.weight_type
     IS_PLAIN: gl.constexpr = K.loop.softmax.coarse.score_factor is not None
     EXPONENTS: gl.constexpr = _plain_exponents if IS_PLAIN else _any_exponents
+    HAS_START: gl.constexpr = IS_PLAIN and own.s_rows[0].dtype.is_int8()
     start, low, high, top = places
     stats = first_stats(zero_tile(K.slice, TYPE))
     row_max, sums = stats.max, Sums(zero_sums(K.parts, K.width, TYPE), stats.sum, stats.shift)
     for place in range(top, start - 1, -1):
         tile = K.loop.tile(args, own.b, own.h, own.first, place)
         is_edge = (place < low) | (place >= high)
-        tokens = _begin_slices(own, shared, count, ORIGIN_BITS if IS_PLAIN else 0, K)
+        tokens = _begin_slices(own, shared, count, ORIGIN_BITS if HAS_START else 0, K)
         u = with_bias(own, shared, count, CONSUMER, K)
         found, sums = EXPONENTS(args, shared, own, u, tokens, sums, tile, is_edge, count, K)
         row_max = gl.maximum(row_max, found.tile_max)

@@ -69,7 +69,7 @@ def _coarse_step(
     i, j = column(own.first, K.block_i), row(first_key, K.block_j)
     scores = K.loop.softmax.score(args, u, b, h, i, j, first_key, s, EDGE)
     tile_max = tl.max(scores, 1)
-    peak = coarse_softmax.peak_of(tile_max)
+    peak = coarse_softmax.peak_of(tile_max, K.loop.softmax.coarse)
     shift, decay = coarse_softmax.rise(stats.shift, peak)
     share = coarse_softmax.share_of(peak, shift)
     e = lib.coarse_exp(scores - softmax.or_zero(peak)[:, None]) * 2.0**K.loop.softmax.headroom_bits
