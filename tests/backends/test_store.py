@@ -13,6 +13,7 @@ import torch
 from sdpa_graph.backends import store
 from sdpa_graph.backends.triton import compiler
 from sdpa_graph.backends.triton.compiler import compile_plan
+from sdpa_graph.backends.triton.hook_module import skeleton_digest
 from tests.support import kinds
 from tests.support.cases import FP16, add_backward, add_forward, rig_of
 from tests.support.rig import Rig
@@ -264,3 +265,10 @@ def test_a_new_type_head_size_or_mask_is_a_new_kernel(keys_of, add_nodes, portab
     plain = kinds.PLAIN
     cases = plain, plain.but(dtype=FP16), plain.but(d=128), plain.but(causal=True)
     assert len({keys_of(add_nodes, case, portable) for case in cases}) == len(cases)
+
+
+@pytest.mark.parametrize("name", ["toolchain.py", "ptx.py", "lib.py", "op_table.py", "dtypes.py"])
+def test_a_change_to_any_source_of_a_kernel_changes_its_key(name, monkeypatch):
+    before, read = skeleton_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == name))
+    assert skeleton_digest.__wrapped__() != before

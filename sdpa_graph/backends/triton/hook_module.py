@@ -9,7 +9,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from sdpa_graph.backends.triton import kernels, ptx
+from sdpa_graph.backends.triton import kernels
+from sdpa_graph.nodes import dtypes, op_table
 from sdpa_graph.nodes.specs.spec import Skeleton
 
 _MAX_RECENT_MODULES = 32
@@ -69,5 +70,7 @@ def load_skeleton(skeleton: Skeleton) -> Any:
 
 @cache
 def skeleton_digest() -> str:
-    sources = [*sorted(Path(kernels.__file__).parent.rglob("*.py")), Path(ptx.__file__)]
+    """Of this back end's source, and of the modules whose constants the skeletons read."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources += Path(dtypes.__file__), Path(op_table.__file__)
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
