@@ -1,16 +1,17 @@
 """Where the sequences of a ragged tensor lie, and how much of each its buffer can hold."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from sdpa_graph.nodes.attention import BATCH, ROWS
 from sdpa_graph.nodes.checks import UNKNOWN_BYTES, Capacity, Check, Rule, Scope
 from sdpa_graph.nodes.dtypes import INT32, INT64
 from sdpa_graph.nodes.graph import Graph, Packing
-from sdpa_graph.nodes.primitives import Gather, Index, Slice, reshaped
+from sdpa_graph.nodes.primitives import Gather, Index, Slice, amax, reshaped
 from sdpa_graph.nodes.sizes import greatest, least, run_of
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.nodes.values import (
@@ -224,11 +225,16 @@ def within_buffers(
             for fault, message in (*causes, *placement.faults(own)):
                 faults[dim[BATCH]][fault] = Rule(Scope.OWN, message)
 
+    checks = {batch: Check(tuple(rules.values()), tuple(rules)) for batch, rules in faults.items()}
+    batches = {x: x.shape[BATCH] for x in outputs.values() if len(x.shape) == 4}
+    # Those that no output has sequences for, as when all are sums over the batch.
+    others = [amax(check) for batch, check in checks.items() if batch not in batches.values()]
+
     def checked(x: Value) -> Value:
-        rules = faults.get(x.shape[0]) if len(x.shape) == 4 else None
-        if not rules:
+        own: list[Value] = [checks[batches[x]]] if batches.get(x) in checks else []
+        if not (factors := own + [reshaped(each, (1,) * len(x.shape)) for each in others]):
             return x
-        check = Check(tuple(rules.values()), tuple(rules))
+        check = reduce(operator.mul, factors)
         # Only floats have a NaN, but any output must read the check for it to be made.
         result = cast(x * check if x.dtype.is_float else where(equal(check, 1.0), x, 0), x.dtype)
         origins.update(dict.fromkeys(walk([result], stop=origins.__contains__), "") | origins)

@@ -161,3 +161,19 @@ def test_without_attention_a_sequence_reaches_the_next_start_or_is_reported(back
         amaxes(0, 3, 8)
     with pytest.raises(ValueError, match="'starts' decreases, at sequence 0"):
         amaxes(4, 1, 5)
+
+
+@pytest.mark.parametrize("backend", ["reference", "interpreter"])
+@pytest.mark.parametrize("mode", [sg.reduction_mode.AMAX, sg.reduction_mode.ADD], ids=str)
+def test_bad_starts_are_reported_where_the_only_output_is_of_the_whole_batch(backend, mode):
+    graph = sg.pygraph(io_data_type=torch.float32, backend=backend)
+    starts = graph.tensor([3], data_type=torch.int32, name="starts")
+    x = graph.tensor((2, 1, 4, 1), ragged_offset=starts, name="x")
+    graph.reduction(x, mode).set_dim((1, 1, 1, 1)).set_output(True).set_name("y")
+
+    def reduced(*numbers):
+        return graph(x=torch.arange(1.0, 9), starts=torch.tensor(numbers).int())["y"].item()
+
+    assert reduced(0, 3, 5) == (5 if mode is sg.reduction_mode.AMAX else 15)
+    with pytest.raises(ValueError, match="'starts' decreases, at sequence 0"):
+        reduced(4, 1, 5)
