@@ -68,5 +68,5 @@ class FakeGpu:
         patch(planning, "current_raw_stream", lambda _: STREAM)
         patch(recording, "made_current", nullcontext)
         patch(launches, "_reads_lengths", lambda _: False)
-        for module in (cache, launches, replay):
+        for module in (cache, replay):
             patch(module, "allocator", lambda _: allocator(CPU))

@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from sdpa_graph.pytorch import signatures
-from sdpa_graph.pytorch.calls.arguments import prepare
 from sdpa_graph.pytorch.calls.call import Call
 from sdpa_graph.pytorch.calls.checks import check_backend
-from sdpa_graph.pytorch.calls.shapes import Form
-from sdpa_graph.pytorch.fp8 import calibration, ops
-from sdpa_graph.pytorch.fp8.block import ops as block_ops
-from sdpa_graph.pytorch.fp8.ranks import Ranks, check_context_parallel
+from sdpa_graph.pytorch.fp8 import calibration
+from sdpa_graph.pytorch.fp8.ranks import check_context_parallel
 from sdpa_graph.pytorch.fp8.recipe import ROWS, BlockRecipe, Recipe, State, checked_recipe
-from sdpa_graph.pytorch.fp8.recomputation import forward_scale
+from sdpa_graph.pytorch.fp8.routes import BlockRoute, Fp8Route, TensorRoute, signature
 from sdpa_graph.pytorch.nested import attend_nested
+from sdpa_graph.pytorch.ops import warm_calls
+from sdpa_graph.pytorch.ops.call_keys import operands_first, read_bounds
+from sdpa_graph.pytorch.ops.interception import is_intercepted, profiled
 from sdpa_graph.pytorch.signatures import Arguments, bind
 
 if TYPE_CHECKING:  # importing them takes seconds
@@ -78,18 +78,24 @@ class Fp8Attention(nn.Module):
 
     @signatures.implements(signatures.fp8_attention_forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = bind(partial(signatures.fp8_attention_forward, self), args, kwargs)
-        query = arguments["query"]
-        if self._ranks is None and isinstance(query, torch.Tensor) and query.layout is torch.jagged:
+        if self._ranks is not None:
+            arguments = bind(signature, args, kwargs) | {"backend": self._backend}
+            if torch.compiler.is_compiling():  # the ring runs between compiled graphs
+                return torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
+            return self._attend_in_ring(self._ranks, arguments)
+
+        if len(args) < 3:
+            args = operands_first(signature, args, kwargs)
+        if isinstance(query := args[0], torch.Tensor) and query.layout is torch.jagged:
+            arguments = bind(signature, args, kwargs)
             del arguments["backend"]
             return attend_nested(self.forward, arguments)
-
-        arguments["backend"] = self._backend
-        if self._ranks is None:
-            return self._attend_alone(arguments)
-        if torch.compiler.is_compiling():  # the ring runs between compiled graphs
-            return torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
-        return self._attend_in_ring(self._ranks, arguments)
+        route = self._route(kwargs)
+        if is_intercepted():
+            return warm_calls.attend_cold(route, route.bind(args, kwargs))
+        if "max_seqlen" in kwargs or "max_seqlen_kv" in kwargs:
+            read_bounds(kwargs)
+        return warm_calls.attend(route, args, kwargs)
 
     def extra_repr(self) -> str:
         recipe = self._recipe
@@ -106,63 +112,29 @@ class Fp8Attention(nn.Module):
             shown["margin"] = recipe.margin
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
-    def _attend_alone(self, arguments: Arguments) -> Any:
-        if arguments["page_table"] is not None:
-            raise ValueError(
-                "page_table cannot go with Fp8Attention, which would quantise the whole cache at "
-                "every call: use attention"
-            )
-        call, form = prepare(arguments)
-        self._check(call)
-        return self._attend(call, form, arguments, None)
+    def _route(self, arguments: Arguments) -> Fp8Route:
+        recipe = self._recipe
+        if isinstance(recipe, BlockRecipe):
+            return BlockRoute(recipe, self._backend)
+        has_score_mod = arguments.get("score_mod") is not None
+        recipe = recipe._replace(has_score_mod=has_score_mod, is_training=self.training)
+        return TensorRoute(recipe, self._backend, State(self.amax_history, self.scale))
 
     def _attend_in_ring(self, parallel: "ContextParallel", arguments: Arguments) -> Any:
         from sdpa_graph.pytorch.distributed.context_parallel import prepare_in_ring
 
-        call, form, ranks = prepare_in_ring(
-            parallel, arguments, "Fp8Attention", self._check_among_ranks
-        )
-        return self._attend(call, form, arguments, ranks)
+        route = self._route(arguments)
+        check = partial(self._check_among_ranks, route)
+        call, form, ranks = prepare_in_ring(parallel, arguments, "Fp8Attention", check)
+        results = profiled(route.event, call.tensors.values(), route.attend, call, ranks)
+        return warm_calls.returned(call.options, form, *results)
 
-    def _attend(self, call: Call, form: Form, arguments: Arguments, ranks: Ranks) -> Any:
-        recipe = self._recipe
-        if isinstance(recipe, BlockRecipe):
-            o, lse = block_ops.attend(call, recipe.fp8_backward, ranks)
-        else:
-            has_score_mod = arguments["score_mod"] is not None
-            recipe = recipe._replace(has_score_mod=has_score_mod, is_training=self.training)
-            scale = forward_scale(self.scale) if recipe.is_delayed else self.scale
-            o, lse = ops.attend(call, recipe, scale, State(self.amax_history, self.scale), ranks)
-        if lse is None or not arguments["return_lse"]:
-            return form.restore_output(o)
-        return form.restore(o, lse)
-
-    def _check_among_ranks(self, call: Call, agreement: "Agreement") -> None:
+    def _check_among_ranks(self, route: Fp8Route, call: Call, agreement: "Agreement") -> None:
         """Keys that one rank has scaled are descaled by another."""
-        self._check(call)
+        route.check(call)
         agreement.describe({"the recipe": self.extra_repr(), "training": self.training})
         if isinstance(self._recipe, Recipe) and self._recipe.is_delayed:
             agreement.read({"the module's scale": self.scale})
-
-    def _check(self, call: Call) -> None:
-        query = call.tensors["q"]
-        if query.dtype == torch.float32:
-            raise TypeError(
-                "query has dtype torch.float32, but outside autocast Fp8Attention takes only "
-                "torch.bfloat16 or torch.float16"
-            )
-        if isinstance(self._recipe, BlockRecipe):
-            return
-        if self.scale.device != query.device:
-            raise ValueError(
-                f"query is on {query.device}, but the scales of this Fp8Attention are on "
-                f"{self.scale.device}: move it with .to(), or pass device="
-            )
-        if self.scale.dtype != torch.float32:
-            raise TypeError(
-                f"the scales of this Fp8Attention have become {self.scale.dtype}, but must stay "
-                "torch.float32; is FSDP's buffer_dtype set?"
-            )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The buffers follow the model to a device, but not to another type."""

@@ -33,7 +33,8 @@ def attend(
         o, lse, *_ = attention_op(forward_scale, *state, *recipe, *op_arguments(call))
     else:
         forward = partial(_forward, call, recipe, forward_scale, ranks)
-        o, lse = autograd.apply(forward, partial(_backward, recipe, state, ranks), call, *tensors)
+        apply = autograd.apply_directly if ranks is None else autograd.apply
+        o, lse = apply(forward, partial(_backward, recipe, state, ranks), call, *tensors)
     return o, lse
 
 
@@ -51,9 +52,7 @@ def _viewed(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 
 def _forward(call: Call, recipe: Recipe, scale: torch.Tensor, ranks: Ranks) -> Tensors:
     with in_step(ranks):
-        return profiled(
-            FORWARD, call.tensors.values(), launches.forward, call, recipe, scale, ranks
-        )
+        return launches.forward(call, recipe, scale, ranks)
 
 
 def _run_forward(forward_scale: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:

@@ -1,12 +1,12 @@
 """Allocates a call's results and runs its graphs: what the custom ops do on real tensors."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from sdpa_graph.backends.torch_interop import allocator, allocator_beside
+from sdpa_graph.backends.torch_interop import allocator_beside
 from sdpa_graph.pytorch.calls.call import (
     OF_KEYS,
     OF_QUERIES,
@@ -24,11 +24,10 @@ from sdpa_graph.pytorch.calls.shapes import FOUR_AXES, Form
 from sdpa_graph.pytorch.graphs import attention as graphs
 from sdpa_graph.pytorch.graphs.declarations import GraphCall
 from sdpa_graph.pytorch.ops import lengths, residuals
-from sdpa_graph.pytorch.runtime.cache import LAUNCHES, CachedGraph, key_of
+from sdpa_graph.pytorch.runtime.cache import LAUNCHES, CachedGraph, Launched, key_of
 from sdpa_graph.pytorch.runtime.planning import Launch
+from sdpa_graph.pytorch.runtime.replay import Replay, forbid_replay, is_logged, replay_of
 from sdpa_graph.pytorch.symbolic import presently
-
-Forward = Callable[[list[int]], Tensors]  # of the addresses of a call's tensors
 
 _FORWARD = CachedGraph("attention", graphs.forward)
 _BACKWARD = CachedGraph("attention_backward", graphs.backward)
@@ -85,15 +84,15 @@ def empty_gradients(call: Call, wanted: Sequence[str]) -> Tensors:
 def forward(call: Call, for_backward: bool = False) -> Tensors:
     """The results that `result_names` lists."""
     key, addresses = key_of(call.tensors, [call.options, call.integers, for_backward])
-    run: Forward | None = LAUNCHES.get(key)
+    run: Replay | None = None if is_logged() else LAUNCHES.get(key)
     if run is None:
-        if key is None or not is_one_launch(call):
-            return _irregular_forward(call, for_backward)
+        if key is None or is_logged() or not is_one_launch(call):
+            return _unprepared_forward(call, for_backward)
         LAUNCHES.add(key, run := prepared_forward(call, for_backward))
     return run(addresses)
 
 
-def _irregular_forward(call: Call, for_backward: bool) -> Tensors:
+def _unprepared_forward(call: Call, for_backward: bool) -> Tensors:
     results = new_results(call, for_backward)
     if not _has_queries(call):
         _clear(results)
@@ -114,32 +113,22 @@ def is_one_launch(call: Call) -> bool:
 
 def prepared_forward(
     call: Call, for_backward: bool, form: Form = FOUR_AXES, wanted: Sequence[str] = ()
-) -> Forward:
+) -> Replay:
     """For a call that `is_one_launch`, and any other whose tensors have the same metadata.
 
     Its results are in that form already. `wanted` is what a backward is likely to ask for.
     """
     results = new_results(call, for_backward)
     launch = _planned_forward(call, results, wanted)
-    if form != FOUR_AXES:
-        o, lse = form.restore(results["o"], results["lse"])
-        results = dict.fromkeys(results, lse) | {"o": o}
-    likes = [(name, (tuple(x.shape), x.stride(), x.dtype)) for name, x in results.items()]
-    device, return_lse = launch.call.device, call.options.return_lse
+    launched = Launched(launch, call.tensors | results)
+    return replay_of(call.tensors, [launched], in_form(form, results))
 
-    def run(addresses: list[int]) -> Tensors:
-        allocate, found = allocator(device), {}
-        for name, like in likes:
-            if return_lse and name == "lse":
-                found[name] = residuals.empty_lse(*like[:2], allocate)
-            elif return_lse and name == "lse_residual":
-                found[name] = residuals.residual_of(found["lse"])
-            else:
-                found[name] = allocate(*like)
-        launch.run([*addresses, *map(torch.Tensor.data_ptr, found.values())], allocate)
-        return found
 
-    return run
+def in_form(form: Form, results: Tensors) -> Tensors:
+    """Views of a forward's results, in the caller's shapes. The form must have features."""
+    if form == FOUR_AXES:
+        return results
+    return {name: form.restore_output(x) for name, x in results.items()}
 
 
 def _planned_forward(call: Call, results: Tensors, wanted: Sequence[str]) -> Launch:
@@ -232,7 +221,10 @@ def _reads_lengths(call: Call) -> bool:
 
 
 def _fitted(call: Call) -> Call:
-    return lengths.with_tight_bounds(call) if _reads_lengths(call) else call
+    if not _reads_lengths(call):
+        return call
+    forbid_replay()
+    return lengths.with_tight_bounds(call)
 
 
 def _with_one_hidden_key(call: Call) -> Call:

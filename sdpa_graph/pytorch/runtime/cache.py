@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from sdpa_graph.backends.devices import CPU
-from sdpa_graph.backends.torch_interop import allocator, made_current
+from sdpa_graph.backends.torch_interop import allocator, made_current, new_workspace
 from sdpa_graph.frontend.planning.specializations import Specializations
 from sdpa_graph.nodes.tensor import VECTOR_BYTES
 from sdpa_graph.pytorch.graphs.declarations import Declarations, GraphCall, metadata_of
-from sdpa_graph.pytorch.runtime.planning import Launch, OnCompile, Planner
+from sdpa_graph.pytorch.runtime.planning import Launch, OnCompile, Planner, stream_of
 from sdpa_graph.pytorch.runtime.recording import note
 from sdpa_graph.pytorch.runtime.storage import FAR_FROM_NULL, check_memory, has_memory
 
@@ -43,9 +44,20 @@ class LaunchCache(dict[Hashable, Any]):
             self[key] = entry
 
 
+class Launched(NamedTuple):
+    launch: Launch
+    tensors: Tensors
+
+
+@dataclass
+class LaunchLog:
+    launches: list[Launched] = field(default_factory=list)
+    is_replayable: bool = True
+
+
 LAUNCHES = LaunchCache()
-# While it is a list, it gains what each `CachedGraph` launches.
-LAUNCH_LOG: ContextVar[list[tuple[Launch, Tensors]] | None] = ContextVar("log", default=None)
+# While there is one, it gains what each `CachedGraph` launches.
+LAUNCH_LOG: ContextVar[LaunchLog | None] = ContextVar("log", default=None)
 
 
 def key_of(tensors: Tensors, facts: list[Any]) -> tuple[Hashable, list[int]]:
@@ -81,9 +93,16 @@ class CachedGraph(Generic[Settings]):
                 return
             check_memory(tensors)
             LAUNCHES.add(key, launch := self.plan(call))
-        launch.run(addresses, allocator(launch.call.device))
+        device = launch.call.device
+        # Freed on return, which is safe: torch reuses memory in the order of its stream.
+        workspace = new_workspace(launch.executable.workspace_bytes, allocator(device))
+        launch.run(
+            dict(zip(launch.positions, addresses, strict=False)),
+            0 if workspace is None else workspace.data_ptr(),
+            stream_of(device),
+        )
         if (log := LAUNCH_LOG.get()) is not None:
-            log.append((launch, tensors))
+            log.launches.append(Launched(launch, dict(tensors)))
 
     def describe(
         self, settings: Settings, tensors: Tensors, integers: tuple[int, ...], backend: str

@@ -1,56 +1,131 @@
-"""Repeats a function's allocations and launches, without the Python that chose them."""
+"""Repeats a function's allocations and launches, without the Python that chose them.
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+The function must leave a tensor to its graphs once it gives it to one to write, and a view that it
+takes of an input must start where that does. What it does may depend on the tensors' metadata and
+on which of them are one, and on no more unless it calls `forbid_replay`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
 from sdpa_graph.backends.torch_interop import allocator
-from sdpa_graph.nodes.tensor import Shape
 from sdpa_graph.pytorch.calls.call import Call, Tensors
-from sdpa_graph.pytorch.runtime.cache import LAUNCH_LOG, LAUNCHES, key_of
-from sdpa_graph.pytorch.runtime.planning import Launch
+from sdpa_graph.pytorch.runtime.cache import LAUNCH_LOG, LAUNCHES, Launched, LaunchLog, key_of
+from sdpa_graph.pytorch.runtime.likenesses import likenesses_of
+from sdpa_graph.pytorch.runtime.planning import stream_of
 
 Replay = Callable[[list[int]], Tensors]  # of the addresses of a call's tensors
 
+_ALIGNMENT = 512  # as torch's allocator has
 
-def replayed(function: Callable[[Call], Tensors], call: Call) -> Tensors:
-    """`function(call)`, which must leave a result to its graphs once it gives it to one.
 
-    What it does may depend on the tensors' metadata and on which of them are one, and no more.
-    """
-    key, addresses = key_of(call.tensors, [function, call.options, call.integers])
-    if key is None:
-        return function(call)
-    key = key, *map(addresses.index, addresses)
+def replayed(function: Callable[..., Tensors], call: Call, *settings: Hashable) -> Tensors:
+    """`function(call, *settings)`, which is replayed from the second time on if it can be."""
+    facts = [function, settings, call.options, call.integers]
+    facts.append(torch.are_deterministic_algorithms_enabled())
+    key, addresses = key_of(call.tensors, facts)
+    if key is None or is_logged():
+        return function(call, *settings)
+    key = key, *aliases(addresses)
     replay: Replay | None = LAUNCHES.get(key)
     if replay is not None:
         return replay(addresses)
-    log: list[tuple[Launch, Mapping[str, torch.Tensor]]] = []
-    token = LAUNCH_LOG.set(log)
+    if key in LAUNCHES:
+        return function(call, *settings)
+    results, replay = with_replay(function, call, *settings)
+    LAUNCHES.add(key, replay)
+    return results
+
+
+def with_replay(
+    function: Callable[..., Tensors], call: Call, *settings: object
+) -> tuple[Tensors, Replay | None]:
+    """`function(call, *settings)`, and what repeats it if it did nothing but launch."""
+    token = LAUNCH_LOG.set(log := LaunchLog())
     try:
-        results = function(call)
+        results = function(call, *settings)
     finally:
         LAUNCH_LOG.reset(token)
-
-    places = {id(x): n for n, x in enumerate([*call.tensors.values(), *results.values()])}
-    launched = {id(x) for _, tensors in log for x in tensors.values()}
-    # Or else it has copied an input, or filled a result itself.
-    if {*map(id, results.values())} <= launched <= places.keys():
-        steps = [(launch, [places[id(x)] for x in given.values()]) for launch, given in log]
-        likes = {name: (tuple(x.shape), x.stride(), x.dtype) for name, x in results.items()}
-        LAUNCHES.add(key, partial(_replay, steps, likes))
-    return results
+    is_replayable = log.is_replayable and _only_launches(call.tensors, log.launches, results)
+    return results, replay_of(call.tensors, log.launches, results) if is_replayable else None
 
 
-def _replay(
-    steps: Sequence[tuple[Launch, Sequence[int]]],
-    likes: Mapping[str, tuple[Shape, Shape, torch.dtype]],
-    addresses: list[int],
-) -> Tensors:
-    allocate = allocator(steps[0][0].call.device)
-    results = {name: allocate(*like) for name, like in likes.items()}
-    addresses += map(torch.Tensor.data_ptr, results.values())
-    for launch, places in steps:
-        launch.run([addresses[place] for place in places], allocate)
-    return results
+def aliases(addresses: list[int]) -> list[int]:
+    """Tells which tensors are one."""
+    return [*map(addresses.index, addresses)]
+
+
+def is_logged() -> bool:
+    """A log does not see what a replay launches, so none may run meanwhile."""
+    return LAUNCH_LOG.get() is not None
+
+
+def forbid_replay() -> None:
+    """For code that reads what a tensor holds."""
+    if (log := LAUNCH_LOG.get()) is not None:
+        log.is_replayable = False
+
+
+def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -> Replay:
+    """All that is neither an input nor a result lies in one buffer, after the workspace."""
+    by_name = {name: place for place, name in enumerate(inputs)}
+    by_address = {x.data_ptr(): place for place, x in enumerate(inputs.values())}
+    scratch = len(inputs) + len(results)
+    scratch_bytes = max(launch.executable.workspace_bytes for launch, _ in launches)
+    # By storage: which of a replay's addresses it is found from, and what that is this time.
+    origins = {
+        _storage(x): (place, x.data_ptr()) for place, x in enumerate(results.values(), len(inputs))
+    }
+
+    def located(name: str, x: torch.Tensor) -> tuple[int, int]:
+        nonlocal scratch_bytes
+        if inputs.get(name) is x:  # first, since a tensor that is given twice may later be two
+            return by_name[name], 0
+        if (address := x.data_ptr()) in by_address:
+            return by_address[address], 0
+        if (storage := _storage(x)) not in origins:
+            scratch_bytes += -scratch_bytes % _ALIGNMENT
+            origins[storage] = scratch, storage - scratch_bytes
+            scratch_bytes += x.untyped_storage().nbytes()
+        place, origin = origins[storage]
+        return place, address - origin
+
+    steps = []
+    for launch, tensors in launches:
+        used = zip(launch.positions, tensors.items(), strict=True)
+        steps.append((launch.run, [(at, *located(*named)) for at, named in used if at >= 0]))
+    likenesses, device = likenesses_of(results), launches[0].launch.call.device
+    scratch_shape = (scratch_bytes,) if scratch_bytes else None
+
+    def replay(addresses: list[int]) -> Tensors:
+        allocate, stream, found = allocator(device), stream_of(device), {}
+        for name, shape, stride, dtype, within in likenesses:
+            found[name] = within(allocate, found) if within else allocate(shape, stride, dtype)
+        # Freed on return, which is safe: torch reuses memory in the order of its stream.
+        buffer = allocate(scratch_shape, (1,), torch.uint8) if scratch_shape else None
+        workspace = 0 if buffer is None else buffer.data_ptr()
+        starts = [*addresses, *map(torch.Tensor.data_ptr, found.values()), workspace]
+        for run, places in steps:
+            run({at: starts[place] + offset for at, place, offset in places}, workspace, stream)
+        return found
+
+    return replay
+
+
+def _only_launches(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -> bool:
+    """Or else it has copied an input, or filled a tensor itself."""
+    given = {x.data_ptr() for x in inputs.values()}
+    written: set[int] = set()
+    for launch, tensors in launches:
+        used = zip(launch.positions, tensors.values(), strict=True)
+        own = {at: _storage(x) for at, x in used if at >= 0 and x.data_ptr() not in given}
+        written.update(storage for at, storage in own.items() if at in launch.outputs)
+        if not written.issuperset(own.values()):
+            return False
+    are_new = written.isdisjoint(map(_storage, inputs.values()))
+    return are_new and bool(launches) and written.issuperset(map(_storage, results.values()))
+
+
+def _storage(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr()

@@ -1,6 +1,6 @@
 """The custom ops of block scaling, and their autograd. Eager calls skip the dispatcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from sdpa_graph.pytorch.ops import autograd, dispatch, flops
 from sdpa_graph.pytorch.ops.interception import define_op, needs_dispatcher, profiled
 from sdpa_graph.pytorch.ops.launches import empty_gradients, empty_results
 from sdpa_graph.pytorch.ops.schema import CALL_SCHEMA, as_call, count_flops, op_arguments
+from sdpa_graph.pytorch.runtime.replay import replayed
 
 FORWARD, BACKWARD = "sdpa_graph::block_attention", "sdpa_graph::block_attention_backward"
 _OPERANDS = ("q", "q_descale", "score_offset", *OF_KEYS, "key_mean")
@@ -40,13 +41,23 @@ def attend(
         autograd.refuse_transforms(tensors)
         o, lse, *_ = attention_op(fp8_backward, *op_arguments(call))
         return o, lse if call.options.return_lse else None
-    forward = partial(profiled, FORWARD, tensors, launches.forward, call)
+    forward = partial(_forward, call, ranks=ranks)
     if not autograd.needs_grad(tensors):
-        results = forward(False, ranks)
+        results = forward(False)
         return results["o"], results.get("lse")
     apply = autograd.apply_directly if ranks is None else autograd.apply
-    backward = partial(_backward if fp8_backward else launches.wide_backward, ranks=ranks)
-    return apply(partial(forward, fp8_backward, ranks), backward, call, *tensors)
+    gradients = partial(backward_of(fp8_backward), ranks=ranks)
+    return apply(partial(forward, fp8_backward), gradients, call, *tensors)
+
+
+def backward_of(fp8_backward: bool) -> Callable[..., Tensors]:
+    return _backward if fp8_backward else launches.wide_backward
+
+
+def _forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
+    if ranks is None:
+        return replayed(launches.forward, call, for_backward)
+    return launches.forward(call, for_backward, ranks)
 
 
 def _with_values_as(dtype: torch.dtype, tensors: Tensors) -> Tensors:
@@ -69,7 +80,7 @@ def _listed(call: Call, fp8_backward: bool, results: Tensors) -> list[torch.Tens
 def _run_forward(fp8_backward: bool, *arguments: Any) -> list[torch.Tensor]:
     """A program that was traced without gradients may be run with them, so this saves all."""
     call = as_call(*arguments)
-    results = dispatch.unaliased(call, launches.forward(call, fp8_backward))
+    results = dispatch.unaliased(call, _forward(call, fp8_backward))
     # With a spare descale, no trace asks whether there is one block, which would tie it to a size.
     results |= {name: F.pad(results[name], (0, 0, 0, 1)) for name in BLOCK_PORTS if fp8_backward}
     return _listed(call, fp8_backward, results)
@@ -92,18 +103,24 @@ def _with_spare_block(call: Call) -> Call:
 def _run_backward(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     call = as_call(*arguments)
     call = call._replace(tensors=_with_values_as(E4M3, call.tensors))
-    return list(launches.backward(call, wanted.split()).values())
+    return list(_direct_backward(call, wanted.split()).values())
 
 
 def _fake_backward(wanted: str, *arguments: Any) -> list[torch.Tensor]:
     return list(empty_gradients(as_call(*arguments), wanted.split()).values())
 
 
+def _direct_backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
+    if ranks is None:
+        return replayed(launches.backward, call, tuple(wanted))
+    return launches.backward(call, wanted, ranks)
+
+
 def _backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
     is_direct = ranks is not None or not needs_dispatcher(call.tensors.values())
     call = call._replace(tensors=_with_values_as(E4M3 if is_direct else torch.uint8, call.tensors))
     if is_direct:
-        return profiled(BACKWARD, call.tensors.values(), launches.backward, call, wanted, ranks)
+        return profiled(BACKWARD, call.tensors.values(), _direct_backward, call, wanted, ranks)
     gradients = backward_op(" ".join(wanted), *op_arguments(call))
     return dict(zip(map(gradient_name, wanted), gradients, strict=True))
 
@@ -113,8 +130,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     results = dict(zip(_result_names(call, fp8_backward), output[:-1], strict=True))
     ctx.has_lse = call.options.return_lse
     ctx.mark_non_differentiable(*output[2 if ctx.has_lse else 1 :])
-    backward = _backward if fp8_backward else launches.wide_backward
-    autograd.save(ctx, call, results | seeds.to_save(call, output[-1]), backward)
+    autograd.save(ctx, call, results | seeds.to_save(call, output[-1]), backward_of(fp8_backward))
 
 
 def _gradients(ctx: Any, incoming: list[torch.Tensor | None]) -> tuple[Any, ...]:
