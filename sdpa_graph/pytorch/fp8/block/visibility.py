@@ -12,7 +12,8 @@ import torch
 from sdpa_graph.pytorch import tracing
 from sdpa_graph.pytorch.calls.call import Call, Tensors, captured_names, has_mask_mod, has_masks
 from sdpa_graph.pytorch.calls.options import Options
-from sdpa_graph.pytorch.fp8.ranks import Ranks
+from sdpa_graph.pytorch.fp8.block import probe_ends
+from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.ops import launches
 
 _FEATURES = 16
@@ -49,14 +50,14 @@ def shown_rows(call: Call, ranks: Ranks) -> Tensors:
     probe = _probed(call, axes, ranks)
     probe = probe.with_tensors({"d_o": probe.tensors["q"]})
     d_v = (launches if ranks is None else ranks).backward(probe, ["v"])["d_v"]
-    return {"shown_q": _seeing_queries(probe, call), "shown_kv": d_v[..., :1] != 0}
+    return _shown({"shown_q": probe.tensors["lse"], "shown_kv": d_v[..., 0]}, call, ranks)
 
 
 def shown_queries(call: Call, ranks: Ranks) -> Tensors:
     """The "shown_q" of `shown_rows`."""
     if (axes := _varying_axes(call, ranks)) is None:
         return {}
-    return {"shown_q": _seeing_queries(_probed(call, axes, ranks), call)}
+    return _shown({"shown_q": _probed(call, axes, ranks).tensors["lse"]}, call, ranks)
 
 
 def _varying_axes(call: Call, ranks: Ranks) -> _Axes | None:
@@ -108,8 +109,10 @@ def _probed(call: Call, axes: _Axes, ranks: Ranks) -> Call:
     if queries != q.shape[2]:
         tensors.pop("seqlens_q", None)
 
-    tensors["q"] = q.new_ones((batch, heads, queries, _FEATURES), dtype=torch.bfloat16)
-    tensors["k"] = tensors["v"] = tensors["q"].new_ones((batch, key_heads, k.shape[2], _FEATURES))
+    shapes = (batch, heads, queries, _FEATURES), (batch, key_heads, k.shape[2], _FEATURES)
+    with in_step(ranks):
+        tensors["q"], tensors["k"] = probe_ends.ones(q, shapes, options.backend)
+    tensors["v"] = tensors["k"]
     probe = Call(tensors, _options_of_probe(options), integers)
     results = launches.forward(probe, True) if ranks is None else ranks.forward(probe)
     return probe.with_tensors(results)
@@ -130,6 +133,7 @@ def _options_of_probe(options: Options) -> Options:
     )
 
 
-def _seeing_queries(probe: Call, call: Call) -> torch.Tensor:
-    sees = probe.tensors["lse"] != -torch.inf
-    return sees[..., None].expand(-1, -1, call.tensors["q"].shape[2], -1)
+def _shown(probed: Tensors, call: Call, ranks: Ranks) -> Tensors:
+    with in_step(ranks):
+        shown = probe_ends.shown(probed, call.options.backend)
+    return shown | {"shown_q": shown["shown_q"].expand(-1, -1, call.tensors["q"].shape[2], -1)}
