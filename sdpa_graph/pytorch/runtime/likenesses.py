@@ -28,11 +28,10 @@ def likenesses_of(tensors: Tensors) -> list[Likeness]:
     owners: dict[int, str] = {}
     for name, x in tensors.items():
         storage, shape, stride = x.untyped_storage(), tuple(x.shape), x.stride()
-        within, size = None, storage.nbytes()
+        within, size, layout = None, storage.nbytes(), (shape, stride, int(x.storage_offset()))
         if (owner := owners.setdefault(storage.data_ptr(), name)) != name:
-            within = partial(_beside, owner, x.dtype, (shape, stride, x.storage_offset()))
+            within = partial(_beside, owner, x.dtype, layout)
         elif x.nbytes != size or 0 in stride or vars(storage):
-            layout = shape, stride, x.storage_offset()
             within = partial(_in_new, size // x.itemsize, dict(vars(storage)), x.dtype, layout)
         likenesses.append(Likeness(name, shape, stride, x.dtype, within))
     return likenesses

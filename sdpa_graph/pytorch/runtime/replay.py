@@ -99,7 +99,8 @@ def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -
     scratch_shape = (scratch_bytes,) if scratch_bytes else None
 
     def replay(addresses: list[int]) -> Tensors:
-        allocate, stream, found = allocator(device), stream_of(device), {}
+        allocate, stream = allocator(device), stream_of(device)
+        found: Tensors = {}
         for name, shape, stride, dtype, within in likenesses:
             found[name] = within(allocate, found) if within else allocate(shape, stride, dtype)
         # Freed on return, which is safe: torch reuses memory in the order of its stream.

@@ -10,15 +10,6 @@ from tests.pytorch.fake_gpu import STREAM
 from tests.pytorch.support import GPU, INTERPRETER, REFERENCE, assert_matches_float64, on, randn
 
 
-@pytest.fixture
-def checks(monkeypatch):
-    """Grows by one for each call that is checked."""
-    calls, prepare = [], warm_calls.prepare
-    monkeypatch.setattr(warm_calls, "LAUNCHES", cache.LaunchCache())
-    monkeypatch.setattr(warm_calls, "prepare", lambda *x: calls.append(x) or prepare(*x))
-    return calls
-
-
 @on(REFERENCE, INTERPRETER, GPU)
 def test_a_warm_call_reads_its_own_tensors(backend, device, checks):
     for seed in range(3):
