@@ -79,7 +79,8 @@ class Fp8Attention(nn.Module):
     @signatures.implements(signatures.fp8_attention_forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._ranks is not None:
-            arguments = bind(signature, args, kwargs) | {"backend": self._backend}
+            arguments = bind(signature, args, kwargs)
+            arguments["backend"] = self._backend
             if torch.compiler.is_compiling():  # the ring runs between compiled graphs
                 return torch.compiler.disable(self._attend_in_ring)(self._ranks, arguments)
             return self._attend_in_ring(self._ranks, arguments)

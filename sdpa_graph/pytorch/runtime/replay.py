@@ -78,7 +78,7 @@ def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -
         _storage(x): (place, x.data_ptr()) for place, x in enumerate(results.values(), len(inputs))
     }
 
-    def located(name: str, x: torch.Tensor) -> tuple[int, int]:
+    def locate(name: str, x: torch.Tensor) -> tuple[int, int]:
         nonlocal scratch_bytes
         if inputs.get(name) is x:  # first, since a tensor that is given twice may later be two
             return by_name[name], 0
@@ -94,7 +94,7 @@ def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -
     steps = []
     for launch, tensors in launches:
         used = zip(launch.positions, tensors.items(), strict=True)
-        steps.append((launch.run, [(at, *located(*named)) for at, named in used if at >= 0]))
+        steps.append((launch, [(at, *locate(*named)) for at, named in used if at >= 0]))
     likenesses, device = likenesses_of(results), launches[0].launch.call.device
     scratch_shape = (scratch_bytes,) if scratch_bytes else None
 
@@ -107,8 +107,9 @@ def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -
         buffer = allocate(scratch_shape, (1,), torch.uint8) if scratch_shape else None
         workspace = 0 if buffer is None else buffer.data_ptr()
         starts = [*addresses, *map(torch.Tensor.data_ptr, found.values()), workspace]
-        for run, places in steps:
-            run({at: starts[place] + offset for at, place, offset in places}, workspace, stream)
+        for launch, places in steps:
+            located = {at: starts[place] + offset for at, place, offset in places}
+            launch.run(located, workspace, stream)
         return found
 
     return replay

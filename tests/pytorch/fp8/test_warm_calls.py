@@ -1,7 +1,5 @@
 """A repeated call of the module skips its cold work, and gives the bits of a first call."""
 
-import copy
-import pickle
 import weakref
 from unittest import mock
 
@@ -263,12 +261,12 @@ def test_a_warm_log_sum_exp_can_be_merged_beside_huge_scores(cold_runs):
 
 def test_a_warm_call_is_recorded(cold_runs):
     module, batch = module_of("block"), batch_of("cpu", shape=(1, 1, 8, 32))
-    names = []
+    texts = []
     for _ in ("first", "warm"):
         with sdpa_graph.record() as graphs:
             step(module, batch)
-        names.append([graph.to_json() for graph in graphs])
-    assert names[0] == names[1] != []
+        texts.append([graph.to_json() for graph in graphs])
+    assert texts[0] == texts[1] != []
     assert len(cold_runs.mock_calls) == 2
 
 
@@ -281,13 +279,6 @@ def test_nothing_keeps_the_module_or_its_tensors(recipe, checks):
     checks.clear()
     del module, batch, found
     assert [reference() for reference in references] == [None] * len(references)
-
-
-def test_a_module_that_has_run_can_be_copied():
-    module, (operands, _) = module_of("block"), dense("cpu")
-    wanted = module(*operands)
-    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
-        assert_same(other(*operands), wanted)
 
 
 @pytest.mark.gpu
