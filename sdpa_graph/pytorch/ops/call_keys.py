@@ -36,13 +36,13 @@ def read_bounds(kwargs: Arguments) -> None:
 
 def describe(
     route: Hashable, args: tuple[Any, ...], kwargs: Arguments, mods: Mods | None
-) -> tuple[Hashable, list[torch.Tensor], bool]:
-    """All that `prepare` depends on, the tensors, and `needs_grad`.
+) -> tuple[Hashable, list[torch.Tensor], list[int], bool]:
+    """All that `prepare` depends on, the tensors, their addresses, and `needs_grad`.
 
     There is no key if some tensor needs the dispatcher to bring out its values.
     """
     facts: list[Any] = [route, len(args), *kwargs, has_autocast() and _autocast_types()]
-    values, tensors = [*args, *kwargs.values()], []
+    values, tensors, addresses = [*args, *kwargs.values()], [], []
     if mods is not None:
         values += mods.tensors
         facts += mods.program, *mods.integers
@@ -51,20 +51,20 @@ def describe(
             facts.append(x)
         elif (kind := type(x)) in PLAIN_TENSORS:
             tensors.append(x)
-            address = x.data_ptr()
+            addresses.append(address := x.data_ptr())
             facts += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % VECTOR_BYTES
             if address <= FAR_FROM_NULL and not has_memory(x):
-                return None, [], False
+                return None, [], [], False
         elif kind in _SCALARS:  # 1, 1.0 and True are equal, but the checks tell them apart
             facts += kind, x
         elif isinstance(x, (tuple, list)):
             facts += (*map(type, x),), (*x,)
         elif isinstance(x, torch.Tensor):
-            return None, [], False
+            return None, [], [], False
         else:
             facts += kind, x
     facts.append(needs_grad := autograd.needs_grad(tensors))
-    return tuple(facts), tensors, needs_grad
+    return tuple(facts), tensors, addresses, needs_grad
 
 
 def _autocast_types() -> tuple[object, ...]:

@@ -4,7 +4,7 @@ Checking arguments and laying out results depend on the tensors' metadata and no
 and they take longer than the launch. So a first call leaves a `_WarmCall` for the later ones.
 """
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
@@ -29,7 +29,7 @@ from sdpa_graph.pytorch.runtime.storage import refuse_freed
 from sdpa_graph.pytorch.signatures import Arguments
 from sdpa_graph.pytorch.tracing import Mods
 
-Pick = Callable[[list[torch.Tensor]], Collection[torch.Tensor]]
+Pick = Callable[[list[Any]], Sequence[Any]]
 
 _NO_MODS = {"score_mod": None, "mask_mod": None}
 
@@ -37,8 +37,8 @@ _NO_MODS = {"score_mod": None, "mask_mod": None}
 class _WarmCall(NamedTuple):
     replay: Replay | None  # None if the call does more than launch
     form: Form  # what is left to do to its results
-    # Takes the call's tensors from the caller's, which a seed follows. None if they must be made
-    # anew: by a cast, a copy, or a view that more than a launch has to see.
+    # Takes the call's tensors, or addresses, from the caller's, which a seed follows. None if they
+    # must be made anew: by a cast, a copy, or a view that more than a launch has to see.
     pick: Pick | None
     names: tuple[str, ...]
     options: Options
@@ -75,9 +75,9 @@ def _attend(route: Route, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         mods, kwargs = tracing.trace(score_mod, mask_mod, args[0].device), kwargs | _NO_MODS
     warm: _WarmCall | None
     try:
-        key, tensors, needs_grad = describe(route.facts, args, kwargs, mods)
+        key, tensors, addresses, needs_grad = describe(route.facts, args, kwargs, mods)
         if route.sees_aliases and key is not None:
-            key = key, *aliases([*map(torch.Tensor.data_ptr, tensors)])
+            key = key, *aliases(addresses)
         warm = LAUNCHES.get(key)
     except (RuntimeError, TypeError):  # a tensor that is not dense, or an argument with no hash
         key = warm = None
@@ -87,23 +87,23 @@ def _attend(route: Route, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         return _attend_first(route, args, kwargs, mods, key, needs_grad)
 
     replay, form, pick, names, options, integers = warm
-    picked: Collection[torch.Tensor]
     if pick is None:
-        picked = prepare_tensors(route.bind(args, kwargs), mods).values()
-    else:
-        if options.dropout_p:
-            tensors.append(draw_seed(tensors[0].device))
-        picked = pick(tensors)
+        tensors = [*prepare_tensors(route.bind(args, kwargs), mods).values()]
+        addresses, pick = [*map(torch.Tensor.data_ptr, tensors)], tuple
+    elif options.dropout_p:
+        tensors.append(seed := draw_seed(tensors[0].device))
+        addresses.append(seed.data_ptr())
 
     if replay is not None and not needs_grad:
-        results = replay([*map(torch.Tensor.data_ptr, picked)])
+        results = replay(pick(addresses))
         o, lse = results["o"], results.get("lse")
     else:
+        picked = pick(tensors)
         call = Call(dict(zip(names, picked)), options, integers)  # noqa: B905 (time)
         if replay is None:
             o, lse = route.attend(call)
         else:
-            forward = partial(replay, [*map(torch.Tensor.data_ptr, picked)])
+            forward = partial(replay, pick(addresses))
             o, lse = autograd.apply_directly(forward, route.backward, call, *picked)
     return o if form is FOUR_AXES and not options.return_lse else returned(options, form, o, lse)
 

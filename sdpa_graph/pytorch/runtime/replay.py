@@ -15,7 +15,7 @@ from sdpa_graph.pytorch.runtime.cache import LAUNCH_LOG, LAUNCHES, Launched, Lau
 from sdpa_graph.pytorch.runtime.likenesses import likenesses_of
 from sdpa_graph.pytorch.runtime.planning import stream_of
 
-Replay = Callable[[list[int]], Tensors]  # of the addresses of a call's tensors
+Replay = Callable[[Sequence[int]], Tensors]  # of the addresses of a call's tensors
 
 _ALIGNMENT = 512  # as torch's allocator has
 
@@ -98,7 +98,7 @@ def replay_of(inputs: Tensors, launches: Sequence[Launched], results: Tensors) -
     likenesses, device = likenesses_of(results), launches[0].launch.call.device
     scratch_shape = (scratch_bytes,) if scratch_bytes else None
 
-    def replay(addresses: list[int]) -> Tensors:
+    def replay(addresses: Sequence[int]) -> Tensors:
         allocate, stream = allocator(device), stream_of(device)
         found: Tensors = {}
         for name, shape, stride, dtype, within in likenesses:
