@@ -132,6 +132,15 @@ class ForwardRegion:
 
 
 @dataclass(frozen=True, eq=False)
+class RowSum:
+    """The sum of `term[i, j]` along j, in no fixed order. Beside a `dq`, it shares that epilogue."""
+
+    result: Slot
+    term: Value
+    stores: tuple[Store, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class BackwardRegion:
     """One or two products, accumulated along both axes.
 
@@ -146,6 +155,7 @@ class BackwardRegion:
     dq: Accumulation | None
     group: int
     amax: Store | None
+    row_sum: RowSum | None
 
     @property
     def accumulations(self) -> dict[str, Accumulation]:

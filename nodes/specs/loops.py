@@ -52,10 +52,18 @@ class ForwardLoopSpec(Spec):
     weight_type: DataType
 
 
+class RowSumSpec(Spec):
+    """`add` takes a part of each query's sum along the keys. Several may be for one query."""
+
+    is_needed: Hook[p.Uniforms, p.Batch, p.Head]
+    add: Hook[p.Batch, p.Head, p.Row, p.Accumulator]
+
+
 class BackwardLoopSpec(Spec):
     """`first` gives dV's weights, and what `second` needs of it, while dP is still in flight.
 
-    `second` gives dK's and dQ's weights, then the tile of an amax and that tile's factor.
+    `second` gives dK's and dQ's weights, then the tile of an amax and that tile's factor, and last
+    a pair of the same for the row sum.
     """
 
     tile: Hook[p.Batch, p.Head, p.First, p.Place]
@@ -65,3 +73,4 @@ class BackwardLoopSpec(Spec):
         p.Uniforms, p.Batch, p.Head, p.Row, p.Column, p.RowVectors, p.S, p.DP, p.Kept, p.Edge
     ]
     finish_amax: Hook[p.Batch, p.Head, p.Column, p.Largest] | None
+    row_sum: RowSumSpec | None

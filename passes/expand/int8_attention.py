@@ -174,7 +174,8 @@ def backward(node: SdpaInt8Backward, a: Int8Scores) -> Results:
         row_sums.append(a.live("dStats") * a.live("score_sum_exp"))
     dq = dq * (g.descale * a.for_queries(k.descale))
     for row_sum in row_sums if stays_centred else [measured]:
-        dq = dq + row_sum * a.for_queries(a.ports["key_mean"])
+        # In this order the sums are found first, so that dQ's own pass can finish it.
+        dq = row_sum * a.for_queries(a.ports["key_mean"]) + dq
     results |= {
         "dQ": a.checked(dq * a.attn_scale),
         "dK": a.checked(_of_group(dk, q.descale) * a.attn_scale),
@@ -240,7 +241,7 @@ def _has_large_mean(a: Int8Scores) -> Value:
 
 
 def _measured_row_sums(a: Int8Scores, g: _Scaled) -> Value:
-    """Before rounding, in an extra pass that skips the heads whose mean is small."""
+    """Before rounding. The kernels skip this for the heads whose mean is small."""
     terms = where(a.for_queries(_has_large_mean(a)), g.x, 0.0)
     sums, length = reduce_axis(ReduceKind.SUM, terms, COLUMNS) * g.descale, a.length("q")
     return sums if length is None else where(indices_of(sums.shape)[ROWS] < length, sums, 0.0)

@@ -142,9 +142,9 @@ class _Fusion:
     def _launch_order(self) -> list[Cluster]:
         found: list[Cluster] = [*self._finder.regions, *self._finder.sweeps]
         regions = {each.members[-1]: each for each in found}
-        accumulations = {
-            m for each in self._finder.regions if isinstance(each, Backward) for m in each.members
-        }
+        backward = [each for each in self._finder.regions if isinstance(each, Backward)]
+        accumulations = {member for each in backward for member in each.members}
+        accumulations -= {each.row_sum.value for each in backward if each.row_sum}
         clusters: list[Cluster] = []
         for value in self._flow.in_order(regions.values()):
             sums_heads = isinstance(value, Reduce) and value.x in accumulations

@@ -4,29 +4,37 @@ import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
-from sdpa_graph.nodes.elements import Axis, Fold, feature_axis
+from sdpa_graph.nodes.elements import Axis, Fold, feature_axis, slot
 from sdpa_graph.nodes.primitives import Amax, Reduce
-from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Product
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Product, RowSum
 from sdpa_graph.nodes.values import ZERO, Value, substitute, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
 from sdpa_graph.passes.fuse.generic import amax_result
-from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer
+from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
+from sdpa_graph.passes.fuse.sweep import Recomputed
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
+from sdpa_graph.passes.simplify.identities import simplify
 
 
 @dataclass(frozen=True, eq=False)
 class Backward:
-    """`foldable` reductions are recomputed for each row. `group_sums` follow the sums along i."""
+    """`foldable` reductions are recomputed for each row. `group_sums` follow the sums along i.
+
+    `row_sum` is a sum of tiles along j, which then needs no pass of its own.
+    """
 
     outlets: tuple[Outlet, ...]
     foldable: Container[Value]
     amax: tuple[Amax, Sources] | None = None
     group_sums: Mapping[Value, Reduce] = field(default_factory=dict)
+    row_sum: Recomputed | None = None
 
     @property
     def members(self) -> tuple[Value, ...]:
         amax = (self.amax[0],) if self.amax else ()
-        return (*(outlet.matmul for outlet in self.outlets), *amax, *self.group_sums.values())
+        matmuls = (outlet.matmul for outlet in self.outlets)
+        row_sum = self.row_sum.members if self.row_sum else ()
+        return (*matmuls, *amax, *self.group_sums.values(), *row_sum)
 
     @property
     def sources(self) -> Sources:
@@ -70,7 +78,8 @@ class Backward:
             indexer.visited.add(value)
             return Fold(value.kind, indexer.read(value.x, (*row, d)), d, frame.domain.i)
 
-        inner = indexer.inside(frame.lookup).inside(fold)
+        cone = self.row_sum.cone if self.row_sum else ()
+        inner = indexer.inside(frame.lookup).inside(fold, inline=cone)
         accumulations: dict[str, Accumulation] = {}
         results: dict[Value, Result] = {}
         for name, outlet in self._parts(frame).items():
@@ -80,6 +89,10 @@ class Backward:
             amax, sources = self.amax
             at = frame.at(frame.is_transposed(sources))
             results[amax] = amax_result(amax, inner.read(amax.x, at), at, "amax")
+        row_sum = None
+        if self.row_sum:
+            part = "dq" if "dq" in accumulations else "row_sum"
+            row_sum, results[self.row_sum.value] = _row_sum(self.row_sum, part, frame, inner)
 
         products = frame.products()
         if "dv" in accumulations and any(
@@ -100,7 +113,8 @@ class Backward:
                 for name in ("dv", "dk", "dq")
             )
             amax_store = stores["amax"][0] if "amax" in stores else None
-            return BackwardRegion(frame.domain, products, dv, dk, dq, group, amax_store)
+            summed = row_sum and replace(row_sum, stores=stores.get("row_sum", ()))
+            return BackwardRegion(frame.domain, products, dv, dk, dq, group, amax_store, summed)
 
         return Draft(results, finish)
 
@@ -120,6 +134,12 @@ class Backward:
                 )
             parts[name] = outlet
         return parts
+
+
+def _row_sum(sweep: Recomputed, part: str, frame: Frame, inner: Indexer) -> tuple[RowSum, Result]:
+    at, total = frame.at(sweep.sums_rows), slot("row_sum", frame.domain.i)
+    row = replaced(at, len(at) - (2 if sweep.sums_rows else 1), ZERO)
+    return RowSum(total, simplify(inner.read(sweep.tile, at))), Result(total, row, part)
 
 
 def _check_columns_are_shared(

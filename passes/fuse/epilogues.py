@@ -39,13 +39,15 @@ def place(
         placement = placements.get(value)
         return None if value in folded or not placement or placement.at is None else placement
 
+    # Such as a row's sum times a vector of features, which joins an epilogue by what it meets next.
+    widened: dict[Value, Placement] = {}
     for value in flow.values:
         if value not in flow.anchors:
             ready_after[value] = max(map(ready_after.__getitem__, value.operands), default=-1)
             latest = [x for x in value.operands if ready_after[x] == ready_after[value]]
-            placement = _follow(value, {operand: extensible(operand) for operand in latest})
+            placement = _follow(value, {x: extensible(x) or widened.get(x) for x in latest})
             if placement and (value not in tiles or isinstance(placement.cluster, Single)):
-                placements[value] = placement
+                (placements if _covers(placement, value) else widened)[value] = placement
         elif isinstance(value, Amax) and isinstance(placements[value].cluster, Single):
             source = extensible(value.x)
             if source and source.at and all(map(is_per_head, amax_place(value, source.at))):
@@ -54,7 +56,7 @@ def place(
 
 
 def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placement | None:
-    """The placement of `operands`, if they agree on one and it reaches every element of `value`."""
+    """The placement of `operands`, if they agree on one."""
     rank = len(value.shape)
     drops_leading_ones = isinstance(value, Reshape) and value.x.shape[-rank:] == value.shape
     if not isinstance(value, Pointwise | Transpose) and not drops_leading_ones:
@@ -77,9 +79,15 @@ def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placeme
                 at[axis] = index
 
     # One index on two axes, as in a column plus its own transpose, reaches only the diagonal.
-    indices = [index for size, index in zip(value.shape, at, strict=True) if size > 1]
-    is_covered = len(set(indices) - {ZERO}) == len(indices)
-    return Placement(*owners.pop(), tuple(at)) if len(owners) == 1 and is_covered else None
+    indices = [x for size, x in zip(value.shape, at, strict=True) if size > 1 and x is not ZERO]
+    is_diagonal = len(set(indices)) < len(indices)
+    return Placement(*owners.pop(), tuple(at)) if len(owners) == 1 and not is_diagonal else None
+
+
+def _covers(placement: Placement, value: Value) -> bool:
+    """Whether it reaches every element of `value`."""
+    assert placement.at is not None
+    return all(size <= 1 or x is not ZERO for size, x in zip(value.shape, placement.at, strict=True))
 
 
 def _pruned(flow: Dataflow, placements: dict[Value, Placement]) -> dict[Value, Placement]:

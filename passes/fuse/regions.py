@@ -15,7 +15,7 @@ from sdpa_graph.passes.fuse.claims import Claims
 from sdpa_graph.passes.fuse.cluster import Cluster, UnfusableError
 from sdpa_graph.passes.fuse.dataflow import Dataflow
 from sdpa_graph.passes.fuse.forward import Forward
-from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep, joined
+from sdpa_graph.passes.fuse.sweep import Recomputed, can_sweep, joined, sums_an_axis_of_tiles
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, cone, find_tiles, flipped
 from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses, in_passes
 
@@ -63,7 +63,10 @@ class RegionFinder:
         is_worthwhile = len(sources) == 2 or not self.products.isdisjoint(sources)
         if len(sources) > 2 or not is_narrow or not is_worthwhile:
             return None
-        return Recomputed(tile, sources, frozenset(cone(tile, self._tiles)), members)
+        return self._sweep(tile, *members)
+
+    def _sweep(self, tile: Value, *members: Value) -> Recomputed:
+        return Recomputed(tile, self._tiles[tile], frozenset(cone(tile, self._tiles)), members)
 
     def _sweeps(self) -> Iterator[Recomputed]:
         for value in self._flow.values:
@@ -204,9 +207,22 @@ class RegionFinder:
             return Forward(grown.outlets[0], {})
         if sums := self._group_sums(grown):
             summed = replace(grown, group_sums=sums)
-            if self._fits(summed, next(iter(sums.values()))):
-                return summed
-        return grown
+            grown = summed if self._fits(summed, next(iter(sums.values()))) else grown
+        return self._with_row_sum(grown)
+
+    def _with_row_sum(self, region: Backward) -> Backward:
+        """Every program adds its part to that sum, so no repeatable region takes one."""
+        if any(outlet.matmul.summation.is_repeatable for outlet in region.outlets):
+            return region
+        sources = region.sources
+        sums = filter(sums_an_axis_of_tiles, self._free_reductions(sources))
+        sweeps = [self._sweep(value.x, value) for value in sums]
+        # Sums that share a pass would still need it.
+        for sweep in (each for each in joined(sweeps, self._flow) if isinstance(each, Recomputed)):
+            is_along_j = flipped(sweep.sources, sweep.sums_rows).items() <= sources.items()
+            if is_along_j and self._fits(grown := replace(region, row_sum=sweep), sweep.value):
+                return grown
+        return region
 
     def _group_sums(self, region: Backward) -> dict[Value, Reduce]:
         """The sums over head groups that follow every accumulation along i, if worth taking."""

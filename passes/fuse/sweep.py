@@ -27,6 +27,13 @@ def can_sweep(value: Reduce | Amax | Scatter) -> bool:
     return value.size == 1 if value.axis >= rank - 2 else rank <= 4
 
 
+def sums_an_axis_of_tiles(value: Value) -> bool:
+    match value:
+        case Reduce(kind=ReduceKind.SUM, axis=axis, size=1):
+            return axis >= len(value.shape) - 2
+    return False
+
+
 @dataclass(frozen=True, eq=False)
 class Recomputed:
     """`members` take `tile` in: one of any kind, or reductions of both batch axes in turn.
@@ -116,11 +123,8 @@ def joined(sweeps: Sequence[Recomputed], flow: Dataflow) -> Iterator[Recomputed 
     """Each pass computes a whole mod again, so one for each element of a vector would not do."""
     alike: dict[Hashable, list[Recomputed]] = defaultdict(list)
     for sweep in sweeps:
-        value, rank = sweep.value, len(sweep.tile.shape)
-        is_sum = (
-            isinstance(value, Reduce) and value.kind is ReduceKind.SUM and value.axis >= rank - 2
-        )
-        if is_sum or isinstance(value, Scatter):
+        value = sweep.value
+        if sums_an_axis_of_tiles(value) or isinstance(value, Scatter):
             # Those that read the same anchors do not read one another.
             likeness = type(value), sweep.sums_rows, *sweep.sources.items(), flow.anchors[value]
             alike[likeness].append(sweep)

@@ -288,6 +288,9 @@ def elementwise_asm(ptx, operands):
         return as_tensor(((word << 32 | word) >> steps).astype(np.uint32).view(np.int32), tl.int32)
     if selector := re.fullmatch(r"prmt.b32 \$0, \$1, \$2, 0x(\d{4});", ptx):
         return permuted_bytes(selector[1], *operands)
+    if lanes := re.match(r"shfl.sync.bfly.b32 \$0, \$1, (\d+),", ptx):  # four lanes share a row
+        rows = operands[0].handle.data
+        return as_tensor(rows[np.arange(len(rows)) ^ int(lanes[1]) // 4], operands[0].dtype)
     if "tanh" in ptx:
         return as_tensor(np.tanh(operands[0].handle.data), tl.float32)
     if "max.NaN" in ptx:

@@ -103,9 +103,9 @@ class Staging:
         at = self.sequence, self.domain.h, *at
         self._stores.append(store(buffer, at, value, mask=self.holds(self._i)))
 
-    def vectors(self, values: list[Value]) -> Buffer:
+    def vectors(self, values: list[Value], name: str = "rows") -> Buffer:
         """One fp32 number a row for each value, as (batch, head, value, place)."""
-        buffer = scratch("rows", FLOAT, (*self._heads, len(values), self.rows))
+        buffer = scratch(name, FLOAT, (*self._heads, len(values), self.rows))
         for n, value in enumerate(values):
             at = constant(n), self.place(self._i)
             self._fill(buffer, at, self._read(self._live(value)))

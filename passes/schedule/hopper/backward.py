@@ -46,6 +46,7 @@ from sdpa_graph.passes.schedule.hopper.roles import roles_of
 from sdpa_graph.passes.schedule.hopper.row_orders import accumulator_order, paired_order
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 from sdpa_graph.passes.schedule.loops.backward_results import epilogue, stage_name
+from sdpa_graph.passes.schedule.loops.backward_row_sum import staged_row_sum
 from sdpa_graph.passes.schedule.masks.bounds import FIRST, prefix_length
 from sdpa_graph.passes.schedule.rewrites.precomputing import Precomputing
 from sdpa_graph.passes.schedule.work_queue import TileQueue, may_write
@@ -101,8 +102,9 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     keys = Staging(domain, j, key_count, paired_order, _heads_sharing_keys(region), packing)
     bias = find_bias(loop.interior, domain, (WARPGROUP_ROWS, WARPGROUP_ROWS))
     feeds = backward_feeds(region, loop, queries, keys, bias)
-    loop_spec = loop.spec(queries, lambda n: slot(f"rows[{n % loop.vector_count}]", i))
-    dq, conversion = query_gradient(region.dq, queries, keys) if region.dq else (None, None)
+    row_sum, count = staged_row_sum(region, queries), loop.vector_count
+    loop_spec = loop.spec(queries, lambda n: slot(f"rows[{n % count}]", i), row_sum.addition)
+    dq, conversion = query_gradient(row_sum.dq, queries, keys) if row_sum.dq else (None, None)
 
     queue = TileQueue(loop.places, domain.h.size // region.group, target, bias, _NEIGHBOURS)
     stored_bytes = _store_bytes(region, dq, is_wide)
@@ -142,6 +144,7 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         *keys.stages("bwd_transpose_k"),
         Stage(stage_name(region), spec, queue.programs, flop=work_done),
         *([conversion] if conversion else []),
+        *row_sum.stages,
     ]
 
 

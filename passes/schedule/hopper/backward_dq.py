@@ -92,7 +92,8 @@ def _exchanged(dtype: DataType, keys: int) -> SharedBlocks:
 
 
 def _has_half_sums(dq: Accumulation, domain: Domain) -> bool:
-    results = [write.buffer.dtype for write in dq.stores if write.update is Update.SET]
+    own = (write for write in dq.stores if dq.feature in write.axes)  # the rest are a row sum's
+    results = [write.buffer.dtype for write in own if write.update is Update.SET]
     is_e4m3 = dq.weight_type is dq.operand.dtype is DataType.FP8_E4M3
     return is_e4m3 and FLOAT not in results and domain.j.size <= _MAX_KEYS_FOR_HALF_SUMS
 

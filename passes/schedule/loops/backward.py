@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Fold, Load, Slot, slot, store
+from sdpa_graph.nodes.elements import Fold, Load, Slot, Store, is_per_head, slot, store
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion
-from sdpa_graph.nodes.specs.loops import BackwardLoopSpec
+from sdpa_graph.nodes.specs.loops import BackwardLoopSpec, RowSumSpec
 from sdpa_graph.nodes.specs.spec import Hook, Results, flatten, map_results
 from sdpa_graph.nodes.values import (
     ONE,
@@ -46,10 +46,12 @@ class _Variant:
     dq: Value
     watched: Value
     watched_factor: Value
+    summed: Value
+    summed_factor: Value
 
     @property
     def second(self) -> Results:
-        return self.dk, self.dq, self.watched, self.watched_factor
+        return self.dk, self.dq, self.watched, self.watched_factor, (self.summed, self.summed_factor)
 
 
 class BackwardLoop:
@@ -64,24 +66,32 @@ class BackwardLoop:
         accumulations = region.dv, region.dk, region.dq
         roots = [accumulation.weight if accumulation else None for accumulation in accumulations]
         roots.append(None if region.amax is None else simplify(region.amax.value))
+        term = region.row_sum.term if region.row_sum else None
+        # A head whose terms are all zero skips the sum, and the others need no selection.
+        self._summing_heads = () if term is None else tuple(filter(is_per_head, support([term])))
+        roots.append(None if term is None else assuming(term, self._summing_heads, i, j))
         tiles = [root for root in roots if root is not None]
         conditions = support(tiles)
         self._selects_zero = any(j in x.axes and _selects_zero(x) for x in walk(tiles))
         self.keep = all_of([*conditions, i.in_range, j.in_range])
         self.places = TileLoop("bwd", region.domain, Tiles(self.keep, i, j, block_i, block_j))
         self._mask = tile_mask(self.keep, i, j)
-        *weights, watched = (_ABSENT if r is None else assuming(r, conditions, i, j) for r in roots)
+        *weights, watched, summed = (
+            _ABSENT if root is None else assuming(root, conditions, i, j) for root in roots
+        )
 
         self._fast = Reassociation(i, j, block_i)
         present = [weight for weight in weights if weight is not _ABSENT]
-        forms = self._fast.rewritten(present, [watched, _ABSENT])
+        forms = self._fast.rewritten(present, [watched, summed, _ABSENT])
         tile, factor = self._split(forms[watched])
-        dv, dk, dq, tile = map(self._fast.contracted, (*(forms[w] for w in weights), tile))
-        self._interior = _Variant(dv, dk, dq, tile, abs(factor))
+        term, term_factor = self._split(forms[summed])
+        cores = *(forms[weight] for weight in weights), tile, term
+        dv, dk, dq, tile, term = map(self._fast.contracted, cores)
+        self._interior = _Variant(dv, dk, dq, tile, abs(factor), term, term_factor)
 
         dv, dk, dq = (simplify(Value.__mul__(*self._masked(weight))) for weight in weights)
         tile, factor = self._masked(watched)
-        self._edge = _Variant(dv, dk, dq, tile, abs(factor))
+        self._edge = _Variant(dv, dk, dq, tile, abs(factor), *self._masked(summed))
 
     @property
     def interior(self) -> list[Value]:
@@ -150,8 +160,10 @@ class BackwardLoop:
         lists = (self._vectors_of(each) + padding for each in (self._edge, self._interior))
         return [vector for each in lists for vector in each[: self.vector_count]]
 
-    def spec(self, staging: Staging, row: Callable[[int], Value]) -> BackwardLoopSpec:
-        """`row(n)` is how the loop reads the nth of `row_vectors`."""
+    def spec(
+        self, staging: Staging, row: Callable[[int], Value], addition: Store | None
+    ) -> BackwardLoopSpec:
+        """`row(n)` is how the loop reads the nth of `row_vectors`. `addition` is the row sum's."""
 
         def staged(variant: _Variant, offset: int) -> tuple[Results, Results]:
             vectors = self._vectors_of(variant)
@@ -171,6 +183,13 @@ class BackwardLoop:
             first=Hook(edge_first, interior=first, inside=axes),
             second=Hook(edge_second, interior=second, inside=axes),
             finish_amax=Hook(stores=writes) if writes else None,
+            row_sum=None if addition is None else self._row_sum(addition),
+        )
+
+    def _row_sum(self, addition: Store) -> RowSumSpec:
+        return RowSumSpec(
+            is_needed=Hook(all_of(self._summing_heads)),
+            add=Hook(stores=[addition], inside=[self._i]),  # the sums are padded to whole tiles
         )
 
     def _staged(self, first: Value, second: Results) -> tuple[Results, Results]:

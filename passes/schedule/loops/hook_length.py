@@ -30,7 +30,8 @@ def _tiles(work: ForwardRegion | BackwardRegion | Sweep) -> list[Value]:
     if isinstance(work, Sweep):
         return [work.term, *work.scatters]
     if isinstance(work, BackwardRegion):
-        return [accumulation.weight for accumulation in work.accumulations.values()]
+        weights = [accumulation.weight for accumulation in work.accumulations.values()]
+        return [*weights, *([work.row_sum.term] if work.row_sum else [])]
     return [work.accumulation.weight, *([work.softmax.score] if work.softmax else [])]
 
 

@@ -14,6 +14,7 @@ from sdpa_graph.passes.schedule.guards import Guards
 from sdpa_graph.passes.schedule.hooks import prepared
 from sdpa_graph.passes.schedule.loops.backward import BackwardLoop
 from sdpa_graph.passes.schedule.loops.backward_results import convert_stage, epilogue, stage_name
+from sdpa_graph.passes.schedule.loops.backward_row_sum import staged_row_sum
 from sdpa_graph.passes.schedule.masks.conditions import support
 from sdpa_graph.passes.schedule.portable.features import Features, loading
 from sdpa_graph.passes.schedule.portable.tilings import backward_tiling, guards_loops
@@ -45,9 +46,10 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     queries = Staging(domain, i, _ROW_BLOCK, packing=pack_sequences(b, i, _ROW_BLOCK, loop.keep))
     head, row = (queries.sequence, h), queries.place(i)
     rows = queries.vectors(loop.row_vectors())
-    loop_spec = loop.spec(queries, lambda n: load(rows, (*head, constant(n), row)))
+    row_sum = staged_row_sum(region, queries)
+    loop_spec = loop.spec(queries, lambda n: load(rows, (*head, constant(n), row)), row_sum.addition)
     query_gradient, conversion = None, []
-    if dq := region.dq:
+    if dq := row_sum.dq:
         sums = queries.zeros("dq_sums", constant(0.0), dq.feature)
         addition = store(sums, (*head, row, dq.feature), dq.result, Update.ADD, dq.feature.in_range)
         query_gradient = QueryGradient(
@@ -89,4 +91,5 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
         *queries.stages("bwd_dot_do_o"),
         main,
         *conversion,
+        *row_sum.stages,
     ]

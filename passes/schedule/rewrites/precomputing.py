@@ -99,9 +99,11 @@ class Precomputing:
             amax = store(
                 amax.buffer, amax.indices, tables.rewritten(simplify(amax.value)), amax.update
             )
+        row_sum = region.row_sum
+        row_sum = row_sum and replace(row_sum, term=tables.rewritten(row_sum.term))
         self._tables += tables.stages
         products = self._products(region.products)
-        return replace(region, products=products, dv=dv, dk=dk, dq=dq, amax=amax)
+        return replace(region, products=products, dv=dv, dk=dk, dq=dq, amax=amax, row_sum=row_sum)
 
     def stages(self, name: str) -> list[Stage]:
         stagings = self._stagings.values()

@@ -83,8 +83,12 @@ def _scopes(work):
             statistics = softmax.row_max, softmax.total, softmax.weight_max, softmax.unit
             yield from accumulation(work.accumulation, i, j, [softmax.e], statistics)
         case regions.BackwardRegion():
+            sums = [work.row_sum.result] if work.row_sum else []
             for name, each in work.accumulations.items():
-                yield from accumulation(each, *((i, j) if name == "dq" else (j, i)))
+                yield from accumulation(each, *((i, j, (), sums) if name == "dq" else (j, i)))
+            if work.row_sum:
+                yield "row sum's terms", [work.row_sum.term], tile, results
+                yield "row sum's epilogue", work.row_sum.stores, [*heads, i], sums
             yield "amax", [] if work.amax is None else [work.amax], tile, results
         case regions.Sweep():
             kept = (i,) if work.folds else (i, j)

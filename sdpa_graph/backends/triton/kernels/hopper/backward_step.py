@@ -35,6 +35,7 @@ from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     visited,
     with_bias,
 )
+from sdpa_graph.backends.triton.kernels.hopper.backward_row_sum import add_row_sum
 from sdpa_graph.backends.triton.kernels.state import Args, Piece, Uniforms
 from sdpa_graph.nodes.specs.hopper import BackwardSpec
 
@@ -132,7 +133,8 @@ def _steps(
         if EDGE:  # only now have the first hook's vectors left room for the second's
             rows = row_vectors(shared, slot, SCORES, K)
         dp = dp.to(gl.float32)
-        ds, _same, watched, factor = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+        found = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
+        ds, _same, watched, factor, summed = found
         if EDGE:
             finish_here(ds)
         dk_operand = shared.dk_operand.index(slot)
@@ -147,6 +149,7 @@ def _steps(
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
+        add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, K.loop.row_sum)
         if K.dq is not None:
             row_at_hand = own.dq_row + member * K.dq.head_rows(args) + tile * QUERIES
             dq_row, owed_row = owed_row if CONSUMER == 0 else row_at_hand, row_at_hand

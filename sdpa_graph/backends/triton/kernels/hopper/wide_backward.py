@@ -50,6 +50,7 @@ from sdpa_graph.backends.triton.kernels.hopper.backward_producer import (
     visits,
     with_bias,
 )
+from sdpa_graph.backends.triton.kernels.hopper.backward_row_sum import add_row_sum
 from sdpa_graph.backends.triton.kernels.state import Args, Parts, Piece, Uniforms
 from sdpa_graph.nodes.specs.hopper import KeyGradient, WideBackwardSpec
 
@@ -139,13 +140,16 @@ def _accumulate(
             rows = row_vectors(shared, slot, SCORES, K)
             dp = finished((dp_token,))[0].to(gl.float32)
             found = K.loop.second(args, u, b, h, i, j, rows, s, dp, kept, EDGE)
-            weights, _same, watched, factor = found
+            weights, _same, watched, factor, summed = found
             if K.loop.finish_amax is not None:
                 largest = larger(largest, thread_amax(watched) * factor)
         left = as_operand(weights, dtype, accumulator_layout(sums[0].shape[1], dtype))
         operand = (shared.dv_operand if IS_DV else shared.dk_operand).index(slot)
         right = _parts(operand, len(sums), sums[0].shape[1], 0 if dtype.is_fp8() else 1)
-        sums = finished(begin_accumulation(left, right, sums))
+        tokens = begin_accumulation(left, right, sums)
+        if not IS_DV:
+            add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, K.loop.row_sum)
+        sums = finished(tokens)
         mbarrier.arrive(shared.free.index(slot))
         count += 1
     return Sums(sums, largest, count)

@@ -79,7 +79,8 @@ def _step(
     if K.dv is not None:
         dv_operand = K.dv.operand(args, b, h, queries, _features(own.slice, K.dv), EDGE)
         dv = dot(dv_weight.to(K.dv.weight_type), dv_operand, dv, K.fp32_precision)
-    dk_weight, dq_weight, watched, factor = K.loop.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
+    found = K.loop.second(args, u, b, h, i, j, 0, s, dp, kept, EDGE)
+    dk_weight, dq_weight, watched, factor, summed = found
 
     # dQ's product comes first, so that its atomics go out while the last product runs.
     if K.dq is not None:
@@ -92,6 +93,9 @@ def _step(
     if K.loop.finish_amax is not None:
         tile_largest = lib.row_max(tl.abs(watched)) * factor
         largest = tl.maximum(largest, tile_largest, tl.PropagateNan.ALL)
+    if K.loop.row_sum is not None:
+        if K.loop.row_sum.is_needed(args, u, b, h) & (own.slice == 0):  # every slice has the tile
+            K.loop.row_sum.add(args, b, h, i, tl.sum(summed[0], 0)[None, :] * summed[1])
     return Sums(dv, dk, largest)
 
 
