@@ -87,7 +87,9 @@ def _follow(value: Value, operands: Mapping[Value, Placement | None]) -> Placeme
 def _covers(placement: Placement, value: Value) -> bool:
     """Whether it reaches every element of `value`."""
     assert placement.at is not None
-    return all(size <= 1 or x is not ZERO for size, x in zip(value.shape, placement.at, strict=True))
+    return all(
+        size <= 1 or x is not ZERO for size, x in zip(value.shape, placement.at, strict=True)
+    )
 
 
 def _pruned(flow: Dataflow, placements: dict[Value, Placement]) -> dict[Value, Placement]:

@@ -51,7 +51,13 @@ class _Variant:
 
     @property
     def second(self) -> Results:
-        return self.dk, self.dq, self.watched, self.watched_factor, (self.summed, self.summed_factor)
+        return (
+            self.dk,
+            self.dq,
+            self.watched,
+            self.watched_factor,
+            (self.summed, self.summed_factor),
+        )
 
 
 class BackwardLoop:

@@ -47,7 +47,9 @@ def backward_stages(region: BackwardRegion, target: Target) -> list[Stage]:
     head, row = (queries.sequence, h), queries.place(i)
     rows = queries.vectors(loop.row_vectors())
     row_sum = staged_row_sum(region, queries)
-    loop_spec = loop.spec(queries, lambda n: load(rows, (*head, constant(n), row)), row_sum.addition)
+    loop_spec = loop.spec(
+        queries, lambda n: load(rows, (*head, constant(n), row)), row_sum.addition
+    )
     query_gradient, conversion = None, []
     if dq := row_sum.dq:
         sums = queries.zeros("dq_sums", constant(0.0), dq.feature)

@@ -149,7 +149,7 @@ def _steps(
                 dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
-        add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, K.loop.row_sum)
+        add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, zero, EDGE, K.loop.row_sum)
         if K.dq is not None:
             row_at_hand = own.dq_row + member * K.dq.head_rows(args) + tile * QUERIES
             dq_row, owed_row = owed_row if CONSUMER == 0 else row_at_hand, row_at_hand

@@ -148,7 +148,7 @@ def _accumulate(
         right = _parts(operand, len(sums), sums[0].shape[1], 0 if dtype.is_fp8() else 1)
         tokens = begin_accumulation(left, right, sums)
         if not IS_DV:
-            add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, K.loop.row_sum)
+            add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, zero, EDGE, K.loop.row_sum)
         sums = finished(tokens)
         mbarrier.arrive(shared.free.index(slot))
         count += 1
