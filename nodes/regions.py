@@ -133,10 +133,14 @@ class ForwardRegion:
 
 @dataclass(frozen=True, eq=False)
 class RowSum:
-    """The sum of `term[i, j]` along j, in no fixed order. Beside a `dq`, it shares that epilogue."""
+    """The sum of `term[i, j]` along j, in no fixed order, or 0 for a head unless it `is_needed`.
+
+    Beside a `dq` it shares that epilogue, and has no `stores`.
+    """
 
     result: Slot
     term: Value
+    is_needed: Value
     stores: tuple[Store, ...] = ()
 
 

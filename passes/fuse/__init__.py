@@ -26,7 +26,7 @@ from sdpa_graph.passes.fuse.regions import RegionFinder
 from sdpa_graph.passes.fuse.sharing import shared_launches
 from sdpa_graph.passes.fuse.spills import warn_of_scores
 from sdpa_graph.passes.fuse.sweep import Recomputed
-from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses
+from sdpa_graph.passes.fuse.two_passes import PrefersTwoPasses, row_sums_first
 
 
 def fuse(program: Program, target: Target, prefers_two: PrefersTwoPasses) -> FusedProgram:
@@ -155,7 +155,7 @@ class _Fusion:
                 clusters.append(Screen(value, tabled=()))
             else:  # ahead of all that may read a ragged tensor, and so needs its lengths
                 clusters.insert(0, Screen(value, value.tabled))
-        return clusters
+        return row_sums_first(clusters, self._flow)
 
     def _folded(self) -> set[Value]:
         """The small reductions that regions recompute."""

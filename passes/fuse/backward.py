@@ -1,18 +1,20 @@
 """Regions with up to two products, accumulated along both axes."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from sdpa_graph.nodes.elements import Axis, Fold, feature_axis, slot
+from sdpa_graph.nodes.elements import Axis, Fold, feature_axis, is_per_head, slot
+from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.primitives import Amax, Reduce
-from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Product, RowSum
-from sdpa_graph.nodes.values import ZERO, Value, substitute, walk
+from sdpa_graph.nodes.regions import Accumulation, BackwardRegion, Domain, Product, RowSum
+from sdpa_graph.nodes.values import TRUE, ZERO, Pointwise, Value, is_constant, substitute, walk
 from sdpa_graph.passes.fuse.cluster import Draft, Epilogues, Result, UnfusableError
 from sdpa_graph.passes.fuse.generic import amax_result
 from sdpa_graph.passes.fuse.indexing import Coordinates, Indexer, replaced
 from sdpa_graph.passes.fuse.sweep import Recomputed
 from sdpa_graph.passes.fuse.tiles import Frame, Outlet, Sources, flipped
+from sdpa_graph.passes.simplify.factors import split_factor
 from sdpa_graph.passes.simplify.identities import simplify
 
 
@@ -20,7 +22,7 @@ from sdpa_graph.passes.simplify.identities import simplify
 class Backward:
     """`foldable` reductions are recomputed for each row. `group_sums` follow the sums along i.
 
-    `row_sum` is a sum of tiles along j, which then needs no pass of its own.
+    `row_sum` is a sum of weights along j, which then needs no pass of its own.
     """
 
     outlets: tuple[Outlet, ...]
@@ -93,6 +95,7 @@ class Backward:
         if self.row_sum:
             part = "dq" if "dq" in accumulations else "row_sum"
             row_sum, results[self.row_sum.value] = _row_sum(self.row_sum, part, frame, inner)
+            _check_terms_are_weights(row_sum, accumulations.values(), frame.domain)
 
         products = frame.products()
         if "dv" in accumulations and any(
@@ -139,7 +142,21 @@ class Backward:
 def _row_sum(sweep: Recomputed, part: str, frame: Frame, inner: Indexer) -> tuple[RowSum, Result]:
     at, total = frame.at(sweep.sums_rows), slot("row_sum", frame.domain.i)
     row = replaced(at, len(at) - (2 if sweep.sums_rows else 1), ZERO)
-    return RowSum(total, simplify(inner.read(sweep.tile, at))), Result(total, row, part)
+    term, is_needed = inner.read(sweep.tile, at), TRUE
+    match term:
+        case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_constant(zero, 0):
+            term, is_needed = (kept, condition) if is_per_head(condition) else (term, TRUE)
+    return RowSum(total, simplify(term), is_needed), Result(total, row, part)
+
+
+def _check_terms_are_weights(
+    row_sum: RowSum, accumulations: Iterable[Accumulation], domain: Domain
+) -> None:
+    """But for a factor. The kernels have no registers for one more tile."""
+    tiles = row_sum.term, *(each.weight for each in accumulations)
+    term, *weights = (split_factor(tile, domain.i, domain.j)[0] for tile in tiles)
+    if term not in weights:
+        raise UnfusableError("its terms are not the weights of one of the region's matmuls")
 
 
 def _check_columns_are_shared(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_graph.nodes.dtypes import FLOAT
-from sdpa_graph.nodes.elements import Fold, Load, Slot, Store, is_per_head, slot, store
+from sdpa_graph.nodes.elements import Fold, Load, Slot, Store, slot, store
 from sdpa_graph.nodes.op_table import Op
 from sdpa_graph.nodes.regions import BackwardRegion
 from sdpa_graph.nodes.specs.loops import BackwardLoopSpec, RowSumSpec
@@ -72,10 +72,7 @@ class BackwardLoop:
         accumulations = region.dv, region.dk, region.dq
         roots = [accumulation.weight if accumulation else None for accumulation in accumulations]
         roots.append(None if region.amax is None else simplify(region.amax.value))
-        term = region.row_sum.term if region.row_sum else None
-        # A head whose terms are all zero skips the sum, and the others need no selection.
-        self._summing_heads = () if term is None else tuple(filter(is_per_head, support([term])))
-        roots.append(None if term is None else assuming(term, self._summing_heads, i, j))
+        roots.append(region.row_sum.term if region.row_sum else None)
         tiles = [root for root in roots if root is not None]
         conditions = support(tiles)
         self._selects_zero = any(j in x.axes and _selects_zero(x) for x in walk(tiles))
@@ -193,8 +190,9 @@ class BackwardLoop:
         )
 
     def _row_sum(self, addition: Store) -> RowSumSpec:
+        assert self._region.row_sum
         return RowSumSpec(
-            is_needed=Hook(all_of(self._summing_heads)),
+            is_needed=Hook(self._region.row_sum.is_needed),
             add=Hook(stores=[addition], inside=[self._i]),  # the sums are padded to whole tiles
         )
 

@@ -30,8 +30,7 @@ def _tiles(work: ForwardRegion | BackwardRegion | Sweep) -> list[Value]:
     if isinstance(work, Sweep):
         return [work.term, *work.scatters]
     if isinstance(work, BackwardRegion):
-        weights = [accumulation.weight for accumulation in work.accumulations.values()]
-        return [*weights, *([work.row_sum.term] if work.row_sum else [])]
+        return [accumulation.weight for accumulation in work.accumulations.values()]
     return [work.accumulation.weight, *([work.softmax.score] if work.softmax else [])]
 
 

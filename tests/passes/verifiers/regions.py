@@ -88,6 +88,7 @@ def _scopes(work):
                 yield from accumulation(each, *((i, j, (), sums) if name == "dq" else (j, i)))
             if work.row_sum:
                 yield "row sum's terms", [work.row_sum.term], tile, results
+                yield "row sum's condition", [work.row_sum.is_needed], heads, []
                 yield "row sum's epilogue", work.row_sum.stores, [*heads, i], sums
             yield "amax", [] if work.amax is None else [work.amax], tile, results
         case regions.Sweep():
