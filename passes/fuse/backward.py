@@ -142,11 +142,17 @@ class Backward:
 def _row_sum(sweep: Recomputed, part: str, frame: Frame, inner: Indexer) -> tuple[RowSum, Result]:
     at, total = frame.at(sweep.sums_rows), slot("row_sum", frame.domain.i)
     row = replaced(at, len(at) - (2 if sweep.sums_rows else 1), ZERO)
-    term, is_needed = inner.read(sweep.tile, at), TRUE
-    match term:
-        case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_constant(zero, 0):
-            term, is_needed = (kept, condition) if is_per_head(condition) else (term, TRUE)
+    is_needed, term = _head_condition(inner.read(sweep.tile, at))
     return RowSum(total, simplify(term), is_needed), Result(total, row, part)
+
+
+def _head_condition(term: Value) -> tuple[Value, Value]:
+    """(condition, rest) of a term that is zero throughout the heads where that is false."""
+    match term:
+        case Pointwise(op=Op.SELECT, args=(condition, kept, zero)) if is_per_head(condition):
+            if is_constant(zero, 0):
+                return condition, kept
+    return TRUE, term
 
 
 def _check_terms_are_weights(

@@ -103,6 +103,15 @@ def test_a_softcap_on_integer_scores_spills_no_tile(add_nodes, tmp_path, request
     assert max(spills(kernel, tmp_path)) < TILE_NUMBERS // 2
 
 
+@pytest.mark.slow
+def test_a_row_sum_takes_one_butterfly_and_one_addition_to_memory(tmp_path):
+    plan = rig_of(int8_nodes.add_backward, INT8_LLAMA.but(score_mod="softcap")).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    loops = innermost_matmul_loops(instructions(kernel, tmp_path))
+    counts = {tuple(sum(x in text for text in loop) for x in ("SHFL", "REDG.E")) for loop in loops}
+    assert counts == {(14, 1)}
+
+
 def test_integer_scores_take_no_conversion(tmp_path):
     (kernel,) = (
         x for x in compile_plan(rig_of(int8_nodes.add_forward, INT8_LLAMA).plan) if x.boxes

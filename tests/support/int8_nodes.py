@@ -107,13 +107,17 @@ def add_forward(rig, case):
     rig.output("Stats", results["Stats"], *case.ports["score_max"])
 
 
-def add_backward(rig, case):
+def add_backward(rig, case, outputs=None):
     results = _add_node(
-        rig, case, SdpaInt8Backward, {}, use_deterministic_algorithm=case.deterministic
+        rig, case, SdpaInt8Backward, outputs or {}, use_deterministic_algorithm=case.deterministic
     )
     for port in "qkv":
         name = f"d{port.upper()}"
         rig.output(name, results[name], case.ports[port][0], torch.bfloat16)
+
+
+def add_backward_with_row_sums(rig, case):
+    add_backward(rig, case, {"row_sums": case.ports["score_max"][0]})
 
 
 def drawn(case):
@@ -132,12 +136,12 @@ def forward(case, runner, data):
     return _run(add_forward, case, runner, data | _operands(case, data))
 
 
-def backward(case, runner, data, saved):
+def backward(case, runner, data, saved, add_nodes=add_backward):
     """`saved` is what `forward` gave."""
     do = _under(data["dO"], saved["score_sum_exp"].float())
     descale = _power_of_two(do.norm(dim=3, keepdim=True) / MAX_ROW_LENGTH)
     rows = {"dO": _snapped(_under(do, descale), data), "dO_descale": descale, "o": saved["O"]}
-    return _run(add_backward, case, runner, saved | data | _operands(case, data) | rows)
+    return _run(add_nodes, case, runner, saved | data | _operands(case, data) | rows)
 
 
 def _run(add_nodes, case, runner, values):

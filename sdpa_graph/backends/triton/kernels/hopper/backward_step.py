@@ -95,6 +95,7 @@ def _steps(
     """The query tiles of visits `stop - 1` down to `start`."""
     SCORES: gl.constexpr = accumulator_layout(QUERIES, shared.q.dtype)
     IS_FP8: gl.constexpr = K.feeds.transposed is not None
+    SUMS_ROWS: gl.constexpr = K.loop.row_sum is not None
     b = own.b
     dv, dk, largest, count, owed_row = state
     for visit in range(stop - 1, start - 1, -1):
@@ -137,16 +138,18 @@ def _steps(
         ds, _same, watched, factor, summed = found
         if EDGE:
             finish_here(ds)
+        if SUMS_ROWS and not K.starts_dv_early:  # dS stays in registers longer, so P leaves sooner
+            dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
         dk_operand = shared.dk_operand.index(slot)
         if K.starts_dv_early:  # dK then runs while dS is fenced
             dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.dq is not None:
             share_ds(ds, K.dk.weight_type, exchange, count, CONSUMER)
 
-        if not K.starts_dv_early:
+        if not (SUMS_ROWS or K.starts_dv_early):
             dv_token = _begin_accumulation(p, K.dv.weight_type, shared.dv_operand.index(slot), dv)
-            if IS_FP8 or K.dq is None:
-                dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
+        if not K.starts_dv_early and (IS_FP8 or K.dq is None):
+            dk_token = _begin_accumulation(ds, K.dk.weight_type, dk_operand, dk)
         if K.loop.finish_amax is not None:
             largest = larger(largest, thread_amax(watched) * factor)
         add_row_sum(args, u, Piece(b, h, tile * QUERIES), summed, zero, EDGE, K.loop.row_sum)
