@@ -28,6 +28,7 @@ MEASURED = [
     CAPPED.but(s_q=400, s_kv=400, left=300, sm_count=1),
     CAPPED.but(d=192, d_v=128, dropout=0.25),
     CAPPED.but(score_mod="squares", causal=False),
+    CAPPED.but(is_partial=True, has_sink=True),
     CAPPED.but(deterministic=True),
 ]
 
@@ -37,9 +38,11 @@ def names_of(plan):
 
 
 @pytest.mark.parametrize("is_portable", [False, True], ids=["hopper", "portable"])
-@pytest.mark.parametrize("d", [64, 128, 256])
-def test_a_softcap_on_centred_keys_takes_no_sweep_and_dq_no_further_pass(d, is_portable):
-    plan = rig_of(int8_nodes.add_backward, LLAMA.but(d=d)).plan_for(portable=is_portable)
+@pytest.mark.parametrize(
+    "case", [LLAMA, LLAMA.but(d=64), LLAMA.but(d=256), LLAMA.but(is_partial=True)], ids=str
+)
+def test_a_softcap_on_centred_keys_takes_no_sweep_and_dq_no_further_pass(case, is_portable):
+    plan = rig_of(int8_nodes.add_backward, case).plan_for(portable=is_portable)
     assert "sweep" not in names_of(plan)
     assert plan.stages[-1].name in ("bwd_convert_dq", "bwd_dq")
 
@@ -73,8 +76,8 @@ def test_heads_whose_mean_is_large_get_their_sums_and_the_others_zeros(runner, c
     group = case.heads[0] // case.heads[1]
     assert want["row_sums"][:, :group].any()
     assert not got["row_sums"][:, group:].any()
-    for name in ("row_sums", "dQ"):
-        assert error(got[name], want[name]) < ROUNDING / 4, name
+    assert error(got["dQ"], want["dQ"]) < ROUNDING / 4
+    assert error(got["row_sums"], want["row_sums"]) < ROUNDING  # their terms nearly cancel
 
 
 # With dStats, the rows of dS do not sum to zero.

@@ -38,6 +38,7 @@ class Int8Case:
     score_mod: str | None = None
     dropout: float | None = None
     deterministic: bool = False
+    is_partial: bool = False  # as in a ring, for backward
     scales_each_query: bool = False
     splits: int | None = None
     sm_count: int | None = None
@@ -108,9 +109,8 @@ def add_forward(rig, case):
 
 
 def add_backward(rig, case, outputs=None):
-    results = _add_node(
-        rig, case, SdpaInt8Backward, outputs or {}, use_deterministic_algorithm=case.deterministic
-    )
+    options = {"use_deterministic_algorithm": case.deterministic, "is_partial": case.is_partial}
+    results = _add_node(rig, case, SdpaInt8Backward, outputs or {}, **options)
     for port in "qkv":
         name = f"d{port.upper()}"
         rig.output(name, results[name], case.ports[port][0], torch.bfloat16)
