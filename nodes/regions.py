@@ -134,6 +134,19 @@ class ForwardRegion:
 
 
 @dataclass(frozen=True, eq=False)
+class RowSum:
+    """The sum of `term[i, j]` along j, in no fixed order, or 0 for a head unless it `is_needed`.
+
+    Beside a `dq` it shares that epilogue, and has no `stores`.
+    """
+
+    result: Slot
+    term: Value
+    is_needed: Value
+    stores: tuple[Store, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class BackwardRegion:
     """One or two products, accumulated along both axes.
 
@@ -148,6 +161,7 @@ class BackwardRegion:
     dq: Accumulation | None
     group: int
     amax: Store | None
+    row_sum: RowSum | None
 
     @property
     def accumulations(self) -> dict[str, Accumulation]:
