@@ -73,9 +73,11 @@ def from_fp8_e5m2(byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def coarse_exp(x: tl.tensor) -> tl.tensor:
-    eighths = tl.minimum(tl.maximum(tl.fma(x, EIGHTHS, COARSE_BIAS), -127.0 * 8), 128.0 * 8)
+    """An FMA passes NaN on, since LLVM would pack a tile's comparisons into words."""
+    eighths = tl.maximum(tl.fma(x, EIGHTHS, COARSE_BIAS), -127.0 * 8, tl.PropagateNan.ALL)
+    eighths = tl.minimum(eighths, 128.0 * 8, tl.PropagateNan.ALL)
     bits = (eighths + (_ROUNDER + 127 * 8)).to(tl.int32, bitcast=True) << 20
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    return tl.fma(eighths, 0.0, bits.to(tl.float32, bitcast=True))
 
 
 @triton.jit
