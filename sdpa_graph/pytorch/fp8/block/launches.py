@@ -8,14 +8,13 @@ from sdpa_graph.pytorch.fp8 import quantisers
 from sdpa_graph.pytorch.fp8.block import visibility
 from sdpa_graph.pytorch.fp8.ranks import Ranks, in_step
 from sdpa_graph.pytorch.ops import dispatch, launches
-from sdpa_graph.pytorch.runtime.replay import replayed
 
 
 def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
     """O and what else `result_names` lists. For a backward in 8 bits, the operands follow."""
     shown = call.with_tensors(visibility.shown_rows(call, ranks))
     if ranks is None:
-        operands = replayed(quantisers.quantised_operands, shown)
+        operands = quantisers.quantised_operands(shown)
         results = launches.forward(call.with_tensors(operands), for_backward)
     else:
         from sdpa_graph.pytorch.fp8.block import shards
@@ -29,7 +28,7 @@ def forward(call: Call, for_backward: bool, ranks: Ranks = None) -> Tensors:
 def backward(call: Call, wanted: Sequence[str], ranks: Ranks = None) -> Tensors:
     """The call has the results of `forward` in place of its own operands, and their gradients."""
     if ranks is None:
-        gradient = replayed(quantisers.quantised_gradient, _with_shown_queries(call, ranks))
+        gradient = quantisers.quantised_gradient(_with_shown_queries(call, ranks))
         return launches.backward(_for_node(call, gradient), wanted)
     from sdpa_graph.pytorch.fp8.block import shards
 
