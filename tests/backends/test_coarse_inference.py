@@ -58,10 +58,11 @@ def test_results(runner, case):
 @on_hopper
 @pytest.mark.parametrize("offset", [-300.0, 30.0, 1e5])
 def test_scores_of_any_sign_and_size(runner, case, offset):
-    """One feature adds the offset to every score."""
+    """One feature adds the offset to the scores of most rows, and subtracts it from the rest."""
     generator = torch.Generator().manual_seed(0)
     q, k = (torch.randn(case.dim(name), generator=generator) for name in "qk")
     q[..., 0], k[..., 0] = 2.0, math.copysign(2.0, offset)
+    q[:, :, 70::3, 0] = -2.0
     q[..., 1:] *= 0 if offset > 1e3 else 2 / abs(offset) ** 0.5
     VariantTrial(case.but(attn_scale=abs(offset) / 4), runner, q=q, k=k / 2).forward()
 

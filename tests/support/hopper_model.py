@@ -302,6 +302,8 @@ def elementwise_asm(ptx, operands):
         return sums - (after.to(tl.float32) - before).to(tl.bfloat16).to(tl.float32), after
     if "max.s32" in ptx:
         return tl.maximum(tl.maximum(operands[0], operands[1]), operands[2])
+    if "min.s32" in ptx:
+        return tl.minimum(tl.minimum(operands[0], operands[1]), operands[2])
     if "cvt.sat" in ptx:
         return as_tensor(np.nan_to_num(operands[0].handle.data).clip(0, 1), tl.float32)
     if "cvt.pack.sat.u8" in ptx:

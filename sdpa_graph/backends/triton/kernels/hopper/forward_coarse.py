@@ -1,9 +1,9 @@
 """The Hopper forward loop for coarse e4m3 weights: 64 queries against one tile of keys at a time.
 
-Nothing is exponentiated, so a plain score takes its start, an FMA, and half each of a maximum
-and a rounding. A wide tile's product goes in two slices, so that the second hides the first's
-maxima. Each tile is summed apart, and joins the sums in fp32 under its own share. The consumers
-keep out of step by themselves, and ping-pong only slows them.
+Nothing is exponentiated, so a plain score takes an FMA, half each of a maximum and a rounding,
+and in INT8 its start. A wide tile's product goes in two slices, so that the second hides the
+first's maxima. Each tile is summed apart, and joins the sums in fp32 under its own share. The
+consumers keep out of step by themselves, and ping-pong only slows them.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,10 @@ from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels import coarse_softmax
 from sdpa_graph.backends.triton.kernels.gluon import coarse_weights
+from sdpa_graph.backends.triton.kernels.gluon.bit_order import (
+    row_max_if_negative,
+    row_max_unless_negative,
+)
 from sdpa_graph.backends.triton.kernels.gluon.layouts import (
     accumulator_layout,
     beside,
@@ -40,10 +44,8 @@ from sdpa_graph.backends.triton.kernels.hopper.forward_products import (
 from sdpa_graph.backends.triton.kernels.hopper.forward_softmax import (
     Descent,
     Own,
-    across_threads,
     first_stats,
     score,
-    thread_maxima,
     tile_indices,
     weigh,
 )
@@ -102,23 +104,25 @@ def _as_written(
 
 @gluon.jit
 def _scaled(
-    products: Parts, factor: gl.tensor, tile_max: gl.tensor, peak: gl.tensor, START: gl.constexpr
+    products: Parts,
+    largest: gl.tensor,
+    factor: gl.tensor,
+    START: gl.constexpr,
+    EDGE: gl.constexpr,
+    K: "ForwardSpec",
 ) -> Exponents:
-    slope, offset = factor * EIGHTHS, gl.fma(peak, -EIGHTHS, PEAK_BITS)
+    """Of products that began at START. On an edge, all of a row's may be -inf."""
+    assert K.loop.softmax is not None
+    assert K.loop.softmax.coarse is not None
+    tile_max = (largest - START) * factor
+    if EDGE:
+        tile_max = gl.where(largest == float("-inf"), largest, tile_max)
+    peak = coarse_softmax.moderate_peak(tile_max, K.loop.softmax.coarse)
+    slope, offset = factor * EIGHTHS, gl.fma(or_zero(peak) if EDGE else peak, -EIGHTHS, PEAK_BITS)
     if START != 0:  # with a slope of 22 bits, the offset takes it away exactly
         slope = (slope.to(gl.int32, bitcast=True) + 2 & -4).to(gl.float32, bitcast=True)
         offset = gl.fma(slope, -START, offset)
     return Exponents(products, slope, offset, tile_max, peak)
-
-
-@gluon.jit
-def _row_maxima(products: gl.tensor, START: gl.constexpr) -> gl.tensor:
-    """Past a start they are positive, and so are ordered as their bits are."""
-    if START != 0:
-        bits = products.to(gl.int32, bitcast=True)
-        return across_threads(thread_maxima(bits), bits).to(gl.float32, bitcast=True)
-    else:
-        return row_max_or_nan((products,))
 
 
 @gluon.jit
@@ -139,11 +143,11 @@ def _masked(
         i, j = tile_indices(own, tile * len(products) + n, products[n], True)
         is_seen = K.loop.softmax.coarse.mask(args, u, own.b, own.h, i, j)
         kept = kept + (gl.where(is_seen, products[n], float("-inf")),)
-    largest = higher(_row_maxima(kept[0], START), _row_maxima(kept[-1], START))
-    tile_max = gl.where(largest == float("-inf"), largest, (largest - START) * factor)
-    peak = coarse_softmax.moderate_peak(tile_max, K.loop.softmax.coarse)
-    found = _scaled(kept, factor, tile_max, or_zero(peak), START)
-    return Exponents(kept, found.slope, found.offset, tile_max, peak)
+    if START == 0:
+        largest = row_max_or_nan(kept)
+    else:
+        largest = higher(row_max_unless_negative(kept[0]), row_max_unless_negative(kept[-1]))
+    return _scaled(kept, largest, factor, START, True, K)
 
 
 @gluon.jit
@@ -194,14 +198,17 @@ def _plain_exponents(
         if n == len(tokens) - 1:  # it ends the basic block, or ptxas would hoist the next wait
             acquire(shared.operand, count)
         s = finished((tokens[n],), len(tokens) - 1 - n)[0].to(gl.float32, bitcast=True)
-        products, maxima = products + (s,), maxima + (_row_maxima(s, START),)
+        products, maxima = products + (s,), maxima + (row_max_unless_negative(s),)
     release_products(shared, count, K)
-    tile_max = (higher(maxima[0], maxima[-1]) - START) * factor
-    peak = coarse_softmax.moderate_peak(tile_max, K.loop.softmax.coarse)
-    found = _scaled(products, factor, tile_max, peak, START)
-    if any_in_warp(_is_in_doubt(found.slope, tile_max, START) | _rises(found, sums)) | is_edge:
+    largest = higher(maxima[0], maxima[-1])
+    found = _scaled(products, largest, factor, START, False, K)
+    is_unusual = _is_in_doubt(found.slope, found.tile_max, START) | _rises(found, sums)
+    if any_in_warp(is_unusual | (largest < 0) if START == 0 else is_unusual) | is_edge:
         if is_edge:
             found = _masked(args, own, u, products, factor, tile, START, K)
+        elif START == 0 and any_in_warp(largest < 0):
+            others = higher(row_max_if_negative(products[0]), row_max_if_negative(products[-1]))
+            found = _scaled(products, higher(largest, others), factor, START, False, K)
         if any_in_warp(_is_in_doubt(found.slope, or_zero(found.tile_max), START)):
             # Opaque, or LLVM would hold an edge's indices in registers for this mask too.
             slices = [x - START for x in found.slices]

@@ -55,23 +55,9 @@ def _thread_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _with_two_more(
-    first: gl.tensor, second: gl.tensor, third: gl.tensor, fourth: gl.tensor
-) -> tuple[gl.tensor, gl.tensor]:
-    """The maximum of three integers is one instruction, unless LLVM regroups them."""
-    PTX: gl.constexpr = "{ .reg .s32 m; max.s32 m, $1, $2; max.s32 $0, m, $3; }"
-    return gl.inline_asm_elementwise(
-        PTX, "=r,r,r,r", [first, third, fourth], gl.int32, True, 1
-    ), second
-
-
-@gluon.jit
 def thread_maxima(tile: gl.tensor) -> gl.tensor:
-    if tile.dtype.is_int():
-        first, second = gl.reduce(gl.split(by_thread(tile)), 1, _with_two_more)
-        return gl.maximum(first, second)
-    else:  # neighbours lie in different register banks, and the chains are then short
-        return gl.max(gl.max(by_thread(tile), 3), 1)
+    """Neighbours lie in different register banks, and the chains are then short."""
+    return gl.max(gl.max(by_thread(tile), 3), 1)
 
 
 @gluon.jit
