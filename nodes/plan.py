@@ -27,6 +27,7 @@ class Stage:
     loads_first: bool = False  # Triton moves no load above a store, and so would wait for each
     releases_next: bool = False  # it is so short that the next stage may be launched meanwhile
     holds_fp8_as_bytes: bool = False  # on a target where Triton has no such types
+    has_ptx: bool = False  # whether its hooks may use inline PTX
     # Which piece of fused work it belongs to, and the nodes of that piece.
     work_number: int | None = None
     node_names: tuple[str, ...] = ()

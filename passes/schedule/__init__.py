@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from sdpa_graph.nodes.dtypes import FP8
@@ -48,8 +49,8 @@ def schedule(fused: FusedProgram, target: Target, families: Sequence[Family]) ->
         stages += [replace(each, work_number=number, node_names=names) for each in by_work[work]]
     if totals:
         stages.insert(0, generic.clear_stage(totals))
-    if not target.has_fp8:
-        stages = [replace(each, holds_fp8_as_bytes=True) for each in stages]
+    for_target = partial(replace, holds_fp8_as_bytes=not target.has_fp8, has_ptx=target.is_nvidia)
+    stages = [*map(for_target, stages)]
     if target.emulates_fp8 and any(x.dtype in FP8 for stage in stages for x in stage.buffers):
         notes.append(
             f"FP8 is converted to fp16 to be multiplied: {target.name} has other FP8 types"

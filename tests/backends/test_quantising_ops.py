@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 import sdpa_graph
 from sdpa_graph import reduction_mode
+from sdpa_graph.backends.triton.compiler import compile_plan
 from sdpa_graph.nodes.elements import Load
 from sdpa_graph.nodes.errors import Code
 from tests.support.rig import Rig
-from tests.support.runners import NOT_HOPPER, on
+from tests.support.runners import NOT_HOPPER, REFERENCE, on
 
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
 
@@ -65,6 +66,29 @@ def test_floats_round_to_even_int8_and_saturate(runner):
     x = torch.tensor([0.5, 1.5, -2.5, 126.6, 127.5, 1e30, -128.6, -math.inf, math.nan]).double()
     want = [0, 2, -2, 127, 127, 127, -128, -128, 0]
     assert unary(runner, "identity", x, torch.int8).tolist() == want
+
+
+def int8_of_few_numbers(runner=REFERENCE):
+    """A thread holds fewer than the four that one conversion takes."""
+    rig = Rig(runner)
+    sums = rig.graph.reduction(rig.input("x", (3, 40)), reduction_mode.ADD).set_dim((3, 1))
+    for name, x, dim in ("sums", sums, (3, 1)), ("one", rig.input("y", (1,)), (1,)):
+        rig.output(name, rig.graph.identity(x), dim, torch.int8)
+    return rig
+
+
+@on(*NOT_HOPPER)
+def test_a_column_or_a_single_number_rounds_to_int8(runner):
+    found = int8_of_few_numbers(runner).run({"x": torch.tensor([[0.0625], [-9], [1]]), "y": -3.5})
+    assert found["sums"].flatten().tolist() == [2, -128, 40]
+    assert found["one"].item() == -4
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx950"])
+def test_only_nvidia_rounds_to_int8_by_ptx(target):
+    binaries = compile_plan(int8_of_few_numbers().plan_for(target))
+    assert any("cvt.pack.sat.s8" in x.assembly for x in binaries) == target.startswith("sm_")
 
 
 @on(*NOT_HOPPER)

@@ -78,4 +78,4 @@ class _Module:
         """Only Gluon fixes which rows a warp holds, and only Triton can map a scalar function."""
         if self._is_gluon:
             return Body(self._table, None, amax_bands=self._stage.warps)
-        return Body(self._table, self._callees)
+        return Body(self._table, self._callees, has_ptx=self._stage.has_ptx)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from sdpa_graph.backends.triton.arguments import ArgumentTable
 from sdpa_graph.backends.triton.pieces import Piece, long_pieces
-from sdpa_graph.nodes.dtypes import INT8, INT32, DataType
+from sdpa_graph.nodes.dtypes import FLOAT, INT8, INT32, DataType
 from sdpa_graph.nodes.elements import (
     Address,
     Axis,
@@ -45,11 +45,16 @@ class Body:
     """Straight-line code: one assignment for each value. Long runs go to `callees`, if given."""
 
     def __init__(
-        self, table: ArgumentTable, callees: list[str] | None, amax_bands: int = 1
+        self,
+        table: ArgumentTable,
+        callees: list[str] | None,
+        amax_bands: int = 1,
+        has_ptx: bool = False,
     ) -> None:
         self._table = table
         self._callees = callees
         self._amax_bands = amax_bands
+        self._has_ptx = has_ptx
         self._pieces: dict[Value, Piece] = {}
         self._lines: list[str] = []
         self._names: dict[Value | Buffer, str] = {}
@@ -152,7 +157,8 @@ class Body:
                 operands = ", ".join(self._name(arg) for arg in args)
                 return self._assign("rounded", f"tl.{op.name.lower()}_rn({operands})")
             case Pointwise(op=Op.CAST, args=(x,)) if value.dtype is INT8 and x.dtype.is_float:
-                return self._assign("cast", f"lib.to_int8({self._name(x)})")
+                function = "to_int8_by_ptx" if self._has_ptx and x.dtype is FLOAT else "to_int8"
+                return self._assign("cast", f"lib.{function}({self._name(x)})")
             case Pointwise(op=Op.CAST, args=(x,)) if x.dtype is INT8 and value.dtype.is_float:
                 return self._assign("cast", f"lib.from_int8({self._name(x)})")
             case Pointwise(op=Op.CAST, args=(x,)) if self._is_bytes(value.dtype):
@@ -174,9 +180,9 @@ class Body:
         text = repr(number) if math.isfinite(number) else f'float("{number}")'
         # Triton gives a bare literal the type of the other operand, or else of its own size.
         is_subnormal = 0 < abs(number) < 2.0**-126
-        if value.dtype is INT32 or (value.dtype is DataType.FLOAT and not is_subnormal):
+        if value.dtype is INT32 or (value.dtype is FLOAT and not is_subnormal):
             return f"({text})" if text.startswith("-") else text
-        if value.dtype.is_float and value.dtype is not DataType.FLOAT:
+        if value.dtype.is_float and value.dtype is not FLOAT:
             text = f"tl.cast({text}, tl.float32)"
         return self._assign("constant", self._converted(text, value.dtype))
 

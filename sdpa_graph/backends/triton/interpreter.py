@@ -3,6 +3,7 @@
 import copy
 import ctypes
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ _NUMPY_TYPES = {"fp32": np.float32, "i32": np.int32, "i64": np.int64}
 class InterpretedExecutable:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._sources = [emit(stage) for stage in plan.stages]
+        self._sources = [emit(replace(stage, has_ptx=False)) for stage in plan.stages]
         self._value_of: Valuation = as_traced
         self._workspace = plan.workspace_offsets, plan.workspace_bytes
         self._spans = {buffer: buffer.span_bytes for buffer in plan.buffers}

@@ -9,6 +9,13 @@ from sdpa_graph.nodes.dtypes import FP8_MAX, DataType
 EIGHTHS, COARSE_BIAS = tl.constexpr(op_table.EIGHTHS), tl.constexpr(op_table.COARSE_BIAS)
 # Added to a smaller number, it leaves the nearest integer in the low bits, with no conversion.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
+# ptxas makes this two instructions, each of which rounds, clamps and packs a pair. NaN gives 0.
+ROUND_FOUR = (
+    "{{ .reg .s32 a, b, c, d; .reg .b32 t;"
+    "cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;"
+    "cvt.pack.sat.{0}.s32.b32 t, d, c, 0; cvt.pack.sat.{0}.s32.b32 $0, b, a, t; }}"
+)
+_FOUR_INT8 = tl.constexpr(ROUND_FOUR.format("s8"))
 _E4M3_MAX = tl.constexpr(FP8_MAX[DataType.FP8_E4M3])
 _E5M2_MAX = tl.constexpr(FP8_MAX[DataType.FP8_E5M2])
 
@@ -17,6 +24,15 @@ _E5M2_MAX = tl.constexpr(FP8_MAX[DataType.FP8_E5M2])
 def to_int8(x: tl.tensor) -> tl.tensor:
     within = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -128.0), 127.0)
     return (within + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def to_int8_by_ptx(x: tl.tensor) -> tl.tensor:
+    """Half an instruction for each number, in place of six."""
+    if x.numel % 4 == 0:
+        return tl.inline_asm_elementwise(_FOUR_INT8, "=r,r,r,r,r", [x], tl.int8, True, 4)
+    else:
+        return to_int8(x)
 
 
 @triton.jit

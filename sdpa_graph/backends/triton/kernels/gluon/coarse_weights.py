@@ -4,14 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sdpa_graph.backends.triton.kernels.gluon.layouts import WARPGROUP_ROWS, in_operand_order
+from sdpa_graph.backends.triton.kernels.lib import ROUND_FOUR
 from sdpa_graph.backends.triton.kernels.state import Parts
 
-# ptxas makes this two instructions, each of which rounds, clamps and packs a pair.
-_ROUND_FOUR = gl.constexpr(
-    "{ .reg .s32 a, b, c, d; .reg .b32 t;"
-    "cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;"
-    "cvt.pack.sat.u8.s32.b32 t, d, c, 0; cvt.pack.sat.u8.s32.b32 $0, b, a, t; }"
-)
+_FOUR_BYTES = gl.constexpr(ROUND_FOUR.format("u8"))
 # The sums of a word's two pairs, in fp16.
 _WIDEN_FOUR = gl.constexpr(
     "{ .reg .b16 a, b; .reg .b32 x, y; mov.b32 {a, b}, $4;"
@@ -31,7 +27,7 @@ def from_eighths(slices: Parts, ACCUMULATOR: gl.constexpr) -> gl.tensor:
         both = gl.join(slices[0], slices[1]).permute((0, 2, 1))
         eighths = both.reshape([WARPGROUP_ROWS, 2 * eighths.shape[1]])
     ordered = in_operand_order(eighths, ACCUMULATOR)
-    bits = gl.inline_asm_elementwise(_ROUND_FOUR, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
+    bits = gl.inline_asm_elementwise(_FOUR_BYTES, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
     return bits.to(gl.float8e4nv, bitcast=True)
 
 
