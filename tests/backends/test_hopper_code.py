@@ -112,6 +112,16 @@ def test_a_row_sum_takes_one_butterfly_and_one_addition_to_memory(tmp_path):
     assert counts == {(14, 1)}
 
 
+@pytest.mark.parametrize("d", [128, slow(64), slow(256)])
+def test_fp8_inference_takes_no_exponential_and_spills_no_tile(d, tmp_path):
+    plan = rig_of(variants.add_forward, FP8_LLAMA.but(d=d, has_stats=False)).plan
+    (kernel,) = (each for each in compile_plan(plan) if each.boxes)
+    assert "Performance Loss" not in assembler_log(kernel, tmp_path)
+    assert max(spills(kernel, tmp_path)) < TILE_NUMBERS // 2
+    for loop in innermost_matmul_loops(instructions(kernel, tmp_path)):
+        assert sum("MUFU" in text for text in loop) < TILE_NUMBERS // 2
+
+
 def test_integer_scores_take_no_conversion(tmp_path):
     (kernel,) = (
         x for x in compile_plan(rig_of(int8_nodes.add_forward, INT8_LLAMA).plan) if x.boxes
