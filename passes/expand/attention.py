@@ -1,6 +1,7 @@
 """Attention and its gradients in primitives. FP8 adds only multiplications, casts and amaxes."""
 
 import math
+from collections.abc import Callable
 
 from sdpa_graph.nodes import provenance
 from sdpa_graph.nodes.attention import COLUMNS, HEADS, ROWS, Sdpa, SdpaBackward
@@ -63,14 +64,8 @@ def forward(node: Sdpa, a: Scores) -> Results:
 def backward(node: SdpaBackward, a: Scores) -> Results:
     v, do = a.live("v"), a.live("dO")
     q, k, do_t = (a.live_copy(port, "_T") for port in ("q", "k", "dO"))
-    o, do_wide = (a.live_copy(port, "_f16") for port in ("o", "dO"))
     p = _weights(a, a.masked(a.changed))
-    delta = a.scaled(reduce_axis(ReduceKind.SUM, do_wide * o, COLUMNS), "descale_dO", "descale_o")
-    if "dropout_scale_inv" in a.ports:
-        delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
-    if "dStats" in a.ports:
-        delta = delta - a.live("dStats")
-    delta = a.checked(delta)
+    delta = _delta(a)
     dp = a.scaled(matmul(do, transposed(v)), "descale_dO", "descale_v")
     kept = p * a.survives * a.dropout_scale
     ds = p * (dp * a.survives * a.dropout_scale - delta)
@@ -95,8 +90,29 @@ def backward(node: SdpaBackward, a: Scores) -> Results:
     if "dBias" in node.outputs:
         results["dBias"] = sum_to(ds, a.dims["dBias"])
     if (sink := live_sink(a)) is not None:
-        results["dSink_token"] = sum_to(-_weights(a, sink) * delta, a.dims["sink_token"])
+        results["dSink_token"] = sum_to(_sink_terms(a, sink, delta), a.dims["sink_token"])
     return results
+
+
+def _delta(a: Scores, over_rows: Callable[[Value], Value] = lambda x: x) -> Value:
+    """Each row's product of dO and O, less its dStats. `over_rows` is a linear map of the rows."""
+    o, do = (a.live_copy(port, "_f16") for port in ("o", "dO"))
+    delta = reduce_axis(ReduceKind.SUM, over_rows(do * o), COLUMNS)
+    delta = a.scaled(delta, "descale_dO", "descale_o")
+    if "dropout_scale_inv" in a.ports:
+        delta = delta * (a.dropout_scale * a.ports["dropout_scale_inv"])
+    if "dStats" in a.ports:
+        delta = delta - over_rows(a.live("dStats"))
+    return a.checked(delta)
+
+
+def _sink_terms(a: Scores, sink: Value, delta: Value) -> Value:
+    """Ragged rows are summed first, or workspace would hold delta at the longest length."""
+    weights, length = -_weights(a, sink), a.length("q")
+    if not a.sequences.ragged or length is None:
+        return weights * delta
+    is_live = indices_of(weights.shape)[ROWS] < length
+    return _delta(a, lambda x: reduce_axis(ReduceKind.SUM, where(is_live, weights * x, 0.0), ROWS))
 
 
 def _weights(a: Scores, logits: Value) -> Value:

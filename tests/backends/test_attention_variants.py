@@ -44,6 +44,7 @@ RAGGED = [
     PACKED.but(causal=True, prefix_sums=True, has_totals=True),
     PACKED.but(ragged="gaps", dtype=E4M3, has_totals=True, left=40, sm_count=1),
     PADDED.but(ragged="gaps", d=128, sink=True, row_outputs=True, dropout="random"),
+    PACKED.but(dtype=E4M3, per_head=True, sink=True, has_totals=True),
 ]
 SPLIT = [
     DECODE.but(splits=3, alibi="built_in", sink=True),

@@ -120,6 +120,19 @@ def test_a_bound_on_the_total_length_sizes_the_workspace(portable):
     assert tight < loose / 15
 
 
+@families
+@pytest.mark.parametrize("options", [{}, {"dtype": E4M3}, {"row_outputs": True}], ids=str)
+def test_a_sink_s_gradient_takes_no_workspace_by_the_longest_length(options, portable):
+    lengths = (8192, *[64] * 31)
+    case = PREFILL.but(b=32, lengths=(lengths, lengths), ragged="packed", layout="bshd", **options)
+    plain, with_sink = (
+        rig_of(add_backward, case.but(has_totals=True, sink=sink)).plan_for(portable=portable)
+        for sink in (False, True)
+    )
+    one_row_a_sequence = 4 * case.b * case.heads[0] * case.d
+    assert with_sink.workspace_bytes - plain.workspace_bytes < 2 * one_row_a_sequence
+
+
 @pytest.mark.parametrize(
     ("case", "parts"),
     [
