@@ -157,6 +157,21 @@ assert len(compile_plan(rig_of(add_forward, Case(E4M3)).plan)) > 1
     subprocess.run([sys.executable, "-c", script], env=os.environ | empty_store, check=True)
 
 
+@pytest.mark.parametrize("targets", ["gfx950 gfx942", slow("gfx942 gfx950")])
+def test_each_amd_target_converts_fp8_its_own_way_in_one_process(targets, tmp_path):
+    script = """
+import sys
+from sdpa_graph.backends.triton.compiler import compile_plan
+from tests.support.cases import E4M3, Case, add_forward, rig_of
+for target in sys.argv[1:]:
+    binaries = compile_plan(rig_of(add_forward, Case(E4M3, d=64)).plan_for(target))
+    assert any("v_cvt_scalef32" in x.assembly for x in binaries) == (target == "gfx950")
+"""
+    empty_store = {"SDPA_GRAPH_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", script, *targets.split()]
+    subprocess.run(command, env=os.environ | empty_store, check=True)
+
+
 def test_a_build_from_the_store_imports_nothing_slow(tmp_path):
     script = """
 import sys

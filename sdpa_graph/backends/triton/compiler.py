@@ -74,11 +74,11 @@ def _triton_digest() -> str:
 
 
 def _compile(key: str, stage: Stage, request: Request) -> Binary:
-    from sdpa_graph.backends.triton import toolchain
+    from sdpa_graph.backends.triton import isolation, toolchain
 
     try:
         with language_lock.compiling():
-            binary = toolchain.build(key, request)
+            binary = isolation.build(key, request)
     except Exception as error:
         _raise_if_misread(stage, error)
         raise KernelCompileError(
