@@ -79,6 +79,18 @@ def test_a_tile_s_largest_weight_is_exact(runner, case):
         torch.testing.assert_close(results[name], exact[name], rtol=0, atol=size / 200)
 
 
+@cases_on(([MODELLED], [SHORT.but(s_q=1, s_kv=640, heads=(1, 1, 1))]))
+@pytest.mark.parametrize("eighths", [4, 5, 7])
+def test_amax_s_where_a_row_s_weights_all_round_the_same_way(runner, case, eighths):
+    """Each tile has one peak, and its other keys lie so many eighths of a binade below."""
+    k = torch.zeros(case.dim("k"))
+    k[:, :, ::128, 0] = 1
+    case = case.but(attn_scale=eighths / 8 * math.log(2))
+    trial = VariantTrial(case, runner, q=torch.eye(1, case.d), k=k)
+    found, exact = trial.run(add_forward)["amax_s"], trial.forward_results()["amax_s"]
+    torch.testing.assert_close(found, exact, rtol=0.09, atol=0)
+
+
 @on_hopper
 def test_a_nan_score_spoils_its_rows(runner, case):
     trial = VariantTrial(case, runner)
